@@ -1,0 +1,21 @@
+"""Arrow strings as NumPy arrays, without copying the text."""
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+
+def string_buffers(texts: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """The UTF-8 bytes of a `large_string` array, and each string's bounds in them, starting at 0.
+
+    Both are always read-only, because Numba compiles a kernel anew for each kind of array.
+    """
+    _, offsets, data = texts.buffers()
+    if len(texts) == 0:
+        bounds = np.zeros(1, np.int64)
+    else:
+        bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8)
+    text = np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
+    bounds = bounds - bounds[0]
+    text.flags.writeable = bounds.flags.writeable = False
+    return text, bounds

@@ -1,0 +1,84 @@
+"""The one interface behind which every tokenizer stands."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Ids = NDArray[Any]  # uint16 or uint32
+Encoded = tuple[Ids, NDArray[np.int64]]
+Texts = pa.Array | pa.ChunkedArray | Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerInfo:
+    """What is known of a tokenizer without encoding anything."""
+
+    name: str  # What `load_encoder` takes to load it again: an absolute path, a hub name or "binaryllm".
+    fingerprint: str  # Of the tokenizer's content, so the same wherever it lies.
+    versions: dict[str, str]  # The libraries that decide its ids.
+    vocab_size: int  # The highest id plus one, added tokens included.
+    bos_id: int | None = None
+    eos_id: int | None = None
+    pad_id: int | None = None
+    unk_id: int | None = None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype("<u2" if self.vocab_size <= 1 << 16 else "<u4")
+
+
+class Encoder(ABC):
+    """Turns text into ids on the calling thread, outside the GIL. Threads may share one encoder.
+
+    Making one is cheap: a fast engine is loaded on first use.
+    """
+
+    info: TokenizerInfo
+
+    def encode(self, texts: Texts) -> Encoded:
+        """Return `(ids, offsets)`: text `i` is `ids[offsets[i]:offsets[i + 1]]`, without BOS or EOS.
+
+        A null counts as an empty text.
+        """
+        return self._encode(_large_strings(texts))
+
+    def encode_reference(self, texts: Texts) -> Encoded:
+        """As `encode`, by the library that defines this tokenizer's ids."""
+        return self._encode_reference(_large_strings(texts))
+
+    @property
+    @abstractmethod
+    def engine(self) -> str:
+        """The name of what `encode` runs on, for the log."""
+
+    @abstractmethod
+    def decode(self, ids: Ids) -> str:
+        """The text of these ids, with special tokens spelled out."""
+
+    @abstractmethod
+    def token_id(self, token: str) -> int | None:
+        """The id of the token with this spelling, if there is one."""
+
+    def forget(self) -> None:  # noqa: B027 - an encoder without a cache has nothing to do
+        """Empty the calling thread's cache of words seen."""
+
+    def _encode(self, texts: pa.Array) -> Encoded:
+        return self._encode_reference(texts)
+
+    @abstractmethod
+    def _encode_reference(self, texts: pa.Array) -> Encoded:
+        """Encode a `large_string` array without nulls."""
+
+
+def _large_strings(texts: Texts) -> pa.Array:
+    if not isinstance(texts, pa.Array | pa.ChunkedArray):
+        return pa.array([text or "" for text in texts], pa.large_string())
+    array = texts if texts.type == pa.large_string() else texts.cast(pa.large_string())
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks()
+    return array.fill_null("") if array.null_count else array

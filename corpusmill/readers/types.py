@@ -1,0 +1,102 @@
+"""The values that pass between the readers and the pipeline."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+BATCH_BYTES = 2 << 20
+
+
+@dataclass(frozen=True)
+class Source:
+    """A body of text that becomes one set of token files."""
+
+    name: str
+    location: str  # An absolute path or a URL, of a folder or a file.
+    loose: bool = False  # Only the files directly in `location`; its folders are other sources.
+
+
+@dataclass(frozen=True, slots=True)
+class InputFile:
+    path: str  # Within the source, with forward slashes.
+    size: int
+    version: str  # Changes when the content does: the mtime in nanoseconds, or an object's ETag.
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What a source holds, found without opening its data files."""
+
+    source: Source
+    files: list[InputFile]  # In reading order.
+    left_out: list[tuple[str, str]]  # (path, why)
+
+
+class Status(IntEnum):
+    """What reading made of a record."""
+
+    OK = 0
+    REPAIRED = 1
+    EMPTY = 2
+    MALFORMED = 3
+
+
+@dataclass(frozen=True)
+class TextBatch:
+    """Consecutive records, including those that gave no text."""
+
+    texts: pa.Array  # large_string, valid UTF-8, no nulls; "" exactly where the status is EMPTY or MALFORMED.
+    status: NDArray[np.uint8]
+    file: NDArray[np.int32]  # An index into the span's files.
+    row: NDArray[np.int64]  # The line or row, from 0, counted from where this chunk enters the file.
+    next_row: int  # Rows of the last file that the chunk has passed so far, blank lines included.
+
+
+class Chunk(Protocol):
+    """About `chunk_mb` of text: the unit that is encoded and cached. Any thread may read it."""
+
+    @property
+    def size(self) -> int:
+        """Its share of the span's `size`."""
+
+    def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]: ...
+
+
+class Span(Protocol):
+    """What one worker can read by itself: a range of a file, a bundle of files, or an unsplittable file.
+
+    It is small and picklable. Successive chunks of the same single file continue each other's rows.
+    """
+
+    @property
+    def files(self) -> tuple[InputFile, ...]: ...
+
+    @property
+    def size(self) -> int:
+        """Stored bytes, for showing progress."""
+
+    @property
+    def identity(self) -> str:
+        """All that decides its chunks and their records: files, range, format, field, options."""
+
+    @property
+    def sequential(self) -> bool:
+        """Whether it can give several chunks, which are then held in memory. Otherwise it gives one."""
+
+    def chunks(self) -> Iterator[Chunk]: ...
+
+
+@dataclass(frozen=True)
+class ReadPlan:
+    """How a source will be read."""
+
+    spans: list[Span]  # In reading order.
+    formats: dict[str, str]  # By file path: parquet, arrow, jsonl, json, csv or text.
+    text_fields: list[str]  # The distinct fields chosen.
+    left_out: list[tuple[str, str]]  # The listing's, and files whose content showed that they are no data.
+    notes: list[str] = field(default_factory=list)  # Choices to tell the user, such as the text unit.

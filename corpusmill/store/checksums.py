@@ -1,0 +1,37 @@
+"""Checksums of files, a block at a time, so that threads can write and check one file together."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from corpusmill.store.manifest import FileRecord
+
+BLOCK_BYTES = 16 << 20
+
+
+def checksum(data: bytes | NDArray[Any]) -> str:
+    """XXH3-64, in hex."""
+    return xxhash.xxh3_64_hexdigest(data if isinstance(data, bytes) else data.data)
+
+
+def record_file(path: Path) -> FileRecord:
+    """Sync a finished file to disk and describe it."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        blocks = [(len(block), checksum(block)) for block in iter(lambda: file.read(BLOCK_BYTES), b"")]
+    return FileRecord(size=sum(size for size, _ in blocks), blocks=blocks)
+
+
+def read_array(path: Path, dtype: np.dtype[Any] | str, start: int, count: int) -> NDArray[Any]:
+    """Read `count` items from byte `start`, or as many as there are.
+
+    A plain read, since pages of a memory map count as the process's memory and fault on I/O errors.
+    """
+    array = np.empty(count, dtype)
+    with path.open("rb") as file:
+        file.seek(start)
+        return array[: file.readinto(array.view(np.uint8).data) // array.itemsize]

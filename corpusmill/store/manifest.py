@@ -1,0 +1,167 @@
+"""The manifest: what a set of token files holds, and what it was made from. See docs/formats.md."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from corpusmill.errors import OutputError
+from corpusmill.settings.model import Pack
+
+FORMAT_VERSION = 1
+SUFFIX = ".manifest.json"
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class FileRecord(Record):
+    size: int
+    blocks: list[tuple[int, str]]  # (bytes, XXH3-64) of consecutive blocks.
+
+    def ranges(self) -> Iterator[tuple[int, int, str]]:
+        """Each block's first byte, size and checksum."""
+        start = 0
+        for size, digest in self.blocks:
+            yield start, size, digest
+            start += size
+
+
+class TokenizerRecord(Record):
+    name: str
+    fingerprint: str
+    vocab_size: int
+    versions: dict[str, str] = {}
+
+
+class TokenSet(Record):
+    """One token file. Its companions' names follow from its own."""
+
+    file: str
+    tokens: int  # With BOS, EOS and padding.
+    documents: int
+    segments: int
+    padding: int = 0
+    documents_cut: int = 0  # Documents that lie in more than one block.
+
+    @property
+    def stem(self) -> str:
+        return Path(self.file).stem
+
+    @property
+    def offsets_file(self) -> str:
+        return f"{self.stem}.offsets"
+
+    @property
+    def index_file(self) -> str:
+        return f"{self.stem}.index.parquet"
+
+    @property
+    def fill_file(self) -> str:
+        """Packed files only: a u32 for each block, the number of tokens before its padding."""
+        return f"{self.stem}.fill"
+
+
+class InputRecord(Record):
+    path: str
+    size: int
+    version: str
+    format: str
+
+
+class Accounts(Record):
+    """Where every record went: `records == documents + sum(dropped.values())`."""
+
+    records: int = 0
+    documents: int = 0
+    dropped: dict[str, int] = {}
+    repaired: int = 0  # Records in which invalid bytes were replaced.
+    truncated: int = 0  # Documents shortened by max_doc_tokens,
+    truncated_tokens: int = 0  # and the tokens that they lost.
+    # The next three describe the kept documents whole: before truncation, BOS and EOS.
+    text_bytes: int = 0
+    text_tokens: int = 0
+    unknown_tokens: int = 0
+
+
+class Findings(Record):
+    """What the report shows beyond the counts."""
+
+    text_fields: list[str] = []
+    notes: list[str] = []
+    warnings: list[str] = []
+    left_out: list[tuple[str, str]] = []  # (path, why)
+    places: dict[str, list[str]] = {}  # By reason for a drop, and "repaired": the first few places.
+    lengths: list[int] = []  # Entry k counts the documents of 2**k to 2**(k + 1) - 1 tokens.
+    unknown_characters: list[tuple[str, int]] = []  # The commonest, counted in a sample.
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    name: str
+    source: str
+    location: str = ""  # Where the source lay, without credentials.
+    input: str = ""  # The run's input, likewise.
+    key: str = ""  # Of everything that decides the output; equal keys mean that it is current.
+    stale: str | None = None  # Why it no longer stands for its source, if so.
+    dtype: Literal["uint16", "uint32"]
+    tokenizer: TokenizerRecord | None  # None when merged from bare files alone.
+    bos_id: int | None = None  # The ids that were written, or None.
+    eos_id: int | None = None
+    pad_id: int | None = None
+    pack: Pack = "stream"
+    seq_len: int | None = None
+    settings: dict[str, Any] = {}
+    inputs: list[InputRecord] = []
+    chunks: int = 0
+    counts: Accounts = Accounts()
+    findings: Findings = Findings()
+    sides: dict[str, TokenSet]  # "train", and "val" unless the fraction was 0.
+    exports: list[str] = []
+    files: dict[str, FileRecord]  # Every file of the set but the manifest, by path from its folder.
+
+
+def manifest_path(folder: Path, name: str) -> Path:
+    return folder / f"{name}{SUFFIX}"
+
+
+def manifest_paths(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob(f"*{SUFFIX}") if not path.name.startswith("."))
+
+
+def read_manifest(path: Path) -> Manifest:
+    try:
+        content = json.loads(path.read_bytes())
+        if (version := content["format_version"]) > FORMAT_VERSION:
+            raise OutputError(
+                f"{path}: format version {version} is newer than this release. Upgrade corpusmill."
+            )
+        manifest = Manifest.model_validate(content)
+    except OutputError:
+        raise
+    except (ValidationError, ValueError, KeyError, TypeError) as error:
+        raise OutputError(f"{path}: the manifest is damaged. Build the source again.") from error
+    # Listed files are deleted when they are replaced, so none may lie outside the folder.
+    if any(Path(name).is_absolute() or ".." in Path(name).parts for name in manifest.files):
+        raise OutputError(f"{path}: the manifest lists a file outside its folder. Build the source again.")
+    return manifest
+
+
+def find_manifest(token_file: Path) -> tuple[Manifest, TokenSet] | None:
+    """The manifest beside a token file that lists it, and the file's entry. None for a bare file."""
+    folder, stem = token_file.parent, token_file.stem
+    likely = {manifest_path(folder, name) for name in (stem, stem.rpartition("_")[0])}
+    for path in sorted(manifest_paths(folder), key=lambda path: path not in likely):
+        try:
+            manifest = read_manifest(path)
+        except OutputError:
+            if path in likely:
+                raise
+            continue  # Another source's damage must not block this one.
+        for side in manifest.sides.values():
+            if side.file == token_file.name:
+                return manifest, side
+    return None

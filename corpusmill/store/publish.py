@@ -1,0 +1,109 @@
+"""Replacing a set of files so that no reader takes a mixed set for a whole one.
+
+A set is built in a staging folder. One rename of that folder commits it; its files are then moved
+to their final names, the manifest last. While the committed folder holds a manifest, readers refuse
+the set, and any later writer finishes the move.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from corpusmill.errors import OutputError
+from corpusmill.store.manifest import Manifest, manifest_path, manifest_paths, read_manifest
+
+STATE_FOLDER = ".corpusmill"
+
+
+def _committed(output: Path, name: str) -> Path:
+    return output / STATE_FOLDER / "publishing" / name
+
+
+def unfinished(output: Path) -> list[str]:
+    """The names of the sets that are half published."""
+    folders = (output / STATE_FOLDER / "publishing").glob("*")
+    return sorted(folder.name for folder in folders if manifest_paths(folder))
+
+
+def refuse_unfinished(output: Path, name: str) -> None:
+    if manifest_path(_committed(output, name), name).exists():
+        raise OutputError(
+            f"{manifest_path(output, name)}: publishing has not finished, so old and new files may be mixed. "
+            "Wait for the running command, or run it again."
+        )
+
+
+@contextmanager
+def staging(output: Path, name: str) -> Iterator[Path]:
+    """An empty folder on the output's file system, removed afterwards. Hold the set's lock."""
+    folder = output / STATE_FOLDER / "staging" / name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def publish(staged: Path, output: Path, manifest: Manifest) -> list[str]:
+    """Move a staged set, whose files are synced, into place. Returns the old files that were removed."""
+    for name in manifest.files:
+        if (output / name).is_dir():
+            raise OutputError(f"{output / name}: a folder is in the way of this file. Move it away.")
+        (output / name).parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(manifest_path(staged, manifest.name), manifest.model_dump_json(indent=1))
+    for folder in {(staged / name).parent for name in manifest.files} | {staged}:
+        _sync_folder(folder)
+    finish_publishing(output, manifest.name)
+    committed = _committed(output, manifest.name)
+    committed.parent.mkdir(exist_ok=True)
+    staged.rename(committed)
+    _sync_folder(committed.parent)
+    return finish_publishing(output, manifest.name)
+
+
+def finish_publishing(output: Path, name: str) -> list[str]:
+    """Complete the move of a committed set, if there is one. Safe to repeat after a kill at any point."""
+    committed, removed = _committed(output, name), []
+    if manifest_path(committed, name).exists():
+        files = read_manifest(manifest_path(committed, name)).files
+        for file in files:
+            if (committed / file).exists():
+                (output / file).parent.mkdir(parents=True, exist_ok=True)
+                (committed / file).replace(output / file)
+        with suppress(
+            FileNotFoundError, OutputError
+        ):  # Without a readable manifest, nothing is known as ours.
+            removed = [file for file in read_manifest(manifest_path(output, name)).files if file not in files]
+        for file in removed:
+            (output / file).unlink(missing_ok=True)
+        for folder in {(output / file).parent for file in files}:
+            _sync_folder(folder)
+        manifest_path(committed, name).replace(manifest_path(output, name))
+        _sync_folder(output)
+    shutil.rmtree(committed, ignore_errors=True)
+    return removed
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replace one small file, so that it is always whole."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some network file systems cannot sync a folder.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,109 @@
+"""Writing one token file with its offsets and index."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from corpusmill.errors import OutputError
+from corpusmill.store.checksums import checksum, record_file
+from corpusmill.store.manifest import FileRecord, TokenSet
+from corpusmill.store.tables import INDEX_SCHEMA, PADDING, TableWriter
+
+
+class TokenFileWriter:
+    """Takes segments in order from one thread, and their tokens in any order from many."""
+
+    def __init__(self, path: Path, dtype: np.dtype[Any], seq_len: int | None) -> None:
+        self.path, self.dtype, self.seq_len = path, dtype, seq_len
+        self.tokens = 0  # In the segments added so far.
+        self._names = TokenSet(file=path.name, tokens=0, documents=0, segments=0)
+        self._documents = self._segments = self._padding = self._cut = 0
+        self._blocks: dict[int, tuple[int, str]] = {}
+        with ExitStack() as stack:
+            self._file = stack.enter_context(path.open("wb", buffering=0))
+            self._offsets = stack.enter_context(path.with_name(self._names.offsets_file).open("wb"))
+            self._index = stack.enter_context(
+                TableWriter(path.with_name(self._names.index_file), INDEX_SCHEMA)
+            )
+            if seq_len:
+                self._fill = stack.enter_context(path.with_name(self._names.fill_file).open("wb"))
+            self._open = stack.pop_all()
+        self._offsets.write(bytes(8))
+
+    def add_segments(self, index: pa.Table, *, documents_cut: int = 0) -> int:
+        """Append rows of `INDEX_SCHEMA`, and return the position at which their tokens belong.
+
+        Documents are numbered from 0 as they first appear. Padding ends a block.
+        """
+        start = self.tokens
+        if not len(index):
+            return start
+        lengths, docs = index["length"].to_numpy(), index["doc"].to_numpy()
+        ends = start + np.cumsum(lengths, dtype=np.int64)
+        self.tokens = int(ends[-1])
+        self._offsets.write(ends.astype("<u8").data)
+        self._index.write(index)
+        padding = docs == PADDING
+        if self.seq_len:
+            fill = np.full(self.tokens // self.seq_len - start // self.seq_len, self.seq_len, "<u4")
+            fill[(ends[padding] - 1) // self.seq_len - start // self.seq_len] = (
+                self.seq_len - lengths[padding]
+            )
+            self._fill.write(fill.data)
+        self._segments += len(index)
+        self._documents = max(self._documents, int(docs.max()) + 1)
+        self._padding += int(lengths[padding].sum())
+        self._cut += documents_cut
+        return start
+
+    def write_block(self, position: int, ids: NDArray[Any]) -> None:
+        """Write final tokens, and keep their checksum."""
+        if len(ids):
+            self.write_scratch(position, ids)
+            self._blocks[position] = (ids.nbytes, checksum(ids))
+
+    def write_scratch(self, position: int, ids: NDArray[Any]) -> None:
+        """Write tokens that a later `write_block` replaces.
+
+        By `pwrite`: a writable memory map dies of SIGBUS on a full disk.
+        """
+        rest, offset = ids.view(np.uint8).data, position * self.dtype.itemsize
+        while rest:
+            written = os.pwrite(self._file.fileno(), rest, offset)
+            rest, offset = rest[written:], offset + written
+
+    def finish(self) -> tuple[TokenSet, dict[str, FileRecord]]:
+        """Sync and close the files, and describe them for the manifest."""
+        os.fsync(self._file.fileno())
+        self._open.close()
+        blocks = [block for _, block in sorted(self._blocks.items())]
+        record = FileRecord(size=self.tokens * self.dtype.itemsize, blocks=blocks)
+        if sum(size for size, _ in blocks) != record.size:
+            raise OutputError(
+                f"{self.path}: the tokens written do not match the plan. Please report this bug."
+            )
+        names = [self._names.offsets_file, self._names.index_file]
+        names += [self._names.fill_file] if self.seq_len else []
+        side = TokenSet(
+            file=self.path.name,
+            tokens=self.tokens,
+            documents=self._documents,
+            segments=self._segments,
+            padding=self._padding,
+            documents_cut=self._cut,
+        )
+        return side, {side.file: record} | {name: record_file(self.path.with_name(name)) for name in names}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._open.__exit__(kind, error, trace)

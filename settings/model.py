@@ -1,0 +1,228 @@
+"""The options of a run. Flags, variables, config keys and Prefect's form all derive from these fields."""
+
+import codecs
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
+
+Export = Literal["megatron", "datatrove", "olmo", "nanogpt", "llmc"]
+Pack = Literal["stream", "blocks", "best-fit"]
+TextUnit = Literal["file", "paragraph", "line"]
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+Names = Annotated[list[str], BeforeValidator(_as_list)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class Locations(_Options):
+    """What to build"""
+
+    input: Location = Field(
+        description="A folder of sources, one source, or a URL such as s3://bucket/corpus."
+    )
+    tokenizer: Location = Field(
+        description="A .model, a tokenizer.json, a folder or Hugging Face name that holds one, or binaryllm."
+    )
+    output: Path = Field(description="The folder for the token files. {date} stands for the day of the run.")
+    single: bool = Field(False, description="Treat the input as one source, not as a folder of sources.")
+    only: Names = Field([], description="Build just the sources with these names.")
+    loose_files: bool = Field(True, description="Data files directly in the input are one more source.")
+    name: str = Field("{source}", description="The pattern for output names, as in NAME_train.bin.")
+    train_file: str | None = Field(
+        None, description="With one source: the exact name of its training file, in place of NAME_train.bin."
+    )
+
+    @field_validator("name")
+    @classmethod
+    def _plain_pattern(cls, name: str) -> str:
+        if not name or name.startswith(".") or re.search(r"[{}/\\]", name.replace("{source}", "")):
+            raise ValueError("use a file name without folders, in which {source} is the only placeholder")
+        return name
+
+    @field_validator("train_file")
+    @classmethod
+    def _plain_name(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[^./\\][^/\\]*", name):
+            raise ValueError("use a file name without folders, such as wiki_train.bin")
+        return name
+
+
+class ReadOptions(_Options):
+    """Reading"""
+
+    text_column: Names = Field(
+        [],
+        description="The field that holds the text, or a path such as meta.body; several are joined by "
+        "line breaks. By default it is found.",
+    )
+    text_fallback: bool = Field(
+        False, description="Where the text column is absent, find one instead of failing."
+    )
+    text_unit: TextUnit | None = Field(
+        None, description="What makes a document in text files. By default a sample decides."
+    )
+    encoding: str | None = Field(
+        None, description="The encoding of text, JSON and CSV files that are not UTF-8, such as cp949."
+    )
+    include: Names = Field(
+        [], description="Read only files that match these globs, even ones left out by rule."
+    )
+    exclude: Names = Field([], description="Leave out files that match these globs.")
+    max_malformed: Share = Field(0.01, description="Fail a source when more than this share is malformed.")
+    max_record_mb: float = Field(256, gt=0, le=2000, description="Fail a source that has a larger record.")
+    chunk_mb: float = Field(
+        32, gt=0, description="Megabytes of text in a unit of work. Never changes the output."
+    )
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        if name is None:
+            return None
+        try:
+            "a".encode(name)
+        except LookupError:
+            raise ValueError("not a text encoding; try cp949, shift_jis, utf-16 or latin-1") from None
+        return codecs.lookup(name).name
+
+
+class FilterOptions(_Options):
+    """Filters"""
+
+    keep_script: dict[str, Share] = Field(
+        {},
+        description="Keep a document if any named script has this share of its characters, as in "
+        "hangul=0.1. ascii means ASCII letters; other Unicode scripts go by name.",
+    )
+    min_doc_tokens: int = Field(1, ge=1, description="Drop documents with fewer tokens, before BOS and EOS.")
+    max_doc_tokens: int | None = Field(
+        None, ge=1, description="Cut documents to this many tokens, before BOS and EOS."
+    )
+    dedup: bool = Field(False, description="Keep only the first of identical documents within a source.")
+
+    @field_validator("keep_script", mode="before")
+    @classmethod
+    def _pairs(cls, value: Any) -> Any:
+        value = _as_list(value)
+        if isinstance(value, list | tuple):
+            if not all(isinstance(pair, str) and "=" in pair for pair in value):
+                raise ValueError("write NAME=SHARE, such as hangul=0.1")
+            value = dict(pair.split("=", 1) for pair in value)
+        if isinstance(value, dict):
+            return {str(name).strip().lower(): share for name, share in value.items()}
+        return value
+
+
+class SourceOptions(FilterOptions, ReadOptions):
+    """The options that may differ from source to source."""
+
+
+class SourceTable(SourceOptions):
+    """Overrides for one source. Only the keys that were given count, so only those are stored."""
+
+    path: Location | None = Field(None, description="Where this source lies, if not in the input folder.")
+    skip: bool = Field(False, description="Leave this source out.")
+
+    @model_serializer(mode="wrap")
+    def _given_only(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
+
+
+class LayoutOptions(_Options):
+    """Layout of the token files"""
+
+    eos: bool = Field(True, description="Put the end-of-sequence id after every document.")
+    bos: bool = Field(False, description="Put the beginning-of-sequence id before every document.")
+    eos_token: str | None = Field(None, description="The token to use as EOS, in place of the tokenizer's.")
+    bos_token: str | None = Field(None, description="The token to use as BOS, in place of the tokenizer's.")
+    val_fraction: float = Field(0.002, ge=0, lt=1, description="The share of documents kept for validation.")
+    split: Literal["hash", "random"] = Field(
+        "hash", description="hash: a document's text decides its side. random: one draw a document, in order."
+    )
+    seed: int = Field(42, ge=0, lt=2**63, description="The seed of the split and the shuffle.")
+    shuffle: bool = Field(False, description="Shuffle the documents of each token file.")
+    pack: Pack = Field(
+        "stream",
+        description="stream: end to end. blocks: the same, with the last block padded. "
+        "best-fit: no document that fits a block is cut.",
+    )
+    seq_len: int | None = Field(
+        None, ge=2, le=2**24, description="Tokens in a block, for blocks and best-fit."
+    )
+    export: Annotated[list[Export], BeforeValidator(_as_list)] = Field(
+        [], description="Also write the files that these trainers read."
+    )
+
+
+class RunOptions(_Options):
+    """Running"""
+
+    workers: int | None = Field(None, ge=1, description="Threads that encode. By default, the usable cores.")
+    dask: str | None = Field(None, description="Encode on the Dask scheduler at this address, or 'local'.")
+    cache_dir: Path | None = Field(
+        None, description="Where encoded parts lie. By default OUTPUT/.corpusmill."
+    )
+    keep_parts: bool = Field(True, description="Keep encoded parts after publishing, for the next run.")
+    force: bool = Field(False, description="Ignore every cache and build anew.")
+    retries: int = Field(3, ge=0, le=10, description="How often a source is tried again after an I/O fault.")
+    notify_url: str | None = Field(
+        None, pattern=r"^https?://\S+$", description="Post the summary as JSON to this URL after every run."
+    )
+
+
+class Settings(RunOptions, LayoutOptions, SourceOptions, Locations):
+    """Everything that a run needs to know."""
+
+    sources: dict[str, SourceTable] = Field(
+        {}, description="Reading and filter options, a path or skip, for single sources by name."
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.pack != "stream" and self.seq_len is None:
+            raise ValueError(f"--pack {self.pack} needs a block length: pass --seq-len")
+        if self.pack == "stream" and self.seq_len is not None:
+            raise ValueError("--seq-len has no effect on a stream: pass --pack blocks or --pack best-fit")
+        if self.bos_token is not None and not self.bos:
+            raise ValueError("--bos-token has no effect unless BOS is written: pass --bos")
+        for name in (None, *self.sources):
+            options = self._options_for(name)
+            if options.max_doc_tokens is not None and options.max_doc_tokens < options.min_doc_tokens:
+                where = "" if name is None else f" for source {name}"
+                raise ValueError(f"--max-doc-tokens is below --min-doc-tokens{where}: change one of them")
+        return self
+
+    def _options_for(self, source: str | None) -> SourceOptions:
+        """The run's reading and filter options, with one source's table laid over them."""
+        table = self.sources.get(source or "", SourceTable())
+        return SourceOptions(
+            **{
+                key: getattr(table if key in table.model_fields_set else self, key)
+                for key in SourceOptions.model_fields
+            }
+        )
