@@ -1,0 +1,79 @@
+"""SentencePiece models of every type, through the library that defines their ids."""
+
+import hashlib
+from typing import Any
+
+import pyarrow as pa
+import sentencepiece
+from google.protobuf.message import DecodeError
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+from corpusmill.encoders.base import Encoded, Encoder, Ids, TokenizerInfo
+from corpusmill.encoders.ragged import from_rows
+from corpusmill.errors import SettingsError
+
+
+class SentencePieceEncoder(Encoder):
+    """The sentencepiece library as it is. Subclasses put a faster engine in front of it."""
+
+    def __init__(self, model: bytes, name: str) -> None:
+        self.processor = sentencepiece.SentencePieceProcessor(num_threads=1)
+        try:
+            self.processor.load_from_serialized_proto(model)
+        except (RuntimeError, ValueError) as error:
+            raise _damaged(name) from error
+        self.info = TokenizerInfo(
+            name=name,
+            fingerprint=hashlib.sha256(model).hexdigest(),
+            versions={"sentencepiece": sentencepiece.__version__},
+            vocab_size=self.processor.get_piece_size(),
+            bos_id=_defined(self.processor.bos_id()),
+            eos_id=_defined(self.processor.eos_id()),
+            pad_id=_defined(self.processor.pad_id()),
+            unk_id=_defined(self.processor.unk_id()),
+        )
+
+    @property
+    def engine(self) -> str:
+        return "sentencepiece"
+
+    def decode(self, ids: Ids) -> str:
+        # The library leaves control pieces out, so decode the stretches between them.
+        tokens, parts, start = ids.tolist(), [], 0
+        for position, token in enumerate(tokens):
+            if self.processor.is_control(token):
+                parts += [self.processor.decode(tokens[start:position]), self.processor.id_to_piece(token)]
+                start = position + 1
+        return "".join([*parts, self.processor.decode(tokens[start:])])
+
+    def token_id(self, token: str) -> int | None:
+        found: int = self.processor.piece_to_id(token)
+        return found if self.processor.id_to_piece(found) == token else None
+
+    def _encode_reference(self, texts: pa.Array) -> Encoded:
+        documents = texts.view(pa.large_binary()).to_numpy(zero_copy_only=False).tolist()
+        return from_rows(self.processor.encode_as_numpy(documents), self.info.dtype)
+
+
+def parse_model(model: bytes, name: str) -> Any:
+    """The `ModelProto` in a `.model` file."""
+    proto = ModelProto()
+    try:
+        proto.ParseFromString(model)
+    except DecodeError as error:
+        raise _damaged(name) from error
+    # A file cut between two fields still parses, but these two come last.
+    if not (proto.HasField("trainer_spec") and proto.HasField("normalizer_spec")):
+        raise _damaged(name)
+    return proto
+
+
+def _damaged(name: str) -> SettingsError:
+    return SettingsError(
+        f"{name}: not a SentencePiece model or a tokenizer.json, or cut short. "
+        "Download it again, or pass another --tokenizer."
+    )
+
+
+def _defined(token: int) -> int | None:
+    return token if token >= 0 else None
