@@ -1,0 +1,103 @@
+"""The files that other trainers read: mostly a small index, and a hard link to the same tokens."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from corpusmill.errors import SettingsError
+from corpusmill.settings.model import Export, Pack
+from corpusmill.store.manifest import FileRecord, Manifest, TokenSet
+
+# The formats whose readers can be kept from the padding that ends `--pack blocks`.
+_SKIP_PADDING = ("megatron", "llmc")
+_INDEX_BYTES_PER_SEGMENT = {"megatron": 20, "datatrove": 8, "olmo": 24}
+
+
+def check_exports(
+    formats: Sequence[Export], *, dtype: str, pack: Pack, train_file: str | None = None
+) -> None:
+    """Refuse what a format cannot express. `dtype` is "uint16" or "uint32"."""
+    for name in formats:
+        if pack == "best-fit":
+            raise SettingsError(
+                f"--export {name} cannot express --pack best-fit: the format has no place for padded blocks. "
+                "Use --pack stream, or drop the export and read the blocks with corpusmill's TokenLoader."
+            )
+        if pack == "blocks" and name not in _SKIP_PADDING:
+            raise SettingsError(
+                f"--export {name} cannot express --pack blocks: its reader would train on the padding. "
+                "Use --pack stream, which gives the same tokens without it."
+            )
+    if "nanogpt" in formats and dtype != "uint16":
+        raise SettingsError(
+            f"--export nanogpt: nanoGPT reads uint16 only, and these ids need {dtype}. "
+            "Use a tokenizer of at most 65,536 ids, or another export."
+        )
+    if "megatron" in formats and train_file and Path(train_file).suffix == ".idx":
+        raise SettingsError(
+            f"--export megatron writes its index to {train_file}. End the token file's name in .bin."
+        )
+
+
+def export_bytes(formats: Sequence[Export], *, token_bytes: int, segments: int) -> int:
+    """Roughly the disk that the exports add, on a file system with hard links."""
+    indexes = segments * sum(_INDEX_BYTES_PER_SEGMENT.get(name, 0) for name in set(formats))
+    return indexes + (token_bytes if "llmc" in formats else 0)
+
+
+def write_exports(
+    folder: Path,
+    manifest: Manifest,
+    formats: Sequence[Export],
+    *,
+    check_stop: Callable[[], object] = lambda: None,
+) -> dict[str, FileRecord]:
+    """Add synced export files to a staged set, and return their records by path from `folder`.
+
+    `check_stop` is called between steps of a fraction of a second, and may raise.
+    """
+    if not formats:
+        return {}
+    from corpusmill.store.exports.formats import WRITERS, Job
+
+    records: dict[str, FileRecord] = {}
+    for name in sorted(set(formats)):
+        for role in manifest.sides:
+            WRITERS[name](Job(folder, manifest, role, records, check_stop))
+    return records
+
+
+def trainer_lines(output: Path, manifests: Sequence[Manifest]) -> list[str]:
+    """What to give each trainer that the manifests were exported for. Empty token files are left out."""
+
+    def paths(name: Export, role: str, pattern: str) -> str:
+        sides = (_filled(manifest, role) for manifest in manifests if name in manifest.exports)
+        return shlex.join(str(output.absolute() / pattern.format(side.stem)) for side in sides if side)
+
+    lines = []
+    if train := paths("megatron", "train", "{}"):
+        lines.append(f"Megatron: --data-path {train}")
+        if val := paths("megatron", "val", "{}"):
+            lines.append(f"Megatron, with this split: --train-data-path {train} --valid-data-path {val}")
+    if train := paths("datatrove", "train", "datatrove/{}.ds"):
+        lines.append(f"datatrove: {train}")
+    if train := paths("olmo", "train", "olmo/{}.npy"):
+        lines.append(f"OLMo: {train}")
+    for manifest in manifests:
+        if "nanogpt" in manifest.exports and _filled(manifest, "train"):
+            folder = shlex.quote(str(output.absolute() / "nanogpt" / manifest.name))
+            note = "" if _filled(manifest, "val") else " (it also needs a val.bin with tokens there)"
+            lines.append(f"nanoGPT: --dataset={folder}{note}")
+        if "llmc" in manifest.exports:
+            flags = [
+                f"{flag} {shlex.quote(str(output.absolute() / 'llmc' / f'{side.stem}_??????.bin'))}"
+                for flag, role in (("-i", "train"), ("-j", "val"))
+                if (side := _filled(manifest, role))
+            ]
+            lines += [f"llm.c: {' '.join(flags)}"] if flags else []
+    return lines
+
+
+def _filled(manifest: Manifest, role: str) -> TokenSet | None:
+    side = manifest.sides.get(role)
+    return side if side and side.tokens else None
