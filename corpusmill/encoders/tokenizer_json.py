@@ -1,0 +1,137 @@
+"""Hugging Face `tokenizer.json` files, whose ids the tokenizers library defines."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+from corpusmill.encoders import gigatoken
+from corpusmill.encoders.base import Encoded, Encoder, Ids, TokenizerInfo
+from corpusmill.encoders.once import once
+from corpusmill.encoders.ragged import from_rows
+from corpusmill.encoders.special_tokens import find_roles
+from corpusmill.encoders.tokenizer_json_plan import merge_pairs, plan
+from corpusmill.encoders.tokenizers_library import LibraryTokenizer, import_tokenizers, is_compiled
+from corpusmill.errors import SettingsError
+
+Config = dict[str, Any]
+
+
+class TokenizerJsonEncoder(Encoder):
+    """Encodes without the file's template, truncation, padding and dropout.
+
+    `folder` holds the files that name BOS, EOS and padding. With `match_special`, text that spells
+    a special token becomes that token, as in transformers.
+    """
+
+    def __init__(
+        self, content: bytes, name: str, *, folder: Path | None = None, match_special: bool = False
+    ) -> None:
+        try:
+            config = _bare(orjson.loads(content))
+            self._vocab = _vocabulary(config)
+            vocab_size = max(self._vocab.values()) + 1
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise SettingsError(
+                f"{name}: not a tokenizer.json, or cut short. Download it again, or pass another --tokenizer."
+            ) from error
+        model, added = config["model"], config["added_tokens"]
+        special = {self._vocab[token["content"]] for token in added if token.get("special")}
+        roles = find_roles(folder, self._vocab, special) if folder else {}
+        decisive = orjson.dumps([config | {"decoder": None}, match_special], option=orjson.OPT_SORT_KEYS)
+        self.info = TokenizerInfo(
+            name=name,
+            fingerprint=hashlib.sha256(decisive).hexdigest(),
+            versions={"tokenizers": import_tokenizers().__version__},
+            vocab_size=vocab_size,
+            bos_id=roles.get("bos"),
+            eos_id=roles.get("eos"),
+            pad_id=roles.get("pad"),
+            unk_id=model.get("unk_id", self._vocab.get(model.get("unk_token"))),
+        )
+        self._config, self._match_special = config, match_special
+        self._encoding_config = once(lambda: config if match_special else _hide_special_tokens(config))
+        self._library = once(lambda: self._load(self._encoding_config()))
+        self._decoder = once(lambda: self._load(config))
+        self._fast = once(self._start_gigatoken)
+
+    @property
+    def engine(self) -> str:
+        return "gigatoken" if self._fast() else "tokenizers"
+
+    def decode(self, ids: Ids) -> str:
+        return self._decoder().decode(ids)
+
+    def token_id(self, token: str) -> int | None:
+        return self._vocab.get(token)
+
+    def _encode(self, texts: pa.Array) -> Encoded:
+        fast = self._fast()
+        return fast.encode(texts) if fast else self._encode_reference(texts)
+
+    def _encode_reference(self, texts: pa.Array) -> Encoded:
+        return from_rows(self._library().encode(texts), self.info.dtype)
+
+    def _start_gigatoken(self) -> gigatoken.Gigatoken | None:
+        if is_compiled():  # As fast as gigatoken, and all threads share it.
+            return None
+        self._library()  # What the library has loaded is well-formed, which `plan` relies on.
+        return gigatoken.start(self, lambda: plan(self._encoding_config(), match_special=self._match_special))
+
+    def _load(self, config: Config) -> LibraryTokenizer:
+        library = LibraryTokenizer(config, self.info.name, match_special=self._match_special)
+        for token, original in zip(config["added_tokens"], self._config["added_tokens"], strict=True):
+            spelling = original["content"]
+            if library.token_id(token["content"]) != self._vocab[spelling]:
+                raise SettingsError(
+                    f"{self.info.name}: the id of the added token {spelling!r} is at odds with the "
+                    "vocabulary. Load the tokenizer with transformers and save it again."
+                )
+        return library
+
+
+def _bare(config: Config) -> Config:
+    """The tokenizer without all that adds, removes or randomises ids."""
+    model = config["model"] | ({"dropout": None} if "merges" in config["model"] else {})
+    off = {"post_processor": None, "truncation": None, "padding": None}
+    added = [token for token in config.get("added_tokens") or [] if token["content"]]
+    return config | off | {"model": model, "added_tokens": added}
+
+
+def _vocabulary(config: Config) -> dict[str, int]:
+    """Every token's id. The library numbers added tokens itself, whatever ids the file gives them."""
+    entries = config["model"]["vocab"]
+    vocab = dict(entries) if isinstance(entries, dict) else {piece: i for i, (piece, _) in enumerate(entries)}
+    next_id = len(entries)
+    for token in config["added_tokens"]:
+        if token["content"] not in vocab:
+            vocab[token["content"]] = next_id
+            next_id += 1
+    return vocab
+
+
+def _hide_special_tokens(config: Config) -> Config:
+    """Respell the special tokens so that no text matches them.
+
+    The library's `encode_special_tokens` only hands their spelling on to the model, and a model that
+    has `</s>` in its vocabulary, such as T5's, then gives that id all the same.
+    """
+    model = config["model"]
+    merged = {token for pair in merge_pairs(model) for token in (*pair, "".join(pair))}
+    hidden = {
+        spelling: f"{spelling} \U0010ffff"
+        for spelling in (token["content"] for token in config["added_tokens"] if token.get("special"))
+        # Those that the model needs for ordinary text keep their spelling.
+        if len(spelling) > 1 and spelling not in merged and not re.fullmatch("<0x..>", spelling)
+    }
+    if isinstance(model["vocab"], dict):
+        model = model | {"vocab": {hidden.get(piece, piece): i for piece, i in model["vocab"].items()}}
+    else:
+        model = model | {"vocab": [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]}
+    if model.get("unk_token") in hidden:
+        model["unk_token"] = hidden[model["unk_token"]]
+    added = [t | {"content": hidden.get(t["content"], t["content"])} for t in config["added_tokens"]]
+    return config | {"model": model, "added_tokens": added}
