@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # A byte-level instance never evicts from its cache of words, so it is replaced after this many ids.
 IDS_PER_INSTANCE = 64 << 20
 
-# Runs of spaces are where SentencePiece's vocabularies have ties, which gigatoken breaks by a rule of its own.
+# Runs of spaces are where SentencePiece's vocabularies have ties, which gigatoken breaks in its own way.
 _PROBES = [
     *(before + " " * count + after for count in range(70) for before, after in ("a.", ".a", ("", ""))),
     "It's 12,345 o'clock\tin 서울,\r\n\n东京 and Zu\u0308rich \U0001f642 ",

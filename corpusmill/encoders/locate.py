@@ -73,8 +73,10 @@ def _download(name: str) -> Path:
     hub = require(
         "huggingface_hub", extra="hf", purpose=f"{name} is not a path, and as a Hugging Face name it"
     )
+    from huggingface_hub.utils import disable_progress_bars
+
     try:
-        with hub.utils.disable_progress_bars():
+        with disable_progress_bars():
             return Path(hub.snapshot_download(name, allow_patterns=[*_FILES, *SIDE_FILES]))
     except Exception as error:  # The hub's client raises those of whichever HTTP library it uses.
         cause = str(error).strip().partition("\n")[0]
