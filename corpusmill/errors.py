@@ -23,6 +23,9 @@ class OutputError(CorpusmillError, ValueError):
 class Stopped(CorpusmillError):
     """The run was asked to stop."""
 
+    def __str__(self) -> str:
+        return "The run was stopped. Finished parts are kept: run it again to go on."
+
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""

@@ -1,5 +1,6 @@
 """Checksums of files, a block at a time, so that threads can write and check one file together."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,17 @@ from corpusmill.store.manifest import FileRecord
 BLOCK_BYTES = 16 << 20
 
 
-def checksum(data: bytes | NDArray[Any]) -> str:
-    """XXH3-64, in hex."""
-    return xxhash.xxh3_64_hexdigest(data if isinstance(data, bytes) else data.data)
+def checksum(*pieces: bytes | NDArray[Any]) -> str:
+    """XXH3-64 of the pieces end to end, in hex."""
+    state = xxhash.xxh3_64()
+    for piece in pieces:
+        state.update(piece if isinstance(piece, bytes) else piece.data)
+    return state.hexdigest()
+
+
+def fingerprint(*facts: Any) -> str:
+    """128 bits, in hex, that stand for values which JSON can hold."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
 
 
 def record_file(path: Path) -> FileRecord:

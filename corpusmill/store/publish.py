@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from corpusmill.errors import OutputError
+from corpusmill.store.lock import locked
 from corpusmill.store.manifest import Manifest, manifest_path, manifest_paths, read_manifest
 
 STATE_FOLDER = ".corpusmill"
@@ -45,6 +46,13 @@ def staging(output: Path, name: str) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_abandoned_staging(output: Path) -> None:
+    """Delete what killed runs had staged. A live run keeps its own."""
+    for folder in (output / STATE_FOLDER / "staging").glob("*"):
+        with suppress(OutputError), locked(output / STATE_FOLDER, folder.name):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def publish(staged: Path, output: Path, manifest: Manifest) -> list[str]:

@@ -21,9 +21,9 @@ class TokenFileWriter:
 
     def __init__(self, path: Path, dtype: np.dtype[Any], seq_len: int | None) -> None:
         self.path, self.dtype, self.seq_len = path, dtype, seq_len
-        self.tokens = 0  # In the segments added so far.
+        self.tokens = self.documents = 0  # In the segments added so far.
         self._names = TokenSet(file=path.name, tokens=0, documents=0, segments=0)
-        self._documents = self._segments = self._padding = self._cut = 0
+        self._segments = self._padding = self._cut = 0
         self._blocks: dict[int, tuple[int, str]] = {}
         with ExitStack() as stack:
             self._file = stack.enter_context(path.open("wb", buffering=0))
@@ -57,7 +57,7 @@ class TokenFileWriter:
             )
             self._fill.write(fill.data)
         self._segments += len(index)
-        self._documents = max(self._documents, int(docs.max()) + 1)
+        self.documents = max(self.documents, int(docs.max()) + 1)
         self._padding += int(lengths[padding].sum())
         self._cut += documents_cut
         return start
@@ -93,7 +93,7 @@ class TokenFileWriter:
         side = TokenSet(
             file=self.path.name,
             tokens=self.tokens,
-            documents=self._documents,
+            documents=self.documents,
             segments=self._segments,
             padding=self._padding,
             documents_cut=self._cut,

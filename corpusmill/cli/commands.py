@@ -1,0 +1,81 @@
+"""The commands and their arguments. Each runs as `main(arguments)` of the module named after it."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import get_args
+
+from corpusmill import __version__
+from corpusmill.cli.exits import exit_status
+from corpusmill.cli.flags import Parser, add_settings_flags
+from corpusmill.settings.model import Export
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    def dispatch() -> int:
+        parser = _parser()
+        arguments = parser.parse_args(argv)
+        if arguments.command is None:
+            parser.print_help(sys.stderr)
+            return 2
+        status: int = import_module(f"corpusmill.cli.{arguments.command}").main(arguments)
+        return status
+
+    return exit_status(dispatch)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="corpusmill", description="Turn folders of text into memory-mappable token files.")
+    parser.add_argument("--version", action="version", version=f"corpusmill {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, purpose: str, usage: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose, usage=usage, allow_abbrev=False)
+
+    run = command("run", "Build token files.", "%(prog)s INPUT --tokenizer T --output OUT [options]")
+    run.add_argument("--dry-run", action="store_true", help="Show sources and estimates, and write nothing.")
+    run.add_argument(
+        "--no-prefect", action="store_true", help="Run in this process, with no server or history."
+    )
+    run.add_argument("--json", action="store_true", help="Print the summary alone on standard output.")
+    add_settings_flags(run)
+
+    serve = command(
+        "serve",
+        "Start Prefect's server and UI, and run on demand or by cron.",
+        "%(prog)s --config FILE [options]",
+    )
+    serve.add_argument("--cron", metavar="'0 3 * * *'", help="When to run. By default, only on demand.")
+    serve.add_argument(
+        "--timezone", metavar="ZONE", help="Of --cron, such as Asia/Seoul. By default, this machine's."
+    )
+    serve.add_argument(
+        "--port", type=int, default=4200, metavar="N", help="On 127.0.0.1. Default: %(default)s."
+    )
+    add_settings_flags(serve)
+
+    verify = command("verify", "Check token files against their manifests.")
+    verify.add_argument("output", type=Path, metavar="OUT")
+
+    show = command("show", "Print a document's text, with the file and row that it came from.")
+    show.add_argument("file", type=Path, metavar="FILE.bin")
+    where = show.add_mutually_exclusive_group()
+    where.add_argument("--doc", type=int, metavar="N", help="The document's number, from 0. Default: 0.")
+    where.add_argument("--token", type=int, metavar="N", help="A position in the file, from 0.")
+    show.add_argument("--tokenizer", metavar="T", help="Where the tokenizer lies now, if it has moved.")
+
+    merge = command("merge", "Join token files into one, with an index and a manifest.")
+    merge.add_argument("files", type=Path, nargs="+", metavar="FILE.bin")
+    merge.add_argument("--output", type=Path, required=True, metavar="FILE.bin")
+    merge.add_argument("--dtype", choices=["uint16", "uint32"], help="Of files that have no manifest.")
+    merge.add_argument(
+        "--eos-id", type=int, metavar="N", help="Ends documents in files that have no manifest."
+    )
+    merge.add_argument("--export", action="append", default=[], choices=get_args(Export), help="Repeatable.")
+
+    clean = command("clean", "Remove the cache of encoded parts.")
+    clean.add_argument("output", type=Path, metavar="OUT")
+    clean.add_argument("--cache-dir", type=Path, metavar="DIR", help="If the runs were given one.")
+    return parser

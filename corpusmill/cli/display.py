@@ -1,0 +1,151 @@
+"""What a run shows in the terminal. Names and text from the corpus are never read as markup or escapes."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+    TransferSpeedColumn,
+)
+from rich.table import Table
+from rich.text import Text
+
+from corpusmill.cli.exits import say
+from corpusmill.store.summary import SourceSummary, Summary
+from corpusmill.tasks.run import active_runs
+from corpusmill.text import format_bytes, printable
+
+_LINE_EVERY_S = 30  # In place of the bar, when standard error is a file.
+
+
+def plain_console() -> Console:
+    """Standard output, on which a table keeps its full width when piped."""
+    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 400)
+
+
+class _Messages(logging.Handler):
+    """Shows warnings and what a run waits for. A source's stages are on the bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING or record.name != "corpusmill.tasks.stages":
+            say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        if record.exc_info:
+            for line in logging.Formatter().formatException(record.exc_info).splitlines():
+                say(line)
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    logger, handler, over = logging.getLogger("corpusmill"), _Messages(), threading.Event()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    painter = threading.Thread(target=_draw_bar if sys.stderr.isatty() else _print_lines, args=[over.wait])
+    painter.daemon = True
+    painter.start()
+    try:
+        yield
+    finally:
+        over.set()
+        painter.join()
+        logger.removeHandler(handler)
+        logger.propagate = True
+
+
+def _standing() -> tuple[str, int, int] | None:
+    """What is going on, and the bytes done of all bytes."""
+    sources = [(job.label, run.progress[job.name]) for run in active_runs() for job in run.jobs]
+    busy = [f"{label}: {at.stage}" for label, at in sources if at.stage not in ("waiting", "done", "failed")]
+    if not busy:
+        return None
+    finished = sum(at.stage in ("done", "failed") for _, at in sources)
+    label = printable(f"{finished}/{len(sources)} sources, {busy[0]}")
+    return label, sum(at.done for _, at in sources), sum(at.total for _, at in sources)
+
+
+def _draw_bar(wait: Callable[[float], bool]) -> None:
+    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
+    label = TextColumn("{task.description}", markup=False)
+    with Progress(*columns, label, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
+        task = bar.add_task("", visible=False)
+        while not wait(0.2):
+            if standing := _standing():
+                description, done, total = standing
+                bar.update(
+                    task, description=description, completed=done, total=total, visible=True, refresh=True
+                )
+
+
+def _print_lines(wait: Callable[[float], bool]) -> None:
+    started = time.monotonic()
+    while not wait(_LINE_EVERY_S):
+        if (standing := _standing()) and standing[1]:
+            label, done, total = standing
+            speed = done / (time.monotonic() - started)
+            left = (total - done) / speed
+            say(
+                f"{format_bytes(done)} of {format_bytes(total)}, {format_bytes(speed)}/s, {left:.0f} s left; {label}"
+            )
+
+
+def print_summary(summary: Summary, *, as_json: bool) -> None:
+    if as_json:
+        print(summary.model_dump_json(indent=1, ensure_ascii=True))
+    else:
+        plain_console().print(_table(summary.sources))
+        print(printable(f"{summary.elapsed_s:.1f} s. Token files and report.html are in {summary.output}"))
+        for line in summary.trainer_lines:
+            print(printable(line))
+    sys.stdout.flush()
+    for source in summary.sources:
+        for note in source.notes:
+            say(f"{source.source}: {note}")
+        for warning in source.warnings:
+            say(f"warning: {source.source}: {warning}")
+    for warning in summary.warnings:
+        say(f"warning: {warning}")
+    for source in summary.sources:
+        if source.error:
+            say(f"error: {source.source} failed: {source.error.removeprefix(f'{source.source}: ')}")
+    if summary.error:
+        say(f"error: {summary.error}")
+
+
+def _table(sources: list[SourceSummary]) -> Table:
+    counts = {
+        "documents": [source.documents for source in sources],
+        "dropped": [sum(source.dropped.values()) for source in sources],
+        "truncated": [source.truncated for source in sources],
+        "train tokens": [source.train_tokens for source in sources],
+        "val tokens": [source.val_tokens for source in sources],
+        "padding": [source.padding_tokens for source in sources],
+        "cut": [source.documents_cut for source in sources],
+    }
+    counts = {name: c for name, c in counts.items() if any(c) or name not in ("truncated", "padding", "cut")}
+    table = Table(box=box.SIMPLE, show_footer=len(sources) > 1, show_edge=False, pad_edge=False)
+    table.add_column("source", "total", overflow="fold")
+    table.add_column("status", no_wrap=True)
+    for name, column in counts.items():
+        table.add_column(name, f"{sum(column):,}", justify="right", no_wrap=True)
+    for row, source in enumerate(sources):
+        status = Text(source.status, style="red" if source.status == "failed" else "")
+        table.add_row(
+            Text(printable(source.source)), status, *(f"{column[row]:,}" for column in counts.values())
+        )
+    reasons = sorted({reason for source in sources for reason in source.dropped})
+    if reasons:
+        totals = (
+            f"{sum(source.dropped.get(reason, 0) for source in sources):,} {reason}" for reason in reasons
+        )
+        table.caption, table.caption_justify = f"dropped: {', '.join(totals)}", "left"
+    return table

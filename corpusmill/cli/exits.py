@@ -1,0 +1,51 @@
+"""How a command ends: its exit status, its last line, and stopping on a signal."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+from corpusmill.errors import CorpusmillError, SettingsError, Stopped
+from corpusmill.text import printable
+
+_GRACE_S = 1.2
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def exit_status(command: Callable[[], int]) -> int:
+    """0 or 1 as the command says; 1 for a fault; 2 for bad settings; 128 plus the number of a signal."""
+    try:
+        return command()
+    except (KeyboardInterrupt, Stopped) as stop:
+        say(str(Stopped()))
+        return 128 + (stop.args[0] if stop.args else signal.SIGINT)
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (CorpusmillError, OSError) as error:
+        say(f"error: {error}")
+        return 2 if isinstance(error, SettingsError) else 1
+
+
+def stop_on_signals(stop: Callable[[], None]) -> None:
+    """On Ctrl-C or SIGTERM, call `stop` and unwind.
+
+    A thread can be deep in a library for longer than anyone should wait, so after a short grace the
+    process just ends. What it leaves on disk is as safe as after a kill.
+    """
+
+    def handle(number: int, _: FrameType | None) -> None:
+        stop()
+        last_resort = threading.Timer(_GRACE_S, os._exit, [128 + number])
+        last_resort.daemon = True
+        last_resort.start()
+        raise KeyboardInterrupt(number)
+
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, handle)

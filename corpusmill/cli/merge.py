@@ -1,0 +1,27 @@
+"""`corpusmill merge`."""
+
+import argparse
+
+from corpusmill.cli.exits import say
+from corpusmill.store.exports import trainer_lines
+from corpusmill.store.merge import merge
+from corpusmill.text import printable
+
+
+def main(arguments: argparse.Namespace) -> int:
+    manifest = merge(
+        arguments.files,
+        arguments.output,
+        dtype=arguments.dtype,
+        eos_id=arguments.eos_id,
+        export=arguments.export,
+    )
+    merged = manifest.sides["train"]
+    headline = (
+        f"{arguments.output}: {merged.tokens:,} {manifest.dtype} tokens in {merged.documents:,} documents"
+    )
+    for line in (headline, *trainer_lines(arguments.output.absolute().parent, [manifest])):
+        print(printable(line))
+    for warning in manifest.findings.warnings:
+        say(f"warning: {warning}")
+    return 0

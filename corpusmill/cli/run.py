@@ -1,0 +1,45 @@
+"""`corpusmill run`."""
+
+import argparse
+
+from corpusmill.cli.display import print_summary, showing_progress
+from corpusmill.cli.exits import stop_on_signals
+from corpusmill.cli.flags import settings_from
+from corpusmill.errors import SettingsError
+from corpusmill.settings import Settings
+from corpusmill.store.summary import Summary
+from corpusmill.tasks.jobs import plan_jobs
+from corpusmill.tasks.run import active_runs, build, notify_failure
+
+
+def main(arguments: argparse.Namespace) -> int:
+    settings = settings_from(arguments)
+    if arguments.dry_run:
+        from corpusmill.cli.dry_run import dry_run
+
+        return dry_run(settings, as_json=arguments.json)
+    return execute(settings, prefect=not arguments.no_prefect, as_json=arguments.json)
+
+
+def execute(settings: Settings, *, prefect: bool, as_json: bool = False) -> int:
+    stop_on_signals(_stop_runs)
+    with showing_progress():
+        summary = _through_prefect(settings) if prefect else build(settings)
+    print_summary(summary, as_json=as_json)
+    return 0 if summary.ok else 1
+
+
+def _stop_runs() -> None:
+    for run in active_runs():
+        run.stop.set()
+
+
+def _through_prefect(settings: Settings) -> Summary:
+    try:
+        plan_jobs(settings)  # Bad settings should not wait for Prefect to start.
+    except SettingsError as error:
+        notify_failure(settings, error)
+        raise
+    from corpusmill.flows.launch import run_flow
+
+    return run_flow(settings)

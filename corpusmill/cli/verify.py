@@ -1,0 +1,22 @@
+"""`corpusmill verify`."""
+
+import argparse
+
+from corpusmill.errors import OutputError, SettingsError
+from corpusmill.store.verify import verify_folder
+from corpusmill.tasks.pool import Pool, Team
+from corpusmill.text import printable
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if not arguments.output.is_dir():
+        raise SettingsError(f"{arguments.output} is not a folder. Give the --output folder of a run.")
+    verdicts = []
+    with Pool() as pool, Team(pool) as team:
+        for name, faults in verify_folder(arguments.output, map=team.map):
+            verdicts.append(not faults)
+            for line in [f"FAILED: {fault}" for fault in faults] or ["ok"]:
+                print(printable(f"{name}: {line}"), flush=True)
+    if not verdicts:
+        raise OutputError(f"{arguments.output} holds no manifest, so nothing was checked. Run a build first.")
+    return 0 if all(verdicts) else 1

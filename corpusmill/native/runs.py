@@ -1,0 +1,46 @@
+"""Copying many runs of tokens at once."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corpusmill.native.intrinsics import copy64
+from corpusmill.native.jit import kernel
+
+
+def copy_runs(
+    target: NDArray[Any],
+    to: NDArray[np.int64],
+    source: NDArray[Any],
+    starts: NDArray[np.int64],
+    lengths: NDArray[np.int64],
+) -> None:
+    """For each i, copy `lengths[i]` items from `source[starts[i]]` to `target[to[i]]`."""
+    if len(lengths) and (
+        min(to.min(), starts.min(), lengths.min()) < 0
+        or (to + lengths).max() > len(target)
+        or (starts + lengths).max() > len(source)
+    ):
+        raise IndexError("a run of tokens lies outside its array")
+    width = source.itemsize  # Copying bytes lets one compiled kernel serve both dtypes.
+    _copy_runs(target.view(np.uint8), to * width, source.view(np.uint8), starts * width, lengths * width)
+
+
+@kernel
+def _copy_runs(
+    target: NDArray[np.uint8],
+    to: NDArray[np.int64],
+    source: NDArray[np.uint8],
+    starts: NDArray[np.int64],
+    sizes: NDArray[np.int64],
+) -> None:
+    for i in range(len(sizes)):
+        write, read, size = to[i], starts[i], sizes[i]
+        if size >= 64:
+            for k in range(0, size - 64, 64):
+                copy64(target, write + k, source, read + k)
+            copy64(target, write + size - 64, source, read + size - 64)
+        else:
+            for k in range(size):
+                target[write + k] = source[read + k]

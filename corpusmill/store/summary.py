@@ -1,0 +1,63 @@
+"""The outcome of a run, as returned to Python and written to summary.json."""
+
+from typing import Literal, Self
+
+from corpusmill.store.manifest import Manifest, Record
+
+
+class SourceSummary(Record):
+    source: str
+    name: str  # Of its output: NAME.manifest.json.
+    status: Literal["built", "cached", "failed"]
+    error: str | None = None
+    format: str | None = None  # Several are joined by "+".
+    records: int = 0
+    documents: int = 0
+    dropped: dict[str, int] = {}
+    repaired: int = 0
+    truncated: int = 0
+    text_bytes: int = 0
+    train_tokens: int = 0
+    val_tokens: int = 0
+    unknown_tokens: int = 0
+    padding_tokens: int = 0
+    documents_cut: int = 0
+    chunks: int = 0
+    chunks_reused: int = 0
+    elapsed_s: float = 0
+    notes: list[str] = []
+    warnings: list[str] = []
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        """The outcome for a source whose output is current."""
+        counts, sides = manifest.counts, manifest.sides
+        return cls(
+            source=manifest.source,
+            name=manifest.name,
+            status="cached",
+            format="+".join(sorted({file.format for file in manifest.inputs})),
+            **counts.model_dump(include=set(cls.model_fields)),
+            train_tokens=sides["train"].tokens,
+            val_tokens=sides["val"].tokens if "val" in sides else 0,
+            padding_tokens=sum(side.padding for side in sides.values()),
+            documents_cut=sum(side.documents_cut for side in sides.values()),
+            chunks=manifest.chunks,
+            chunks_reused=manifest.chunks,
+            notes=manifest.findings.notes,
+            warnings=manifest.findings.warnings,
+        )
+
+
+class Summary(Record):
+    output: str
+    finished: str  # ISO 8601.
+    elapsed_s: float = 0
+    sources: list[SourceSummary] = []
+    error: str | None = None  # Why the run as a whole could not start or finish.
+    warnings: list[str] = []
+    trainer_lines: list[str] = []  # What to give each trainer that was exported to.
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None and all(source.status != "failed" for source in self.sources)

@@ -1,0 +1,139 @@
+"""Checking a set of files against its manifest."""
+
+import builtins
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from corpusmill.errors import OutputError
+from corpusmill.store.checksums import checksum, fingerprint, read_array
+from corpusmill.store.manifest import SUFFIX, Manifest, TokenSet, manifest_paths, read_manifest
+from corpusmill.store.publish import STATE_FOLDER, refuse_unfinished, unfinished, write_atomically
+
+Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+_REBUILD = "Run the build again to replace it."
+
+
+def verify_folder(output: Path, *, map: Map = builtins.map) -> Iterator[tuple[str, list[str]]]:
+    """Each set's name and its faults, then the token files that no manifest lists."""
+    paths = {path.name.removesuffix(SUFFIX): path for path in manifest_paths(output)}
+    listed: set[str] = set()
+    for name in sorted({*paths, *unfinished(output)}):
+        try:
+            refuse_unfinished(output, name)
+            manifest = read_manifest(paths[name])
+        except OutputError as error:
+            yield name, [str(error)]
+            continue
+        listed.update(manifest.files)
+        yield name, ([manifest.stale] if manifest.stale else []) + find_faults(output, manifest, map=map)
+    for offsets in sorted(output.glob("*.offsets")):
+        if offsets.name not in listed and offsets.stem.rpartition("_")[0] not in {
+            *paths,
+            *unfinished(output),
+        }:
+            yield offsets.stem, [f"{offsets.with_suffix('.bin')}: no manifest lists this file. {_REBUILD}"]
+
+
+def find_faults(folder: Path, manifest: Manifest, *, map: Map = builtins.map) -> list[str]:
+    """What is wrong with a set: sizes, checksums, the range of ids and the documents' delimiters."""
+    faults: list[str] = []
+    token_files = {side.file: side for side in manifest.sides.values()}
+    checked: set[tuple[int, int]] = set()
+    # Token files come last, since reading them relies on their offsets.
+    for name, record in sorted(manifest.files.items(), key=lambda item: item[0] in token_files):
+        path = folder / name
+        if not path.is_file():
+            faults.append(f"{path}: the file is missing. {_REBUILD}")
+        elif (found := path.stat()).st_size != record.size:
+            faults.append(
+                f"{path}: {found.st_size:,} bytes, but the manifest says {record.size:,}. {_REBUILD}"
+            )
+        elif name in token_files and not faults:
+            faults += _token_faults(folder, manifest, token_files[name], map)
+        elif (identity := (found.st_ino, hash(tuple(record.blocks)))) not in checked or name in token_files:
+            checked.add(identity)  # Exports are often links to the same tokens.
+            faults += [fault for fault in map(partial(_checksum_fault, path), record.ranges()) if fault][:1]
+    return faults
+
+
+def _checksum_fault(path: Path, block: tuple[int, int, str], data: Any = None) -> str | None:
+    start, size, expected = block
+    if checksum(read_array(path, "u1", start, size) if data is None else data) == expected:
+        return None
+    return f"{path}: bytes {start:,} to {start + size:,} do not match their checksum. {_REBUILD}"
+
+
+def _token_faults(folder: Path, manifest: Manifest, side: TokenSet, map: Map) -> list[str]:
+    path, width = folder / side.file, np.dtype(manifest.dtype).itemsize
+
+    def check(block: tuple[int, int, str]) -> str | tuple[int, int]:
+        ids = read_array(path, manifest.dtype, block[0], block[1] // width)
+        if fault := _checksum_fault(path, block, ids):
+            return fault
+        if manifest.tokenizer and ids.max(initial=0) >= manifest.tokenizer.vocab_size:
+            return f"{path}: id {ids.max()} is outside the vocabulary. {_REBUILD}"
+        return _count_delimiters(folder, manifest, side, ids, block[0] // width)
+
+    begun = ended = 0
+    for result in map(check, manifest.files[side.file].ranges()):
+        if isinstance(result, str):
+            return [result]
+        begun, ended = begun + result[0], ended + result[1]
+    # Only a build, which has a key, vouches for delimiters: bare files that were merged may lack some.
+    for label, token, count in (("BOS", manifest.bos_id, begun), ("EOS", manifest.eos_id, ended)):
+        if manifest.key and token is not None and count < side.documents:
+            return [f"{path}: {side.documents - count:,} documents lack their {label}. {_REBUILD}"]
+    return []
+
+
+def _count_delimiters(
+    folder: Path, manifest: Manifest, side: TokenSet, ids: Any, first: int
+) -> tuple[int, int]:
+    """How many segments begin with BOS, and end with EOS, within these ids. Padding does not count."""
+    stop = first + len(ids)
+    bounds = np.memmap(folder / side.offsets_file, "<u8", "r")
+    low, high = np.searchsorted(bounds, np.array([first, stop], "<u8"), side="right")
+    near = np.array(bounds[low - 1 : high + 1], np.int64)
+    starts, lasts = near[:-1], near[1:] - 1
+    if manifest.seq_len:
+        fill = np.memmap(folder / side.fill_file, "<u4", "r")
+        real = starts % manifest.seq_len < fill[starts // manifest.seq_len]
+        starts, lasts = starts[real], lasts[real]
+
+    def count(positions: Any, token: int | None) -> int:
+        return int(
+            np.count_nonzero(ids[positions[(positions >= first) & (positions < stop)] - first] == token)
+        )
+
+    return count(starts, manifest.bos_id), count(lasts, manifest.eos_id)
+
+
+def is_intact(output: Path, manifest: Manifest, *, map: Map = builtins.map) -> bool:
+    """Whether a set matches its manifest. Files untouched since `note_intact` are not read again."""
+    with suppress(FileNotFoundError):
+        if _stamp_path(output, manifest).read_bytes() == _stamp(output, manifest).encode():
+            return True
+    if find_faults(output, manifest, map=map):
+        return False
+    note_intact(output, manifest)
+    return True
+
+
+def note_intact(output: Path, manifest: Manifest) -> None:
+    with suppress(OSError):  # Without the stamp, the next run reads the files.
+        _stamp_path(output, manifest).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(_stamp_path(output, manifest), _stamp(output, manifest))
+
+
+def _stamp_path(output: Path, manifest: Manifest) -> Path:
+    return output / STATE_FOLDER / "intact" / manifest.name
+
+
+def _stamp(output: Path, manifest: Manifest) -> str:
+    found = [((output / name).stat(), record.blocks) for name, record in manifest.files.items()]
+    return fingerprint([(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns, blocks) for s, blocks in found])

@@ -1,0 +1,78 @@
+"""Reading options from TOML files, as people save and type them."""
+
+import codecs
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from corpusmill.errors import SettingsError
+from corpusmill.settings.model import Settings
+
+_PRESETS = Path(__file__).parent / "presets"
+_CHOICES = {"text_unit", "split", "pack", "export"}
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.toml"))
+
+
+def preset_path(preset: str) -> Path:
+    if preset in preset_names():
+        return _PRESETS / f"{preset}.toml"
+    if not Path(preset).is_file():
+        raise SettingsError(
+            f"--preset {preset}: no such preset. Use {', '.join(preset_names())} or a TOML file."
+        )
+    return Path(preset)
+
+
+def read_options(path: Path) -> dict[str, Any]:
+    """A file's options by field name. Its relative paths start from its own folder."""
+    try:
+        raw = path.expanduser().read_bytes()
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_LE, codecs.BOM_BE)) else "utf-8-sig")
+        content = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise SettingsError(f"{path}: {error.strerror}. Give the path of a TOML file.") from None
+    except UnicodeError:
+        raise SettingsError(f"{path}: the file is not UTF-8. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(
+            f"{path}: not valid TOML: {error}. Write key = value once a key, with true and false in lower case, "
+            "text in straight quotes, and paths with backslashes in single quotes."
+        ) from None
+    options = _tidy(content, path)
+    if isinstance(tables := options.get("sources"), dict):
+        options["sources"] = {
+            name: _tidy(table, path) if isinstance(table, dict) else table for name, table in tables.items()
+        }
+    return options
+
+
+def _tidy(table: dict[str, Any], file: Path) -> dict[str, Any]:
+    """Take keys as the flags are spelled, in any letter case."""
+    options: dict[str, Any] = {}
+    for spelling, value in table.items():
+        key = spelling.strip().lower().replace("-", "_")
+        if key.startswith("no_") and key[3:] in Settings.model_fields and isinstance(value, bool):
+            key, value = key[3:], not value
+        if key in options:
+            raise SettingsError(f"{file}: {spelling} sets {key} a second time. Remove one of them.")
+        if key in _CHOICES:
+            value = [_choice(item) for item in value] if isinstance(value, list) else _choice(value)
+        elif isinstance(value, str) and value:
+            value = _anchor(key, value, file.expanduser().absolute().parent)
+        options[key] = value
+    return options
+
+
+def _choice(value: Any) -> Any:
+    return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
+
+
+def _anchor(key: str, value: str, folder: Path) -> str:
+    if key in ("input", "output", "cache_dir", "path") and "://" not in value:
+        return str(folder / Path(value).expanduser())
+    if key in ("tokenizer", "preset") and (folder / value).exists():  # Otherwise it is a name.
+        return str(folder / value)
+    return value

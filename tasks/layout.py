@@ -1,0 +1,97 @@
+"""The order of one side's documents, and their fixed-length blocks."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corpusmill.native.best_fit import best_fit
+from corpusmill.settings.model import LayoutOptions
+from corpusmill.store.tables import PADDING
+from corpusmill.tasks.pack import SEGMENT, Segments
+from corpusmill.tasks.split import mix
+
+
+def shuffled(count: int, seed: int) -> NDArray[np.intp]:
+    """A permutation that no release of NumPy can change."""
+    return np.argsort(mix(np.arange(count, dtype=np.uint64), seed))
+
+
+def padding(lengths: NDArray[np.int64] | list[int]) -> Segments:
+    segments = np.zeros(len(lengths), SEGMENT)
+    segments["length"] = lengths
+    for column in ("doc", "row", "file", "sheet"):
+        segments[column] = PADDING
+    return segments
+
+
+def last_padding(tokens: int, seq_len: int | None) -> Segments:
+    """What fills the last block of so many tokens: one segment, or none."""
+    return padding([-tokens % seq_len] if seq_len and tokens % seq_len else [])
+
+
+def count_cut(lengths: NDArray[np.int64], first: int, seq_len: int | None) -> int:
+    """How many of these documents, laid end to end from `first`, lie in more than one block."""
+    if not seq_len:
+        return 0
+    ends = first + np.cumsum(lengths)
+    return int(np.count_nonzero((ends - lengths) // seq_len != (ends - 1) // seq_len))
+
+
+def lay_out(documents: Segments, layout: LayoutOptions) -> tuple[Segments, int]:
+    """A whole side's segments in their final order, numbered, and how many documents were cut."""
+    if layout.pack == "best-fit" and layout.seq_len:
+        cut = int(np.count_nonzero(documents["length"] > layout.seq_len))
+        return _best_fit_blocks(documents, layout.seq_len, layout.seed if layout.shuffle else None), cut
+    tail = last_padding(int(documents["length"].sum()), layout.seq_len)
+    segments = np.empty(len(documents) + len(tail), SEGMENT)
+    body = segments[: len(documents)]
+    np.take(documents, shuffled(len(documents), layout.seed), out=body, mode="clip")
+    body["doc"], segments[len(documents) :] = np.arange(len(documents)), tail
+    return segments, count_cut(body["length"], 0, layout.seq_len)
+
+
+def _best_fit_blocks(documents: Segments, seq_len: int, seed: int | None) -> Segments:
+    """Cut long documents into full blocks and a last piece, and pack the last pieces by best fit.
+
+    A packed block comes right after the full blocks of its documents, so that a document's pieces
+    stay near each other and in order. Unshuffled, packed blocks go in the order of their first document.
+    """
+    count = len(documents)
+    arrival = np.arange(count) if seed is None else shuffled(count, seed)
+    full, rest = np.divmod(documents["length"][arrival] - 1, seq_len)
+    rest += 1
+    block = best_fit(rest, seq_len=seq_len)
+    blocks = int(block.max(initial=-1)) + 1
+    if seed is None:
+        first = np.empty(blocks, np.int64)
+        first[block[::-1]] = np.arange(count)[::-1]
+        block = np.argsort(np.argsort(first))[block]
+    else:
+        block = shuffled(blocks, seed + 1)[block]
+    # Within a block, documents with full blocks come first, and so are also the first to be numbered.
+    order = np.argsort((block * 2 + (full == 0)) * count + np.arange(count))
+    arrival, full, rest, block = arrival[order], full[order], rest[order], block[order]
+    del order
+
+    room = seq_len - np.bincount(block, rest, blocks).astype(np.int64)
+    members = np.bincount(block, minlength=blocks)
+    leading = np.bincount(block, full, blocks).astype(np.int64)
+    pads = np.cumsum(room > 0)
+    pads_before = pads - (room > 0)
+    last_at = np.arange(count) + (np.cumsum(leading) + pads_before)[block]
+    owner = np.repeat(np.arange(count), full)  # Of each full block,
+    piece = np.arange(len(owner)) - (np.cumsum(full) - full)[owner]  # and which of its owner's it is.
+    full_at = np.arange(len(owner)) + (np.cumsum(members) - members + pads_before)[block[owner]]
+    pad_at = (np.cumsum(members + leading) + pads - 1)[room > 0]
+
+    doc = np.zeros(count + len(owner) + len(pad_at), np.int64)
+    doc[last_at], doc[full_at] = np.arange(count), owner
+    segments = np.take(documents, arrival[doc])
+    segments["doc"] = doc
+    skipped = doc  # Reuses the memory: the tokens of the document before each segment.
+    skipped[last_at], skipped[full_at] = full * seq_len, piece * seq_len
+    segments["start"] += skipped - (segments["bos"] & (skipped > 0))
+    segments["bos"] &= skipped == 0
+    segments["eos"][full_at] = False
+    segments["length"][last_at], segments["length"][full_at] = rest, seq_len
+    segments[pad_at] = padding(room[room > 0])
+    return segments

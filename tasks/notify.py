@@ -1,0 +1,43 @@
+"""Posting a run's summary, as an alert and as a heartbeat."""
+
+import logging
+import time
+from urllib.parse import urlsplit
+
+from corpusmill.store.summary import Summary
+
+log = logging.getLogger(__name__)
+_DELAYS = (0.5, 2.0, None)
+
+
+def notify(url: str | None, summary: Summary) -> None:
+    """Post the summary as JSON. A failure is logged and fails nothing."""
+    if url is None:
+        return
+    import httpx
+
+    # `text` is what chat services show; `ok` is what a monitor tests.
+    body = summary.model_dump(mode="json") | {"ok": summary.ok, "text": _headline(summary)}
+    for delay in _DELAYS:
+        try:
+            response = httpx.post(url, json=body, timeout=5)
+            if response.is_success:
+                return
+            cause, passing = f"status {response.status_code}", response.is_server_error
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            cause, passing = type(error).__name__, True
+        if delay is None or not passing:
+            break
+        time.sleep(delay)
+    # Only the host is named, since the rest of a webhook's address is its secret.
+    log.warning(
+        "The summary could not be posted to %s (%s). Check --notify-url.", urlsplit(url).hostname, cause
+    )
+
+
+def _headline(summary: Summary) -> str:
+    if summary.error:
+        return f"corpusmill failed: {summary.error}"
+    statuses = [source.status for source in summary.sources]
+    counts = ", ".join(f"{statuses.count(status)} {status}" for status in ("built", "cached", "failed"))
+    return f"corpusmill: {counts}; {sum(source.train_tokens for source in summary.sources):,} training tokens"

@@ -1,0 +1,124 @@
+"""Validate: read the staged files back, and compare a sample with the source and the reference tokenizer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+from numpy.typing import NDArray
+
+from corpusmill.encoders.base import Encoder
+from corpusmill.errors import OutputError
+from corpusmill.store.checksums import read_array
+from corpusmill.store.manifest import Manifest, TokenSet
+from corpusmill.store.tables import describe_place
+from corpusmill.store.verify import find_faults
+from corpusmill.tasks.jobs import Job
+from corpusmill.tasks.pack import Fate, Sheet, judge
+from corpusmill.tasks.pool import Team
+
+_SHEETS, _DOCUMENTS, _BYTES = 2, 16, 16 << 10  # The sample: so many sheets, and of each at most this much.
+
+
+@dataclass(frozen=True)
+class _Sample:
+    file: int
+    row: int
+    hash: int
+    tokens: list[int]
+
+
+def validate(
+    job: Job, manifest: Manifest, sheets: list[Sheet], encoder: Encoder, folder: Path, team: Team
+) -> None:
+    faults = [*_account_faults(job, manifest), *find_faults(folder, manifest, map=team.map)]
+    faults = faults or list(_sample_faults(job, manifest, sheets, encoder, folder, team))
+    if faults:
+        raise OutputError(
+            f"{job.label}: validation failed, so nothing was published: {faults[0]} "
+            "Try --force; if that fails too, check the disk and report a bug."
+        )
+
+
+def _account_faults(job: Job, manifest: Manifest) -> Iterator[str]:
+    counts, sides = manifest.counts, manifest.sides.values()
+    documents = sum(side.documents for side in sides)
+    if counts.records != documents + sum(counts.dropped.values()):
+        yield f"{counts.records:,} records were read, but {documents:,} written and {counts.dropped} dropped."
+    expected = counts.text_tokens - counts.truncated_tokens + documents * job.specials.per_document
+    if expected != (written := sum(side.tokens - side.padding for side in sides)):
+        yield f"{expected:,} tokens were kept, but {written:,} written."
+
+
+def _sample_faults(
+    job: Job, manifest: Manifest, sheets: list[Sheet], encoder: Encoder, folder: Path, team: Team
+) -> Iterator[str]:
+    # A sheet that opens its span can be read again without reading anything before it.
+    chosen = sorted(sheets, key=lambda sheet: (sheet.chunk, sheet.first_record, sheet.page.rows_checksum))
+    reread = team.map(lambda sheet: _read_again(sheet, job, encoder), chosen[:_SHEETS])
+    samples = [sample for samples in reread for sample in samples]
+    hashes = np.array([sample.hash for sample in samples], np.uint64)
+    found: dict[tuple[str, int], list[int]] = {(manifest.inputs[s.file].path, s.row): [] for s in samples}
+    for side in manifest.sides.values():
+        for segment, file, row in _look_up(folder / side.index_file, hashes, team):
+            if (file, row) in found:
+                found[file, row] += _read_segment(folder, manifest, side, segment)
+    for sample in samples:
+        origin = manifest.inputs[sample.file]
+        if found[origin.path, sample.row] != sample.tokens:
+            yield f"{describe_place(origin.path, origin.format, sample.row)} is not as the reference encodes it."
+
+
+def _read_again(sheet: Sheet, job: Job, encoder: Encoder) -> list[_Sample]:
+    """A sheet's first documents, from the source and by the reference tokenizer."""
+    rows = sheet.read_rows()
+    kept = np.flatnonzero(judge(rows, job.options, sheet.duplicates) == Fate.kept)[:_DOCUMENTS]
+    kept = kept[: max(1, np.cumsum(rows["bytes"][kept]).searchsorted(_BYTES))]
+    wanted, texts, passed = (sheet.first_record + kept).tolist(), [], 0
+    chunk = next(islice(sheet.span.chunks(), sheet.chunk, None))
+    for batch in chunk.batches(max(4 * _BYTES, min(64 * wanted[0], 1 << 21))):
+        texts += [batch.texts[i - passed].as_py() for i in wanted if passed <= i < passed + len(batch.texts)]
+        if (passed := passed + len(batch.texts)) > wanted[-1]:
+            break
+    texts += [""] * (len(wanted) - len(texts))
+    ids, offsets = encoder.encode_reference(texts)
+    bos, eos = ([] if token is None else [token] for token in (job.specials.bos, job.specials.eos))
+    return [
+        _Sample(
+            int(rows["file"][record]),
+            int(rows["row"][record]),
+            xxhash.xxh64_intdigest(text.encode()),
+            [*bos, *ids[offsets[i] : offsets[i + 1]][: job.options.max_doc_tokens].tolist(), *eos],
+        )
+        for i, (record, text) in enumerate(zip(kept, texts, strict=True))
+    ]
+
+
+def _look_up(index: Path, hashes: NDArray[np.uint64], team: Team) -> Iterator[tuple[int, str, int]]:
+    """The number, file and row of the segments with these hashes, in order."""
+    metadata = pq.read_metadata(index)
+    firsts = np.cumsum([0, *(metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))])
+
+    def search(group: int) -> list[tuple[int, str, int]]:
+        with pq.ParquetFile(index, metadata=metadata) as file:
+            column = file.read_row_group(group, ["hash"], use_threads=False)["hash"].to_numpy()
+            hits = np.flatnonzero(np.isin(column, hashes))
+            if not len(hits):
+                return []
+            table = file.read_row_group(group, ["file", "row"], use_threads=False).take(pa.array(hits))
+        return list(zip((firsts[group] + hits).tolist(), *table.to_pydict().values(), strict=True))
+
+    for hits in team.map(search, range(metadata.num_row_groups)):
+        yield from hits
+
+
+def _read_segment(folder: Path, manifest: Manifest, side: TokenSet, segment: int) -> list[int]:
+    start, end = read_array(folder / side.offsets_file, "<u8", segment * 8, 2).tolist()
+    ids: list[int] = read_array(
+        folder / side.file, manifest.dtype, start * np.dtype(manifest.dtype).itemsize, end - start
+    ).tolist()
+    return ids
