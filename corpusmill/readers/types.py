@@ -1,13 +1,16 @@
 """The values that pass between the readers and the pipeline."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
+if TYPE_CHECKING:
+    import numpy as np
+    import pyarrow as pa
+    from numpy.typing import NDArray
 
 BATCH_BYTES = 2 << 20
 
@@ -17,7 +20,7 @@ class Source:
     """A body of text that becomes one set of token files."""
 
     name: str
-    location: str  # An absolute path or a URL, of a folder or a file.
+    location: str = field(repr=False)  # An absolute path or a URL, which may hold credentials.
     loose: bool = False  # Only the files directly in `location`; its folders are other sources.
 
 
@@ -35,6 +38,7 @@ class Listing:
     source: Source
     files: list[InputFile]  # In reading order.
     left_out: list[tuple[str, str]]  # (path, why)
+    is_file: bool = False  # The source's location is its one file, not a folder.
 
 
 class Status(IntEnum):

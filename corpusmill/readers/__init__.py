@@ -1,0 +1,1 @@
+"""Files to batches of text: `sources`, then `listing`, then `plan`. The first two load no Arrow."""

@@ -1,0 +1,115 @@
+"""Arrow columns of any type to records."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from corpusmill.arrow import string_buffers
+from corpusmill.readers.batches import cut_points
+from corpusmill.readers.fields import Fields, Kind
+from corpusmill.readers.layout import Block, Layout, Records
+
+_AS_BINARY = {
+    pa.string(): pa.binary(),
+    pa.large_string(): pa.large_binary(),
+    pa.string_view(): pa.binary_view(),
+}
+_ROWS = 1 << 16  # Converted at a time, which bounds what a dictionary can swell to.
+
+
+def field_kinds(schema: pa.Schema | pa.StructType, prefix: str = "") -> dict[str, Kind]:
+    """What each field holds, nested ones by their path."""
+    seen = {}
+    for field in schema:
+        kind, in_list = _item_type(field.type)
+        if kind in _AS_BINARY or kind in _AS_BINARY.values():
+            seen[prefix + field.name] = (
+                Kind.LIST if in_list else Kind.STRING if kind in _AS_BINARY else Kind.BINARY
+            )
+        else:
+            seen[prefix + field.name] = Kind.NULL if pa.types.is_null(kind) else Kind.OTHER
+        if pa.types.is_struct(kind):
+            seen.update(field_kinds(kind, f"{prefix}{field.name}."))
+    return seen
+
+
+def column_names(schema: pa.Schema, fields: Fields) -> list[str]:
+    """The outermost columns that hold the fields."""
+    return list(
+        dict.fromkeys(path if path in schema.names else path.partition(".")[0] for path in fields.names)
+    )
+
+
+def column_blocks(batch: pa.RecordBatch, layout: Layout, size: int, place: str) -> Iterator[Block]:
+    """A record batch's texts, in blocks of about `size` bytes."""
+    names = column_names(batch.schema, layout.fields)
+    columns = {name: _as_bytes(batch.column(batch.schema.get_all_field_indices(name)[-1])) for name in names}
+    done, rows = 0, min(_ROWS, 16 + size * len(batch) // (batch.get_total_buffer_size() + 1))
+    if any(pa.types.is_dictionary(column.type) for column in columns.values()):
+        rows = 16
+    while done < len(batch):
+        texts = _texts({name: column.slice(done, rows) for name, column in columns.items()}, layout.fields)
+        bounds = string_buffers(texts)[1]
+        if np.diff(bounds).max() > layout.max_record:
+            raise layout.too_large(place)
+        for start, stop in pairwise(cut_points(texts, size)):
+            count = stop - start
+            records = Records(texts[start:stop], np.zeros(count, np.bool_), np.arange(count), count)
+            yield Block(records, int(bounds[stop] - bounds[start]) + count, layout, place)
+        done += len(texts)
+        rows = rows_to_fill(size, len(texts), int(bounds[-1]))
+
+
+def rows_to_fill(size: int, rows: int, held: int) -> int:
+    """How many rows to take next, when the last `rows` held `held` bytes. It grows with care."""
+    return max(1, min(size * rows // (held + 1), rows * 8, _ROWS))
+
+
+def _texts(columns: dict[str, pa.Array], fields: Fields) -> pa.Array:
+    if len(fields.names) == 1:
+        ((name, column),) = columns.items()
+        path = fields.names[0].removeprefix(name)[1:]
+        while (
+            pa.types.is_struct(column.type)
+            and (index := column.type.get_field_index(path.partition(".")[0])) >= 0
+        ):
+            column, path = column.flatten()[index], path.partition(".")[2]
+        if pa.types.is_dictionary(column.type):
+            column = column.dictionary.cast(pa.large_binary()).take(column.indices)
+        if column.type in _AS_BINARY.values() or pa.types.is_null(column.type):
+            column = column.cast(pa.large_binary())
+            return column.fill_null(b"") if column.null_count else column
+    return pa.array([fields.text_of(row) or b"" for row in pa.table(columns).to_pylist()], pa.large_binary())
+
+
+def _as_bytes(column: pa.Array) -> pa.Array:
+    """The column with its strings seen as bytes, which may be invalid UTF-8, and its offsets checked."""
+    column.validate()
+    column = column.view(_binary_type(column.type))
+    column.validate(full=True)
+    return column
+
+
+def _binary_type(kind: pa.DataType) -> pa.DataType:
+    if isinstance(kind, pa.BaseExtensionType):
+        return _binary_type(kind.storage_type)
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _binary_type(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_binary_type(field.type)) for field in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(_binary_type(kind.value_type))
+    if pa.types.is_large_list(kind):
+        return pa.large_list(_binary_type(kind.value_type))
+    return _AS_BINARY.get(kind, kind)
+
+
+def _item_type(kind: pa.DataType) -> tuple[pa.DataType, bool]:
+    """The type inside any lists, dictionaries and extensions, and whether there was a list."""
+    in_list = False
+    while hasattr(kind, "value_type") or hasattr(kind, "storage_type"):
+        in_list |= hasattr(kind, "value_field")
+        kind = kind.value_type if hasattr(kind, "value_type") else kind.storage_type
+    return kind, in_list

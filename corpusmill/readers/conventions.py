@@ -1,0 +1,75 @@
+"""Folders that programs lay out: saved datasets, the Hugging Face cache, and corpusmill's own output."""
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+from corpusmill.errors import DataError
+from corpusmill.readers.locations import Storage
+
+_OUR_SUFFIXES = (".manifest.json", ".index.parquet", ".dropped.parquet")
+
+
+def within(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def saved_shards(storage: Storage, folder: str, names: Collection[str]) -> list[str] | None:
+    """The files of the dataset saved in this folder, in order, or None if it holds none."""
+    if "state.json" not in names:
+        return None
+    path = within(folder, "state.json")
+    try:
+        return [str(shard["filename"]) for shard in _read_json(storage, path)["_data_files"]]
+    except (KeyError, TypeError):
+        if any(name.endswith(".arrow") for name in names):
+            raise DataError(
+                f"{storage.place(path)}: it is damaged and does not list the dataset's files. "
+                "Save or download the dataset again."
+            ) from None
+        return None
+
+
+def saved_splits(storage: Storage, folder: str, names: Collection[str]) -> list[str]:
+    """The splits of the `DatasetDict` saved in this folder, if it holds one."""
+    if "dataset_dict.json" not in names:
+        return []
+    return [str(name) for name in _read_json(storage, within(folder, "dataset_dict.json")).get("splits", [])]
+
+
+def cached_name(folder_name: str) -> str | None:
+    """`org_name` for the cache folder `datasets--org--name`."""
+    kind, *repository = folder_name.split("--")
+    return "_".join(repository) if kind == "datasets" and repository else None
+
+
+def current_snapshot(storage: Storage, folder: str) -> str | None:
+    """The path, from a cache folder, of the snapshot that `main` names, or else of its only one."""
+    if storage.entry(within(folder, "snapshots")) is None:
+        return None
+    found = [entry.name for entry in storage.entries(within(folder, "snapshots")) if entry.kind == "folder"]
+    if len(found) > 1 and storage.entry(within(folder, "refs/main")):
+        main = storage.read(within(folder, "refs/main")).decode(errors="replace").strip()
+        found = [name for name in found if name == main]
+    return f"snapshots/{found[0]}" if len(found) == 1 else None
+
+
+def our_outputs(storage: Storage, folder: str, names: Collection[str], *, is_output: bool) -> set[str]:
+    """The names in this folder that corpusmill wrote."""
+    ours: set[str] = set()
+    for name in names:
+        if name.endswith(".manifest.json"):
+            manifest = _read_json(storage, within(folder, name))
+            if "format_version" in manifest and isinstance(manifest.get("files"), dict):
+                ours.update([name], (path.partition("/")[0] for path in manifest["files"]))
+    if ours or is_output:
+        ours.update(["summary.json", "report.html"], (name for name in names if name.endswith(_OUR_SUFFIXES)))
+    return ours
+
+
+def _read_json(storage: Storage, path: str) -> dict[str, Any]:
+    try:
+        content = json.loads(storage.read(path))
+    except (ValueError, FileNotFoundError, IsADirectoryError):
+        return {}
+    return content if isinstance(content, dict) else {}

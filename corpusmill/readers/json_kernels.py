@@ -1,0 +1,241 @@
+"""Compiled loops over JSON. They may touch 64 bytes past the end of the text.
+
+`extract_texts` checks each line's grammar and unescapes its text straight into an Arrow buffer.
+Strings are copied 64 bytes at a time up to the next quote or backslash. Every string is copied,
+and only the wanted one is kept: one routine then serves keys, texts and the rest. It answers only
+where the text is a non-empty string, and is exactly as lenient as `json_records.parse`, which gets
+every other line. The line feed that ends each line stops every loop.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corpusmill.native.intrinsics import LANES, bytes_equal, copy64, load64, trailing_zeros
+from corpusmill.native.jit import inline, kernel, step
+
+Bytes = NDArray[np.uint8]
+Positions = NDArray[np.int64]
+TAB, LF, CR, SPACE, QUOTE, BACKSLASH, COMMA, COLON = b'\t\n\r "\\,:'
+OPEN_OBJECT, CLOSE_OBJECT, OPEN_ARRAY, CLOSE_ARRAY = b"{}[]"
+PLUS, MINUS, DOT, ZERO, NINE, LETTER_E, LETTER_N, LETTER_U = b"+-.09enu"
+UNSURE = -1
+DAMAGE = 0xFF
+
+_ESCAPED = np.zeros(256, np.uint8)
+_ESCAPED[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
+_HEX = np.full(256, -1, np.int64)
+_HEX[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
+_TRUE, _FALSE, _NULL, _NAN, _INFINITY = (
+    int.from_bytes(word, "little") for word in (b"true", b"false", b"null", b"NaN", b"Infinity")
+)
+
+
+@inline
+def _past_space(data: Bytes, at: int) -> int:
+    while data[at] == SPACE or data[at] == TAB or data[at] == CR:
+        at += 1
+    return at
+
+
+@inline
+def _past_digits(data: Bytes, at: int) -> int:
+    start = at
+    while ZERO <= data[at] <= NINE:
+        at += 1
+    return at if at > start else UNSURE
+
+
+@inline
+def _hex4(data: Bytes, at: int) -> int:
+    """Negative unless all four are hexadecimal digits."""
+    code: int = _HEX[data[at]] << 12 | _HEX[data[at + 1]] << 8 | _HEX[data[at + 2]] << 4 | _HEX[data[at + 3]]
+    return code
+
+
+@step
+def _past_scalar(data: Bytes, at: int) -> int:
+    word = load64(data, at)
+    if word & 0xFFFFFFFF == _TRUE or word & 0xFFFFFFFF == _NULL:
+        return at + 4
+    if word & 0xFFFFFFFFFF == _FALSE:
+        return at + 5
+    if word & 0xFFFFFF == _NAN:
+        return at + 3
+    at += 1 if data[at] == MINUS else 0
+    if load64(data, at) == _INFINITY:
+        return at + 8
+    at = at + 1 if data[at] == ZERO else _past_digits(data, at)
+    if at != UNSURE and data[at] == DOT:
+        at = _past_digits(data, at + 1)
+    if at != UNSURE and data[at] | 0x20 == LETTER_E:
+        at = _past_digits(data, at + (2 if data[at + 1] == PLUS or data[at + 1] == MINUS else 1))
+    return at
+
+
+@inline
+def _put_character(out: Bytes, to: int, code: int) -> int:
+    if code < 0x80 or 0xD800 <= code < 0xE000:
+        out[to] = code if code < 0x80 else DAMAGE
+        return to + 1
+    more = 1 if code < 0x800 else 2 if code < 0x10000 else 3
+    out[to] = (0xFF80 >> more | code >> 6 * more) & 0xFF
+    code <<= 18 - 6 * more  # Three bytes are always written; those past the character do not count.
+    out[to + 1] = 0x80 | code >> 12 & 0x3F
+    out[to + 2] = 0x80 | code >> 6 & 0x3F
+    out[to + 3] = 0x80 | code & 0x3F
+    return to + more + 1
+
+
+@step
+def _copy_string(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
+    """Unescape the string that opens at `at`. Gives the positions past it, in the data and the output."""
+    at += 1
+    while True:
+        if data[at] != BACKSLASH:
+            copy64(out, to, data, at)
+            stops = bytes_equal(data, at, QUOTE) | bytes_equal(data, at, BACKSLASH)
+            run = trailing_zeros(stops | bytes_equal(data, at, LF))
+            at += run
+            to += run
+            if run < LANES and data[at] != BACKSLASH:
+                return at + 1 if data[at] == QUOTE else UNSURE, to
+        elif data[at + 1] == LETTER_U:
+            code = _hex4(data, at + 2)
+            if code < 0:
+                return UNSURE, to
+            at += 6
+            if code >> 10 == 0x36 and data[at] == BACKSLASH and data[at + 1] == LETTER_U:
+                low = _hex4(data, at + 2)
+                if low >> 10 == 0x37:
+                    code = 0x10000 + ((code & 0x3FF) << 10 | low & 0x3FF)
+                    at += 6
+            to = _put_character(out, to, code)
+        else:
+            out[to] = _ESCAPED[data[at + 1]]
+            if out[to] == 0:
+                return UNSURE, to
+            at += 2
+            to += 1
+
+
+@step
+def _rank(out: Bytes, start: int, stop: int, names: Bytes, name_bounds: Positions) -> int:
+    """Which of the names the key in `out[start:stop]` is, or UNSURE."""
+    for rank in range(len(name_bounds) - 1):
+        at, name = start, name_bounds[rank]
+        if name_bounds[rank + 1] - name == stop - start:
+            while at < stop and out[at] == names[name + at - start]:
+                at += 1
+            if at == stop:
+                return rank
+    return UNSURE
+
+
+@step
+def _copy_text(
+    data: Bytes, at: int, names: Bytes, name_bounds: Positions, out: Bytes, start: int, closers: Bytes
+) -> int:
+    """Copy one line's text to `out[start:]` and give its end; `start` if it is not sure of the line."""
+    stop, depth, best = start, 0, len(name_bounds)
+    while True:
+        at = _past_space(data, at)
+        wanted = depth == 0  # A bare string is a document.
+        if depth > 0 and closers[depth - 1] == CLOSE_OBJECT:
+            if data[at] != QUOTE:
+                return start
+            at, key_stop = _copy_string(data, at, out, stop)
+            if at == UNSURE:
+                return start
+            rank = _rank(out, stop, key_stop, names, name_bounds) if depth == 1 else UNSURE
+            if rank != UNSURE and rank <= best:  # Of equal keys, the last wins.
+                wanted, best, stop = True, rank, start
+            at = _past_space(data, at)
+            if data[at] != COLON:
+                return start
+            at = _past_space(data, at + 1)
+
+        if data[at] == QUOTE:
+            at, copied = _copy_string(data, at, out, stop)
+            stop = copied if wanted else stop
+        elif data[at] == OPEN_OBJECT or data[at] == OPEN_ARRAY:
+            closers[depth] = data[at] + 2
+            depth += 1
+            at = _past_space(data, at + 1)
+            if data[at] != closers[depth - 1]:
+                continue
+        else:
+            at = _past_scalar(data, at)
+        if at == UNSURE:
+            return start
+
+        at = _past_space(data, at)
+        while depth > 0 and data[at] == closers[depth - 1]:
+            depth -= 1
+            at = _past_space(data, at + 1)
+        if depth == 0 or data[at] != COMMA:
+            return stop if depth == 0 and data[at] == LF else start
+        at += 1
+
+
+@kernel
+def extract_texts(
+    data: Bytes,
+    starts: Positions,
+    names: Bytes,
+    name_bounds: Positions,
+    out: Bytes,
+    bounds: Positions,
+    closers: Bytes,
+) -> None:
+    """Copy the text under the first of `names` that each line has. An empty one means: not sure."""
+    for line in range(len(starts)):
+        bounds[line + 1] = _copy_text(data, starts[line], names, name_bounds, out, bounds[line], closers)
+
+
+@kernel
+def elements_to_lines(data: Bytes, out: Bytes, state: Positions) -> int:
+    """Write each element of an array, or each value outside one, as a line. Gives the bytes written.
+
+    `state` carries on from piece to piece, and is all zeros between whole values.
+    """
+    in_array, depth, in_string, escaped, in_line = state[0], state[1], state[2], state[3], state[4]
+    at = to = 0
+    while at < len(data):
+        if in_string and not escaped and at + LANES <= len(data):
+            copy64(out, to, data, at)
+            stops = bytes_equal(data, at, QUOTE) | bytes_equal(data, at, BACKSLASH)
+            run = trailing_zeros(stops | bytes_equal(data, at, LF))
+            at += run
+            to += run
+            if run == LANES:
+                continue
+        byte = data[at]
+        at += 1
+        if in_string:
+            if byte == LF:
+                out[to], byte = BACKSLASH, LETTER_N
+                to += 1
+            in_string = 0 if byte == QUOTE and not escaped else 1
+            escaped = 1 if byte == BACKSLASH and not escaped else 0
+        elif depth == 0 and (
+            byte <= SPACE or byte == COMMA or byte == (CLOSE_ARRAY if in_array else OPEN_ARRAY)
+        ):
+            in_array ^= 1 if byte == OPEN_ARRAY or byte == CLOSE_ARRAY else 0
+            if not in_line:
+                continue
+            byte, in_line = LF, 0
+        else:
+            in_line, in_string = 1, 1 if byte == QUOTE else 0
+            if byte == OPEN_OBJECT or byte == OPEN_ARRAY:
+                depth += 1
+            elif depth > 0 and (byte == CLOSE_OBJECT or byte == CLOSE_ARRAY):
+                depth -= 1
+                if depth == 0:
+                    out[to], byte, in_line = byte, LF, 0
+                    to += 1
+            elif byte == LF:
+                byte = SPACE
+        out[to] = byte
+        to += 1
+    state[0], state[1], state[2], state[3], state[4] = in_array, depth, in_string, escaped, in_line
+    return to

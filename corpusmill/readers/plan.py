@@ -1,0 +1,113 @@
+"""From a source's listing to the spans that workers read."""
+
+import builtins
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain, pairwise
+
+from xxhash import xxh3_64_intdigest
+
+from corpusmill.errors import DataError
+from corpusmill.readers.layout import MB, Layout, Part
+from corpusmill.readers.locations import Storage, absolute
+from corpusmill.readers.probe import Probe, probe_file
+from corpusmill.readers.spans import FileSpan
+from corpusmill.readers.text_unit import choose_unit
+from corpusmill.readers.types import InputFile, Listing, ReadPlan, Span
+from corpusmill.settings.model import ReadOptions
+
+Probed = tuple[InputFile, Probe]
+_SMALL = 1 / 64  # Files up to this share of a chunk are bundled,
+_LIGHTEST = 1 / 4096  # and each counts as at least this share, for the cost of opening it.
+_SWELLING = 4  # What compressed text is taken to grow by.
+
+
+def plan_reading(
+    listing: Listing, options: ReadOptions, *, map: Callable[..., Iterable[list[Probe]]] = builtins.map
+) -> ReadPlan:
+    """Look into every file and cut the source into spans. `map` must keep the order of its items."""
+    storage = Storage(absolute(listing.source.location), is_file=listing.is_file)
+    step = min(1 + len(listing.files) // 256, 256)
+    groups = [listing.files[start : start + step] for start in range(0, len(listing.files), step)]
+    probes = chain.from_iterable(map(partial(_probe_files, storage, options), groups))
+    probed = list(zip(listing.files, probes, strict=True))
+    data = [(file, probe) for file, probe in probed if not probe.no_data]
+    if not data:
+        raise DataError(probed[0][1].no_data if probed else _nothing_to_read(storage, listing))
+    left_out = [(file.path, "it holds no text field") for file, probe in probed if probe.no_data]
+
+    notes = []
+    if texts := [(file, probe.layout) for file, probe in data if probe.layout.format == "text"]:
+        unit = options.text_unit or choose_unit(storage, texts)
+        how = "" if options.text_unit else " (judged from a sample; --text-unit changes it)"
+        notes.append(f"Text files give a document for each {unit}{how}.")
+        with_unit = {layout: replace(layout, unit=unit) for layout in {layout for _, layout in texts}}
+        data = [
+            (file, probe._replace(layout=with_unit.get(probe.layout, probe.layout))) for file, probe in data
+        ]
+    if titled := [file.path for file, probe in data if probe.layout.dialect.header_line]:
+        more = f" and {len(titled) - 1} more" if len(titled) > 1 else ""
+        notes.append(f"Lines above the header are not read in {titled[0]}{more}.")
+    return ReadPlan(
+        spans=list(_spans(storage, data, max(1, int(options.chunk_mb * MB)))),
+        formats={file.path: probe.layout.format for file, probe in data},
+        text_fields=list(dict.fromkeys(name for _, probe in data for name in probe.text_fields)),
+        left_out=sorted(listing.left_out + left_out),
+        notes=notes,
+    )
+
+
+def _probe_files(storage: Storage, options: ReadOptions, files: Sequence[InputFile]) -> list[Probe]:
+    shared: dict[Layout, Layout] = {}  # Equal layouts become one object, to keep spans small.
+    probes = (probe_file(storage, file, options) for file in files)
+    return [probe._replace(layout=shared.setdefault(probe.layout, probe.layout)) for probe in probes]
+
+
+def _spans(storage: Storage, data: Iterable[Probed], chunk_bytes: int) -> Iterator[Span]:
+    """Small files are bundled. Each decides by itself whether a bundle ends with it, so that a new file
+    changes no bundle but its own: it does with a chance of its share of a chunk, drawn from its path."""
+    bundle: list[Probed] = []
+    for file, probe in data:
+        is_packed = probe.layout.compression or probe.layout.format == "parquet"
+        share = file.size * (_SWELLING if is_packed else 1) / chunk_bytes
+        is_small = share <= _SMALL and not any(part.sequential for part in probe.parts or [])
+        if is_small:
+            bundle.append((file, probe))
+        draw = xxh3_64_intdigest(os.fsencode(file.path)) / 2**64
+        if bundle and (not is_small or draw < max(share, _LIGHTEST)):
+            yield _bundle_span(storage, bundle)
+            bundle = []
+        if not is_small:
+            yield from _file_spans(storage, file, probe, chunk_bytes)
+    if bundle:
+        yield _bundle_span(storage, bundle)
+
+
+def _bundle_span(storage: Storage, bundle: Sequence[Probed]) -> Span:
+    return FileSpan(storage, tuple(file for file, _ in bundle), tuple(probe.layout for _, probe in bundle))
+
+
+def _file_spans(storage: Storage, file: InputFile, probe: Probe, chunk_bytes: int) -> list[Span]:
+    layout, parts = probe.layout, probe.parts
+    if layout.splits_by_bytes:
+        count = -(-file.size // chunk_bytes)
+        cuts = [file.size * number // count for number in range(count + 1)]
+        parts = [Part(start, stop, stop - start) for start, stop in pairwise(cuts)]
+    span = partial(FileSpan, storage, (file,), (layout,))
+    if parts is not None:
+        return [span(part, chunk_bytes if part.sequential else None) for part in parts]
+    is_one_chunk = layout.unit == "file" or (file.size <= chunk_bytes and not layout.compression)
+    return [span(None, None if is_one_chunk else chunk_bytes)]
+
+
+def _nothing_to_read(storage: Storage, listing: Listing) -> str:
+    examples = {why: path for path, why in reversed(listing.left_out)}
+    reasons = Counter(why for _, why in listing.left_out).most_common(4)
+    left_out = "; ".join(f"{count} like {examples[why]} ({why})" for why, count in reasons)
+    return (
+        f"{storage.place()}: there are no data files{f'. Left out: {left_out}' if left_out else ''}. "
+        "Add Parquet, Arrow, JSON, CSV or text files, or name others with --include."
+    )

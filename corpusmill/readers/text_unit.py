@@ -1,0 +1,45 @@
+"""What makes a document in a source's text files, when the user has not said."""
+
+import re
+from collections.abc import Sequence
+from statistics import median
+
+from corpusmill.readers import names, streams
+from corpusmill.readers.layout import MB, Layout
+from corpusmill.readers.lines import text_pieces
+from corpusmill.readers.locations import Storage
+from corpusmill.readers.types import InputFile
+from corpusmill.settings.model import TextUnit
+
+_FILES, _BYTES = 16, 256 << 10  # The sample.
+_LONGEST_BOOK = 8 * MB
+_LONGEST_ARTICLE = 50  # Lines, where no blank ones part them.
+_SHARD = re.compile(
+    r"(?<![a-z])(part|shard|chunk|split|dump|corpus|data|train|lines|wiki(?=_\d\d$))(?![a-z])"
+)
+
+
+def choose_unit(storage: Storage, files: Sequence[tuple[InputFile, Layout]]) -> TextUnit:
+    """A file for a folder of books or articles, a paragraph where blank lines part documents, else a line."""
+    sample = (
+        [files[index * len(files) // _FILES] for index in range(_FILES)] if len(files) > _FILES else files
+    )
+    counts = [_count_lines(storage, file, layout) for file, layout in sample]
+    lines, gaps = (sum(column) for column in zip(*counts, strict=True))
+    has_paragraphs = gaps * 100 >= lines and (gaps > 1 or 0 < lines <= 20 * gaps)
+
+    shards = sum(bool(_SHARD.search(names.stem(file.path.rpartition("/")[2]).lower())) for file, _ in sample)
+    size = median(file.size * (4 if layout.compression else 1) for file, layout in sample)
+    if len(files) > 1 and shards * 2 <= len(sample) and size <= _LONGEST_BOOK:
+        are_articles = len(files) > 2 and median(count[0] for count in counts) <= _LONGEST_ARTICLE
+        if has_paragraphs or are_articles:
+            return "file"
+    return "paragraph" if has_paragraphs else "line"
+
+
+def _count_lines(storage: Storage, file: InputFile, layout: Layout) -> tuple[int, int]:
+    """The lines with text at the start of a file, and the blank gaps between them."""
+    with storage.open(file, read_ahead=_BYTES) as stream:
+        head = streams.first_bytes(text_pieces(stream, layout, _BYTES, storage.place(file.path)), _BYTES)
+    marks = "".join("x" if line.strip() else " " for line in head.split(b"\n"))
+    return marks.count("x"), marks.strip().count(" x")

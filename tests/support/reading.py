@@ -1,0 +1,70 @@
+"""Read a folder or file through the readers' public door, checking the interface's rules on the way."""
+
+import json
+import pickle
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from corpusmill.readers.listing import list_files
+from corpusmill.readers.plan import plan_reading
+from corpusmill.readers.types import BATCH_BYTES, Source, Status
+from corpusmill.settings.model import ReadOptions
+
+
+class Record(NamedTuple):
+    text: str
+    status: str
+    file: str
+    row: int
+
+
+def write(folder, files):
+    """Write {path: bytes or text} below a folder, and give the folder."""
+    for name, content in files.items():
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def jsonl(*texts, field="text"):
+    return "".join(json.dumps({field: text}, ensure_ascii=False) + "\n" for text in texts)
+
+
+def listing(location, ignore=(), **options):
+    return list_files(Source("source", str(location)), ReadOptions(**options), ignore=ignore)
+
+
+def plan(location, **options):
+    return plan_reading(listing(location, **options), ReadOptions(**options))
+
+
+def records_of(spans, batch_bytes=BATCH_BYTES):
+    found, passed = [], {}
+    for span in pickle.loads(pickle.dumps(spans)):
+        chunks = list(span.chunks())
+        assert sum(chunk.size for chunk in chunks) == span.size
+        assert span.sequential or len(chunks) == 1
+        for chunk in chunks:
+            batches = list(chunk.batches(batch_bytes))
+            for batch in batches:
+                assert batch.texts.type == pa.large_string()
+                batch.texts.validate(full=True)
+                columns = batch.texts.to_pylist(), batch.status, batch.file, batch.row.tolist()
+                for text, status, file, row in zip(*columns, strict=True):
+                    assert (text == "") == (status >= Status.EMPTY)
+                    path = span.files[file].path
+                    found.append(Record(text, Status(status).name.lower(), path, row + passed.get(path, 0)))
+            last = span.files[-1].path
+            passed[last] = passed.get(last, 0) + batches[-1].next_row
+    return found
+
+
+def records(location, batch_bytes=BATCH_BYTES, **options):
+    return records_of(plan(location, **options).spans, batch_bytes)
+
+
+def texts(location, **options):
+    return [record.text for record in records(location, **options)]
