@@ -1,0 +1,172 @@
+"""One token file, by memory map."""
+
+import os
+import re
+import warnings
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from corpusmill.errors import OutputError
+from corpusmill.loader.documents import DocumentMap, read_origin
+from corpusmill.store.checksums import checksum
+from corpusmill.store.opening import describe, document_ends
+
+if TYPE_CHECKING:
+    from corpusmill.encoders import Encoder
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Tokenizer: TypeAlias = "PathLike | Encoder"
+
+_SAMPLES, _SAMPLE_TOKENS = 64, 1 << 16
+
+
+class TokenFile:
+    """The tokens and documents of a `.bin` file. Opening takes the same time at any size.
+
+    A file that does not match its manifest is refused, as is one that `tokenizer` did not make:
+    that is an encoder, what `--tokenizer` takes, or a manifest's fingerprint. A bare file from
+    another tool needs `dtype`, and `eos_id` to have more than one document.
+
+    Pickling keeps the path, not the tokens.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        dtype: DTypeLike | None = None,
+        *,
+        eos_id: int | None = None,
+        tokenizer: "Tokenizer | None" = None,
+    ) -> None:
+        self._stored = stored = describe(Path(path), dtype, eos_id)
+        self.path, self.dtype, self.eos_id = stored.path, stored.dtype, stored.eos_id
+        self.manifest = manifest = stored.manifest
+        self.bos_id = manifest.bos_id if manifest else None
+        self.pad_id = manifest.pad_id if manifest else None
+        self.seq_len = manifest.seq_len if manifest else None  # The length of a packed file's blocks.
+        if tokenizer is not None:
+            self.expect_tokenizer(tokenizer)
+        # All are mapped now, so that they stay one set when a later run replaces the files.
+        self.tokens = stored.map(self.path.name, self.dtype)
+        self.fill: NDArray[np.uint32] | None = None  # For each block, the tokens before its padding.
+        if stored.side:
+            self._offsets = stored.map(stored.side.offsets_file, "<i8")
+            self.fill = stored.map(stored.side.fill_file, "<u4") if self.seq_len else None
+        if manifest and manifest.stale:
+            warnings.warn(f"{path} is out of date: {manifest.stale}", stacklevel=2)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, where: int | slice) -> Any:
+        return self.tokens[where]
+
+    def __repr__(self) -> str:
+        return f"<TokenFile {self.path}: {len(self):,} tokens of {self.dtype.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(TokenFile, eos_id=self.eos_id), (self.path, self.dtype), self.fingerprint
+
+    def __setstate__(self, fingerprint: str) -> None:
+        if fingerprint != self.fingerprint:
+            raise OutputError(f"{self.path} has changed since it was opened. Restore it, or start again.")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the content, wherever it lies: the manifest's checksums, or samples of a bare file."""
+        if self.manifest and (side := self._stored.side):
+            facts: list[object] = [
+                self.manifest.files[name].blocks for name in (side.file, side.offsets_file)
+            ]
+        else:
+            starts = range(0, len(self), max(len(self) // _SAMPLES, _SAMPLE_TOKENS))
+            facts = [checksum(self.tokens[start : start + _SAMPLE_TOKENS]) for start in starts]
+            facts.append(checksum(self.tokens[-_SAMPLE_TOKENS:]))
+        return checksum(repr([len(self), self.dtype.name, self.eos_id, self.seq_len, *facts]).encode())
+
+    def expect_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Raise unless this tokenizer made the file."""
+        if not (made_with := self.manifest and self.manifest.tokenizer):
+            raise OutputError(f"{self.path}: it records no tokenizer to compare with. Leave `tokenizer` out.")
+        if (expected := tokenizer_fingerprint(tokenizer)) != made_with.fingerprint:
+            raise OutputError(
+                f"{self.path} was made with the tokenizer {made_with.name} ({made_with.fingerprint}), "
+                f"not the expected one ({expected}). Use that tokenizer, or build the file again."
+            )
+
+    @property
+    def num_documents(self) -> int:
+        return self._stored.side.documents if self._stored.side else len(self._offsets) - 1
+
+    def document(self, number: int) -> NDArray[Any]:
+        """A document's ids with its BOS and EOS, joined again if best-fit cut it."""
+        pieces = [self.tokens[self._offsets[at] : self._offsets[at + 1]] for at in self._segments(number)]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def document_at(self, position: int) -> int | None:
+        """The number of the document that holds this token, or None if it is padding."""
+        position = self._within(position, len(self), "token")
+        return self._documents.document_of(int(self._offsets.searchsorted(position, "right")) - 1)
+
+    def origin(self, number: int) -> tuple[str, str, int]:
+        """The source, the file within it and the row (from 0) that a document came from."""
+        segment = self._segments(number)[0]
+        if not (side := self._stored.side):
+            raise OutputError(f"{self.path}: a bare file does not record where its documents came from.")
+        return read_origin(self._stored.map(side.index_file, np.uint8), segment)
+
+    def segment_starts(self, windows: NDArray[np.int64], length: int) -> NDArray[np.int64]:
+        """Where a new document, piece or padding begins inside the windows that start at `windows`.
+
+        Each place is given as `window's index * length + distance from its start`.
+        """
+        if not self._stored.side:
+            if self.eos_id is None:
+                return np.empty(0, np.int64)
+            follows_eos = np.zeros((len(windows), length), np.bool_)
+            for row, start in zip(follows_eos, windows.tolist(), strict=True):
+                ids = self.tokens[start : start + length - 1]
+                np.equal(ids, self.eos_id, out=row[1 : len(ids) + 1])
+            return np.flatnonzero(follows_eos)
+        first = self._offsets.searchsorted(windows, "right")
+        counts = self._offsets.searchsorted(windows + length) - first
+        segments = np.arange(counts.sum()) + np.repeat(first - (np.cumsum(counts) - counts), counts)
+        shifts = np.repeat(np.arange(len(windows)) * length - windows, counts)
+        return np.asarray(self._offsets[segments] + shifts)
+
+    @cached_property
+    def _offsets(self) -> NDArray[np.int64]:
+        """The bounds of the segments. Ours are mapped at the start; a bare file is read through once."""
+        return np.concatenate([np.zeros(1, np.int64), *document_ends(self.tokens, self.eos_id)])
+
+    @cached_property
+    def _documents(self) -> DocumentMap:
+        side = self._stored.side
+        if side is None or side.segments == side.documents:
+            return DocumentMap(None)
+        return DocumentMap(self._stored.map(side.index_file, np.uint8))
+
+    def _segments(self, number: int) -> list[int]:
+        return self._documents.segments_of(self._within(number, self.num_documents, "document"))
+
+    def _within(self, index: int, count: int, unit: str) -> int:
+        if not -count <= index < count:
+            raise IndexError(
+                f"{self.path} has {count:,} {unit}s, counted from 0; there is no {unit} {index}."
+            )
+        return int(index) % count
+
+
+def tokenizer_fingerprint(tokenizer: Tokenizer) -> str:
+    if not isinstance(tokenizer, str | os.PathLike):
+        return tokenizer.info.fingerprint
+    name = os.fspath(tokenizer)
+    if re.fullmatch("[0-9a-f]{16,}", name) and not Path(name).exists():
+        return name
+    from corpusmill.encoders import load_encoder
+
+    return load_encoder(name).info.fingerprint

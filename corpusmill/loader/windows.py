@@ -1,0 +1,92 @@
+"""Cutting windows out of token files and into batches.
+
+A NumPy call costs about as much as copying a window, so everything but the copies is planned
+for thousands of windows at once.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corpusmill.errors import SettingsError
+from corpusmill.loader.token_file import TokenFile
+
+IGNORED = -100  # The target that PyTorch's cross entropy leaves out.
+
+Batch = dict[str, NDArray[np.int64]]
+
+
+def count_windows(file: TokenFile, seq_len: int) -> int:
+    """A window for each block; in a stream, enough that every token but the first is a target."""
+    if file.seq_len is None:
+        return -(-max(len(file) - 1, 0) // seq_len)
+    if seq_len not in (file.seq_len, file.seq_len - 1):
+        raise SettingsError(
+            f"{file.path} is packed in blocks of {file.seq_len} tokens, which seq_len={seq_len} would cut. "
+            f"Use seq_len={file.seq_len}, or build it with --seq-len {seq_len}."
+        )
+    return len(file) // file.seq_len
+
+
+class Plan:
+    """Consecutive batches. Row `i` is window `windows[i]` of `files[choices[i]]`, or blank at choice -1."""
+
+    def __init__(
+        self,
+        files: Sequence[TokenFile],
+        choices: NDArray[np.int64],
+        windows: NDArray[np.int64],
+        shape: tuple[int, int],
+    ) -> None:
+        self._size, self._seq_len = size, seq_len = shape
+        self._dtype = np.result_type(*{file.dtype for file in files})
+        self._ramp = np.arange(seq_len)
+        starts, lengths = np.zeros_like(windows), np.zeros_like(windows)
+        # Places where positions restart, counted through all rows: at each row, document and padding.
+        restarts = [np.arange(len(windows) + 1) * seq_len]
+        for choice in np.unique(choices[choices >= 0]).tolist():
+            file, rows = files[choice], np.flatnonzero(choices == choice)
+            starts[rows] = windows[rows] * (file.seq_len or seq_len)
+            if file.fill is None:
+                lengths[rows] = np.minimum(len(file) - starts[rows], seq_len + 1)
+            else:
+                lengths[rows] = file.fill[windows[rows]]
+            row, column = np.divmod(file.segment_starts(starts[rows], seq_len), seq_len)
+            restarts.append(rows[row] * seq_len + column)
+        short = np.flatnonzero(lengths < seq_len)
+        # A stable sort merges runs that are already in order.
+        places = np.sort(np.concatenate([*restarts, short * seq_len + lengths[short]]), kind="stable")
+        self._run_columns, self._run_lengths = places % seq_len, np.diff(places)
+        self._first_runs = places.searchsorted(restarts[0][::size]).tolist()
+        sources = [(file.tokens, _pad_id(file)) for file in files]
+        self._rows = [
+            (*sources[choice], start, length)
+            for choice, start, length in zip(choices.tolist(), starts.tolist(), lengths.tolist(), strict=True)
+        ]
+
+    def batch(self, number: int) -> Batch:
+        """Three new, contiguous arrays that the caller may keep or change."""
+        size, seq_len = self._size, self._seq_len
+        ids = np.empty((size, seq_len + 1), self._dtype)
+        short = []
+        for row, (tokens, pad_id, start, length) in enumerate(
+            self._rows[number * size : (number + 1) * size]
+        ):
+            if length > seq_len:
+                ids[row] = tokens[start : start + length]
+            else:
+                ids[row, :length] = tokens[start : start + length]
+                ids[row, length:] = pad_id
+                short.append((row, max(length - 1, 0)))
+        input_ids, targets = ids[:, :-1].astype(np.int64), ids[:, 1:].astype(np.int64)
+        for row, column in short:
+            targets[row, column:] = IGNORED
+        runs = slice(self._first_runs[number], self._first_runs[number + 1])
+        positions = self._run_columns[runs].repeat(self._run_lengths[runs]).reshape(size, seq_len)
+        np.subtract(self._ramp, positions, out=positions)
+        return {"input_ids": input_ids, "targets": targets, "position_ids": positions}
+
+
+def _pad_id(file: TokenFile) -> int:
+    return (file.eos_id or 0) if file.pad_id is None else file.pad_id

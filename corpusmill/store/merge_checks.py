@@ -1,0 +1,93 @@
+"""What `merge` refuses, and what it warns of."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corpusmill.errors import OutputError, SettingsError
+from corpusmill.store.manifest import Manifest, manifest_paths, read_manifest
+from corpusmill.store.opening import StoredFile
+
+MERGED = "merged_from"  # The key in a manifest's settings that marks a merge.
+
+_PAIRS_NAMED = 10
+_MUST_AGREE: dict[str, Callable[[Manifest], str | None]] = {
+    "tokenizers": lambda m: m.tokenizer and m.tokenizer.fingerprint,
+    "dtypes": lambda m: m.dtype,
+    "packing": lambda m: f"{m.pack} of {m.seq_len}" if m.seq_len else m.pack,
+    "special ids": lambda m: f"BOS {m.bos_id}, EOS {m.eos_id}" + (f", pad {m.pad_id}" if m.seq_len else ""),
+}
+
+
+def check_compatible(inputs: Sequence[StoredFile]) -> None:
+    ours = [(file.path, file.manifest) for file in inputs if file.manifest]
+    for what, describe in _MUST_AGREE.items():
+        paths = {value: path for path, manifest in ours if (value := describe(manifest))}
+        if len(paths) > 1:
+            names = " and ".join(f"{path} ({value})" for value, path in paths.items())
+            raise SettingsError(f"{names} have different {what}. Build them with the same settings.")
+    if ours and ours[0][1].seq_len and len(ours) < len(inputs):
+        bare = next(file.path for file in inputs if not file.manifest)
+        raise SettingsError(
+            f"{bare} has no blocks, unlike the packing of {ours[0][0]}. Build that with --pack stream."
+        )
+
+
+def check_destination(output: Path, names: Iterable[str], inputs: Sequence[StoredFile]) -> None:
+    """Refuse to replace an input, or anything of another set. An earlier merge to `output` may go."""
+    folder, names = output.parent, set(names)
+    for path in manifest_paths(folder):
+        try:
+            other = read_manifest(path)
+        except OutputError:
+            if path.name in names:
+                raise
+            continue  # Another set's damage must not block this one.
+        if path.name in names and MERGED in other.settings:
+            names |= other.files.keys()  # Publishing removes these.
+        elif taken := names & {path.name, *other.files}:
+            raise SettingsError(
+                f"{folder / min(taken)} belongs to the set {other.name}, and merging to {output.name} "
+                "would replace it. Choose another --output."
+            )
+    replaced = {(folder / name).parent.resolve() / Path(name).name for name in names}
+    for file in inputs:
+        if replaced & {file.path.resolve(), file.path.parent.resolve() / file.path.name}:
+            raise SettingsError(
+                f"Merging to {output} would replace the input {file.path}. Choose another --output."
+            )
+
+
+def input_warnings(inputs: Sequence[StoredFile]) -> list[str]:
+    found = [
+        f"{f.path} is out of date: {f.manifest.stale}" for f in inputs if f.manifest and f.manifest.stale
+    ]
+    held_out = [str(f.path) for f in inputs if f.manifest and f.side == f.manifest.sides.get("val")]
+    if 0 < len(held_out) < len(inputs):
+        found.append(f"Validation files were merged with other files: {', '.join(held_out)}.")
+    unknown = [str(f.path) for f in inputs if not (f.manifest and f.manifest.tokenizer)]
+    if unknown and len(inputs) > 1:
+        found.append(f"No tokenizer is recorded for {', '.join(unknown)}, so it could not be compared.")
+    return found
+
+
+def overlap_warnings(paths: Sequence[Path], hashes: Sequence[NDArray[np.uint64]]) -> list[str]:
+    """Name the inputs that share documents. `hashes` has each input's distinct ones."""
+    joined, ends = np.concatenate(hashes), np.cumsum([len(each) for each in hashes])
+    order = np.argsort(joined, kind="stable")
+    joined.sort(kind="stable")
+    repeats = np.flatnonzero(joined[1:] == joined[:-1])
+    earlier, later = (ends.searchsorted(order[repeats + step], "right") for step in (0, 1))
+    pairs, counts = np.unique(earlier * len(paths) + later, return_counts=True)
+    shared = Counter(dict(zip(pairs.tolist(), counts.tolist(), strict=True)))
+    found = [
+        f"{paths[pair // len(paths)]} and {paths[pair % len(paths)]} share {count:,} "
+        f"document{'s' * (count > 1)}; the merged file repeats {'them' if count > 1 else 'it'}."
+        for pair, count in shared.most_common(_PAIRS_NAMED)
+    ]
+    if len(shared) > _PAIRS_NAMED:
+        found.append(f"{len(shared) - _PAIRS_NAMED:,} more pairs of inputs share documents.")
+    return found

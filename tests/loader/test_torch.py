@@ -1,0 +1,80 @@
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from corpusmill.errors import SettingsError
+from corpusmill.loader import TokenLoader
+from corpusmill.loader.torch import PackedDataset, TextDataset
+from support.token_sets import make_best_fit_set, make_set, numbered_documents
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+def inputs(batches, count=None):
+    return [batch["input_ids"].tolist() for batch in islice(batches, count)]
+
+
+def pairs(dataset):
+    return [(x.tolist(), y.tolist()) for x, y in dataset]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return make_set(tmp_path, "wiki", numbered_documents([40] * 10))
+
+
+@pytest.mark.parametrize(("workers", "start"), [(0, None), (3, "fork"), (1, "spawn")])
+def test_a_dataloader_keeps_the_order_and_can_be_resumed(path, workers, start):
+    expected = inputs(TokenLoader(path, 4, 3, rank=1, world_size=2), 30)
+    loader = TokenLoader(path, 4, 3, rank=1, world_size=2)
+    batches = list(
+        islice(DataLoader(loader, batch_size=None, num_workers=workers, multiprocessing_context=start), 7)
+    )
+    assert batches[0]["targets"].dtype == torch.int64
+    with pytest.raises(SettingsError, match=r"state_dict\(batches=N\)"):
+        loader.state_dict()
+    resumed = TokenLoader(path, 4, 3, rank=1, world_size=2)
+    resumed.load_state_dict(loader.state_dict(batches=7))
+    assert inputs(batches) + inputs(DataLoader(resumed, batch_size=None, num_workers=2), 23) == expected
+
+
+def test_workers_end_with_the_epoch_also_inside_an_iterable_dataset(path):
+    class Wrapper(IterableDataset):
+        def __iter__(self):
+            yield from loader
+
+    loader, expected = TokenLoader(path, 4, 7, epochs=1), inputs(TokenLoader(path, 4, 7, epochs=1))
+    assert len(expected) == 14
+    assert inputs(DataLoader(loader, batch_size=None, num_workers=3)) == expected
+    assert inputs(DataLoader(Wrapper(), batch_size=None, num_workers=3)) == expected
+
+
+def test_packed_dataset(tmp_path):
+    dataset = PackedDataset(make_set(tmp_path, "wiki", [[10, 11, 2], [12, 13, 14, 2]]), 3)
+    assert pairs(dataset) == [([10, 11, 2], [11, 2, -1]), ([12, 13, 14], [13, 14, -1])]
+    x, y = next(iter(DataLoader(dataset, batch_size=2)))
+    assert (x.shape, x.dtype, y.dtype) == ((2, 3), torch.int64, torch.int64)
+
+
+def test_text_dataset_on_a_bare_file(tmp_path):
+    np.array([10, 11, 12, 13, 14], "<u2").tofile(tmp_path / "bare.bin")
+    dataset = TextDataset(tmp_path / "bare.bin", 3, dtype="uint16")
+    assert pairs(dataset) == [([10, 11, 12], [11, 12, 13]), ([11, 12, 13], [12, 13, 14])]
+    assert dataset[-1][0].tolist() == [11, 12, 13]
+    assert len(TextDataset(tmp_path / "bare.bin", 9, dtype="uint16")) == 0
+
+
+def test_padding_is_never_a_target(tmp_path):
+    path = make_best_fit_set(tmp_path)
+    assert pairs(PackedDataset(path, 4))[1] == ([15, 16, 2, 0], [16, 2, -1, -1])
+    assert pairs(TextDataset(path, 4))[5] == ([16, 2, 0, 17], [2, -1, -1, 2])
+
+
+def test_datasets_accept_an_empty_file_and_refuse_a_bad_length(tmp_path):
+    path = make_set(tmp_path, "wiki", [])
+    assert len(PackedDataset(path, 4)) == len(TextDataset(path, 4)) == 0
+    with pytest.raises(SettingsError, match="seq_len is 0"):
+        PackedDataset(path, 0)

@@ -1,0 +1,170 @@
+import csv
+import errno
+import gzip
+import json
+import os
+import pickle
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from corpusmill.errors import SettingsError, Stopped
+from corpusmill.store.checksums import record_file
+from corpusmill.store.exports import check_exports, export_bytes, formats, trainer_lines, write_exports
+from corpusmill.store.manifest import read_manifest
+from support import unavailable
+from support.token_sets import PAD, make_set
+
+ALL = ["megatron", "datatrove", "olmo", "nanogpt", "llmc"]
+DOCS = [[10, 11, 2], [40000, 2], [13, 14, 15, 16, 17, 18, 2]]
+# As `merge` leaves files that were packed in blocks: padding also in the middle.
+PADDED = {
+    "segments": [[10, 11, 2], [PAD], [12, 13, 14, 15, 2], [PAD] * 3],
+    "docs": [0, -1, 1, -1],
+    "pack": "blocks",
+    "seq_len": 4,
+}
+
+
+def manifest_of(folder, name="wiki"):
+    return read_manifest(folder / f"{name}.manifest.json")
+
+
+def contents(folder):
+    return {name: (folder / name).read_bytes() for name in manifest_of(folder).files}
+
+
+def shards(folder, dtype):
+    files = sorted((folder / "llmc").iterdir())
+    return [(np.fromfile(f, "<i4", 3).tolist(), np.fromfile(f, dtype, offset=1024).tolist()) for f in files]
+
+
+def test_megatron_and_datatrove_read_the_exports(tmp_path):
+    if not (python := os.environ.get("PEERS_PYTHON")):
+        unavailable("PEERS_PYTHON does not name an interpreter with tests/requirements-peers.txt")
+    wide = [DOCS[0], [250000, 2], DOCS[2]]
+    paths = [
+        make_set(tmp_path, "narrow", DOCS, exports=ALL),
+        make_set(tmp_path, "wide", wide, dtype="uint32", file="wide.tokens", exports=ALL[:2]),
+        make_set(tmp_path, "padded", **PADDED, exports=["megatron"]),
+    ]
+    script = Path(__file__).parent / "support/read_with_peers.py"
+    output = subprocess.check_output(
+        [python, "-I", script, *(path.with_suffix("") for path in paths)], text=True
+    )
+    *streams, padded = json.loads(output.splitlines()[-1])
+    for found, docs in zip(streams, (DOCS, wide), strict=True):
+        assert found == {
+            "sequences": docs,
+            "document_indices": [0, 1, 2, 3],
+            "input_ids": np.concatenate(docs).reshape(3, 4).tolist(),
+            "positions": [[0, 1, 2, 0], [0, 0, 1, 2], [0, 1, 2, 3]],
+            "words_as_its_own": True,
+        }
+    assert padded == {"sequences": [[10, 11, 2], [12, 13, 14, 15, 2]], "document_indices": [0, 1, 2]}
+
+
+def test_the_layouts(tmp_path):
+    make_set(tmp_path, "wiki", DOCS, val=[[9, 2]], exports=ALL)
+    files = contents(tmp_path)
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, 3, 4)
+    assert files["wiki_train.idx"] == header + struct.pack("<3i3q4q", 3, 2, 7, 0, 6, 10, 0, 1, 2, 3)
+    assert files["datatrove/wiki_train.ds.index"] == struct.pack("<3Q", 3, 5, 12)
+    assert files["datatrove/wiki_train.ds.metadata"] == b"toy|2\n12\n12.0 T"
+    assert list(csv.reader(gzip.decompress(files["olmo/wiki_train.csv.gz"]).decode().splitlines())) == [
+        ["0", "3", "wiki_train-0", "wiki/a.jsonl", "1"],
+        ["3", "5", "wiki_train-1", "wiki/a.jsonl", "11"],
+        ["5", "12", "wiki_train-2", "wiki/a.jsonl", "21"],
+    ]
+    assert pickle.loads(files["nanogpt/wiki/meta.pkl"]) == {"vocab_size": 60000}
+    assert files["llmc/wiki_val_000000.bin"] == struct.pack("<256i2H", 20240520, 1, 2, *[0] * 253, 9, 2)
+    for role in ("train", "val"):
+        for name in (f"datatrove/wiki_{role}.ds", f"olmo/wiki_{role}.npy", f"nanogpt/wiki/{role}.bin"):
+            assert (tmp_path / name).samefile(tmp_path / f"wiki_{role}.bin")
+
+
+def test_indexes_run_on_from_batch_to_batch(tmp_path):
+    count = 70_000
+    make_set(tmp_path, "wiki", [[7, 2]] * count, exports=ALL)
+    files, starts = contents(tmp_path), np.arange(count) * 2
+    assert np.array_equal(np.frombuffer(files["wiki_train.idx"], "<i8", count, 34 + 4 * count), starts * 2)
+    assert np.array_equal(np.frombuffer(files["datatrove/wiki_train.ds.index"], "<u8"), starts + 2)
+    assert files["datatrove/wiki_train.ds.metadata"].endswith(b"\n140000\n140 kT")
+    assert gzip.decompress(files["olmo/wiki_train.csv.gz"]).splitlines()[-1].startswith(b"139998,140000,")
+    added = sum(len(files[name]) for name in files if name.endswith((".idx", ".index", ".gz", "0.bin")))
+    assert added <= export_bytes(ALL, token_bytes=4 * count, segments=count) <= 2 * added
+
+
+def test_llmc_shards_are_even_and_hold_no_padding(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "LLMC_SHARD_TOKENS", 7)
+    make_set(tmp_path, "wiki", **PADDED, dtype="uint32", exports=["llmc"])
+    assert shards(tmp_path, "<u4") == [
+        ([20240801, 7, 4], [10, 11, 2, 12]),
+        ([20240801, 7, 4], [13, 14, 15, 2]),
+    ]
+
+
+def test_without_hard_links_the_same_bytes_are_copied(tmp_path, monkeypatch):
+    def no_links(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    make_set(tmp_path / "linked", "wiki", DOCS, val=[], exports=ALL)
+    monkeypatch.setattr(os, "link", no_links)
+    monkeypatch.setattr("time.time", lambda: 1e9)
+    make_set(tmp_path / "copied", "wiki", DOCS, val=[], exports=ALL)
+    assert contents(tmp_path / "copied") == contents(tmp_path / "linked")
+    assert (tmp_path / "copied/wiki_train.bin").stat().st_nlink == 1
+
+
+def test_every_file_is_recorded_and_belongs_to_one_source(tmp_path):
+    for name in ("wiki", "news"):
+        make_set(tmp_path, name, DOCS, val=[], exports=ALL)
+    wiki, news = manifest_of(tmp_path).files, manifest_of(tmp_path, "news").files
+    assert not wiki.keys() & news.keys()
+    found = {path for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".json"}
+    assert {str(path.relative_to(tmp_path)): record_file(path) for path in found} == wiki | news
+
+
+def test_an_export_can_be_stopped(tmp_path):
+    def stop():
+        raise Stopped
+
+    make_set(tmp_path, "wiki", DOCS)
+    with pytest.raises(Stopped):
+        write_exports(tmp_path, manifest_of(tmp_path), ["llmc"], check_stop=stop)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        *((name, {"pack": "best-fit"}, "cannot express --pack best-fit") for name in ALL),
+        *((name, {"pack": "blocks"}, "would train on the padding") for name in ALL[1:4]),
+        ("nanogpt", {"dtype": "uint32"}, "uint16 only"),
+        ("megatron", {"train_file": "wiki.idx"}, "writes its index to wiki.idx"),
+    ],
+)
+def test_what_a_format_cannot_express_is_refused(name, options, message):
+    plain = {"dtype": "uint16", "pack": "stream"}
+    check_exports([name], **plain)
+    with pytest.raises(SettingsError, match=f"--export {name}.*{message}"):
+        check_exports([name], **plain | options)
+
+
+def test_the_lines_for_trainers(tmp_path):
+    make_set(tmp_path, "wiki", DOCS, val=[[9, 2]], exports=ALL)
+    make_set(tmp_path, "my news", DOCS, val=[], exports=["megatron", "nanogpt"])
+    make_set(tmp_path, "plain", DOCS)
+    manifests = [manifest_of(tmp_path, name) for name in ("wiki", "my news", "plain")]
+    assert trainer_lines(Path("/out"), manifests) == [
+        "Megatron: --data-path /out/wiki_train '/out/my news_train'",
+        "Megatron, with this split: --train-data-path /out/wiki_train '/out/my news_train'"
+        " --valid-data-path /out/wiki_val",
+        "datatrove: /out/datatrove/wiki_train.ds",
+        "OLMo: /out/olmo/wiki_train.npy",
+        "nanoGPT: --dataset=/out/nanogpt/wiki",
+        "llm.c: -i '/out/llmc/wiki_train_??????.bin' -j '/out/llmc/wiki_val_??????.bin'",
+        "nanoGPT: --dataset='/out/nanogpt/my news' (it also needs a val.bin with tokens there)",
+    ]
