@@ -14,7 +14,7 @@ from corpusmill.encoders.once import once
 from corpusmill.encoders.ragged import from_rows
 from corpusmill.encoders.special_tokens import find_roles
 from corpusmill.encoders.tokenizer_json_plan import merge_pairs, plan
-from corpusmill.encoders.tokenizers_library import LibraryTokenizer, import_tokenizers, is_compiled
+from corpusmill.encoders.tokenizers_library import LibraryTokenizer, import_tokenizers
 from corpusmill.errors import SettingsError
 
 Config = dict[str, Any]
@@ -76,8 +76,6 @@ class TokenizerJsonEncoder(Encoder):
         return from_rows(self._library().encode(texts), self.info.dtype)
 
     def _start_gigatoken(self) -> gigatoken.Gigatoken | None:
-        if is_compiled():  # As fast as gigatoken, and all threads share it.
-            return None
         self._library()  # What the library has loaded is well-formed, which `plan` relies on.
         return gigatoken.start(self, lambda: plan(self._encoding_config(), match_special=self._match_special))
 

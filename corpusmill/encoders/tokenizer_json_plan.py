@@ -52,8 +52,10 @@ def plan(config: dict[str, Any], *, match_special: bool) -> Plan:
     if _is_like_sentencepiece(model, normalizers, splitters):
         vocab = model["vocab"]
     elif _is_byte_level(model, normalizers, splitters):
-        # gigatoken would take any other entry as raw bytes, and mix it up with the token for those.
         vocab = {token: i for token, i in model["vocab"].items() if _BYTE_LETTERS.issuperset(token)}
+        # Each library has its own way to mix up such an entry with the token for the same bytes.
+        if model["vocab"].keys() - vocab.keys() - {token["content"] for token in config["added_tokens"]}:
+            raise UnsupportedError("the vocabulary has entries that are not spelled as bytes")
         avoid.append(_NEWER_UNICODE)
     else:
         raise UnsupportedError("it is not known to be exact with this normalizer and pre-tokenizer")

@@ -21,17 +21,13 @@ def import_tokenizers() -> ModuleType:
     return require("tokenizers", extra="hf", purpose="A tokenizer.json")
 
 
-def is_compiled() -> bool:
-    """Whether this is version 1 or later."""
-    return hasattr(import_tokenizers(), "CompiledTokenizer")
-
-
 class LibraryTokenizer:
     """Encodes on the calling thread. The library offers that only as a setting of the whole process."""
 
     def __init__(self, config: dict[str, Any], name: str, *, match_special: bool) -> None:
         library = import_tokenizers()
-        self._name, self._compiled, self._match_special = name, is_compiled(), match_special
+        self._name, self._match_special = name, match_special
+        self._compiled = hasattr(library, "CompiledTokenizer")  # From version 1 on.
         try:
             self._tokenizer = library.Tokenizer.from_str(orjson.dumps(config).decode())
             if self._compiled:

@@ -1,0 +1,122 @@
+"""From a folder of text and a transformers tokenizer to batches of `input_ids`, in one call."""
+
+import fcntl
+import hashlib
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from corpusmill.errors import DataError, SettingsError, require
+from corpusmill.folders import is_writable, private_temp_folder
+from corpusmill.loader.token_file import PathLike, TokenFile
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = require("torch", extra="torch", purpose="corpusmill.loader.torch")
+
+
+def pack_documents(
+    examples: Mapping[str, Sequence[Sequence[int]]], max_length: int, eos_token_id: int | None = None
+) -> dict[str, list[list[int]]]:
+    """Join `examples["input_ids"]` with EOS between them, and cut blocks of `max_length`.
+
+    Only a last block that is not full is left out.
+    """
+    _check_length(max_length)
+    stream: list[int] = []
+    for number, document in enumerate(examples["input_ids"]):
+        if number and eos_token_id is not None:
+            stream.append(eos_token_id)
+        stream.extend(document)
+    ends = range(max_length, len(stream) + 1, max_length)
+    return {"input_ids": [stream[end - max_length : end] for end in ends]}
+
+
+def create_train_dataloader(
+    folder_path: PathLike,
+    tokenizer: Any,
+    batch_size: int = 4,
+    max_length: int = 512,
+    drop_last: bool = True,
+    num_workers: int = 5,
+    *,
+    cache_dir: PathLike | None = None,
+) -> "torch.utils.data.DataLoader[dict[str, torch.Tensor]]":
+    """Batches `{"input_ids": (batch_size, max_length)}` of the folder's lines, in order.
+
+    Each line that is not blank has the ids that `tokenizer(line)` gives, with EOS between lines. Only
+    a last block that is not full is left out. The tokens are kept in `cache_dir`, by default
+    `~/.cache/corpusmill/text`, and made again only for files that have changed.
+    """
+    _check_length(max_length)
+    file = _build(Path(folder_path).expanduser().resolve(), tokenizer, _cache(cache_dir))
+    tokens = len(file) - (tokenizer.eos_token_id is not None)  # The last line has no EOS after it.
+    blocks = _Blocks(file, max_length, tokens // max_length)
+    loader = torch.utils.data.DataLoader(blocks, batch_size, drop_last=drop_last, num_workers=num_workers)
+    if len(loader) == 0:
+        warnings.warn(
+            f"{folder_path}: its {tokens:,} tokens fill no batch. Lower max_length or batch_size.",
+            stacklevel=2,
+        )
+    return loader
+
+
+class _Blocks(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
+    def __init__(self, file: TokenFile, length: int, count: int) -> None:
+        self.file, self._length, self._count = file, length, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        start = range(self._count)[index] * self._length
+        return {"input_ids": torch.from_numpy(self.file[start : start + self._length].astype(np.int64))}
+
+
+def _build(folder: Path, tokenizer: Any, cache: Path) -> TokenFile:
+    from corpusmill.encoders.transformers import TransformersEncoder
+    from corpusmill.settings import Settings
+    from corpusmill.tasks.run import build_with
+
+    if not folder.exists():
+        raise SettingsError(f"{folder}: no such folder. Pass the path of a folder of text files.")
+    encoder = TransformersEncoder(tokenizer)
+    key = os.fsencode(f"{folder} {encoder.info.fingerprint} {encoder.info.eos_id}")
+    output = cache / hashlib.sha256(key).hexdigest()[:16]
+    settings = Settings(
+        input=str(folder),
+        tokenizer=encoder.info.name,
+        output=output,
+        single=True,
+        name="text",
+        text_unit="line",
+        eos=encoder.info.eos_id is not None,
+        val_fraction=0,
+    )
+    output.mkdir(parents=True, exist_ok=True)
+    with (output / ".turn").open("a") as turn:
+        # The ranks of a training job all call at once: one builds, and the others wait for it.
+        with suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(turn, fcntl.LOCK_EX)
+        [source] = build_with(settings, encoder).sources
+        if source.status == "failed":
+            raise DataError(f"{folder}: {source.error}")
+        return TokenFile(output / "text_train.bin")
+
+
+def _cache(given: PathLike | None) -> Path:
+    if given is not None:
+        return Path(given).expanduser().absolute()
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "corpusmill", "text")
+    return default if is_writable(default) else private_temp_folder("text")
+
+
+def _check_length(max_length: int) -> None:
+    if max_length < 1:
+        raise SettingsError(f"max_length is {max_length}. Give a whole number of at least 1.")

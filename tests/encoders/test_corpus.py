@@ -1,0 +1,35 @@
+"""Every document of the real corpus, judged by the reference libraries called directly."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import sentencepiece
+
+from corpusmill.encoders import load_encoder
+from support.tokenizers import CORPUS_DOCUMENTS, corpus_batches, hub_file, library_encode
+
+pytestmark = pytest.mark.corpus
+
+
+def documents_that_agree(shared, encoder, judge):
+    def count(texts):
+        ids, offsets = encoder.encode(texts)
+        return sum(map(np.array_equal, np.split(ids, offsets[1:-1]), judge(texts.to_pylist())))
+
+    with ThreadPoolExecutor(2) as pool:
+        return sum(pool.map(count, corpus_batches(shared)))
+
+
+def test_mistral(shared):
+    path = shared / "tokenizers" / "mistral_v1.model"
+    encoder, library = load_encoder(path), sentencepiece.SentencePieceProcessor(str(path), num_threads=1)
+    assert encoder.engine == "gigatoken"
+    assert documents_that_agree(shared, encoder, library.encode_as_numpy) == CORPUS_DOCUMENTS
+
+
+def test_gpt2(shared):
+    path = hub_file("openai-community/gpt2")
+    encoder = load_encoder(path)
+    assert encoder.engine == "gigatoken"
+    assert documents_that_agree(shared, encoder, library_encode(path)) == CORPUS_DOCUMENTS

@@ -1,0 +1,115 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+from corpusmill.encoders import load_encoder
+from corpusmill.errors import SettingsError
+from support.tokenizers import byte_pairs_config, hub_file, rows, save_json, train_sentencepiece
+
+MODEL = train_sentencepiece()
+JSON = json.dumps(byte_pairs_config([b"ab"])).encode()
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def _no_hub(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+
+
+def refusal(spec):
+    with pytest.raises(SettingsError) as caught:
+        load_encoder(spec)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_content_decides_the_kind_and_the_name_finds_it_again(tmp_path):
+    Path("a.json").write_bytes(MODEL)
+    Path("b.model").write_bytes(JSON)
+    first, second = load_encoder("a.json").info, load_encoder(Path("b.model")).info
+    assert (first.name, list(first.versions)) == (str(tmp_path / "a.json"), ["sentencepiece"])
+    assert (second.name, list(second.versions)) == (str(tmp_path / "b.model"), ["tokenizers"])
+
+
+def test_in_a_folder_tokenizer_json_wins_then_a_usual_name_then_the_only_model(tmp_path):
+    for name, content in [("Mine.MODEL", MODEL), ("spiece.model", MODEL), ("tokenizer.json", JSON)]:
+        Path(name).write_bytes(content)
+        assert load_encoder(".").info.name == str(tmp_path / name)
+
+
+def test_a_folder_with_none_or_several_is_refused():
+    assert "holds no tokenizer.json and no .model" in refusal(".")
+    for name in ("a.model", "b.model"):
+        Path(name).write_bytes(MODEL)
+    assert "several tokenizers (a.model, b.model)" in refusal(".")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 493443\n", "git lfs pull"),
+        (b"", "cut short"),
+        (MODEL[: len(MODEL) // 2], "cut short"),
+        (ModelProto(pieces=ModelProto.FromString(MODEL).pieces).SerializeToString(), "cut short"),
+        (JSON[:-20], "cut short"),
+        (b'{"model_max_length": 1024}', "not a tokenizer.json"),
+        (b'{"model": 7}', "not a tokenizer.json"),
+        (b"<!doctype html>", "not a SentencePiece model or a tokenizer.json"),
+    ],
+    ids=range(8),
+)
+def test_a_damaged_file_is_named_with_the_cause(tmp_path, content, cause):
+    Path("tokenizer.model").write_bytes(content)
+    message = refusal("tokenizer.model")
+    assert message.startswith(f"{tmp_path / 'tokenizer.model'}: ")
+    assert cause in message
+
+
+@pytest.mark.usefixtures("_no_hub")
+@pytest.mark.parametrize(
+    "spec", ["tokenizers/x.model", "tokenizer.json", "here/typo", "./typo", "/a/b", "a/b/c", "~nobody-here/x"]
+)
+def test_a_mistyped_path_is_not_taken_for_a_hub_name(spec):
+    Path("here").mkdir()
+    assert refusal(spec).startswith(f"{spec}: no such tokenizer file or folder")
+
+
+@pytest.mark.usefixtures("_no_hub")
+def test_a_hub_name_without_the_extra_names_it():
+    assert "pip install 'corpusmill[hf]'" in refusal("openai-community/gpt2")
+
+
+def test_a_hub_name_gives_the_ids_of_transformers_and_not_of_the_model_file():
+    name = "FacebookAI/xlm-roberta-base"
+    raw = load_encoder(hub_file(name, "sentencepiece.bpe.model"))
+    assert rows(raw.encode_reference(["Hello world"])) == [[35377, 8998]]
+    assert rows(load_encoder(name).encode(["Hello world"])) == [[35378, 8999]]
+
+
+def test_without_a_network_the_cache_serves_and_anything_else_is_refused(monkeypatch):
+    hub_file("openai-community/gpt2")
+    online = load_encoder("openai-community/gpt2").info
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert load_encoder("openai-community/gpt2").info == online
+    assert refusal("nobody/nothing").startswith("nobody/nothing: not a path here, and Hugging Face did not")
+
+
+def test_loading_starts_no_engine():
+    Path("bpe.model").write_bytes(MODEL)
+    Path("unigram.model").write_bytes(train_sentencepiece(model_type="unigram"))
+    save_json(Path("tokenizer.json"), json.loads(JSON))
+    code = (
+        "import sys; from corpusmill.encoders import load_encoder\n"
+        "for spec in sys.argv[1:]: load_encoder(spec).token_id('a')\n"
+        "print({'numba', 'gigatoken', 'awkward', 'huggingface_hub', 'transformers'} & set(sys.modules))"
+    )
+    specs = ["bpe.model", "unigram.model", "tokenizer.json", "binaryllm"]
+    assert subprocess.check_output([sys.executable, "-c", code, *specs], text=True) == "set()\n"
