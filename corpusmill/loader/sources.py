@@ -49,7 +49,7 @@ def open_sources(
             warnings.warn(f"{source.file.path} has no tokens to predict, and is left out.", stacklevel=3)
     return sorted(
         (source for source in sources if source.windows),
-        key=lambda source: (source.file.fingerprint, source.weight),
+        key=lambda source: (source.file.identity[0], source.weight),
     )
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -69,24 +70,31 @@ class TokenFile:
         return f"<TokenFile {self.path}: {len(self):,} tokens of {self.dtype.name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(TokenFile, eos_id=self.eos_id), (self.path, self.dtype), self.fingerprint
+        return partial(TokenFile, eos_id=self.eos_id), (self.path, self.dtype), self.identity
 
-    def __setstate__(self, fingerprint: str) -> None:
-        if fingerprint != self.fingerprint:
+    def __setstate__(self, identity: list[str]) -> None:
+        if not same_content(identity, self.identity):
             raise OutputError(f"{self.path} has changed since it was opened. Restore it, or start again.")
 
     @cached_property
-    def fingerprint(self) -> str:
-        """Of the content, wherever it lies: the manifest's checksums, or samples of a bare file."""
+    def identity(self) -> list[str]:
+        """Digests of the content, wherever it lies, for `same_content`.
+
+        The first is of the layout and of samples of the tokens. With a manifest, two more each cover
+        the whole file, but may differ for equal tokens: the tokens' checksums follow the chunks of
+        the build, and those of the index, which has a hash of every text, follow the input's names.
+        """
+        starts = range(0, len(self), max(len(self) // _SAMPLES, _SAMPLE_TOKENS))
+        samples = [checksum(self.tokens[at:][:_SAMPLE_TOKENS]) for at in (*starts, -_SAMPLE_TOKENS)]
+        facts: list[list[object]] = [[len(self), self.dtype.name, self.eos_id, self.seq_len, samples]]
         if self.manifest and (side := self._stored.side):
-            facts: list[object] = [
-                self.manifest.files[name].blocks for name in (side.file, side.offsets_file)
+            files, tokenizer = self.manifest.files, self.manifest.tokenizer
+            facts[0].append(files[side.offsets_file].blocks)
+            facts += [
+                [files[side.file].blocks],
+                [files[side.index_file].blocks, tokenizer and tokenizer.fingerprint],
             ]
-        else:
-            starts = range(0, len(self), max(len(self) // _SAMPLES, _SAMPLE_TOKENS))
-            facts = [checksum(self.tokens[start : start + _SAMPLE_TOKENS]) for start in starts]
-            facts.append(checksum(self.tokens[-_SAMPLE_TOKENS:]))
-        return checksum(repr([len(self), self.dtype.name, self.eos_id, self.seq_len, *facts]).encode())
+        return [checksum(repr(fact).encode()) for fact in facts]
 
     def expect_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Raise unless this tokenizer made the file."""
@@ -159,6 +167,11 @@ class TokenFile:
                 f"{self.path} has {count:,} {unit}s, counted from 0; there is no {unit} {index}."
             )
         return int(index) % count
+
+
+def same_content(one: Sequence[str], other: Sequence[str]) -> bool:
+    """Whether two `TokenFile.identity` values stand for the same tokens and documents."""
+    return one[0] == other[0] and (len(one) == 1 or not set(one[1:]).isdisjoint(other[1:]))
 
 
 def tokenizer_fingerprint(tokenizer: Tokenizer) -> str:

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.loader.order import Mix, shuffled
 from corpusmill.loader.sources import Files, open_sources
-from corpusmill.loader.token_file import Tokenizer
+from corpusmill.loader.token_file import Tokenizer, same_content
 from corpusmill.loader.windows import Batch, Plan
 
 STATE_VERSION = 1
@@ -35,6 +35,12 @@ class TokenLoader:
     Iteration goes on where it last stopped, and starts over once it has run to the end. Indexing,
     which is how `DataLoader(loader, batch_size=None)` reads, counts from the loaded state.
     """
+
+    _start: int  # The sample of the loaded state.
+    _taken: int  # Batches that iteration has given since.
+    _finished: bool
+    _planned: tuple[range, Plan] | None
+    _read_elsewhere: mmap.mmap  # A flag that forked workers share.
 
     def __init__(
         self,
@@ -117,7 +123,7 @@ class TokenLoader:
         return {
             "version": STATE_VERSION,
             "samples": samples if self._end is None else min(samples, max(self._end, self._start)),
-            "files": [[file.path.name, file.fingerprint] for file in self.files],
+            "files": [{"name": file.path.name, "identity": list(file.identity)} for file in self.files],
             "weights": list(self._shares),
             "seq_len": self.seq_len,
             "seed": self.seed,
@@ -133,15 +139,9 @@ class TokenLoader:
             or own.keys() - state.keys()
         ):
             raise SettingsError(f"This is not a TokenLoader state of version {STATE_VERSION}.")
-        then, now = ([digest for _, digest in side["files"]] for side in (state, own))
-        if then != now:
-            names = {
-                name
-                for name, digest in (*state["files"], *own["files"])
-                if (digest in then) != (digest in now)
-            }
+        if changed := _absent(state["files"], own["files"]) | _absent(own["files"], state["files"]):
             raise OutputError(
-                f"The files have changed since this state was saved: {', '.join(sorted(names))}. "
+                f"The files have changed since this state was saved: {', '.join(sorted(changed))}. "
                 "Restore them, or start without the state."
             )
         for key in ("seq_len", "seed", "shuffle", "weights"):
@@ -162,8 +162,8 @@ class TokenLoader:
 
     def _seek(self, sample: int) -> None:
         self._start, self._taken, self._finished = sample, 0, False
-        self._planned: tuple[range, Plan] | None = None
-        self._read_elsewhere = mmap.mmap(-1, 1)  # A flag that forked workers share.
+        self._planned = None
+        self._read_elsewhere = mmap.mmap(-1, 1)
 
     def _batch(self, number: int) -> Batch:
         planned = self._planned
@@ -184,6 +184,15 @@ class TokenLoader:
         if self._end is not None:
             choices[samples >= self._end] = -1
         return Plan(self.files, choices, windows, (self.batch_size, self.seq_len))
+
+
+def _absent(files: list[dict[str, Any]], others: list[dict[str, Any]]) -> set[str]:
+    """The names of the files whose content none of the others has."""
+    return {
+        file["name"]
+        for file in files
+        if not any(same_content(file["identity"], other["identity"]) for other in others)
+    }
 
 
 def _whole(name: str, value: object, lowest: int, highest: int | None = None) -> int:

@@ -15,7 +15,7 @@ MERGED = "merged_from"  # The key in a manifest's settings that marks a merge.
 
 _PAIRS_NAMED = 10
 _MUST_AGREE: dict[str, Callable[[Manifest], str | None]] = {
-    "tokenizers": lambda m: m.tokenizer and m.tokenizer.fingerprint,
+    "tokenizers": lambda m: m.tokenizer.fingerprint if m.tokenizer else None,
     "dtypes": lambda m: m.dtype,
     "packing": lambda m: f"{m.pack} of {m.seq_len}" if m.seq_len else m.pack,
     "special ids": lambda m: f"BOS {m.bos_id}, EOS {m.eos_id}" + (f", pad {m.pad_id}" if m.seq_len else ""),

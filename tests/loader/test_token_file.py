@@ -51,11 +51,11 @@ def test_an_empty_file_opens(tmp_path):
 
 
 def test_a_moved_or_linked_file_is_the_same_file(tmp_path):
-    before = TokenFile(make_set(tmp_path / "a", "wiki", DOCS)).fingerprint
+    before = TokenFile(make_set(tmp_path / "a", "wiki", DOCS)).identity
     shutil.move(tmp_path / "a", tmp_path / "b")
     (tmp_path / "latest.bin").symlink_to(tmp_path / "b/wiki_train.bin")
-    assert TokenFile(tmp_path / "b/wiki_train.bin").fingerprint == before
-    assert TokenFile(tmp_path / "latest.bin").fingerprint == before
+    assert TokenFile(tmp_path / "b/wiki_train.bin").identity == before
+    assert TokenFile(tmp_path / "latest.bin").identity == before
 
 
 @pytest.mark.parametrize("name", ["packed_train.bin", "packed_train.offsets", "packed_train.fill"])

@@ -178,6 +178,16 @@ def test_a_state_follows_content_not_paths(tmp_path):
         TokenLoader(path, 2, 1).load_state_dict(state)
 
 
+def test_a_state_notices_one_changed_token_between_the_samples(tmp_path, monkeypatch):
+    monkeypatch.setattr("corpusmill.loader.token_file._SAMPLE_TOKENS", 1)
+    (ids,) = numbered_documents([6400])
+    state = TokenLoader(make_set(tmp_path, "wiki", [ids]), 2, 1).state_dict()
+    TokenLoader(make_set(tmp_path, "wiki", [ids], block=1000), 2, 1).load_state_dict(state)
+    ids[3333] = 5
+    with pytest.raises(OutputError, match="files have changed"):
+        TokenLoader(make_set(tmp_path, "wiki", [ids]), 2, 1).load_state_dict(state)
+
+
 def test_a_state_refuses_another_order(mix):
     state = TokenLoader(mix, 4, 1).state_dict()
     for key, value in {"seed": 1, "seq_len": 5, "shuffle": False}.items():
