@@ -106,9 +106,7 @@ def _write(inputs: Sequence[StoredFile], path: Path, draft: Manifest) -> Manifes
                 seen.append(table["hash"].to_numpy()[real])
                 count = max(count, int(docs.max(initial=PADDING)) + 1)
             documents += count
-            hashes.append(
-                np.unique(np.concatenate(_stored_id_hashes(file) if by_ids and file.side else seen))
-            )
+            hashes.append(_distinct(_stored_id_hashes(file) if by_ids and file.side else seen))
         side, files = writer.finish()
     side = side.model_copy(update={"documents_cut": sum(f.side.documents_cut for f in inputs if f.side)})
     delimiters = side.documents * ((draft.bos_id is not None) + (draft.eos_id is not None))
@@ -182,6 +180,13 @@ def _stored_id_hashes(file: StoredFile) -> list[NDArray[np.uint64]]:
 def _hash_ids(tokens: NDArray[np.generic], bounds: NDArray[np.int64]) -> NDArray[np.uint64]:
     view = tokens.data
     return np.array([xxhash.xxh64_intdigest(view[a:b]) for a, b in pairwise(bounds.tolist())], np.uint64)
+
+
+def _distinct(parts: list[NDArray[np.uint64]]) -> NDArray[np.uint64]:
+    """By sorting: the hash table of `np.unique` takes several times the memory."""
+    values = np.concatenate(parts)
+    values.sort()
+    return np.delete(values, np.flatnonzero(values[1:] == values[:-1]))
 
 
 def _check_delimiters(file: StoredFile, draft: Manifest) -> list[str]:
