@@ -1,12 +1,126 @@
-"""Rendering the report."""
+"""Rendering the report: one file, with no script and nothing to fetch."""
 
-from html import escape
+from collections import Counter
+from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from corpusmill import __version__
+from corpusmill.report import figures
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.publish import write_atomically
-from corpusmill.store.summary import Summary
+from corpusmill.store.summary import SourceSummary, Summary
+from corpusmill.text import format_bytes, printable
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+_EXAMPLES = 8  # Of the files that were left out for one reason.
+_DROPS = {
+    "empty": "The record has no text.",
+    "malformed": "The record cannot be parsed, or its text is of the wrong type.",
+    "script": "It has too little of the scripts in --keep-script.",
+    "too_short": "It has fewer tokens than --min-doc-tokens.",
+    "duplicate": "An earlier document has the same text.",
+}
+
+
+class Totals(NamedTuple):
+    """Of one source, or of all."""
+
+    records: int
+    documents: int
+    dropped: Counter[str]
+    train: int
+    val: int
+    padding: int
+    cut: int
+    text_bytes: int
+    text_tokens: int
+    unknown: int
+    lengths: list[figures.Bin]
+
+    @property
+    def tokens(self) -> int:
+        return self.train + self.val
+
+
+class Section(NamedTuple):
+    anchor: str
+    source: SourceSummary
+    manifest: Manifest | None  # None if it failed, or if another run has taken it over.
+    totals: Totals
+    left_out: list[figures.LeftOut]
 
 
 def write_report(path: Path, summary: Summary, manifests: dict[str, Manifest]) -> None:
-    write_atomically(path, f"<!doctype html><pre>{escape(summary.model_dump_json(indent=1))}</pre>")
+    """Write the page. `manifests` go by output name."""
+    sections = [
+        Section(
+            f"source-{number}",
+            source,
+            manifest := manifests.get(source.name),
+            _totals([source], [manifest] if manifest else []),
+            figures.group_left_out(manifest.findings.left_out if manifest else [], _EXAMPLES),
+        )
+        for number, source in enumerate(summary.sources)
+    ]
+    page = _template().render(
+        summary=summary,
+        sections=sections,
+        totals=_totals(summary.sources, list(manifests.values())),
+        first=next(iter(manifests.values()), None),
+    )
+    write_atomically(path, page)
+
+
+def _totals(sources: list[SourceSummary], manifests: list[Manifest]) -> Totals:
+    dropped: Counter[str] = Counter()
+    for source in sources:
+        dropped.update(source.dropped)
+    return Totals(
+        records=sum(source.records for source in sources),
+        documents=sum(source.documents for source in sources),
+        dropped=dropped,
+        train=sum(source.train_tokens for source in sources),
+        val=sum(source.val_tokens for source in sources),
+        padding=sum(source.padding_tokens for source in sources),
+        cut=sum(source.documents_cut for source in sources),
+        text_bytes=sum(manifest.counts.text_bytes for manifest in manifests),
+        text_tokens=sum(manifest.counts.text_tokens for manifest in manifests),
+        unknown=sum(manifest.counts.unknown_tokens for manifest in manifests),
+        lengths=figures.length_bins(manifest.findings.lengths for manifest in manifests),
+    )
+
+
+def _legible(value: Any) -> Any:
+    """Escaping stops markup. This stops what a browser hides or obeys, such as a change of direction."""
+    return printable(value) if type(value) is str else value
+
+
+@cache
+def _template() -> "Template":
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    environment = Environment(
+        loader=PackageLoader("corpusmill.report", "."),
+        autoescape=True,
+        finalize=_legible,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        optimized=False,  # It is rendered once, so compiling is most of the cost.
+    )
+    environment.globals.update(version=__version__, drops=_DROPS)
+    environment.filters.update(
+        n="{:,}".format,
+        bytes=format_bytes,
+        character=figures.describe_character,
+        counted=figures.counted,
+        of=figures.format_share,
+        seconds=figures.format_seconds,
+        short=figures.format_count,
+        per=lambda part, whole: f"{part / whole:.2f}" if whole else "–",
+        percent=lambda part, whole: round(100 * part / whole, 2) if whole else 0,
+    )
+    return environment.get_template("page.html")

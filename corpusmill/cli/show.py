@@ -1,0 +1,123 @@
+"""`corpusmill show`."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from numpy.typing import NDArray
+
+from corpusmill.encoders import Encoder, load_encoder
+from corpusmill.errors import SettingsError
+from corpusmill.loader import TokenFile
+from corpusmill.readers import names
+from corpusmill.store.tables import describe_place
+from corpusmill.text import printable
+
+_OPEN, _CLOSE = "⟦", "⟧"
+_CONTEXT = 200  # Tokens on each side of a position.
+
+
+def main(arguments: argparse.Namespace) -> int:
+    file = TokenFile(arguments.file)
+    if arguments.token is None:
+        lines = _document(file, arguments.doc or 0, arguments.tokenizer)
+    else:
+        lines = _token(file, arguments.token, arguments.tokenizer)
+    print("\n".join(lines))
+    return 0
+
+
+def _document(file: TokenFile, number: int, tokenizer: str | None) -> Iterator[str]:
+    _check_range(file, "--doc", number, file.num_documents, "document")
+    encoder, ids = _encoder(file, tokenizer), file.document(number)
+    yield from _heading(file, number, len(ids))
+    yield _legible(encoder.decode(ids))
+
+
+def _token(file: TokenFile, position: int, tokenizer: str | None) -> Iterator[str]:
+    _check_range(file, "--token", position, len(file), "token")
+    encoder, number = _encoder(file, tokenizer), file.document_at(position)
+    title = f"token {position:,} (id {file.tokens[position]})"
+    if number is None:
+        yield f"{title} is padding, and belongs to no document"
+        return
+    ids = file.document(number)
+    index = _index_in_document(file, number, position)
+    yield f"{title} is token {index:,} of its document, and is marked {_OPEN}so{_CLOSE}"
+    yield from _heading(file, number, len(ids))
+    start, stop = max(index - _CONTEXT, 0), index + 1 + _CONTEXT
+    text = _legible(_marked(encoder, ids[start:stop], index - start))
+    before, after = start > 0, stop < len(ids)
+    # A cut may fall inside a character.
+    text = "…" + text.lstrip("\ufffd") if before else text
+    yield text.rstrip("\ufffd") + "…" if after else text
+    if before or after:
+        yield f"\n--doc {number} shows the whole document."
+
+
+def _check_range(file: TokenFile, flag: str, number: int, count: int, unit: str) -> None:
+    if not count:
+        raise SettingsError(f"{file.path} is empty: no document fell on this side of the split.")
+    if not 0 <= number < count:
+        raise SettingsError(f"{file.path} has no {unit} {number}. Pass {flag} 0 to {count - 1}.")
+
+
+def _encoder(file: TokenFile, given: str | None) -> Encoder:
+    made_with = file.manifest and file.manifest.tokenizer
+    if given is not None:
+        encoder = load_encoder(given)
+    elif not made_with:
+        raise SettingsError(f"{file.path} records no tokenizer. Name the one that made it with --tokenizer.")
+    else:
+        try:
+            encoder = load_encoder(made_with.name)
+        except SettingsError as error:
+            raise SettingsError(
+                f"{file.path}: its tokenizer cannot be loaded. If it has moved, pass --tokenizer. {error}"
+            ) from None
+    if made_with and encoder.info.fingerprint != made_with.fingerprint:
+        raise SettingsError(
+            f"{encoder.info.name} is not the tokenizer that made {file.path}: its fingerprint is "
+            f"{encoder.info.fingerprint[:12]}, not {made_with.fingerprint[:12]}. "
+            f"Pass --tokenizer with what was then {made_with.name}."
+        )
+    return encoder
+
+
+def _heading(file: TokenFile, number: int, tokens: int) -> Iterator[str]:
+    source, path, row = file.origin(number)
+    formats = {record.path: record.format for record in file.manifest.inputs} if file.manifest else {}
+    yield f"document {number:,} of {file.num_documents:,}, {tokens:,} tokens"
+    # A merged file records no formats, so there the name decides.
+    file_format = formats.get(path) or names.FORMATS.get(names.suffix(path), "")
+    yield printable(f"source {source}, {describe_place(path, file_format, row)}")
+    yield ""
+
+
+def _index_in_document(file: TokenFile, number: int, position: int) -> int:
+    """How many of the document's tokens come before this one. Its pieces lie in order, but maybe apart."""
+    pieces = (file._offsets[segment : segment + 2].tolist() for segment in file._segments(number))
+    return sum(max(min(stop, position) - start, 0) for start, stop in pieces)
+
+
+def _marked(encoder: Encoder, ids: NDArray[Any], index: int) -> str:
+    """The text, with marks around the characters that one token has a part in.
+
+    A token's text depends on its neighbours, so decoding it alone would lose spaces and break characters.
+    """
+    text = encoder.decode(ids)
+
+    def decoded_to(stop: int) -> tuple[int, bool]:
+        """How much of the text the first tokens give, and whether they end inside a character."""
+        head = encoder.decode(ids[:stop])
+        return (length := len(os.path.commonprefix([head, text]))), length < len(head)
+
+    (start, _), (stop, is_inside) = decoded_to(index), decoded_to(index + 1)
+    stop = max(start, stop + is_inside)
+    return f"{text[:start]}{_OPEN}{text[start:stop]}{_CLOSE}{text[stop:]}"
+
+
+def _legible(text: str) -> str:
+    """Line breaks and tabs stay, and whatever else a terminal would obey is spelled out."""
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))

@@ -1,0 +1,213 @@
+"""Reading a little of a source, spread over all of it, and knowing how much each reading stands for."""
+
+import io
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, BinaryIO, NamedTuple, cast
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from corpusmill.readers.batches import assemble
+from corpusmill.readers.columns import column_names
+from corpusmill.readers.delimited import read_delimited
+from corpusmill.readers.layout import Block, Layout, Part
+from corpusmill.readers.lines import read_lines
+from corpusmill.readers.spans import FileSpan
+from corpusmill.readers.tables import read_table
+from corpusmill.readers.types import BATCH_BYTES, InputFile, Span, TextBatch
+
+_FEWEST_SPOTS, _MOST_SPOTS = 16, 512
+_SWELLING = 8  # A source that is stored within the budget is read whole, unless it grows by more than this.
+_READS = 64  # In a spot's limit: so finely is it known how much of a compressed file was used.
+_INDEX_BYTES = 4  # At most, for a value that Parquet keeps in a dictionary.
+
+
+@dataclass(frozen=True)
+class Spot:
+    """A place to read at."""
+
+    span: FileSpan  # Of one file.
+    at: float  # From 0 to 1 within the span, where its format lets reading start anywhere.
+    limit: int  # The bytes of text after which to stop.
+    weight: float  # The stored bytes of the source that it stands for.
+
+
+class Reading(NamedTuple):
+    """What was read at a spot, and the factors by which it grows to what the spot stands for."""
+
+    batches: list[TextBatch]
+    per_record: float
+    per_byte: float
+
+
+def choose_files(files: Sequence[InputFile], count: int) -> dict[InputFile, float]:
+    """The large files and about `count` evenly spaced small ones, in order, each with how many it stands for."""
+    if len(files) <= count:
+        return dict.fromkeys(files, 1.0)
+    threshold = sum(file.size for file in files) / count
+    small = [file for file in files if file.size <= threshold]
+    chosen = {small[index * len(small) // count] for index in range(count)}
+    factor = sum(file.size for file in small) / max(sum(file.size for file in chosen), 1)
+    return {
+        file: factor if file in chosen else 1.0 for file in files if file.size > threshold or file in chosen
+    }
+
+
+def choose_spots(spans: Sequence[Span], factors: Mapping[InputFile, float], budget: int) -> list[Spot]:
+    """Spots at equal distances in the stored bytes, for about `budget` bytes of text; or all of a small source."""
+    units = [
+        replace(span, files=(file,), layouts=(layout,))
+        for span in cast(Sequence[FileSpan], spans)
+        for file, layout in zip(span.files, span.layouts, strict=True)
+    ]
+    weights = np.array([unit.size * factors[unit.files[0]] for unit in units])
+    if (stored := sum(unit.size for unit in units)) <= budget:
+        return [
+            Spot(unit, 0, max(_SWELLING * unit.size, _SWELLING * budget // len(units)), weight)
+            for unit, weight in zip(units, weights.tolist(), strict=True)
+        ]
+    count = min(max(budget * len(units) // stored, _FEWEST_SPOTS), _MOST_SPOTS)
+    ends = np.cumsum(weights)
+    points = (np.arange(count) + 0.5) * ends[-1] / count
+    hits: Counter[tuple[int, float]] = Counter()
+    for point, index in zip(points.tolist(), ends.searchsorted(points).tolist(), strict=True):
+        layout = units[index].layouts[0]
+        can_seek = layout.splits_by_bytes or (layout.format == "parquet" and not layout.compression)
+        is_large = units[index].size > budget // count
+        hits[index, 1 - (ends[index] - point) / weights[index] if can_seek and is_large else 0] += 1
+    return [
+        Spot(units[index], at, budget * times // count, float(ends[-1]) * times / count)
+        for (index, at), times in hits.items()
+    ]
+
+
+def read_spot(spot: Spot) -> Reading:
+    """Read whole records at a spot. Both factors are exactly 1 if they are all that it stands for."""
+    span = spot.span
+    layout, place = span.layouts[0], span.storage.place(span.files[0].path)
+    with span.storage.open(span.files[0], read_ahead=256 << 10) as stream:
+        if layout.splits_by_bytes:
+            read = _read_range
+        else:
+            read = _read_row_groups if layout.format == "parquet" and not layout.compression else _read_start
+        blocks, records_share, bytes_share = read(stream, spot, layout, place)
+    factor = spot.weight / span.size if span.size else 1
+    return Reading(list(assemble(blocks, BATCH_BYTES)), factor / records_share, factor / bytes_share)
+
+
+Taken = tuple[list[Block], float, float]  # And their share of the span's records, and of its bytes.
+
+
+def _block_size(spot: Spot) -> int:
+    return min(max(spot.limit // _READS, 1024), 64 << 10)
+
+
+def _take(blocks: Iterable[Block], limit: int) -> tuple[list[Block], bool]:
+    """The first blocks, up to the limit, and whether there were no more."""
+    taken, size = [], 0
+    for block in blocks:
+        if size >= limit:
+            return taken, False
+        taken.append(block)
+        size += block.size
+    return taken, True
+
+
+def _read_range(stream: BinaryIO, spot: Spot, layout: Layout, place: str) -> Taken:
+    """Plain lines, from the first record that begins after the spot; from the file's start if none does."""
+    span, end = spot.span, spot.span.files[0].size
+    start = (span.part.start if span.part else 0) + int(spot.at * span.size)
+    for first in (start, 0):
+        part = Part(first, end, end - first)
+        blocks, ended = _take(read_lines(stream, layout, part, _block_size(spot), place), spot.limit)
+        if blocks:
+            break
+    stored = end if ended and not first else sum(block.size for block in blocks)
+    share = stored / span.size if span.size else 1
+    return blocks, share, share
+
+
+def _read_row_groups(stream: BinaryIO, spot: Spot, layout: Layout, place: str) -> Taken:
+    """Parquet, from the start of the row group at the spot. The footer gives the rows and the text's size."""
+    file, part = pq.ParquetFile(stream), spot.span.part
+    numbers = range(part.start, part.stop) if part else range(file.num_row_groups)
+    names = column_names(file.schema_arrow, layout.fields)
+    rows, sizes, is_coded = [], [], False
+    for group in map(file.metadata.row_group, numbers):
+        columns = [
+            column
+            for column in map(group.column, range(group.num_columns))
+            if any(f"{column.path_in_schema}.".startswith(f"{name}.") for name in names)
+        ]
+        rows.append(group.num_rows)
+        sizes.append(sum(column.total_uncompressed_size for column in columns))
+        is_coded |= any(map(_is_mostly_dictionary, columns))
+    if not sum(rows):
+        return [], 1, 1
+    chosen = slice(0, len(numbers))
+    if spot.at:
+        index = int(np.cumsum(sizes).searchsorted(spot.at * sum(sizes)))
+        chosen = slice(index, index + 1)
+    part = Part(numbers[chosen].start, numbers[chosen].stop, 0)
+    blocks, ended = _take(read_table(stream, layout, part, _block_size(spot), place), spot.limit)
+    share = sum(sizes[chosen]) / sum(sizes)
+    if ended:
+        return blocks, share, share
+    records = sum(len(batch.texts) for batch in assemble(blocks, BATCH_BYTES))
+    by_rows = share * records / sum(rows[chosen])
+    # The first rows may be much longer or shorter than the others, so the size is the better guide to text.
+    by_size = (sum(block.size for block in blocks) + 4 * records) / sum(sizes)
+    return blocks, by_rows, by_rows if is_coded or by_size >= share else by_size
+
+
+def _is_mostly_dictionary(column: Any) -> bool:
+    """Whether repeated values are stored once, so that the column's size says little about its text."""
+    if not column.has_dictionary_page:
+        return False
+    dictionary = column.data_page_offset - column.dictionary_page_offset
+    return bool(column.total_compressed_size - dictionary <= _INDEX_BYTES * column.num_values)
+
+
+class _Counting(io.RawIOBase):
+    """A stream that counts the bytes read from it."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self.count = stream, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._stream.seek(offset, whence)
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._stream.read(size)
+        self.count += len(data)
+        return data
+
+
+def _read_start(stream: BinaryIO, spot: Spot, layout: Layout, place: str) -> Taken:
+    """Anything else, from its start. Stopping just as more input is needed gives the true expansion."""
+    counted = _Counting(stream)
+    blocks: list[Block] = []
+    size = stored = 0
+    for block in _blocks(cast(BinaryIO, counted), spot, layout, place):
+        if size >= spot.limit and counted.count > stored:
+            share = stored / spot.span.size
+            return blocks, share, share
+        blocks.append(block)
+        size, stored = size + block.size, counted.count
+    return blocks, 1, 1
+
+
+def _blocks(stream: BinaryIO, spot: Spot, layout: Layout, place: str) -> Iterator[Block]:
+    if layout.format in ("parquet", "arrow"):
+        return read_table(stream, layout, spot.span.part, _block_size(spot), place)
+    if layout.format == "csv":
+        return read_delimited(stream, layout, _block_size(spot), place)
+    return read_lines(stream, layout, None, _block_size(spot), place)

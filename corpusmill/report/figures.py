@@ -1,0 +1,82 @@
+"""Figures as the report and the dry run word them."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+
+class LeftOut(NamedTuple):
+    why: str
+    files: int
+    examples: list[str]
+
+
+def group_left_out(left_out: Iterable[tuple[str, str]], examples: int) -> list[LeftOut]:
+    """The files by reason, the commonest reason first."""
+    paths = defaultdict(list)
+    for path, why in left_out:
+        paths[why].append(path)
+    groups = (LeftOut(why, len(its_paths), its_paths[:examples]) for why, its_paths in paths.items())
+    return sorted(groups, key=lambda group: -group.files)
+
+
+class Bin(NamedTuple):
+    shortest: int
+    documents: int
+
+    @property
+    def label(self) -> str:
+        """Its first length, in powers of two: 512, 1K, 2K."""
+        power = self.shortest.bit_length() - 1
+        return f"{self.shortest >> power // 10 * 10}{['', 'K', 'M', 'G'][power // 10]}"
+
+
+def length_bins(sources: Iterable[Sequence[int]]) -> list[Bin]:
+    """Several `Findings.lengths` added up, from the first bin that holds a document."""
+    bins = [Bin(2**power, sum(counts)) for power, counts in enumerate(zip_longest(*sources, fillvalue=0))]
+    return bins[next((at for at, found in enumerate(bins) if found.documents), 0) :]
+
+
+class Character(NamedTuple):
+    glyph: str  # Empty if there is nothing to see.
+    code: str
+    name: str
+
+
+_UNNAMED = {"Cc": "control character", "Co": "private use"}
+_BLANK_LETTERS = "\u115f\u1160\u2800\u3164\uffa0"
+
+
+def describe_character(character: str) -> Character:
+    category = unicodedata.category(character)
+    name = unicodedata.name(character, _UNNAMED.get(category, "unassigned")).lower()
+    is_blank = category[0] in "CZ" or character in _BLANK_LETTERS or "variation selector" in name
+    carrier = "◌" if category[0] == "M" else ""
+    return Character("" if is_blank else carrier + character, f"U+{ord(character):04X}", name)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_count(count: float) -> str:
+    """Three digits at most."""
+    count = float(f"{count:.3g}")
+    for unit, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.3g}{unit}"
+    return f"{count:.0f}"
+
+
+def format_share(part: float, whole: float) -> str:
+    """A percentage that is 0% only for nothing."""
+    share = part / whole if whole else 0
+    return "0%" if not share else "<0.01%" if share < 0.0001 else f"{share:.{2 if share < 0.1 else 1}%}"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.{1 if seconds < 10 else 0}f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
