@@ -135,7 +135,7 @@ class BinaryLLMTokenizer(transformers.PreTrainedTokenizer):  # type: ignore[misc
         return BOS_ID if token == self._names[BOS_ID] else EOS_ID
 
     def _convert_id_to_token(self, index: int) -> str:
-        return pair_token(index) if 0 <= index < PAIRS else self._names.get(index, self.unk_token)
+        return pair_token(index) if 0 <= index < PAIRS else self._names.get(index, str(self.unk_token))
 
     def _decode(self, token_ids: int | list[int], skip_special_tokens: bool = False, **kwargs: Any) -> str:
         """BOS and EOS have no text, but they show where a text, and so an odd last byte, ends."""

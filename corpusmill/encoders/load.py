@@ -8,6 +8,7 @@ from corpusmill.encoders.locate import is_json, locate, read_tokenizer_file
 from corpusmill.encoders.sentencepiece import SentencePieceEncoder, parse_model
 from corpusmill.encoders.sentencepiece_bpe import SentencePieceBpeEncoder
 from corpusmill.encoders.tokenizer_json import TokenizerJsonEncoder
+from corpusmill.encoders.unigram import UnigramEncoder
 
 
 def load_encoder(spec: str | os.PathLike[str]) -> Encoder:
@@ -22,11 +23,7 @@ def load_encoder(spec: str | os.PathLike[str]) -> Encoder:
     if is_json(content):
         return TokenizerJsonEncoder(content, name, folder=path.parent)
     trainer = parse_model(content, name).trainer_spec
-    if trainer.model_type == trainer.UNIGRAM and os.path.exists(
-        os.path.dirname(__file__) + "/unigram/__init__.py"
-    ):
-        from corpusmill.encoders.unigram import UnigramEncoder
-
+    if trainer.model_type == trainer.UNIGRAM:
         return UnigramEncoder(content, name)
     if trainer.model_type == trainer.BPE:
         return SentencePieceBpeEncoder(content, name)

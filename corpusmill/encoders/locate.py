@@ -73,7 +73,7 @@ def _download(name: str) -> Path:
     hub = require(
         "huggingface_hub", extra="hf", purpose=f"{name} is not a path, and as a Hugging Face name it"
     )
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
         with disable_progress_bars():

@@ -92,6 +92,8 @@ def _bare_encoder(tokenizer: Any) -> Encoder | None:
         getattr(kind, call, None) is not getattr(plain, call, None) for call in ("__call__", "_encode_plus")
     ):
         return None
+    if type(tokenizer.backend_tokenizer.model).__name__ == "Unigram":
+        return None  # The library reads its own scores back a last bit off, which decides ties.
     content = tokenizer.backend_tokenizer.to_str().encode()
     return TokenizerJsonEncoder(content, tokenizer.name_or_path or kind.__name__, match_special=True)
 

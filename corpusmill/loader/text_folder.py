@@ -50,7 +50,7 @@ def create_train_dataloader(
 ) -> "torch.utils.data.DataLoader[dict[str, torch.Tensor]]":
     """Batches `{"input_ids": (batch_size, max_length)}` of the folder's lines, in order.
 
-    Each line that is not blank has the ids that `tokenizer(line)` gives, with EOS between lines. Only
+    Each line that is not empty has the ids that `tokenizer(line)` gives, with EOS between lines. Only
     a last block that is not full is left out. The tokens are kept in `cache_dir`, by default
     `~/.cache/corpusmill/text`, and made again only for files that have changed.
     """
@@ -107,6 +107,11 @@ def _build(folder: Path, tokenizer: Any, cache: Path) -> TokenFile:
         [source] = build_with(settings, encoder).sources
         if source.status == "failed":
             raise DataError(f"{folder}: {source.error}")
+        if malformed := source.dropped.get("malformed"):
+            warnings.warn(
+                f"{folder}: malformed records were left out: {malformed:,}. See {output / 'report.html'}.",
+                stacklevel=3,
+            )
         return TokenFile(output / "text_train.bin")
 
 

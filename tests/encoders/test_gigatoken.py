@@ -70,18 +70,21 @@ def test_byte_level_forms(tmp_path, parts, engine):
 
 
 @pytest.mark.parametrize("ignore_merges", [False, True])
-@pytest.mark.parametrize(
-    ("entries", "added", "engine"),
-    [(["token", "Ġthe"], [], "gigatoken"), (["  "], ["  "], "gigatoken"), (["  "], [], "tokenizers")],
-)
-def test_entries_that_no_merge_makes(tmp_path, ignore_merges, entries, added, engine):
+@pytest.mark.parametrize(("entries", "added"), [(["token", "Ġthe"], []), (["  "], ["  "])])
+def test_entries_that_no_merge_makes(tmp_path, ignore_merges, entries, added):
     model = every_pair()["model"]
     more = {token: len(model["vocab"]) + i for i, token in enumerate(entries)}
     parts = {
         "model": model | {"vocab": model["vocab"] | more, "ignore_merges": ignore_merges},
         "added_tokens": [added_token(token, more[token]) for token in added],
     }
-    check(tmp_path, every_pair() | parts, engine)
+    check(tmp_path, every_pair() | parts, "gigatoken")
+
+
+def test_an_entry_that_is_neither_spelled_as_bytes_nor_added_is_left_to_the_library(tmp_path):
+    config = byte_pairs_config([b"ab"])
+    config["model"]["vocab"]["  "] = 257
+    assert load_encoder(save_json(tmp_path / "tokenizer.json", config)).engine == "tokenizers"
 
 
 def test_a_merge_that_is_listed_twice(tmp_path):

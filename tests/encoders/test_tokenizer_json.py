@@ -1,6 +1,7 @@
 """What holds for any tokenizer.json. These tests run under tokenizers 0.2x and under 1.x."""
 
 import json
+import re
 import sys
 
 import numpy as np
@@ -169,8 +170,9 @@ def test_real_tokenizers_by_name(name, engine, bos, eos, size):
     assert encoder.engine == engine
 
 
-def test_t5_does_not_find_its_eos_in_text():
-    hub_file("google-t5/t5-small")
-    encoder = load_encoder("google-t5/t5-small")
+def test_t5_has_the_librarys_ids_but_does_not_find_its_eos_in_text():
+    judge, encoder = library_encode(hub_file("google-t5/t5-small")), load_encoder("google-t5/t5-small")
+    texts = [text for text in hard_texts(3000) if not re.search("</s>|<pad>|<unk>", text)]
+    assert rows(encoder.encode(texts)) == judge(texts)
     assert encoder.info.eos_id == 1
     assert not {0, 1, 32099} & set(encoder.encode(["a</s> <pad> <extra_id_0>"])[0].tolist())
