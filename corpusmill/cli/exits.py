@@ -1,5 +1,6 @@
 """How a command ends: its exit status, its last line, and stopping on a signal."""
 
+import atexit
 import os
 import signal
 import sys
@@ -11,10 +12,24 @@ from corpusmill.errors import CorpusmillError, SettingsError, Stopped
 from corpusmill.text import printable
 
 _GRACE_S = 1.2
+_said_stopped = threading.Event()
 
 
 def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
+
+
+def _say_stopped() -> None:
+    _said_stopped.set()
+    say(str(Stopped()))
+
+
+def _end(number: int) -> None:
+    try:
+        if not _said_stopped.is_set():
+            _say_stopped()
+    finally:
+        os._exit(128 + number)
 
 
 def exit_status(command: Callable[[], int]) -> int:
@@ -22,7 +37,7 @@ def exit_status(command: Callable[[], int]) -> int:
     try:
         return command()
     except (KeyboardInterrupt, Stopped) as stop:
-        say(str(Stopped()))
+        _say_stopped()
         return 128 + (stop.args[0] if stop.args else signal.SIGINT)
     except BrokenPipeError:  # As under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -41,7 +56,8 @@ def stop_on_signals(stop: Callable[[], None]) -> None:
 
     def handle(number: int, _: FrameType | None) -> None:
         stop()
-        last_resort = threading.Timer(_GRACE_S, os._exit, [128 + number])
+        atexit.register(os._exit, 128 + number)  # The timer cannot cut the interpreter's teardown short.
+        last_resort = threading.Timer(_GRACE_S, _end, [number])
         last_resort.daemon = True
         last_resort.start()
         raise KeyboardInterrupt(number)

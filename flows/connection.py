@@ -1,0 +1,108 @@
+"""Which server a run reports to: the configured one, that of `corpusmill serve`, or a temporary one."""
+
+import atexit
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import httpx
+from prefect import settings as names
+from prefect.settings import get_current_settings, temporary_settings
+
+from corpusmill.flows.server import Server, ServerError, announced_url
+from corpusmill.readers.locations import public_location
+
+log = logging.getLogger(__package__)
+_temporary: list[Server] = []  # At most one, which all runs of this process share.
+_starting = threading.Lock()
+
+
+def find_server() -> str | Server:
+    """A running server's API, or else the temporary server, which may still be starting."""
+    if configured := get_current_settings().api.url:
+        return configured
+    with _starting:
+        if _temporary and _temporary[0].alive:
+            return _temporary[0]
+        if served := announced_url():
+            with using(served):
+                if not isinstance(probe(), httpx.ConnectError):
+                    return served
+        stop_temporary_server()
+        log.info("Starting a temporary Prefect server. `corpusmill serve` or --no-prefect saves this wait.")
+        _temporary.append(Server())
+        return _temporary[0]
+
+
+@atexit.register
+def stop_temporary_server() -> None:
+    while _temporary:
+        _temporary.pop().stop()
+
+
+def is_temporary() -> bool:
+    """Whether the server in use is the temporary one, which nobody watches."""
+    return any(server.api_url == get_current_settings().api.url for server in _temporary)
+
+
+def using(api_url: str) -> AbstractContextManager[Any]:
+    """Point Prefect at a server. Unless told otherwise, it then gives up on a request in seconds."""
+    settings = get_current_settings()
+    updates: dict[Any, Any] = {names.PREFECT_API_URL: api_url}
+    if settings.server.api.auth_string and not settings.api.auth_string and not settings.api.url:
+        updates[names.PREFECT_API_AUTH_STRING] = settings.server.api.auth_string.get_secret_value()
+    if "max_retries" not in settings.client.model_fields_set:
+        updates[names.PREFECT_CLIENT_MAX_RETRIES] = 2
+    return temporary_settings(updates)
+
+
+@contextmanager
+def impatiently() -> Iterator[None]:
+    """For requests that the work must not wait for."""
+    with temporary_settings({names.PREFECT_CLIENT_MAX_RETRIES: 0, names.PREFECT_API_REQUEST_TIMEOUT: 10}):
+        yield
+
+
+def probe(patience_s: float = 0) -> Exception | None:
+    """What keeps the server in use from answering, if anything does."""
+    from prefect.client.orchestration import get_client
+
+    deadline = time.monotonic() + patience_s
+    while True:
+        try:
+            with impatiently(), get_client(sync_client=True) as client:
+                client.read_flows(limit=1)
+            return None
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            if time.monotonic() >= deadline:
+                return error
+        time.sleep(0.5)
+
+
+def unreachable(api_url: str, error: Exception) -> ServerError:
+    cause, way_out = str(error) or type(error).__name__, "Start it, or change or unset PREFECT_API_URL"
+    if isinstance(error, httpx.HTTPStatusError):
+        cause, way_out = f"status {error.response.status_code}", "Check PREFECT_API_URL, which ends in /api"
+        if error.response.status_code in (401, 403):
+            way_out = "Set PREFECT_API_AUTH_STRING to its user:password"
+    elif not isinstance(error, httpx.TransportError):
+        cause, way_out = "this is not Prefect's API", "Check PREFECT_API_URL, which ends in /api"
+    return ServerError(f"Prefect's server at {public_location(api_url)} cannot be used ({cause}). {way_out}.")
+
+
+@contextmanager
+def connected() -> Iterator[str]:
+    """Use the server that `find_server` gives, once it answers. Yields its API."""
+    found = find_server()
+    if isinstance(found, Server):
+        found.wait()
+    api_url = found.api_url if isinstance(found, Server) else found
+    with using(api_url):
+        if not isinstance(found, Server):
+            if error := probe():
+                raise unreachable(api_url, error)
+            log.info("Reporting to Prefect's server at %s", public_location(api_url))
+        yield api_url

@@ -1,0 +1,56 @@
+"""Running the flow for the command line."""
+
+import gc
+import threading
+import time
+from concurrent.futures import Future, wait
+from importlib import import_module
+
+from corpusmill.flows.environment import silence_console
+from corpusmill.settings import Settings
+from corpusmill.store.summary import Summary
+from corpusmill.tasks.run import active_runs
+
+_STOP_S = 0.8  # For the workers to stop and the server to hear of it.
+
+
+def run_flow(settings: Settings) -> Summary:
+    """Returns the summary also when sources failed. Raises `CorpusmillError` if there is none."""
+    silence_console()
+    outcome: Future[Summary] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(_call_flow(settings))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # On the main thread, Prefect would take SIGTERM for itself, and could swallow Ctrl-C.
+    threading.Thread(target=run, name="flow", daemon=True).start()
+    try:
+        while not outcome.done():
+            wait([outcome], 0.2)  # A signal that lands on another thread does not end a wait.
+    except KeyboardInterrupt:
+        deadline = time.monotonic() + _STOP_S
+        while not outcome.done() and time.monotonic() < deadline:
+            for active in active_runs():
+                active.stop.set()
+            wait([outcome], 0.02)
+        raise
+    return outcome.result()
+
+
+def _call_flow(settings: Settings) -> Summary:
+    from corpusmill.flows.connection import find_server
+
+    if not isinstance(find_server(), str):  # The temporary server starts while the rest is imported.
+        import_module("corpusmill.tasks.stages")
+    from corpusmill.flows.corpus import tokenize_corpus
+    from corpusmill.flows.recording import RunFailed
+
+    gc.freeze()  # Prefect's objects need not be searched again, during the work or at exit.
+    try:
+        summary: Summary = tokenize_corpus(settings)
+    except RunFailed as failure:
+        return failure.summary
+    return summary

@@ -1,0 +1,154 @@
+"""A flow that sees to its own server, and to what that server is told."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+
+import httpx
+from prefect import Flow
+from prefect.client.orchestration import get_client
+from prefect.context import FlowRunContext
+from prefect.events.clients import PrefectEventsClient
+from prefect.events.worker import EventsWorker, emit_events_to_cloud
+from prefect.exceptions import Abort
+from prefect.logging.handlers import APILogWorker
+from prefect.states import Completed, Failed
+
+from corpusmill.errors import CorpusmillError, SettingsError, Stopped
+from corpusmill.flows.connection import connected, impatiently, is_temporary, unreachable
+from corpusmill.flows.credentials import masked, unmasked
+from corpusmill.settings import Settings
+from corpusmill.settings.layers import load_settings
+from corpusmill.store.summary import Summary
+from corpusmill.tasks.run import notify_failure
+
+log = logging.getLogger(__package__)
+
+
+class RunFailed(CorpusmillError):
+    """Some source was not built. The others were, and `summary` tells of all."""
+
+    def __init__(self, summary: Summary) -> None:
+        super().__init__(summary)
+        self.summary = summary
+
+    def __str__(self) -> str:
+        failed = [source for source in self.summary.sources if source.status == "failed"]
+        if not failed:
+            return str(self.summary.error)
+        first = f"{failed[0].source}: {str(failed[0].error).removeprefix(f'{failed[0].source}: ')}"
+        return f"{len(failed)} of {len(self.summary.sources)} sources failed. {first}"
+
+
+@dataclass
+class Account:
+    """What the flow's body leaves for its caller, who then does not depend on the server for it."""
+
+    flow_run_id: UUID | None = None
+    task_runs: int = 0
+    summary: Summary | None = None
+    stopped: bool = False
+
+
+_account: ContextVar[Account] = ContextVar("account")
+
+
+def current_account() -> Account:
+    return _account.get(Account())
+
+
+class RecordedFlow(Flow[[Settings], Summary]):
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: masked(value) if isinstance(value, dict) else value
+            for name, value in super().serialize_parameters(parameters).items()
+        }
+
+    def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """Prefect's own check would log the values, credentials and all."""
+        given = parameters.get("settings")
+        if isinstance(given, Settings):
+            return parameters
+        given = unmasked(given if isinstance(given, dict) else {})
+        try:
+            return {"settings": load_settings(given, environ={})}
+        except SettingsError as error:
+            url = given.get("notify_url")
+            notify_failure(Settings.model_construct(output=given.get("output"), notify_url=url), error)
+            raise
+
+    def __call__(self, settings: Settings, **options: Any) -> Any:  # type: ignore[override]
+        if FlowRunContext.get():  # A subflow has its parent's server.
+            return super().__call__(settings, **options)
+        account, api_url = Account(), ""
+        with ExitStack() as stack:
+            stack.callback(_account.reset, _account.set(account))
+            try:
+                api_url = stack.enter_context(connected())
+            except CorpusmillError as error:
+                notify_failure(settings, error)
+                raise
+            stack.enter_context(_delivering(api_url, account))
+            try:
+                return super().__call__(settings, **options)
+            except (httpx.HTTPError, Abort) as error:
+                return _without_server(settings, account, api_url, error, options.get("return_state", False))
+
+
+def _without_server(
+    settings: Settings, account: Account, api_url: str, error: BaseException, as_state: bool
+) -> Any:
+    """The outcome of a run whose last state the server did not take."""
+    summary = account.summary
+    if summary is None:
+        if account.stopped or not isinstance(error, Exception):
+            raise Stopped from None
+        notify_failure(settings, lost := unreachable(api_url, error))
+        raise lost from None
+    log.warning(
+        "Prefect's server stopped answering, so its record of this run is incomplete. The files are not."
+    )
+    account.task_runs = 0
+    if as_state:
+        return Completed(data=summary) if summary.ok else Failed(data=RunFailed(summary))
+    if not summary.ok:
+        raise RunFailed(summary) from None
+    return summary
+
+
+@contextmanager
+def _delivering(api_url: str, account: Account) -> Iterator[None]:
+    """On leaving, the server has the run's logs and task runs, unless it is gone."""
+    if not emit_events_to_cloud():
+        # With more attempts Prefect sleeps between them: 7 s for each event that a dead server misses.
+        # Such events are sent again if it comes back.
+        EventsWorker.set_client_override(PrefectEventsClient, api_url=api_url, reconnection_attempts=2)
+    patience_s = 60.0
+    try:
+        yield
+    except (KeyboardInterrupt, Stopped):
+        patience_s = 1.2
+        raise
+    finally:
+        EventsWorker.drain_all(timeout=patience_s)
+        APILogWorker.drain_all(timeout=patience_s)
+        EventsWorker.set_client_override(None)
+        if is_temporary() and account.task_runs:
+            _await_task_runs(account, time.monotonic() + patience_s)
+
+
+def _await_task_runs(account: Account, deadline: float) -> None:
+    finished = {
+        "flow_runs": {"id": {"any_": [str(account.flow_run_id)]}},
+        "task_runs": {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CANCELLED", "CRASHED"]}}},
+    }
+    with suppress(httpx.HTTPError), impatiently(), get_client(sync_client=True) as client:
+        while client.request("POST", "/task_runs/count", json=finished).json() < account.task_runs:
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.1)

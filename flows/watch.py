@@ -1,0 +1,95 @@
+"""While the work goes on: progress to Prefect's UI, and its Cancel back to the workers."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from uuid import UUID
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.exceptions import PrefectException
+from prefect.logging.handlers import APILogHandler
+
+from corpusmill.flows.connection import impatiently, is_temporary
+from corpusmill.tasks.prefect_tasks import Assignment
+from corpusmill.tasks.run import Run
+from corpusmill.text import format_bytes
+
+_EVERY_S = 2.0
+
+
+def forward_logs() -> None:
+    """Send what corpusmill logs within a flow or task to that one's page."""
+    logger, handler = logging.getLogger("corpusmill"), APILogHandler()
+    handler.addFilter(lambda _: bool(TaskRunContext.get() or FlowRunContext.get()))
+    logger.addHandler(handler)
+    logger.setLevel(logger.level or logging.INFO)
+
+
+class _Bars:
+    """A progress artifact for the run, and one for each source that is seen at work."""
+
+    def __init__(self, flow_run_id: UUID, works: list[Assignment]) -> None:
+        self._flow_run_id, self._works = flow_run_id, works
+        self._shown: dict[UUID | None, tuple[UUID, float, str]] = {}  # By task run.
+
+    def update(self, client: SyncPrefectClient) -> None:
+        standings = [work.run.progress[work.job.name] for work in self._works]
+        over = [at.stage in ("done", "failed") for at in standings]
+        done, total = sum(at.done for at in standings), sum(at.total for at in standings)
+        self._show(client, None, f"{sum(over)} of {len(over)} sources", done, total, over=all(over))
+        for work, at, is_over in zip(self._works, standings, over, strict=True):
+            if work.task_run_id and (not is_over or work.task_run_id in self._shown):
+                self._show(client, work.task_run_id, at.stage, at.done, at.total, over=at.stage == "done")
+
+    def _show(
+        self, client: SyncPrefectClient, task: UUID | None, stage: str, done: int, total: int, *, over: bool
+    ) -> None:
+        percent = 100.0 if over else round(100 * done / max(total, 1), 1)
+        text = f"{stage}: {format_bytes(done)} of {format_bytes(total)}" if total else stage
+        if task not in self._shown:
+            new = ArtifactCreate(
+                type="progress",
+                data=percent,
+                description=text,
+                flow_run_id=self._flow_run_id,
+                task_run_id=task,
+            )
+            self._shown[task] = (client.create_artifact(new).id, percent, text)
+        elif self._shown[task][1:] != (percent, text):
+            client.update_artifact(self._shown[task][0], ArtifactUpdate(data=percent, description=text))
+            self._shown[task] = (self._shown[task][0], percent, text)
+
+
+@contextmanager
+def watched(run: Run, flow_run_id: UUID, works: list[Assignment]) -> Iterator[None]:
+    if is_temporary():
+        yield
+        return
+    bars, over = _Bars(flow_run_id, works), threading.Event()
+
+    def watch() -> None:
+        with impatiently(), get_client(sync_client=True) as client:
+            while True:
+                last = over.is_set()
+                with suppress(httpx.HTTPError, PrefectException):  # The work goes on without a server.
+                    bars.update(client)
+                    state = client.read_flow_run(flow_run_id).state
+                    if not last and state and (state.is_cancelling() or state.is_cancelled()):
+                        run.stop.set()
+                if last:
+                    return
+                over.wait(_EVERY_S)
+
+    watcher = threading.Thread(target=copy_context().run, args=[watch], daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+    if not run.stop.is_set():
+        watcher.join(_EVERY_S)
