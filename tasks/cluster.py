@@ -60,7 +60,7 @@ class Cluster:
         futures = self.client.map(_encode_span, spans, order=order, pure=False)
         sizes = {future.key: span.size for future, span in zip(futures, spans, strict=True)}
         try:
-            waiting, manned = as_completed(futures), time.monotonic()
+            waiting, manned = as_completed(futures, loop=self.client.loop), time.monotonic()
             while not waiting.is_empty():
                 check()
                 for future in (finished := waiting.next_batch(block=False)):

@@ -3,11 +3,11 @@
 import logging
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from corpusmill.encoders.base import Encoder
 from corpusmill.errors import CorpusmillError, OutputError, Stopped
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from corpusmill.tasks.cluster import Cluster
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 _active: list["Run"] = []
 
 
@@ -176,10 +177,9 @@ def build_with(settings: Settings, encoder: Encoder | None) -> Summary:
     """As `build`, with this encoder in place of the one that the settings name."""
     with open_run(settings, encoder) as run, ThreadPoolExecutor(run.concurrency, "source") as sources:
         try:
-            known = [lookup.outcome for lookup in sources.map(run.lookup, run.jobs)]
-            outcomes = list(
-                sources.map(lambda job, outcome: outcome or _persevere(run, job), run.jobs, known)
-            )
+            lookups = [_await(future) for future in [sources.submit(run.lookup, job) for job in run.jobs]]
+            started = [sources.submit(_persevere, run, *pair) for pair in zip(run.jobs, lookups, strict=True)]
+            outcomes = [_await(future) for future in started]
         except BaseException:
             run.stop.set()
             raise
@@ -188,7 +188,16 @@ def build_with(settings: Settings, encoder: Encoder | None) -> Summary:
         return run.finish(outcomes)
 
 
-def _persevere(run: Run, job: Job) -> SourceSummary:
+def _await(future: Future[T]) -> T:
+    """Wait in short spells: a signal that lands on another thread is handled only when this one wakes."""
+    while not wait([future], timeout=0.05).done:
+        pass
+    return future.result()
+
+
+def _persevere(run: Run, job: Job, lookup: Lookup) -> SourceSummary:
+    if lookup.outcome:
+        return lookup.outcome
     delays = retry_delays(run.settings)
     while True:
         try:

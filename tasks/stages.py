@@ -78,7 +78,7 @@ def build_source(
         written = write(job, sheets, [file.path for file in inputs], encoder.info.dtype, folder, team)
         findings = _findings(plan, parts, ledger, written, encoder)
         manifest = _manifest(job, detected, encoder.info, inputs, len(parts), counts, findings, written)
-        manifest = _with_companions(manifest, job, folder, dropped_file)
+        manifest = _with_companions(manifest, job, folder, dropped_file, team)
 
         enter("validate", ", ".join(f"{side.tokens:,} {name} tokens" for name, side in written.sides.items()))
         validate(job, manifest, sheets, encoder, folder, team)
@@ -169,8 +169,8 @@ def _manifest(
     return refreshed(manifest, job, detected.listing)
 
 
-def _with_companions(manifest: Manifest, job: Job, folder: Path, dropped_file: Path) -> Manifest:
-    files = manifest.files | write_exports(folder, manifest, job.settings.export)
+def _with_companions(manifest: Manifest, job: Job, folder: Path, dropped_file: Path, team: Team) -> Manifest:
+    files = manifest.files | write_exports(folder, manifest, job.settings.export, check_stop=team.check)
     if dropped_file.exists():
         files[dropped_file.name] = record_file(dropped_file)
     return manifest.model_copy(update={"files": files})

@@ -1,0 +1,142 @@
+"""Encoding a batch of documents: words by their values where that is safe, else by the exact search.
+
+The running score matters only when it comes near a word's limit. So only a bound on it is kept, and
+the ids' scores are added up, in order and in float32, when the bound no longer settles the question.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import uint64 as u
+from numpy.typing import NDArray
+
+from corpusmill.encoders.unigram.exact import Paths, append_path, make_paths, viterbi
+from corpusmill.encoders.unigram.lattice import LONGEST_WORD, Lattice, make_lattice
+from corpusmill.encoders.unigram.model import Bytes, Model, Numbers
+from corpusmill.encoders.unigram.normalise import FAILED, decode_plain, normalise
+from corpusmill.encoders.unigram.words import (
+    LIMIT_AT,
+    Wide,
+    Window,
+    make_window,
+    solve_window,
+    split_words,
+    write_value,
+)
+from corpusmill.native.intrinsics import LANES
+from corpusmill.native.jit import inline, kernel
+
+_HEADROOM = 4 * LONGEST_WORD  # The most ids that a word's value can have.
+
+
+class Workspace(NamedTuple):
+    """One thread's cache and scratch arrays."""
+
+    window: Window
+    lattice: Lattice
+
+
+def make_workspace() -> Workspace:
+    return Workspace(make_window(), make_lattice())
+
+
+def encode(
+    model: Model, text: Bytes, bounds: Wide, space: Workspace, dtype: np.dtype[Any]
+) -> tuple[NDArray[Any], Wide]:
+    """The ids of all documents end to end, and their offsets."""
+    padded, bounds = np.concatenate([text, np.zeros(LANES, np.uint8)]), bounds.copy()
+    offsets = np.zeros(len(bounds), np.int64)
+    longest = int((bounds[1:] - bounds[:-1]).max(initial=0))
+    # Untouched memory costs nothing. Normalising can make one character 18, and then more is needed.
+    characters = longest + 64
+    capacity = len(text) + len(bounds) + 4 * characters + 2 * _HEADROOM
+    while not _encode(
+        model, padded, bounds, *space, make_paths(characters), ids := np.empty(capacity, np.int32), offsets
+    ):
+        characters, capacity = 2 * characters, 2 * capacity
+    narrow = np.empty(offsets[-1], dtype)
+    _merge_unknowns(ids, offsets, model.unknown, narrow)
+    return narrow[: offsets[-1]], offsets
+
+
+@inline
+def _catch_up(model: Model, ids: Numbers, first: int, stop: int, running: np.float32) -> np.float32:
+    for i in range(first, stop):
+        running += model.scores[u(ids[u(i)])]
+    return running
+
+
+@kernel
+def _encode(
+    model: Model,
+    text: Bytes,
+    bounds: Wide,
+    window: Window,
+    lattice: Lattice,
+    paths: Paths,
+    ids: Numbers,
+    offsets: Wide,
+) -> bool:
+    """False if `paths` or `ids` is too short."""
+    doc = start = written = np.int64(0)
+    running, summed, bound = np.float32(0), 0, 0  # The score after `ids[:summed]`, and its bound after all.
+    while doc + 1 < len(bounds):
+        if model.wordwise:
+            count = split_words(text, bounds, doc, start, window)
+            solve_window(model, text, window, count, lattice)
+        else:  # The document is one word, with a limit of 0.
+            count, window.starts[0], window.stops[0], window.values[1] = 1, bounds[doc], bounds[doc + 1], 0
+        end = bounds[doc + 1]
+        for w in range(count):
+            if written + _HEADROOM > len(ids):
+                return False
+            limit, stop = window.values[u(2 * w + 1)] >> LIMIT_AT, window.stops[u(w)]
+            if bound >= limit:
+                running, summed = _catch_up(model, ids, summed, written, running), written
+                bound = int(abs(running)) + 1
+            if bound < limit:
+                added = write_value(window, w, ids, written)
+                written, bound = written + added, bound + added * model.largest
+            else:
+                size = (
+                    decode_plain(model, text, window.starts[w], stop, paths.points, 0)
+                    if model.wordwise
+                    else FAILED
+                )
+                if size == FAILED:
+                    size = normalise(model, text, window.starts[w], stop, paths.points, 0)
+                if size == FAILED or written + 4 * size > len(ids):
+                    return False
+                running = viterbi(model, paths, size, running)
+                written = summed = append_path(model, paths, size, ids, written)
+                bound = int(abs(running)) + 1
+            if stop == end:
+                if end == bounds[doc]:
+                    written = offsets[doc]
+                while (
+                    model.wordwise
+                    and model.squeeze
+                    and written > offsets[doc]
+                    and ids[written - 1] == model.space_id
+                ):
+                    written -= 1
+                doc += 1
+                offsets[doc], end = written, bounds[min(doc + 1, len(bounds) - 1)]
+                running, summed, bound, start = np.float32(0), written, 0, stop
+            else:
+                start = stop + 1
+    return True
+
+
+@kernel
+def _merge_unknowns(ids: Numbers, offsets: Wide, unknown: int, merged: NDArray[Any]) -> None:
+    """Copy the ids so that each run of unknown ones within a document becomes one, and mend the offsets."""
+    first = written = 0
+    for doc in range(1, len(offsets)):
+        after_unknown = False
+        for i in range(first, offsets[doc]):
+            merged[u(written)] = ids[u(i)]
+            is_unknown = ids[u(i)] == unknown
+            written += 1 - (is_unknown & after_unknown)
+            after_unknown = is_unknown
+        first, offsets[doc] = offsets[doc], written

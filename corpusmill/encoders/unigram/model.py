@@ -1,0 +1,44 @@
+"""A Unigram model as the arrays that the kernels read."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Numbers = NDArray[np.int32]
+
+# An entry of `Model.symbols`: the character's number in the trie's alphabet (0 if it is in no piece),
+# and a flag that is set if a rule of the character map can end in it.
+SYMBOL, MAPPED = 0x7FFF, 0x8000
+
+# A node of `Model.trie` is four numbers. Its child by symbol s is node BASE + s, if that names it as PARENT.
+# Nodes 0 to the alphabet's size are the single symbols; one without a piece holds the unknown piece.
+NODE = 4
+PARENT, BASE, PIECE, WEIGHT = range(NODE)
+
+# A weight is a piece's score in fixed point, above TAG_BITS bits that hold its length less one, up to DENSE.
+DENSE, TAG_BITS = 4, 3
+NO_EDGE = -(1 << 31)
+
+ID_BITS = 21
+RECENTRE = 100_000  # SentencePiece moves the running score back to 0 when its magnitude passes this.
+
+
+class Model(NamedTuple):
+    symbols: NDArray[np.uint16]  # By code point.
+    trie: Numbers
+    scores: NDArray[np.float32]  # By id. Of an unknown character's bytes, the first carries its score.
+    user_defined: NDArray[np.bool_]  # By id; empty if there are no such pieces.
+    byte_ids: Numbers  # By byte; empty without byte fallback.
+    rules: NDArray[np.uint32]  # The character map: a darts-clone trie over bytes,
+    replacements: Bytes  # whose values point into these NUL-ended strings.
+    unknown: int
+    space: int  # The code point that stands for a space,
+    space_id: int  # and its piece.
+    dummy_prefix: bool
+    dummy_suffix: bool
+    squeeze: bool  # Runs of spaces become one, and those at a document's ends go.
+    wordwise: bool  # Every space begins a word, and neither a rule nor a piece reaches across it.
+    largest: int  # Above the magnitude of every score.
+    scale: float  # Weights for a score of 1.

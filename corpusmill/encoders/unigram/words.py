@@ -1,0 +1,185 @@
+"""A window of words, and the cache that knows most of them.
+
+The key is a word's raw bytes, so a hit needs no decoding or normalising. The table is too large for
+the processor's near caches, so a whole window is hashed and prefetched before any entry is read.
+
+A word's value is two 64-bit numbers: five ids of ID_BITS bits, their count, and the word's limit
+(see `lattice.trace_word`). With a limit of 0 the word is always left to the exact search.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy import uint64 as u
+from numpy.typing import NDArray
+
+from corpusmill.encoders.unigram.lattice import (
+    CHARACTERS,
+    LONGEST_WORD,
+    Lattice,
+    choose_pieces,
+    find_pieces,
+    trace_word,
+)
+from corpusmill.encoders.unigram.model import ID_BITS, Bytes, Model, Numbers
+from corpusmill.encoders.unigram.normalise import FAILED, decode_plain, normalise
+from corpusmill.native.intrinsics import LANES, bytes_equal, copy16, load64, pick, prefetch, trailing_zeros
+from corpusmill.native.jit import inline, step
+
+Wide = NDArray[np.int64]
+
+WORDS = 512
+SLOT_BITS = 18  # 32 bytes an entry: 8 MB a thread.
+KEY_BYTES = 16
+HELD = 5  # Ids in a value.
+SPILLED = 7  # In place of a count: the ids lie in `Window.spill`.
+COUNT_AT, LIMIT_AT = 2 * ID_BITS, 2 * ID_BITS + 3
+_ID = (1 << ID_BITS) - 1
+_SPACES = 0x2020202020202020  # No word holds one, so XOR with these leaves zero bytes free for padding.
+_MASKS = np.tril(np.full((KEY_BYTES + 1, KEY_BYTES), 0xFF, np.uint8), -1).view(np.int64).ravel()
+
+
+class Window(NamedTuple):
+    cache: Wide  # Fours: a key and its value.
+    starts: Wide
+    stops: Wide
+    keys: Wide  # Twos.
+    slots: Wide
+    values: Wide  # Twos.
+    missed: Wide  # The words that the cache lacks,
+    ends: Wide  # and where each ends in the lattice, after a leading 0.
+    spill: Numbers
+
+    def forget(self) -> None:
+        self.cache.fill(-1)  # As a key, this is not UTF-8.
+
+
+def make_window() -> Window:
+    def wide(each: int) -> Wide:
+        return np.empty((WORDS + LANES + 2) * each, np.int64)
+
+    block = np.empty((4 << SLOT_BITS) + 4, np.int64)
+    cache = block[-block.ctypes.data % 32 // 8 :][: 4 << SLOT_BITS]  # No entry straddles two cache lines.
+    spill = np.zeros(4 * CHARACTERS + HELD, np.int32)
+    window = Window(cache, wide(1), wide(1), wide(2), wide(1), wide(2), wide(1), wide(1), spill)
+    window.forget()
+    return window
+
+
+@step
+def split_words(text: Bytes, bounds: Wide, doc: int, start: int, window: Window) -> int:
+    """Fill the window from the word at `start` in document `doc`. Returns the number of words.
+
+    A document with n spaces has n + 1 words, empty ones included.
+    """
+    count, at = 0, start
+    while count < WORDS and doc + 1 < len(bounds):
+        end = bounds[doc + 1]
+        spaces = bytes_equal(text, at, 0x20)
+        if end - at < LANES:
+            spaces &= (1 << (end - at)) - 1
+        while spaces:
+            stop = at + trailing_zeros(spaces)
+            window.starts[u(count)], window.stops[u(count)] = start, stop
+            count, start = count + 1, stop + 1
+            spaces &= spaces - 1
+        at += LANES
+        if at >= end:
+            window.starts[u(count)], window.stops[u(count)] = start, end
+            count, doc, start, at = count + 1, doc + 1, end, end
+    return count
+
+
+@step
+def look_up(text: Bytes, window: Window, count: int) -> int:
+    """Fetch the values of the words that the cache has. Returns how many it lacks."""
+    cache, keys = window.cache, window.keys
+    for w in range(count):
+        start = window.starts[u(w)]
+        size = window.stops[u(w)] - start
+        mask = 2 * pick(size > KEY_BYTES, 0, size)
+        low = (load64(text, start) ^ _SPACES) & _MASKS[u(mask)]
+        high = pick(size > KEY_BYTES, 1, (load64(text, start + 8) ^ _SPACES) & _MASKS[u(mask + 1)])
+        mixed = u(low) * u(0x9E3779B97F4A7C15) + u(high)
+        slot = 4 * np.int64((mixed ^ (mixed >> u(32))) * u(0xD6E8FEB86659FD93) >> u(64 - SLOT_BITS))
+        prefetch(cache, slot)
+        keys[u(2 * w)], keys[u(2 * w + 1)], window.slots[u(w)] = low, high, slot
+    misses = 0
+    for w in range(count):
+        slot = window.slots[u(w)]
+        copy16(window.values, 2 * w, cache, slot + 2)
+        window.missed[u(misses)] = w
+        misses += (cache[u(slot)] ^ keys[u(2 * w)]) | (cache[u(slot + 1)] ^ keys[u(2 * w + 1)]) != 0
+    return misses
+
+
+@step
+def gather_missed(model: Model, text: Bytes, window: Window, misses: int, points: Numbers) -> int:
+    """Normalise the missed words into the lattice, and return how many fit. The others are left to the exact search."""
+    count = taken = window.ends[0] = 0
+    for m in range(misses):
+        w = window.missed[u(m)]
+        start, stop = window.starts[u(w)], window.stops[u(w)]
+        end = FAILED
+        if stop - start <= 2 * LONGEST_WORD:
+            end = decode_plain(model, text, start, stop, points, count)
+            if end == FAILED:
+                end = normalise(model, text, start, stop, points, count)
+        if end == FAILED or end - count > LONGEST_WORD:
+            window.values[u(2 * w + 1)] = 0
+        else:
+            window.missed[u(taken)], window.ends[u(taken + 1)] = w, end
+            taken, count = taken + 1, end
+    return taken
+
+
+@step
+def store_missed(model: Model, window: Window, misses: int, lattice: Lattice) -> None:
+    """Give the missed words their values, and cache those that fit an entry."""
+    spill, stop = window.spill, len(window.spill) - HELD
+    for m in range(misses):
+        w = window.missed[u(m)]
+        at, limit = trace_word(model, lattice, window.ends[u(m)], window.ends[u(m + 1)], spill, stop)
+        if stop - at > HELD:
+            window.values[u(2 * w)] = at << 32 | stop - at
+            window.values[u(2 * w + 1)] = SPILLED << COUNT_AT | limit << LIMIT_AT
+            stop = at
+            continue
+        low = spill[u(at)] | spill[u(at + 1)] << ID_BITS | spill[u(at + 2)] << 2 * ID_BITS
+        high = spill[u(at + 3)] | spill[u(at + 4)] << ID_BITS | (stop - at) << COUNT_AT | limit << LIMIT_AT
+        window.values[u(2 * w)], window.values[u(2 * w + 1)] = low, high
+        # All words too long for a key share one key and slot. They are stored under no key at all.
+        slot, keyed = window.slots[u(w)], window.stops[u(w)] - window.starts[u(w)] <= KEY_BYTES
+        window.cache[u(slot)], window.cache[u(slot + 1)] = (
+            window.keys[u(2 * w)],
+            pick(keyed, window.keys[u(2 * w + 1)], -1),
+        )
+        window.cache[u(slot + 2)], window.cache[u(slot + 3)] = low, high
+
+
+@inline
+def solve_window(model: Model, text: Bytes, window: Window, count: int, lattice: Lattice) -> None:
+    """Give every word of the window its value."""
+    misses = gather_missed(model, text, window, look_up(text, window, count), lattice.points)
+    find_pieces(model, lattice, window.ends[misses])
+    choose_pieces(model, lattice, window.ends[misses])
+    store_missed(model, window, misses, lattice)
+
+
+@inline
+def write_value(window: Window, w: int, ids: Numbers, written: int) -> int:
+    """Write a word's ids from `ids[written]`, and perhaps some more after them. Returns their number."""
+    low, high = window.values[u(2 * w)], window.values[u(2 * w + 1)]
+    count: int = (high >> COUNT_AT) & 7
+    if count == SPILLED:
+        count = low & 0xFFFFFFFF
+        for i in range(count):
+            ids[u(written + i)] = window.spill[u((low >> 32) + i)]
+        return count
+    ids[u(written)], ids[u(written + 1)], ids[u(written + 2)] = (
+        low & _ID,
+        (low >> ID_BITS) & _ID,
+        low >> 2 * ID_BITS,
+    )
+    ids[u(written + 3)], ids[u(written + 4)] = high & _ID, (high >> ID_BITS) & _ID
+    return count

@@ -1,0 +1,126 @@
+"""A real scheduler and worker processes, on loopback."""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+
+import pytest
+from distributed import Client
+
+from corpusmill import CorpusmillError, build
+from corpusmill.tasks import cluster
+from support.building import MODEL, built, command, contents, prose, settings_in, write_jsonl
+
+LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+OPTIONS = {"tokenizer": MODEL, "chunk_mb": 0.02, "val_fraction": 0.1}
+
+
+@contextmanager
+def dask(*arguments, cwd):
+    argv = [sys.executable, "-m", "dask", *map(str, arguments), *LOOPBACK]
+    with subprocess.Popen(argv, cwd=cwd, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def until(condition):
+    deadline = time.monotonic() + 90
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return result
+
+
+@contextmanager
+def started(folder, workers, *worker_flags):
+    """Yields a client, the scheduler's process and the workers'."""
+    card = folder / "scheduler.json"
+    with ExitStack() as stack:
+        scheduler = stack.enter_context(dask("scheduler", "--port", 0, "--scheduler-file", card, cwd=folder))
+        flags = ["--scheduler-file", card, "--nthreads", 1, "--no-nanny", *worker_flags]
+        processes = [stack.enter_context(dask("worker", *flags, cwd=folder)) for _ in range(workers)]
+        until(card.exists)
+        client = stack.enter_context(Client(scheduler_file=str(card), set_as_default=False))
+        client.wait_for_workers(workers, timeout=90)
+        yield client, scheduler, processes
+
+
+@pytest.fixture
+def local(tmp_path):
+    """One file of many chunks, and the bytes that a local run makes of it."""
+    write_jsonl(tmp_path / "in/s/a.jsonl", prose(30_000))
+    assert built(tmp_path, **OPTIONS, output=tmp_path / "local").chunks > 100
+    return contents(tmp_path / "local")
+
+
+@contextmanager
+def midway(tmp_path, address):
+    """A run on the cluster that has finished some of its parts."""
+    flags = ["--tokenizer", MODEL, "--chunk-mb", 0.02, "--val-fraction", 0.1, "--no-prefect", "--json"]
+    argv = command("run", tmp_path / "in", "--output", tmp_path / "out", "--dask", address, *flags)
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            until(lambda: len(list(tmp_path.glob("out/.corpusmill/parts/s/*.part"))) > 10)
+            yield process
+        finally:
+            process.kill()
+
+
+def test_a_cluster_gives_the_local_bytes_through_faults(tmp_path, local, monkeypatch):
+    with started(tmp_path, 2) as (client, scheduler, workers):
+        address = client.scheduler.address
+        built(tmp_path, **OPTIONS, dask=address, output=tmp_path / "spread")
+        assert contents(tmp_path / "spread") == local
+        executed = client.run(lambda dask_worker: dask_worker.state.executed_count)
+        assert len(executed) == 2 and min(executed.values()) > 0
+
+        # This path leads to another folder in a process with another working folder, as on another machine.
+        monkeypatch.chdir(tmp_path / "local")
+        blind = settings_in(
+            tmp_path, **OPTIONS, dask=address, output=tmp_path / "blind", cache_dir="/proc/self/cwd/c"
+        )
+        error = build(blind).sources[0].error
+        assert re.match(r"The Dask worker tcp://127.0.0.1:\d+ on .* cannot see /proc/self/cwd/c/", error)
+
+        with midway(tmp_path, address) as process:
+            workers[0].send_signal(signal.SIGKILL)
+            assert process.poll() is None
+            summary = json.loads(process.communicate(timeout=100)[0])
+        assert summary["sources"][0]["status"] == "built" and contents(tmp_path / "out") == local
+
+        (tmp_path / "out").rename(tmp_path / "before")
+        with midway(tmp_path, address) as process:
+            scheduler.send_signal(signal.SIGKILL)
+            errors = process.communicate(timeout=100)[1]
+        assert process.returncode == 1 and "the Dask scheduler has gone" in errors
+
+
+def test_a_worker_with_another_version_is_refused(tmp_path):
+    write_jsonl(tmp_path / "in/s/a.jsonl", prose(5))
+    (tmp_path / "older.py").write_text("import corpusmill\ncorpusmill.__version__ = '0.0.1'\n")
+    with (
+        started(tmp_path, 1, "--preload", tmp_path / "older.py") as (client, _, _),
+        pytest.raises(CorpusmillError, match=r"has corpusmill 0\.0\.1.*Install the same version"),
+    ):
+        build(settings_in(tmp_path, dask=client.scheduler.address))
+
+
+def test_a_local_cluster(tmp_path, local):
+    flags = ["--tokenizer", MODEL, "--val-fraction", 0.1, "--no-prefect", "--dask", "local", "--workers", 2]
+    result = subprocess.run(command("run", tmp_path / "in", "--output", tmp_path / "out", *flags))
+    assert result.returncode == 0 and contents(tmp_path / "out") == local
+
+
+def test_an_absent_scheduler_is_a_clear_error(tmp_path, monkeypatch):
+    write_jsonl(tmp_path / "in/s/a.jsonl", prose(5))
+    monkeypatch.setattr(cluster, "_CONNECT_S", 0.3)
+    with socket.socket() as reserved, pytest.raises(CorpusmillError, match="no Dask scheduler answers"):
+        reserved.bind(("127.0.0.1", 0))
+        build(settings_in(tmp_path, dask=f"tcp://127.0.0.1:{reserved.getsockname()[1]}"))

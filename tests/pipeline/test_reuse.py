@@ -1,0 +1,218 @@
+"""What a second run does again, and what it does not."""
+
+import errno
+import gzip
+import os
+import shutil
+import time
+
+import pytest
+
+from corpusmill import build
+from corpusmill.encoders.binaryllm import BinaryLLMEncoder
+from corpusmill.store.manifest import read_manifest
+from corpusmill.store.verify import verify_folder
+from corpusmill.tasks import run, stages
+from support.building import MODEL, built, contents, documents, prose, segments, settings_in, write_jsonl
+
+SMALL = {"chunk_mb": 0.005, "val_fraction": 0.2}
+
+
+@pytest.fixture
+def first(tmp_path):
+    write_jsonl(tmp_path / "in/s/a.jsonl", prose(200))
+    zipped = write_jsonl(tmp_path / "in/s/c.jsonl.gz", prose(200, seed=1))
+    zipped.write_bytes(gzip.compress(zipped.read_bytes()))
+    outcome = built(tmp_path, **SMALL)
+    assert outcome.chunks > 6 and outcome.chunks_reused == 0
+    return outcome
+
+
+def parts(tmp_path):
+    return sorted((tmp_path / "out/.corpusmill/parts/s").glob("*.part"))
+
+
+def test_an_unchanged_source_is_cached_also_after_a_copy(tmp_path, first):
+    again = built(tmp_path, **SMALL, workers=3)
+    assert (again.status, again.train_tokens, again.records) == ("cached", first.train_tokens, 400)
+    shutil.copytree(tmp_path / "out", tmp_path / "moved", ignore=shutil.ignore_patterns(".corpusmill"))
+    assert built(tmp_path, **SMALL, output=tmp_path / "moved").status == "cached"
+    forced = built(tmp_path, **SMALL, force=True)
+    assert (forced.status, forced.chunks_reused) == ("built", 0)
+
+
+@pytest.mark.parametrize("name", ["s_train.bin", "s_val.offsets", "s_train.index.parquet", "s.manifest.json"])
+@pytest.mark.parametrize("harm", ["delete", "flip"])
+def test_a_lost_or_changed_output_is_made_again_from_the_parts(tmp_path, first, name, harm):
+    before, path = contents(tmp_path / "out"), tmp_path / "out" / name
+    stamps, data = path.stat(), path.read_bytes()
+    time.sleep(0.02)  # File times tick coarsely.
+    if harm == "delete":
+        path.unlink()
+    else:
+        path.write_bytes(bytes([data[0] ^ 1]) + data[1:])
+        os.utime(path, ns=(stamps.st_atime_ns, stamps.st_mtime_ns))
+    assert any(faults for _, faults in verify_folder(tmp_path / "out"))
+    again = built(tmp_path, **SMALL)
+    assert (again.status, again.chunks_reused) == ("built", first.chunks)
+    assert contents(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"min_doc_tokens": 9},
+        {"max_doc_tokens": 9},
+        {"seed": 1},
+        {"bos": True},
+        {"dedup": True, "shuffle": True},
+        {"pack": "best-fit", "seq_len": 32},
+        {"export": "megatron"},
+    ],
+)
+def test_a_new_plan_needs_no_second_encoding(tmp_path, first, change):
+    again = built(tmp_path, **SMALL, **change)
+    assert (again.status, again.chunks_reused) == ("built", first.chunks)
+
+
+def test_another_tokenizer_encodes_anew_and_stale_parts_go(tmp_path, first):
+    old = parts(tmp_path)
+    assert built(tmp_path, **SMALL, tokenizer=MODEL).chunks_reused == 0
+    assert len(parts(tmp_path)) == len(old) and not set(old) & set(parts(tmp_path))
+
+
+def test_only_an_added_file_is_encoded_and_no_document_changes_side(tmp_path, first):
+    def old_validation():
+        return [(s["file"], s["row"]) for s in segments(tmp_path / "out/s_val.bin") if s["file"] != "b.jsonl"]
+
+    before = old_validation()
+    write_jsonl(tmp_path / "in/s/b.jsonl", prose(20, seed=2))
+    again = built(tmp_path, **SMALL)
+    assert (again.records, again.chunks, again.chunks_reused) == (420, first.chunks + 1, first.chunks)
+    assert old_validation() == before
+
+
+def test_a_file_that_is_left_out_is_listed_without_a_rebuild(tmp_path, first):
+    (tmp_path / "in/s/photo.png").write_bytes(b"\x89PNG\0")
+    assert built(tmp_path, **SMALL).status == "cached"
+    assert [path for path, _ in read_manifest(tmp_path / "out/s.manifest.json").findings.left_out] == [
+        "photo.png"
+    ]
+
+
+def test_damaged_parts_are_encoded_again(tmp_path, first):
+    before = contents(tmp_path / "out")
+    flipped, cut, emptied, gone = parts(tmp_path)[:4]
+    flipped.write_bytes(b"\xff" + flipped.read_bytes()[1:])
+    cut.write_bytes(cut.read_bytes()[:-30])
+    emptied.write_bytes(b"")
+    gone.unlink()
+    (tmp_path / "out/s_train.bin").unlink()
+    assert built(tmp_path, **SMALL).chunks_reused == first.chunks - 4
+    assert contents(tmp_path / "out") == before
+
+
+def test_dated_outputs_share_one_cache(tmp_path):
+    write_jsonl(tmp_path / "in/s/a.jsonl", prose(20))
+    built(tmp_path, output=tmp_path / "2001-01-01", cache_dir=tmp_path / "cache")
+    assert built(tmp_path, output=tmp_path / "{date}", cache_dir=tmp_path / "cache").chunks_reused == 1
+    assert contents(tmp_path / time.strftime("%Y-%m-%d")) == contents(tmp_path / "2001-01-01")
+
+
+def test_parts_can_be_left_out(tmp_path, first):
+    assert built(tmp_path, **SMALL, keep_parts=False).status == "cached"
+    assert parts(tmp_path) == []
+
+
+def test_a_validation_file_no_longer_wanted_is_removed_and_reported(tmp_path, first):
+    (warning,) = built(tmp_path, chunk_mb=0.005).warnings
+    assert "s_val.bin" in warning and not list((tmp_path / "out").glob("s_val*"))
+
+
+def test_a_removed_source_never_passes_for_current(tmp_path, first):
+    write_jsonl(tmp_path / "in/t/a.jsonl", prose(5))
+    assert build(settings_in(tmp_path, **SMALL, only="t")).warnings == []
+    (tmp_path / "in/s").rename(tmp_path / "away")
+    (warning,) = build(settings_in(tmp_path, **SMALL)).warnings
+    assert "source s is no longer in" in warning
+    assert dict(verify_folder(tmp_path / "out")) == {"s": [warning], "t": []}
+    (tmp_path / "away").rename(tmp_path / "in/s")
+    assert [source.status for source in build(settings_in(tmp_path, **SMALL)).sources] == ["cached", "cached"]
+    assert dict(verify_folder(tmp_path / "out")) == {"s": [], "t": []}
+
+
+def test_separate_runs_share_an_output_folder(tmp_path, first):
+    before = contents(tmp_path / "out")
+    write_jsonl(tmp_path / "elsewhere/t/a.jsonl", prose(5))
+    assert build(settings_in(tmp_path, input=tmp_path / "elsewhere")).warnings == []
+    assert before.items() <= contents(tmp_path / "out").items() and len(parts(tmp_path)) == first.chunks
+    assert dict(verify_folder(tmp_path / "out")) == {"s": [], "t": []}
+
+
+def test_an_output_inside_the_input_is_not_read(tmp_path):
+    write_jsonl(tmp_path / "in/s/a.jsonl", prose(5))
+    statuses = [built(tmp_path, output=tmp_path / "in/tokens").status for _ in range(2)]
+    assert statuses == ["built", "cached"]
+
+
+@pytest.mark.parametrize(
+    ("code", "attempts", "status"), [(errno.EIO, 3, "built"), (errno.ENOSPC, 1, "failed")]
+)
+def test_only_passing_faults_are_retried(tmp_path, monkeypatch, code, attempts, status):
+    write_jsonl(tmp_path / "in/s/a.jsonl", prose(5))
+    calls, publish = [], stages.publish
+
+    def flaky(*arguments):
+        calls.append(1)
+        if len(calls) < 3:
+            raise OSError(code, os.strerror(code))
+        return publish(*arguments)
+
+    assert run.retry_delays(settings_in(tmp_path, retries=3)) == [1, 4, 16]
+    monkeypatch.setattr(stages, "publish", flaky)
+    monkeypatch.setattr(run, "retry_delays", lambda _: [0, 0, 0])
+    (outcome,) = build(settings_in(tmp_path)).sources
+    assert (len(calls), outcome.status) == (attempts, status)
+
+
+class Wrong(BinaryLLMEncoder):
+    """An encoder whose fast engine is off by one."""
+
+    def _encode(self, texts):
+        ids, offsets = super()._encode(texts)
+        return ids ^ 1, offsets
+
+
+@pytest.mark.parametrize("texts", [prose(50), ["long " * 20_000]], ids=["short", "long"])
+def test_a_chunk_that_fails_the_spot_check_is_redone_by_the_reference(tmp_path, texts):
+    write_jsonl(tmp_path / "in/s/a.jsonl", texts)
+    (outcome,) = run.build_with(settings_in(tmp_path), Wrong()).sources
+    assert "disagreed with the reference tokenizer in 1 chunks" in outcome.warnings[0]
+    built(tmp_path, output=tmp_path / "right")
+    assert documents(tmp_path / "out/s_train.bin") == documents(tmp_path / "right/s_train.bin")
+
+
+@pytest.mark.parametrize(
+    ("position", "token", "fault"),
+    [
+        (0, 7, "is not as the reference encodes it"),
+        (-1, 7, "lack their EOS"),
+        (0, 70_000, "outside the vocabulary"),
+    ],
+)
+def test_wrong_tokens_are_never_published(tmp_path, monkeypatch, position, token, fault):
+    from corpusmill.tasks import write
+
+    write_jsonl(tmp_path / "in/s/a.jsonl", prose(5))
+    built(tmp_path)
+    before, frame = contents(tmp_path / "out"), write.frame
+
+    def spoiled(*arguments):
+        tokens = frame(*arguments)
+        tokens[position] = token
+        return tokens
+
+    monkeypatch.setattr(write, "frame", spoiled)
+    (outcome,) = build(settings_in(tmp_path, force=True)).sources
+    assert "validation failed" in outcome.error and fault in outcome.error
+    assert contents(tmp_path / "out") == before
