@@ -49,16 +49,10 @@ def checked(records: Records) -> tuple[pa.Array, NDArray[np.uint8]]:
 
 
 def _is_utf8(data: NDArray[np.uint8], bounds: NDArray[np.int64]) -> bool:
-    from corpusmill.readers.text_kernels import utf8_prefix
+    from corpusmill.readers.text_kernels import is_utf8
 
-    starts = bounds[: np.searchsorted(bounds, len(data))]
-    if np.any(data[starts] & 0xC0 == 0x80):  # A text starts inside a character.
-        return False
-    try:
-        data[utf8_prefix(data) :].tobytes().decode()
-    except UnicodeDecodeError:
-        return False
-    return True
+    first_bytes = data[bounds[: np.searchsorted(bounds, len(data))]]
+    return is_utf8(data) and not np.any(first_bytes & 0xC0 == 0x80)  # No text may start inside a character.
 
 
 def _groups(blocks: Iterable[Block], batch_bytes: int) -> Iterator[list[Block]]:

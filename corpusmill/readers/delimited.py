@@ -11,14 +11,14 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill.errors import DataError
-from corpusmill.readers.fields import USUAL, Fields, Kind, pick_columns
+from corpusmill.readers.fields import USUAL, Kind, pick_columns
 from corpusmill.readers.layout import Block, Dialect, Layout, Records
 from corpusmill.readers.lines import text_pieces, whole_records
 from corpusmill.readers.streams import to_text, to_utf8
 from corpusmill.settings.model import ReadOptions
 
 Row = tuple[int, int, list[str] | None]  # Its first line, the line after it, and its cells unless malformed.
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+_NUMBER_OR_DATE = re.compile(r"(?=\W*\d)[\W\deETZ]+")
 _NO_DELIMITER = "\x1f"  # For one column, where spreadsheets leave other locales' delimiters unquoted.
 _SAMPLE_ROWS = 200
 
@@ -60,15 +60,14 @@ def probe_delimited(stream: BinaryIO, layout: Layout, options: ReadOptions, plac
     seen = {}
     for column, name in enumerate(dialect.header):
         cells = [row[column].strip() for row in body if column < len(row) and row[column].strip()]
-        is_text = name.lower() in wanted or not all(map(_NUMBER.fullmatch, cells))
+        is_text = name.lower() in wanted or not all(map(_NUMBER_OR_DATE.fullmatch, cells))
         seen[name] = Kind.STRING if is_text else Kind.OTHER
     if not wanted & {name.lower() for name in seen} and any(map(_is_value, dialect.header)):
         raise DataError(
             f"{place}: line {dialect.header_line + 1} looks like data, not like a header. "
             "Add a first line that names the columns, with `text` for the text."
         )
-    fields: Fields = pick_columns(seen, options, place)
-    return replace(layout, dialect=dialect, fields=fields)
+    return replace(layout, dialect=dialect, fields=pick_columns(seen, options, place))
 
 
 def _trial(
@@ -106,15 +105,12 @@ def _trial(
 
 
 def _is_value(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell)) or len(cell.split()) > 3 or cell.endswith((".", "!", "。"))
+    return bool(_NUMBER_OR_DATE.fullmatch(cell)) or len(cell.split()) > 3 or cell.endswith((".", "!", "。"))
 
 
 def _is_blank(cells: list[str] | None, width: int) -> bool:
-    return (
-        cells is not None
-        and len(cells) < min(width + 1, 2)
-        and not (cells and (width == 1 or cells[0].strip()))
-    )
+    """Whether a row is a blank line. In a file of one column, spaces are text."""
+    return cells == [] or (cells is not None and width > 1 and len(cells) == 1 and not cells[0].strip())
 
 
 def _sample_lines(stream: BinaryIO, layout: Layout, place: str) -> list[str]:
@@ -153,13 +149,12 @@ def _rows(lines: Iterable[str], layout: Layout, place: str) -> Iterator[Row]:
             yield line
 
     number = 0
-    quoting = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
     while True:
         try:
             for cells in csv.reader(
                 feed(),
                 delimiter=dialect.delimiter,
-                quoting=quoting,
+                quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
                 skipinitialspace=dialect.spaced,
                 strict=True,
             ):

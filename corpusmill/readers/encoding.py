@@ -32,8 +32,9 @@ def choose_encoding(sample: bytes, given: str | None, place: str) -> str:
             f"utf-16-{_byte_order(sample)}; if it is not text, leave it out with --exclude."
         )
     if (share := invalid_share(text)) is not None:
+        name = encoding.removesuffix("-sig").upper()
         raise DataError(
-            f"{place}: {share:.0%} of the lines sampled are not valid {encoding.removesuffix('-sig').upper()}. "
+            f"{place}: {share:.0%} of the lines sampled are not valid {name}. "
             "Name the file's encoding: --encoding cp949 for Korean Windows text, shift_jis for Japanese, "
             "cp1252 for Western."
         )

@@ -81,14 +81,14 @@ def pick_keys(
 ) -> tuple[Fields, tuple[str, ...]]:
     """Choose for JSON, whose records may differ. Also gives the names of the file's own field."""
     wanted = tuple(options.text_column)
-    if wanted and all(name in seen for name in wanted):
-        if not options.text_fallback or len(wanted) > 1 or _is_nested(wanted[0], seen):
-            return Fields(wanted), wanted
+    is_plain = len(wanted) == 1 and not _is_nested(wanted[0], seen)
+    if wanted and all(name in seen for name in wanted) and not (options.text_fallback and is_plain):
+        return Fields(wanted), wanted
     own = pick_columns(seen, options, place, guess=guess).names
-    if not options.text_fallback:
-        return Fields(tuple(dict.fromkeys(own + USUAL)), joined=False), own
-    preferred = tuple(dict.fromkeys(wanted[:1] + USUAL[:3]))
-    return Fields(tuple(dict.fromkeys(preferred + own + USUAL)), False, len(preferred)), own
+    # A usual name outranks a guess, in case the sample missed it.
+    names = own + USUAL if own[0].lower() in USUAL else USUAL + own
+    preferred = tuple(dict.fromkeys(wanted[:1] + USUAL[:3])) if options.text_fallback else ()
+    return Fields(tuple(dict.fromkeys(preferred + names)), joined=False, past_empty=len(preferred)), own
 
 
 def note_fields(record: Mapping[str, Any], seen: dict[str, Kind], depth: int, prefix: str = "") -> None:

@@ -220,15 +220,15 @@ def elements_to_lines(data: Bytes, out: Bytes, state: Positions) -> int:
         elif depth == 0 and (
             byte <= SPACE or byte == COMMA or byte == (CLOSE_ARRAY if in_array else OPEN_ARRAY)
         ):
-            in_array ^= 1 if byte == OPEN_ARRAY or byte == CLOSE_ARRAY else 0
+            in_array ^= 1 if byte > COMMA else 0
             if not in_line:
                 continue
             byte, in_line = LF, 0
         else:
             in_line, in_string = 1, 1 if byte == QUOTE else 0
-            if byte == OPEN_OBJECT or byte == OPEN_ARRAY:
+            if byte | 0x20 == OPEN_OBJECT:  # Or OPEN_ARRAY, which differs in that bit.
                 depth += 1
-            elif depth > 0 and (byte == CLOSE_OBJECT or byte == CLOSE_ARRAY):
+            elif depth > 0 and byte | 0x20 == CLOSE_OBJECT:
                 depth -= 1
                 if depth == 0:
                     out[to], byte, in_line = byte, LF, 0

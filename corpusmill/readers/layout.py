@@ -36,7 +36,7 @@ class Layout:
     cr_lines: bool = False  # Lines end with a carriage return alone.
     fields: Fields = Fields(())  # noqa: RUF009 - it is frozen
     unit: TextUnit = "line"
-    dialect: Dialect = Dialect(",")  # noqa: RUF009
+    dialect: Dialect = Dialect(",")
 
     @property
     def splits_by_bytes(self) -> bool:
@@ -47,7 +47,7 @@ class Layout:
     def too_large(self, place: str) -> DataError:
         advice = ", or choose a smaller --text-unit" if self.unit != "line" else ""
         return DataError(
-            f"{place}: a record is larger than {self.max_record / MB:g} MB. "
+            f"{place}: a record is larger than {round(self.max_record / MB, 5):g} MB. "
             f"If it really is one document, raise --max-record-mb{advice}."
         )
 

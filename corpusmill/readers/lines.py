@@ -33,7 +33,7 @@ def text_pieces(stream: BinaryIO, layout: Layout, size: int, place: str) -> Iter
     pieces = streams.decoded(streams.decompressed(stream, layout.compression, size, place), layout.encoding)
     if layout.cr_lines:
         pieces = (piece.replace(b"\r", b"\n") for piece in pieces)
-    return _json_lines(pieces, place) if layout.format == "json" else pieces
+    return json_lines(pieces, place) if layout.format == "json" else pieces
 
 
 def whole_records(pieces: Iterable[bytes], layout: Layout, place: str) -> Iterator[NDArray[np.uint8]]:
@@ -42,8 +42,8 @@ def whole_records(pieces: Iterable[bytes], layout: Layout, place: str) -> Iterat
     size = 0
     for piece in pieces:
         if bound := _last_bound(piece, layout):
-            yield _joined([*held, memoryview(piece)[:bound]])
-            held, size = [], 0
+            block, held, size = _joined([*held, memoryview(piece)[:bound]]), [], 0
+            yield block
         if bound < len(piece):
             held.append(piece[bound:])
             size += len(piece) - bound
@@ -83,7 +83,7 @@ def _next_bound(stream: BinaryIO, position: int, layout: Layout, place: str) -> 
     return position + passed
 
 
-def _json_lines(pieces: Iterable[bytes], place: str) -> Iterator[bytes]:
+def json_lines(pieces: Iterable[bytes], place: str) -> Iterator[bytes]:
     from corpusmill.readers.json_kernels import elements_to_lines
 
     state = np.zeros(5, np.int64)

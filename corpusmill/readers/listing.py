@@ -127,11 +127,12 @@ def _chosen_by_neighbours(found: list[_Found]) -> list[_Found]:
     has_suffixes = any(names.suffix(path) and not names.may_be_metadata(path) for path in data)
 
     def judged(item: _Found) -> _Found:
-        if item.why is None and has_train and names.split_of(item.path) == "held out":
+        if item.why:
+            return item
+        if has_train and names.split_of(item.path) == "held out":
             return item._replace(why="a test or validation split beside train; --include reads it")
-        if item.why is None and has_suffixes and not names.suffix(item.path):
-            if not names.is_compressed(item.path):
-                return item._replace(why="it has no suffix; --include reads it")
+        if has_suffixes and not names.suffix(item.path) and not names.is_compressed(item.path):
+            return item._replace(why="it has no suffix; --include reads it")
         return item
 
     return [judged(item) for item in found]

@@ -17,6 +17,8 @@ from corpusmill.readers.types import InputFile
 _URL = re.compile(r"[A-Za-z][\w+.:-]*://")
 # A password may hold slashes, as AWS's secrets do; digits between the colon and a slash are a port.
 _USER = re.compile(r"(?<=://)([^/]*|[^/@:]*:(?!\d+/)[^@]*)@")
+_TINY = 16 << 10  # Such files are read at once: their cost is in the number of system calls.
+_LEAST_AHEAD, _MOST_AHEAD = 16 << 10, 8 << 20
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "mtime", "updated", "created")
 
 
@@ -97,21 +99,27 @@ class Storage:
             return cast(bytes, system.cat_file(key))
 
     @contextmanager
-    def open(self, file: InputFile, *, read_ahead: int = 8 << 20) -> Iterator[BinaryIO]:
-        """Open a listed file, and fail unless it is as listed both before and after it is read."""
-        self._check_unchanged(file)
+    def open(self, file: InputFile) -> Iterator[BinaryIO]:
+        """Open a listed file, and fail unless it is still as listed when the reading ends."""
         try:
-            with self._open(file, read_ahead) as stream:
+            with self._open(file) as stream:
                 yield stream
         except Exception:
             self._check_unchanged(file)  # A change explains any other fault.
             raise
         self._check_unchanged(file)
 
-    def _open(self, file: InputFile, read_ahead: int) -> BinaryIO:
+    def _open(self, file: InputFile) -> BinaryIO:
+        is_tiny = file.size <= _TINY
+        if not is_tiny:
+            self._check_unchanged(file)  # Spare the reading if it is already known to fail.
         if self.remote:
-            return cast(BinaryIO, io.BufferedReader(_Ranges(self, file), read_ahead))
-        return open(self.place(file.path), "rb")  # noqa: PTH123
+            return cast(BinaryIO, io.BufferedReader(_Ranges(self, file)))
+        if not is_tiny:
+            return open(self.place(file.path), "rb")  # noqa: PTH123
+        with open(self.place(file.path), "rb", 0) as stream:  # noqa: PTH123
+            content = stream.read(file.size)
+            return io.BytesIO(content if len(content) == file.size else content + stream.read())
 
     def _check_unchanged(self, file: InputFile) -> None:
         now = self.entry(file.path)
@@ -149,10 +157,11 @@ class Storage:
 
 
 class _Ranges(io.RawIOBase):
-    """A remote file, read with one ranged request at a time."""
+    """A remote file, read by ranged requests that grow for as long as reading goes straight on."""
 
     def __init__(self, storage: Storage, file: InputFile) -> None:
         self._storage, self._file, self._position = storage, file, 0
+        self._held, self._held_from, self._run = memoryview(b""), 0, 0
 
     def readable(self) -> bool:
         return True
@@ -165,16 +174,24 @@ class _Ranges(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        stop = min(self._position + len(buffer), self._file.size)
-        if stop <= self._position:
+        if self._position >= self._file.size:
             return 0
-        data = self._storage.read_range(self._file.path, self._position, stop)
-        if len(data) != stop - self._position:
-            place = self._storage.place(self._file.path)
-            raise OSError(errno.EIO, f"{place}: the server did not send the range of bytes asked for")
+        if not 0 <= self._position - self._held_from < len(self._held):
+            self._fetch(len(buffer))
+        data = self._held[self._position - self._held_from :][: len(buffer)]
         buffer[: len(data)] = data
-        self._position = stop
+        self._position += len(data)
         return len(data)
+
+    def _fetch(self, wanted: int) -> None:
+        start, path = self._position, self._file.path
+        self._run = self._run + len(self._held) if start == self._held_from + len(self._held) else 0
+        size = min(max(wanted + _LEAST_AHEAD, min(self._run // 2, _MOST_AHEAD)), self._file.size - start)
+        self._held, self._held_from = memoryview(self._storage.read_range(path, start, start + size)), start
+        if len(self._held) != size:
+            raise OSError(
+                errno.EIO, f"{self._storage.place(path)}: the server did not send the range asked for"
+            )
 
 
 def _file_system(location: str) -> tuple[Any, str]:

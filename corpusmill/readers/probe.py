@@ -20,13 +20,15 @@ from corpusmill.settings.model import ReadOptions
 _HEAD = 64 << 10
 _TABLES = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _REFUSED = {
-    b"version https://git-lfs.github.com/spec/": "a Git LFS pointer, not the data. Fetch it with: git lfs pull",
+    b"version https://git-lfs.github.com/spec/": "a Git LFS pointer. Fetch the data with `git lfs pull`",
     b"PK\x03\x04": "a ZIP archive or a spreadsheet. Unpack it, or save it as CSV",
     b"7z\xbc\xaf\x27\x1c": "a 7-Zip archive. Unpack it",
     b"\x04\x22\x4d\x18": "compressed with LZ4. Decompress it",
 }
 _ARRAY = re.compile(rb'\[\s*([{"\]]|null|$)')
-_SAMPLE_RECORDS, _SAMPLE_BYTES = 100, 16 * MB  # The second bounds the search for a field that is rare.
+# Records are sampled until one has the field asked for, or `text`. The search ends sooner where they
+# have another usual name, and soon after that where a guess is allowed.
+_SAMPLE_BYTES, _RECORDS_IF_USUAL, _RECORDS_FOR_GUESS = 16 * MB, 100, 1000
 
 
 class Probe(NamedTuple):
@@ -39,7 +41,7 @@ class Probe(NamedTuple):
 def probe_file(storage: Storage, file: InputFile, options: ReadOptions) -> Probe:
     """Content decides the compression and the format; the suffix only where content cannot."""
     place, named = storage.place(file.path), names.FORMATS.get(names.suffix(file.path))
-    with storage.open(file, read_ahead=_HEAD) as stream:
+    with storage.open(file) as stream:
         head = stream.read(min(_HEAD, file.size))
         if compression := streams.compression_of(head):
             head = streams.first_bytes(streams.decompressed(stream, compression, _HEAD, place), 16 * _HEAD)
@@ -47,23 +49,28 @@ def probe_file(storage: Storage, file: InputFile, options: ReadOptions) -> Probe
             raise streams.damaged(place, "compressed", "it is empty")
         for magic, what in _REFUSED.items():
             if head.startswith(magic):
-                raise DataError(f"{place}: this is {what}")
+                raise DataError(f"{place}: this is {what}.")
         kind = next((kind for magic, kind in _TABLES.items() if head.startswith(magic)), named)
-        layout = Layout(kind or "text", int(options.max_record_mb * MB), compression)
+        max_record = int(options.max_record_mb * MB)
         if kind in ("parquet", "arrow"):
+            layout = Layout(kind, max_record, compression)
             layout, parts = probe_table(stream, layout, options, place, split=not storage.remote)
             return Probe(layout, layout.fields.names, parts)
 
         sample = head if compression else head + _later_samples(stream, file.size)
         encoding = choose_encoding(sample, options.encoding, place)
         head = b"".join(streams.decoded([head], encoding))
-        cr_lines = b"\r" in head.rstrip() and b"\n" not in head.rstrip() and b"\n" not in sample[_HEAD:]
+        feeds = head.rstrip().count(b"\n") + sample.count(b"\n", _HEAD)
+        # Spreadsheets that end rows with CR still break a cell's lines with LF.
+        cr_lines = head.count(b"\r") > feeds and b"\r\n" not in head and (kind == "csv" or not feeds)
         if kind not in ("text", "csv"):
             kind = _json_format(head.replace(b"\r", b"\n") if cr_lines else head, kind)
-        layout = replace(layout, format=kind, encoding=encoding, cr_lines=cr_lines)
+        layout = Layout(kind, max_record, compression, encoding, cr_lines)
         if kind == "text":
             return Probe(layout)
         if kind != "csv":
+            if compression or file.size > max_record:
+                _check_first_record(stream, layout, place)
             return _probe_json(stream, layout, options, place, named == "json")
         if (found := probe_delimited(stream, layout, options, place)) is None:
             return Probe(layout, no_data=f"{place}: the file is empty. Give a source that holds text.")
@@ -108,17 +115,19 @@ def _probe_json(stream: BinaryIO, layout: Layout, options: ReadOptions, place: s
             note_fields(value, seen, depth)
         if all(seen.get(name, Kind.OTHER) > Kind.NULL for name in wanted or USUAL[:1]):
             break
-        is_enough = number >= _SAMPLE_RECORDS and (not wanted or options.text_fallback)
-        if is_enough and (strings > objects or any(key.lower() in USUAL for key in seen)):
+        may_stop = number >= _RECORDS_IF_USUAL and (not wanted or options.text_fallback)
+        if may_stop and (number >= _RECORDS_FOR_GUESS or any(key.lower() in USUAL for key in seen)):
             break
     # A lone object is most often a description, so its only string is not taken for a document.
     may_describe = dot_json and (objects + strings <= 1 or names.may_be_metadata(place))
     try:
         fields, own = pick_keys(seen, options, place, guess=not may_describe and not strings)
     except NoTextField as error:
-        if may_describe and objects or dot_json and names.may_be_metadata(place):
+        if may_describe and (objects or names.may_be_metadata(place)):
             return Probe(layout, no_data=str(error))
-        if seen and (strings < objects or (wanted and not options.text_fallback)):
+        is_missed = wanted and not options.text_fallback
+        is_lone_fault = objects == 1 and not seen.keys().isdisjoint(USUAL)
+        if seen and (is_missed or (strings < objects and not is_lone_fault)):
             raise
         # Bare strings, or nothing but faults, which are counted when they are read.
         fields, own = Fields(tuple(wanted)) if wanted else Fields(USUAL, joined=False), ()
@@ -126,7 +135,6 @@ def _probe_json(stream: BinaryIO, layout: Layout, options: ReadOptions, place: s
 
 
 def _json_sample(stream: BinaryIO, layout: Layout, place: str) -> Iterator[Any]:
-    _check_first_record(stream, layout, place)
     size = 0
     for block in whole_records(text_pieces(stream, layout, _HEAD, place), layout, place):
         yield from map(json_records.parse, block.tobytes().split(b"\n")[:-1])

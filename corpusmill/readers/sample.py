@@ -43,7 +43,7 @@ class Reading(NamedTuple):
 
 
 def choose_files(files: Sequence[InputFile], count: int) -> dict[InputFile, float]:
-    """The large files and about `count` evenly spaced small ones, in order, each with how many it stands for."""
+    """The large files and `count` evenly spaced small ones, each with how many files it stands for."""
     if len(files) <= count:
         return dict.fromkeys(files, 1.0)
     threshold = sum(file.size for file in files) / count
@@ -56,7 +56,7 @@ def choose_files(files: Sequence[InputFile], count: int) -> dict[InputFile, floa
 
 
 def choose_spots(spans: Sequence[Span], factors: Mapping[InputFile, float], budget: int) -> list[Spot]:
-    """Spots at equal distances in the stored bytes, for about `budget` bytes of text; or all of a small source."""
+    """Spots evenly spaced in the stored bytes, for about `budget` bytes of text. A small source is whole."""
     units = [
         replace(span, files=(file,), layouts=(layout,))
         for span in cast(Sequence[FileSpan], spans)
@@ -87,7 +87,7 @@ def read_spot(spot: Spot) -> Reading:
     """Read whole records at a spot. Both factors are exactly 1 if they are all that it stands for."""
     span = spot.span
     layout, place = span.layouts[0], span.storage.place(span.files[0].path)
-    with span.storage.open(span.files[0], read_ahead=256 << 10) as stream:
+    with span.storage.open(span.files[0]) as stream:
         if layout.splits_by_bytes:
             read = _read_range
         else:
@@ -106,7 +106,8 @@ def _block_size(spot: Spot) -> int:
 
 def _take(blocks: Iterable[Block], limit: int) -> tuple[list[Block], bool]:
     """The first blocks, up to the limit, and whether there were no more."""
-    taken, size = [], 0
+    taken: list[Block] = []
+    size = 0
     for block in blocks:
         if size >= limit:
             return taken, False

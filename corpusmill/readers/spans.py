@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from corpusmill.readers.batches import assemble
 from corpusmill.readers.delimited import read_delimited
-from corpusmill.readers.layout import MB, Block, Layout, Part
+from corpusmill.readers.layout import Block, Layout, Part
 from corpusmill.readers.lines import read_lines
 from corpusmill.readers.locations import Storage
 from corpusmill.readers.tables import read_table
@@ -54,7 +54,7 @@ class FileSpan:
 
     def _all_blocks(self, size: int) -> Iterator[Block]:
         for index, file in enumerate(self.files):
-            with self.storage.open(file, read_ahead=min(max(4 * size, 64 << 10), 8 * MB)) as stream:
+            with self.storage.open(file) as stream:
                 for block in self._blocks(stream, index, size):
                     yield block._replace(file=index) if index else block
 

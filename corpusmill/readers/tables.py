@@ -186,5 +186,6 @@ def _check_binary_is_text(stream: BinaryIO, layout: Layout, place: str) -> None:
     if (share := invalid_share(streams.to_text(streams.first_bytes(texts, 64 << 10)))) is not None:
         raise DataError(
             f"{place}: {share:.0%} of the lines sampled from the binary column {layout.fields.names[0]!r} "
-            "are not valid UTF-8. Name another with --text-column, or convert it: --encoding is not for tables."
+            "are not valid UTF-8. Name another with --text-column, or convert the file: --encoding does "
+            "not apply to tables."
         )

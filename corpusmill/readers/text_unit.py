@@ -39,7 +39,7 @@ def choose_unit(storage: Storage, files: Sequence[tuple[InputFile, Layout]]) -> 
 
 def _count_lines(storage: Storage, file: InputFile, layout: Layout) -> tuple[int, int]:
     """The lines with text at the start of a file, and the blank gaps between them."""
-    with storage.open(file, read_ahead=_BYTES) as stream:
+    with storage.open(file) as stream:
         head = streams.first_bytes(text_pieces(stream, layout, _BYTES, storage.place(file.path)), _BYTES)
     marks = "".join("x" if line.strip() else " " for line in head.split(b"\n"))
     return marks.count("x"), marks.strip().count(" x")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from corpusmill.readers.listing import list_files
 from corpusmill.readers.plan import plan_reading
@@ -68,3 +69,24 @@ def records(location, batch_bytes=BATCH_BYTES, **options):
 
 def texts(location, **options):
     return [record.text for record in records(location, **options)]
+
+
+def parquet(columns, **options):
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table(columns), sink, **options)
+    return sink.getvalue().to_pybytes()
+
+
+def arrow(columns, rows=None, new=pa.ipc.new_stream, **options):
+    sink, table = pa.BufferOutputStream(), pa.table(columns)
+    with new(sink, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table, rows)
+    return sink.getvalue().to_pybytes()
+
+
+def saved_dataset(folder, **shards):
+    """The files of a saved dataset whose shards are {name: texts}, listed in the order given."""
+    state = {"_data_files": [{"filename": f"{name}.arrow"} for name in shards]}
+    files = {f"{name}.arrow": arrow({"text": texts}) for name, texts in shards.items()}
+    files |= {"state.json": json.dumps(state), "dataset_info.json": "{}"}
+    return {f"{folder}/{name}".lstrip("/"): content for name, content in files.items()}

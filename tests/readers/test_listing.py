@@ -1,0 +1,155 @@
+import os
+import unicodedata
+
+import pytest
+
+from corpusmill.errors import DataError
+from support.reading import arrow, jsonl, listing, parquet, plan, saved_dataset, texts, write
+
+
+def paths(folder, **options):
+    return [file.path for file in listing(folder, **options).files]
+
+
+def touch(folder, names):
+    return write(folder, {name: jsonl(name) for name in names.split()})
+
+
+def test_files_are_sorted_as_paths_with_json_after_jsonl(tmp_path):
+    touch(tmp_path, "a.json a-b/1.jsonl a/2.jsonl a.jsonl B.jsonl z.jsonl 10.jsonl 9.jsonl")
+    assert paths(tmp_path) == [
+        "10.jsonl",
+        "9.jsonl",
+        "B.jsonl",
+        "a/2.jsonl",
+        "a-b/1.jsonl",
+        "a.jsonl",
+        "z.jsonl",
+        "a.json",
+    ]
+
+
+def test_every_file_left_out_is_listed_with_its_reason(tmp_path):
+    touch(
+        tmp_path, "a.jsonl .git/x.json .git/y.json .cache/x.json .ipynb_checkpoints/a.jsonl __MACOSX/a.jsonl"
+    )
+    touch(tmp_path, "._a.jsonl _SUCCESS a.jsonl.crc README.md LICENSE.txt dataset_infos.json a.png a.tar.gz")
+    touch(tmp_path, "Makefile out/x.jsonl")
+    os.mkfifo(tmp_path / "pipe.jsonl")
+    result = listing(tmp_path, ignore=[tmp_path / "out"])
+    assert [file.path for file in result.files] == ["a.jsonl"]
+    assert dict(result.left_out) == {
+        **dict.fromkeys([".git/", ".cache/", ".ipynb_checkpoints/", "__MACOSX/"], "a hidden or tool folder"),
+        **dict.fromkeys(["._a.jsonl", "_SUCCESS", "a.jsonl.crc"], "a hidden or tool file"),
+        **dict.fromkeys(["README.md", "LICENSE.txt", "dataset_infos.json"], "a description, not data"),
+        "a.png": "not a known data format; --include reads it",
+        "a.tar.gz": "an archive; unpack it to have it read",
+        "Makefile": "it has no suffix; --include reads it",
+        "pipe.jsonl": "not a regular file",
+        "out/": "the output or cache folder",
+    }
+
+
+@pytest.mark.parametrize("meta", ['{"name": "news"}', '{\n  "rows": 2,\n  "by": {"text": "me"}\n}', "[1, 2]"])
+def test_a_json_file_without_a_text_field_is_left_out(tmp_path, meta):
+    write(tmp_path, {"a.jsonl": jsonl("a"), "meta.json": meta})
+    assert texts(tmp_path) == ["a"]
+    assert plan(tmp_path).left_out == [("meta.json", "it holds no text field")]
+
+
+def test_a_meta_json_with_text_is_read(tmp_path):
+    assert texts(write(tmp_path, {"a.jsonl": jsonl("a"), "meta.json": jsonl("b")})) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("names", "read"),
+    [
+        ("train.jsonl test.jsonl validation.jsonl", "train.jsonl"),
+        ("train-00000-of-00001.jsonl valid-00000-of-00001.jsonl Test_1.jsonl", "train-00000-of-00001.jsonl"),
+        ("wiki.train.txt wiki.dev.txt contest.txt latest.txt", "contest.txt latest.txt wiki.train.txt"),
+        ("ko/train/unit-test.jsonl ko/test/1.jsonl ko/val.jsonl", "ko/train/unit-test.jsonl"),
+        ("test.jsonl restraint.jsonl", "restraint.jsonl test.jsonl"),
+    ],
+)
+def test_held_out_splits_are_left_out_beside_train(tmp_path, names, read):
+    result = listing(touch(tmp_path, names))
+    assert [file.path for file in result.files] == read.split()
+    assert {path for path, _ in result.left_out} == set(names.split()) - set(read.split())
+
+
+@pytest.mark.parametrize(
+    ("options", "read"),
+    [
+        ({"include": ["test.jsonl"]}, "test.jsonl"),
+        ({"include": [".hidden/*", "README.md", "*.log"]}, ".hidden/a.jsonl README.md x.log"),
+        ({"include": ["**/t*.jsonl"]}, "test.jsonl train.jsonl"),
+        ({"include": ["b[1].jsonl"]}, "sub/b[1].jsonl"),
+        ({"include": ["*.jsonl"], "exclude": [".*", "sub"]}, "test.jsonl train.jsonl"),
+        ({"exclude": ["sub/"]}, "train.jsonl"),
+        ({"exclude": ["train*"]}, "sub/b[1].jsonl"),
+    ],
+)
+def test_globs_override_the_rules(tmp_path, options, read):
+    touch(tmp_path, "train.jsonl test.jsonl .hidden/a.jsonl README.md x.log sub/b[1].jsonl")
+    assert paths(tmp_path, **options) == read.split()
+
+
+def test_any_name_is_read(tmp_path):
+    names = ["A.JSONL", "b [1] (copy).NdJson", "한글.jsonl", unicodedata.normalize("NFD", "자료/글.jsonl")]
+    names.append(os.fsdecode(b"\xc7\xd1.jsonl"))
+    write(tmp_path, {name: jsonl(str(number)) for number, name in enumerate(names)})
+    assert texts(tmp_path) == ["0", "1", "3", "2", "4"]
+    assert texts(tmp_path, include=["자료/*"]) == ["3"]
+
+
+def test_links_are_followed_and_a_loop_is_named(tmp_path):
+    touch(tmp_path, "file.jsonl folder/1.jsonl source/own.jsonl")
+    for name, target in {"a.jsonl": "../file.jsonl", "b": "../folder", "up": "..", "self": "self"}.items():
+        (tmp_path / "source" / name).symlink_to(target)
+    assert texts(tmp_path / "source") == ["file.jsonl", "folder/1.jsonl", "source/own.jsonl"]
+    assert listing(tmp_path / "source").left_out == [
+        ("self", "a link that is broken or makes a loop"),
+        ("up/", f"a link that makes a loop, back to {tmp_path}"),
+    ]
+
+
+def test_a_broken_link_to_data_fails(tmp_path):
+    (touch(tmp_path, "a.jsonl") / "b.jsonl").symlink_to("gone")
+    with pytest.raises(DataError, match=r"b.jsonl: .*broken.*--exclude"):
+        listing(tmp_path)
+    assert paths(tmp_path, exclude=["b.jsonl"]) == ["a.jsonl"]
+
+
+def test_mixed_folders_and_spark_folders(tmp_path):
+    write(tmp_path, {"a.jsonl": jsonl("a"), "data.parquet/part-0.snappy.parquet": parquet({"text": ["b"]})})
+    assert texts(touch(tmp_path, "data.parquet/_SUCCESS")) == ["a", "b"]
+
+
+def test_a_saved_dataset_gives_its_listed_files_in_order_at_any_depth(tmp_path):
+    write(tmp_path, saved_dataset("x/y", z=["first"], a=["second"]))
+    write(tmp_path, dict.fromkeys(["x/y/stale.arrow", "x/y/cache-1f.arrow"], arrow({"text": ["old"]})))
+    assert texts(tmp_path) == texts(tmp_path, include=["*.arrow"]) == ["first", "second"]
+    assert dict(listing(tmp_path).left_out)["x/y/stale.arrow"] == "not listed in state.json"
+
+
+def test_a_dataset_dict_gives_train_unless_asked(tmp_path):
+    write(tmp_path, saved_dataset("train", a=["a"]) | saved_dataset("other", a=["b"]))
+    write(tmp_path, {"dataset_dict.json": '{"splits": ["train", "other"]}'})
+    assert texts(tmp_path) == ["a"]
+    assert texts(tmp_path, include=["other/*"]) == ["b"]
+
+
+def test_a_missing_shard_or_a_damaged_state_fails(tmp_path):
+    (write(tmp_path, saved_dataset("", a=["a"], b=["b"])) / "b.arrow").unlink()
+    with pytest.raises(DataError, match=r"b.arrow: the file is missing"):
+        listing(tmp_path)
+    with pytest.raises(DataError, match=r"state.json: it is damaged"):
+        listing(write(tmp_path, {"state.json": '{"_data_fi'}))
+
+
+def test_our_outputs_are_never_data(tmp_path):
+    touch(
+        tmp_path, "a.jsonl summary.json a.manifest.json a_train.index.parquet a.dropped.parquet a_train.bin"
+    )
+    assert paths(tmp_path, ignore=[tmp_path]) == ["a.jsonl"]
+    assert paths(tmp_path, ignore=[tmp_path], include=["*.json*", "*.parquet"]) == ["a.jsonl"]

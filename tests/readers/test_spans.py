@@ -1,0 +1,204 @@
+"""Chunks and batches never change the records, and they bound the work and the memory."""
+
+import csv
+import gzip
+import io
+import json
+import os
+import shutil
+import tempfile
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+import pytest
+import zstandard
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from corpusmill.errors import DataError
+from corpusmill.readers.plan import plan_reading
+from corpusmill.settings.model import ReadOptions
+from support.reading import arrow, jsonl, listing, parquet, plan, records, records_of, texts, write
+
+MB = 1 << 20
+TEXTS = st.lists(
+    st.sampled_from(["\n", "\n\n", "\r\n", " ", '"', ",", "\\", "]", "가", "🙂", "word " * 9]), max_size=8
+)
+
+
+def batches(spans, *size):
+    return (batch for span in spans for chunk in span.chunks() for batch in chunk.batches(*size))
+
+
+@settings(max_examples=30)
+@given(
+    docs=st.lists(TEXTS.map("".join), min_size=1, max_size=20),
+    noise=st.lists(st.sampled_from([b"\n", b" \n", b"{cut\n", b'"\xff"\n', b""]), max_size=4),
+    unit=st.sampled_from(["line", "paragraph", "file"]),
+    chunk_bytes=st.sampled_from([13, 100, 700, 30_000]),
+    batch_bytes=st.sampled_from([1, 90, 1000]),
+)
+def test_records_do_not_depend_on_chunks_or_batches(docs, noise, unit, chunk_bytes, batch_bytes):
+    lines = jsonl("first").encode() + b"".join(noise).join(jsonl(doc).encode() for doc in docs[:2])
+    lines += jsonl(*docs).encode() + b"".join(noise[:1])
+    csv.writer(table := io.StringIO()).writerows([["id", "text"], *enumerate(docs)])
+    files = {
+        **{"a.jsonl": lines, "b.jsonl.gz": gzip.compress(lines), "c.json": json.dumps(docs, indent=1)},
+        **{"d.txt": "\ufeff" + "\n".join(docs), "e.txt": "\n".join(docs).encode("utf-16"), "f.txt": ""},
+        **{"g.csv": table.getvalue(), "h.parquet": parquet({"text": docs}, row_group_size=7)},
+        **{"i.arrow": arrow({"text": docs}, 3), "j.arrow": arrow({"text": docs}, 5, pa.ipc.new_file)},
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        whole = records(write(folder, files), text_unit=unit)
+        assert records(folder, batch_bytes, text_unit=unit, chunk_mb=chunk_bytes / MB) == whole
+    for name in ("c.json", "h.parquet", "i.arrow", "j.arrow"):
+        assert [(record.row, record.text) for record in whole if record.file == name] == list(enumerate(docs))
+
+
+DOCS = [f"document {number:05} " * 6 for number in range(3000)]
+LARGE = {
+    "a.jsonl": (jsonl(*DOCS), False),
+    "a.txt": ("\n\n".join(DOCS), False),
+    "a.parquet": (parquet({"text": DOCS}, row_group_size=100), False),
+    "a.arrow": (arrow({"text": DOCS}, 100), False),
+    "file.arrow": (arrow({"text": DOCS}, 100, pa.ipc.new_file), False),
+    "one-group.parquet": (parquet({"text": DOCS}), True),
+    "one-batch.arrow": (arrow({"text": DOCS}), True),
+    "dictionary.arrow": (arrow({"text": pa.array(DOCS).dictionary_encode()}, 100), True),
+    "a.jsonl.gz": (gzip.compress(jsonl(*DOCS).encode()), True),
+    "a.json": (json.dumps(DOCS), True),
+    "a.csv": ("\n".join(["text", *DOCS]), True),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_large_file_gives_many_chunks_that_any_thread_can_read(tmp_path, name):
+    content, sequential = LARGE[name]
+    spans = plan(write(tmp_path, {name: content}), chunk_mb=0.03).spans
+    assert {span.sequential for span in spans} == {sequential}
+    assert sum(span.size for span in spans) == (tmp_path / name).stat().st_size
+    assert len({span.identity for span in spans}) == len(spans)
+    chunks = [chunk for span in spans for chunk in span.chunks()]
+    assert 5 <= len(chunks) <= 15
+    with ThreadPoolExecutor(3) as pool:
+        read = list(pool.map(lambda chunk: list(chunk.batches(2000)), chunks))
+    assert [text for chunk in read for batch in chunk for text in batch.texts.to_pylist()] == DOCS
+    assert max(len(batch.texts) for chunk in read for batch in chunk) < 60
+
+
+def test_a_dictionary_does_not_swell_a_batch(tmp_path):
+    column = pa.DictionaryArray.from_arrays(pa.array([0] * 2000, pa.int32()), ["x" * 100_000])
+    write(
+        tmp_path,
+        {"a.parquet": parquet({"text": column}, store_schema=False), "b.arrow": arrow({"text": column})},
+    )
+    before, rows = pa.total_allocated_bytes(), 0
+    for batch in batches(plan(tmp_path).spans):
+        rows += len(batch.texts)
+        assert pa.total_allocated_bytes() - before < 30 * MB
+    assert rows == 4000
+
+
+def test_one_huge_row_group_is_streamed(tmp_path):
+    docs = [f"{number:05}" * 1000 for number in range(12_000)]
+    options = {"compression": "none", "use_dictionary": False, "write_batch_size": 100}
+    (span,) = plan(write(tmp_path, {"a.parquet": parquet({"text": docs}, **options)}), chunk_mb=2).spans
+    before, rows = pa.total_allocated_bytes(), 0
+    for batch in batches([span]):
+        rows += len(batch.texts)
+        assert pa.total_allocated_bytes() - before < 20 * MB
+    assert rows == len(docs)
+
+
+def test_a_line_of_100_mb(tmp_path):
+    write(tmp_path, {"a.jsonl": b'"first"\n{"text": "' + b"0123456789" * 10**7 + b'"}\n"last"'})
+    found = [batch.texts for batch in batches(plan(tmp_path, text_column=["text"]).spans)]
+    assert [text.as_buffer().size for part in found for text in part] == [5, 10**8, 4]
+
+
+@pytest.mark.parametrize("pack", [bytes, zstandard.compress, lambda data: gzip.compress(data, 1)])
+@pytest.mark.parametrize("start", [b"", b'{"text": "a"}\n'])
+def test_an_endless_record_is_refused_without_being_held(tmp_path, pack, start):
+    texts(write(tmp_path, {"a.jsonl": jsonl("loads the kernels")}))
+    write(tmp_path, {"a.jsonl": pack(start + b'{"text": "' + b"x" * 40 * MB)})
+    tracemalloc.start()
+    try:
+        with pytest.raises(DataError, match="--max-record-mb"):
+            texts(tmp_path, max_record_mb=1)
+        assert tracemalloc.get_traced_memory()[1] < 12 * MB
+    finally:
+        tracemalloc.stop()
+
+
+def test_small_files_share_batches_and_a_new_file_changes_only_its_bundle(tmp_path):
+    write(tmp_path, {f"{number:04}.jsonl": jsonl(str(number)) for number in range(0, 2000, 2)})
+    before = plan(tmp_path, chunk_mb=0.002).spans
+    assert 3 < len(before) < 20
+    assert len(list(batches(before))) == len(before)
+    assert [(record.text, record.row) for record in records_of(before)] == [
+        (str(n), 0) for n in range(0, 2000, 2)
+    ]
+    after = plan(write(tmp_path, {"0501.jsonl": jsonl("new")}), chunk_mb=0.002).spans
+    assert len({span.identity for span in before} - {span.identity for span in after}) == 1
+
+
+def test_a_file_that_is_not_small_has_its_own_span(tmp_path):
+    write(tmp_path, {"a.jsonl": jsonl("a"), "b.jsonl": jsonl("b" * 20_000), "c.jsonl": jsonl("c")})
+    assert [len(span.files) for span in plan(tmp_path, chunk_mb=1).spans] == [1, 1, 1]
+
+
+def test_identity_follows_what_changes_the_records(tmp_path):
+    def identity(folder="here", **options):
+        return [span.identity for span in plan(tmp_path / folder, **options).spans]
+
+    write(tmp_path / "here", {"a.jsonl": '{"text": "a", "title": "b"}', "b.txt": "c"})
+    shutil.copytree(tmp_path / "here", tmp_path / "moved")
+    first = identity()
+    assert identity("moved") == identity(max_malformed=0.5, exclude=["*.csv"], text_unit="line") == first
+    for options in ({"text_column": ["title"]}, {"text_unit": "file"}, {"encoding": "cp949"}):
+        assert identity(**options) != first
+    os.utime(tmp_path / "here/b.txt", ns=(1, 1))
+    assert identity() != first
+
+
+def test_planning_in_parallel_gives_the_same_plan(tmp_path):
+    write(tmp_path, {f"{number}.jsonl": jsonl("a") for number in range(600)})
+    with ThreadPoolExecutor(2) as pool:
+        assert plan_reading(listing(tmp_path), ReadOptions(), map=pool.map) == plan(tmp_path)
+
+
+def test_a_chunk_of_blank_lines_still_counts_them(tmp_path):
+    spans = plan(write(tmp_path, {"a.jsonl": "\n" * 300 + jsonl("a")}), chunk_mb=0.0001).spans
+    (batch,) = batches(spans[:1])
+    assert len(batch.texts) == 0 < batch.next_row
+    assert [record.row for record in records_of(spans)] == [300]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
+@pytest.mark.parametrize("started", [False, True])
+@pytest.mark.parametrize("fault", ["changed", "vanished"])
+def test_a_file_that_changes_or_vanishes_fails(tmp_path, name, started, fault):
+    reading = batches(plan(write(tmp_path, {name: LARGE[name][0]}), chunk_mb=0.1).spans[-1:], 1000)
+    if started:
+        next(reading)
+    if fault == "changed":
+        os.truncate(tmp_path / name, 100)
+    else:
+        (tmp_path / name).unlink()
+    with pytest.raises(DataError, match=f"{name}: the file {fault} while it was being read"):
+        list(reading)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet", "a.arrow"])
+def test_an_io_fault_stays_an_os_error(tmp_path, name, monkeypatch):
+    class Failing(io.BufferedReader):
+        def read(self, size=-1):
+            raise OSError(5, "Input/output error")
+
+    spans = plan(write(tmp_path, {name: LARGE[name][0]})).spans
+    monkeypatch.setattr(
+        "corpusmill.readers.locations.open", lambda path, *_: Failing(io.FileIO(path)), raising=False
+    )
+    with pytest.raises(OSError, match="Input/output error"):
+        records_of(spans)
