@@ -85,7 +85,7 @@ def _parse(group: Sequence[Block]) -> tuple[Records, list[int]]:
     if len(parts) == 1:
         return parts[0], ends
     return Records(
-        pa.concat_arrays([pa.array([], pa.large_binary()), *(part.texts for part in parts)]),
+        pa.concat_arrays([part.texts for part in parts] or [pa.nulls(0, pa.large_binary())]),
         np.concatenate([np.zeros(0, np.bool_), *(part.malformed for part in parts)]),
         np.concatenate([np.zeros(0, np.int64), *(part.row for part in parts)]),
         ends[-1] if ends else 0,

@@ -22,6 +22,8 @@ def read_lines(stream: BinaryIO, layout: Layout, part: Part | None, size: int, p
         pieces = text_pieces(stream, layout, size, place)
     else:
         start, stop = (_next_bound(stream, at, layout, place) for at in (part.start, part.stop))
+        if stop - start > layout.max_record and stop - part.stop > _WINDOW:  # Its last record is long.
+            refuse_large_records(streams.read_range(stream, start, stop, _WINDOW), layout, place)
         pieces = streams.read_range(stream, start, stop, size)
         pieces = streams.decoded(pieces, layout.encoding if start == 0 else "utf-8")
     for content in whole_records(pieces, layout, place):
@@ -51,6 +53,15 @@ def whole_records(pieces: Iterable[bytes], layout: Layout, place: str) -> Iterat
                 raise layout.too_large(place)
     if held or layout.unit == "file":
         yield _joined(held if held and held[-1].endswith(b"\n") else [*held, b"\n"])
+
+
+def refuse_large_records(pieces: Iterable[bytes], layout: Layout, place: str) -> None:
+    """Fail on a record that is well over the limit, without holding any of it."""
+    size = 0
+    for piece in pieces:
+        size = 0 if _last_bound(piece, layout) else size + len(piece)
+        if size > layout.max_record + _WINDOW:
+            raise layout.too_large(place)
 
 
 def _joined(pieces: Iterable[bytes | memoryview]) -> NDArray[np.uint8]:

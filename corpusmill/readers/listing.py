@@ -121,17 +121,20 @@ class _Walk(NamedTuple):
 
 
 def _chosen_by_neighbours(found: list[_Found]) -> list[_Found]:
-    """Leave out held-out splits beside a train split, and files without a suffix beside ones with."""
+    """Leave out held-out splits beside train, and Markdown or files without a suffix beside plainer data."""
     data = [item.path for item in found if item.why is None]
     has_train = any(names.split_of(path) == "train" for path in data)
-    has_suffixes = any(names.suffix(path) and not names.may_be_metadata(path) for path in data)
+    suffixes = {names.suffix(path) for path in data if not names.may_be_metadata(path)} - {""}
+    has_records = any(names.FORMATS.get(suffix) != "text" for suffix in suffixes)
 
     def judged(item: _Found) -> _Found:
         if item.why:
             return item
         if has_train and names.split_of(item.path) == "held out":
             return item._replace(why="a test or validation split beside train; --include reads it")
-        if has_suffixes and not names.suffix(item.path) and not names.is_compressed(item.path):
+        if has_records and names.suffix(item.path) == "md":
+            return item._replace(why="a description, not data")
+        if suffixes and not names.suffix(item.path) and not names.is_compressed(item.path):
             return item._replace(why="it has no suffix; --include reads it")
         return item
 

@@ -96,6 +96,8 @@ def _file_spans(storage: Storage, file: InputFile, probe: Probe, chunk_bytes: in
         count = -(-file.size // chunk_bytes)
         cuts = [file.size * number // count for number in range(count + 1)]
         parts = [Part(start, stop, stop - start) for start, stop in pairwise(cuts)]
+    elif layout.unit == "file" and layout.encoding == "utf-8" and file.size > layout.max_record + 1:
+        raise layout.too_large(storage.place(file.path))
     span = partial(FileSpan, storage, (file,), (layout,))
     if parts is not None:
         return [span(part, chunk_bytes if part.sequential else None) for part in parts]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, BinaryIO, NamedTuple
 
 from corpusmill.errors import DataError
@@ -11,7 +12,7 @@ from corpusmill.readers.delimited import probe_delimited
 from corpusmill.readers.encoding import choose_encoding
 from corpusmill.readers.fields import USUAL, Fields, Kind, NoTextField, note_fields, pick_keys
 from corpusmill.readers.layout import MB, Layout, Part
-from corpusmill.readers.lines import text_pieces, whole_records
+from corpusmill.readers.lines import refuse_large_records, text_pieces, whole_records
 from corpusmill.readers.locations import Storage
 from corpusmill.readers.tables import probe_table
 from corpusmill.readers.types import InputFile
@@ -70,7 +71,10 @@ def probe_file(storage: Storage, file: InputFile, options: ReadOptions) -> Probe
             return Probe(layout)
         if kind != "csv":
             if compression or file.size > max_record:
-                _check_first_record(stream, layout, place)
+                first_line = takewhile(
+                    lambda piece: b"\n" not in piece, text_pieces(stream, layout, _HEAD, place)
+                )
+                refuse_large_records(first_line, layout, place)
             return _probe_json(stream, layout, options, place, named == "json")
         if (found := probe_delimited(stream, layout, options, place)) is None:
             return Probe(layout, no_data=f"{place}: the file is empty. Give a source that holds text.")
@@ -94,12 +98,13 @@ def _json_format(head: bytes, named: str | None) -> str:
         return "jsonl" if named else "text"
     is_whole = bool(rest.strip()) and json_records.parse(first) is not json_records.NOT_JSON
     if first.startswith(b"["):
-        if (_ARRAY.match(head.lstrip()) or named == "json") and not (is_whole and rest.lstrip()[:1] == b"{"):
+        is_line = is_whole and (named != "json" or rest.lstrip().startswith(b"{"))
+        if not is_line and (_ARRAY.match(head.lstrip()) or named == "json"):
             return "json"
         return "jsonl" if named else "text"
     if not named and not re.match(rb'\{\s*"', head.lstrip()):
         return "text"
-    goes_on = first.strip() == b"{" or re.match(rb'\s*("[^"\n]*"\s*:|[\]}])|[ \t]+\S', rest)
+    goes_on = re.match(rb'\s*("[^"\n]*"\s*:|[\]}])|[ \t]+\S', rest)
     return "json" if goes_on and not is_whole else "jsonl"
 
 
@@ -141,14 +146,3 @@ def _json_sample(stream: BinaryIO, layout: Layout, place: str) -> Iterator[Any]:
         size += len(block)
         if size > _SAMPLE_BYTES:
             return
-
-
-def _check_first_record(stream: BinaryIO, layout: Layout, place: str) -> None:
-    """Refuse a file that is one endless record without holding any of it."""
-    size = 0
-    for piece in text_pieces(stream, layout, _HEAD, place):
-        if b"\n" in piece:
-            return
-        size += len(piece)
-        if size > layout.max_record:
-            raise layout.too_large(place)

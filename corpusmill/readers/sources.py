@@ -104,5 +104,5 @@ def _is_one_dataset(storage: Storage, present: set[str], folders: list[str]) -> 
 def _is_loose_data(entry: Entry, *, alone: bool) -> bool:
     if entry.kind not in ("file", "broken link") or names.why_not_data(entry.name):
         return False
-    has_suffix = names.suffix(entry.name) or names.is_compressed(entry.name)
+    has_suffix = names.suffix(entry.name) not in ("", "md") or names.is_compressed(entry.name)
     return alone or bool(has_suffix and not names.may_be_metadata(entry.name))

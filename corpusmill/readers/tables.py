@@ -41,7 +41,7 @@ def probe_table(
         seen = field_kinds(schema)
         layout = replace(layout, fields=pick_columns(seen, options, place))
         if layout.format == "parquet":
-            units = _row_groups(file.metadata, column_names(schema, layout.fields))
+            units = _row_groups(file.metadata)
         elif isinstance(reader, pa.ipc.RecordBatchFileReader):
             count = reader.num_record_batches
             units = [(index, index + 1, size // count) for index in range(count)]
@@ -95,15 +95,10 @@ def _parts(units: Iterable[Unit], size: int, chunk_bytes: int) -> list[Part]:
     return parts or [Part(0, 0, size)]
 
 
-def _row_groups(metadata: pq.FileMetaData, names: list[str]) -> list[Unit]:
-    inner = tuple(f"{name}." for name in names)
-    paths = [metadata.schema.column(index).path for index in range(metadata.num_columns)]
-    columns = [index for index, path in enumerate(paths) if path in names or path.startswith(inner)]
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    return [
-        (index, index + 1, sum(group.column(column).total_uncompressed_size for column in columns))
-        for index, group in enumerate(groups)
-    ]
+def _row_groups(metadata: pq.FileMetaData) -> list[Unit]:
+    """All columns are counted: asking a corrupt footer about one of them makes Arrow abort the process."""
+    sizes = (metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
+    return [(index, index + 1, max(size, 0)) for index, size in enumerate(sizes)]
 
 
 def _parquet_batches(

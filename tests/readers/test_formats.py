@@ -137,6 +137,17 @@ def test_an_empty_binary_file_fails(tmp_path, name):
         texts(write(tmp_path, {name: b""}))
 
 
+@pytest.mark.parametrize("name", ["a.parquet", "stream.arrow", "file.arrow"])
+def test_damage_to_any_byte_of_a_table_never_crashes(tmp_path, name):
+    content, refused = FORMS[name], 0
+    for at in range(len(content)):
+        try:
+            texts(write(tmp_path, {name: content[:at] + bytes([content[at] ^ 0x11]) + content[at + 1 :]}))
+        except DataError:
+            refused += 1
+    assert refused > len(content) / 10
+
+
 def test_a_corrupt_parquet_page_fails(tmp_path):
     content = parquet({"text": DOCS}, compression="none", write_page_checksum=True)
     with pytest.raises(DataError, match=r"a.parquet: the Parquet file is truncated or corrupt"):

@@ -57,6 +57,11 @@ def test_a_json_file_without_a_text_field_is_left_out(tmp_path, meta):
     assert plan(tmp_path).left_out == [("meta.json", "it holds no text field")]
 
 
+def test_markdown_is_data_only_among_text_files(tmp_path):
+    assert paths(touch(tmp_path, "a.md b.txt meta.json")) == ["a.md", "b.txt", "meta.json"]
+    assert paths(touch(tmp_path, "c.jsonl")) == ["b.txt", "c.jsonl", "meta.json"]
+
+
 def test_a_meta_json_with_text_is_read(tmp_path):
     assert texts(write(tmp_path, {"a.jsonl": jsonl("a"), "meta.json": jsonl("b")})) == ["a", "b"]
 

@@ -20,6 +20,7 @@ def outcomes(folder, **options):
         (b'{"text": ""}', "", "empty"),
         (b'{"id": 1}', "", "empty"),
         (b'{"text": [], "deep": %s}' % DEEP, "", "empty"),
+        (b"{", "", "malformed"),
         (b"not json", "", "malformed"),
         (b'{"text": "cut', "", "malformed"),
         (b'{"text": "a"}{"text": "b"}', "", "malformed"),

@@ -29,7 +29,7 @@ def touch(folder, paths):
     [
         ("b/1.jsonl a/x/2.jsonl c.txt", {"a": ["x/2.jsonl"], "b": ["1.jsonl"], "in": ["c.txt"]}),
         (
-            "a/1.jsonl README.md meta.json logo.png Makefile .git/x.json __MACOSX/a/._1.jsonl",
+            "a/1.jsonl README.md NOTES.md meta.json logo.png Makefile .git/x.json __MACOSX/a/._1.jsonl",
             {"a": ["1.jsonl"]},
         ),
         ("a/1.jsonl pictures/x.png", {"a": ["1.jsonl"], "pictures": []}),

@@ -131,6 +131,19 @@ def test_an_endless_record_is_refused_without_being_held(tmp_path, pack, start):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize(("name", "unit"), [("a.jsonl", None), ("a.txt", "line"), ("a.txt", "file")])
+def test_a_plain_record_just_over_the_limit_is_never_held(tmp_path, name, unit):
+    texts(write(tmp_path, {name: jsonl("loads the kernels")}))
+    write(tmp_path, {name: jsonl("a", "x" * 21 * MB)})
+    tracemalloc.start()
+    try:
+        with pytest.raises(DataError, match="--max-record-mb"):
+            texts(tmp_path, max_record_mb=20, chunk_mb=8, text_unit=unit)
+        assert tracemalloc.get_traced_memory()[1] < 5 * MB
+    finally:
+        tracemalloc.stop()
+
+
 def test_small_files_share_batches_and_a_new_file_changes_only_its_bundle(tmp_path):
     write(tmp_path, {f"{number:04}.jsonl": jsonl(str(number)) for number in range(0, 2000, 2)})
     before = plan(tmp_path, chunk_mb=0.002).spans
