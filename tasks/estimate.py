@@ -3,20 +3,23 @@
 import shutil
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
 from corpusmill.encoders.base import Encoder
 from corpusmill.errors import CorpusmillError, DataError
+from corpusmill.readers.batches import assemble
 from corpusmill.readers.plan import plan_reading
-from corpusmill.readers.sample import Spot, choose_files, choose_spots, read_spot
-from corpusmill.readers.types import Listing
+from corpusmill.readers.sample import SPOT_BYTES, Spot, choose_files, choose_spots, read_spot
+from corpusmill.readers.types import BATCH_BYTES, Listing
 from corpusmill.settings import Settings
-from corpusmill.store.manifest import Accounts, Manifest, Record
+from corpusmill.store.manifest import Accounts, Manifest
 from corpusmill.store.summary import SourceSummary
 from corpusmill.store.tables import describe_place
 from corpusmill.tasks.accounts import Ledger, refuse_losses
@@ -36,7 +39,7 @@ _FILES_OPENED = 4096, 16, 1024
 _COPY_BYTES_PER_S = 500e6  # Assumed for parts and output, since measuring it would mean writing.
 
 
-class SourceEstimate(Record):
+class SourceEstimate(BaseModel, frozen=True):
     source: str
     status: Literal["to build", "current", "would fail"]
     error: str | None = None
@@ -58,13 +61,13 @@ class SourceEstimate(Record):
     warnings: list[str] = []
 
 
-class Disk(Record):
+class Disk(BaseModel, frozen=True):
     folder: str
     needed_bytes: int
     free_bytes: int
 
 
-class Estimate(Record):
+class Estimate(BaseModel, frozen=True):
     sources: list[SourceEstimate]
     disks: list[Disk]  # The output's, and the cache's if that is another.
     workers: int
@@ -73,10 +76,9 @@ class Estimate(Record):
 
 
 class _Measured(NamedTuple):
-    rows: Rows
-    per_record: float
-    per_byte: float
-    seconds: float
+    rows: Rows  # Their `file` is the number of their spot.
+    factors: list[tuple[float, float]]  # For each spot: per record and per byte.
+    seconds: float  # For all that the spots stand for.
 
 
 def estimate(settings: Settings) -> Estimate:
@@ -165,29 +167,40 @@ def _plan(
     return choose_spots(plan.spans, chosen, budget)
 
 
-def _measure(spot: Spot, job: Job, encoder: Encoder) -> _Measured:
+def _groups(spots: list[Spot]) -> Iterator[dict[int, Spot]]:
+    """The spots by number. Small files are encoded together, as in a run."""
+    group, size = {}, 0
+    for number, spot in enumerate(spots):
+        group[number] = spot
+        size += min(spot.span.size, spot.limit)
+        if size >= SPOT_BYTES or number == len(spots) - 1:
+            yield group
+            group, size = {}, 0
+
+
+def _measure(group: dict[int, Spot], job: Job, encoder: Encoder) -> _Measured:
     scripts = tuple(script_ranges(name) for name in sorted(job.options.keep_script))
     encoder.encode(["A thread sets up its engine on first use."])
+    readings = [read_spot(spot) for spot in group.values()]
+    blocks = [b._replace(file=number) for number, r in zip(group, readings, strict=True) for b in r.blocks]
     started = time.perf_counter()
-    reading = read_spot(spot)
     rows = [
         describe_records(batch, encoder.encode(batch.texts), encoder.info.unk_id, scripts)
-        for batch in reading.batches
+        for batch in assemble(blocks, BATCH_BYTES)
     ]
-    return _Measured(
-        np.concatenate(rows), reading.per_record, reading.per_byte, time.perf_counter() - started
-    )
+    pace = (time.perf_counter() - started) / max(sum(block.size for block in blocks), 1)
+    seconds = sum(r.seconds + pace * r.per_byte * sum(block.size for block in r.blocks) for r in readings)
+    return _Measured(np.concatenate(rows), [(r.per_record, r.per_byte) for r in readings], seconds)
 
 
 def _sampled(job: Job, spots: list[Spot], encoder: Encoder, team: Team) -> dict[str, Any]:
     for spot in {spot.span.layouts: spot for spot in spots}.values():
-        _measure(replace(spot, limit=1), job, encoder)  # Loads or compiles the kernels, untimed.
-    samples = team.gather(lambda spot: _measure(spot, job, encoder), spots)
-    exact = all(sample.per_record == sample.per_byte == 1 for sample in samples)
-    rows, sizes = np.concatenate([sample.rows for sample in samples]), [len(s.rows) for s in samples]
-    rows["file"] = np.repeat(np.arange(len(spots)), sizes)
-    per_record = np.repeat([sample.per_record for sample in samples], sizes)
-    per_byte = np.repeat([sample.per_byte for sample in samples], sizes)
+        _measure({0: replace(spot, limit=1)}, job, encoder)  # Loads or compiles the kernels, untimed.
+    samples = team.gather(lambda group: _measure(group, job, encoder), _groups(spots))
+    rows = np.concatenate([sample.rows for sample in samples])
+    factors = np.concatenate([sample.factors for sample in samples])
+    exact = bool((factors == 1).all())
+    per_record, per_byte = factors[rows["file"]].T
     fates = judge(rows, job.options, _duplicates(rows) if job.options.dedup and exact else None)
     _refuse_losses(job, spots, rows, fates, exact=exact)
 
@@ -209,7 +222,7 @@ def _sampled(job: Job, spots: list[Spot], encoder: Encoder, team: Team) -> dict[
         "tokens": counts.text_tokens + counts.documents * job.specials.per_document,
         "output_bytes": _bytes_needed(job, counts, encoder.info),
         "cache_bytes": round(ids_bytes) + sum(by_fate) * rows.dtype.itemsize,
-        "core_seconds": round(sum(sample.seconds * sample.per_byte for sample in samples), 3),
+        "core_seconds": round(sum(sample.seconds for sample in samples), 3),
         "warnings": warnings,
     }
 
@@ -221,7 +234,7 @@ def _duplicates(rows: Rows) -> NDArray[np.bool_]:
 
 
 def _refuse_losses(job: Job, spots: list[Spot], rows: Rows, fates: NDArray[np.uint8], *, exact: bool) -> None:
-    """Fail as a run would on these records. Their `file` is the number of their spot."""
+    """Fail as a run would on these records."""
     dropped = Counter({fate.name: int((fates == fate).sum()) for fate in Fate})
     documents = dropped.pop(Fate.kept.name)
     places = []

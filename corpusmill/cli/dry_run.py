@@ -23,7 +23,8 @@ def dry_run(settings: Settings, *, as_json: bool) -> int:
         print(found.model_dump_json(indent=1, ensure_ascii=True))
     else:
         plain_console().print(_table(found.sources))
-        for line in [*(line for source in found.sources for line in _details(source)), "", *_totals(found)]:
+        details = (line for source in found.sources for line in _details(source))
+        for line in ["", *details, "", *_totals(found)]:
             print(printable(line))
     sys.stdout.flush()
     for source in found.sources:
@@ -66,7 +67,6 @@ def _table(sources: list[SourceEstimate]) -> Table:
 
 def _details(source: SourceEstimate) -> Iterator[str]:
     fields = f", text from {', '.join(map(repr, source.text_fields))}" if source.text_fields else ""
-    yield ""
     yield f"{source.source}: {counted(source.files, 'file')}{fields}"
     if source.dropped:
         drops = (f"{_count(count, exact=source.exact)} {why}" for why, count in source.dropped.items())

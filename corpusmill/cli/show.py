@@ -2,11 +2,13 @@
 
 import argparse
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from numpy.typing import NDArray
 
+from corpusmill.cli.exits import say
 from corpusmill.encoders import Encoder, load_encoder
 from corpusmill.errors import SettingsError
 from corpusmill.loader import TokenFile
@@ -19,7 +21,10 @@ _CONTEXT = 200  # Tokens on each side of a position.
 
 
 def main(arguments: argparse.Namespace) -> int:
-    file = TokenFile(arguments.file)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        file = TokenFile(arguments.file)
+    for warning in caught:
+        say(f"warning: {warning.message}")
     if arguments.token is None:
         lines = _document(file, arguments.doc or 0, arguments.tokenizer)
     else:
@@ -30,7 +35,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _document(file: TokenFile, number: int, tokenizer: str | None) -> Iterator[str]:
     _check_range(file, "--doc", number, file.num_documents, "document")
-    encoder, ids = _encoder(file, tokenizer), file.document(number)
+    encoder = _encoder(file, tokenizer)
+    ids = _ids(file, number, encoder)
     yield from _heading(file, number, len(ids))
     yield _legible(encoder.decode(ids))
 
@@ -42,7 +48,7 @@ def _token(file: TokenFile, position: int, tokenizer: str | None) -> Iterator[st
     if number is None:
         yield f"{title} is padding, and belongs to no document"
         return
-    ids = file.document(number)
+    ids = _ids(file, number, encoder)
     index = _index_in_document(file, number, position)
     yield f"{title} is token {index:,} of its document, and is marked {_OPEN}so{_CLOSE}"
     yield from _heading(file, number, len(ids))
@@ -85,6 +91,16 @@ def _encoder(file: TokenFile, given: str | None) -> Encoder:
     return encoder
 
 
+def _ids(file: TokenFile, number: int, encoder: Encoder) -> NDArray[Any]:
+    ids = file.document(number)
+    if ids.max(initial=0) >= encoder.info.vocab_size:
+        raise SettingsError(
+            f"{file.path}: the tokens of document {number} are not all ids of {encoder.info.name}. "
+            "Pass another --tokenizer, or check the file with corpusmill verify."
+        )
+    return ids
+
+
 def _heading(file: TokenFile, number: int, tokens: int) -> Iterator[str]:
     source, path, row = file.origin(number)
     formats = {record.path: record.format for record in file.manifest.inputs} if file.manifest else {}
@@ -111,7 +127,8 @@ def _marked(encoder: Encoder, ids: NDArray[Any], index: int) -> str:
     def decoded_to(stop: int) -> tuple[int, bool]:
         """How much of the text the first tokens give, and whether they end inside a character."""
         head = encoder.decode(ids[:stop])
-        return (length := len(os.path.commonprefix([head, text]))), length < len(head)
+        length = len(os.path.commonprefix([head, text]))  # noqa: RUF071 - they are texts, not paths
+        return length, length < len(head)
 
     (start, _), (stop, is_inside) = decoded_to(index), decoded_to(index + 1)
     stop = max(start, stop + is_inside)

@@ -1,6 +1,7 @@
 """Reading a little of a source, spread over all of it, and knowing how much each reading stands for."""
 
 import io
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,16 +10,16 @@ from typing import Any, BinaryIO, NamedTuple, cast
 import numpy as np
 import pyarrow.parquet as pq
 
-from corpusmill.readers.batches import assemble
 from corpusmill.readers.columns import column_names
 from corpusmill.readers.delimited import read_delimited
-from corpusmill.readers.layout import Block, Layout, Part
+from corpusmill.readers.layout import Block, Layout, Part, Records
 from corpusmill.readers.lines import read_lines
 from corpusmill.readers.spans import FileSpan
 from corpusmill.readers.tables import read_table
-from corpusmill.readers.types import BATCH_BYTES, InputFile, Span, TextBatch
+from corpusmill.readers.types import InputFile, Span
 
-_FEWEST_SPOTS, _MOST_SPOTS = 16, 512
+SPOT_BYTES = 256 << 10  # Of text at a spot, unless files are smaller: less would not be worth the seek.
+_FEWEST_SPOTS, _MOST_SPOTS = 2, 512
 _SWELLING = 8  # A source that is stored within the budget is read whole, unless it grows by more than this.
 _READS = 64  # In a spot's limit: so finely is it known how much of a compressed file was used.
 _INDEX_BYTES = 4  # At most, for a value that Parquet keeps in a dictionary.
@@ -37,9 +38,10 @@ class Spot:
 class Reading(NamedTuple):
     """What was read at a spot, and the factors by which it grows to what the spot stands for."""
 
-    batches: list[TextBatch]
+    blocks: list[Block]
     per_record: float
     per_byte: float
+    seconds: float  # To read all that the spot stands for.
 
 
 def choose_files(files: Sequence[InputFile], count: int) -> dict[InputFile, float]:
@@ -68,7 +70,7 @@ def choose_spots(spans: Sequence[Span], factors: Mapping[InputFile, float], budg
             Spot(unit, 0, max(_SWELLING * unit.size, _SWELLING * budget // len(units)), weight)
             for unit, weight in zip(units, weights.tolist(), strict=True)
         ]
-    count = min(max(budget * len(units) // stored, _FEWEST_SPOTS), _MOST_SPOTS)
+    count = min(max(budget * len(units) // stored, budget // SPOT_BYTES, _FEWEST_SPOTS), _MOST_SPOTS)
     ends = np.cumsum(weights)
     points = (np.arange(count) + 0.5) * ends[-1] / count
     hits: Counter[tuple[int, float]] = Counter()
@@ -83,18 +85,43 @@ def choose_spots(spans: Sequence[Span], factors: Mapping[InputFile, float], budg
     ]
 
 
+class _Counting(io.RawIOBase):
+    """A stream that counts the bytes read from it."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self.count = stream, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._stream.seek(offset, whence)
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._stream.read(size)
+        self.count += len(data)
+        return data
+
+
 def read_spot(spot: Spot) -> Reading:
     """Read whole records at a spot. Both factors are exactly 1 if they are all that it stands for."""
-    span = spot.span
+    span, started = spot.span, time.perf_counter()
     layout, place = span.layouts[0], span.storage.place(span.files[0].path)
     with span.storage.open(span.files[0]) as stream:
         if layout.splits_by_bytes:
             read = _read_range
         else:
             read = _read_row_groups if layout.format == "parquet" and not layout.compression else _read_start
-        blocks, records_share, bytes_share = read(stream, spot, layout, place)
+        counted = _Counting(stream)
+        blocks, records_share, bytes_share = read(cast(BinaryIO, counted), spot, layout, place)
     factor = spot.weight / span.size if span.size else 1
-    return Reading(list(assemble(blocks, BATCH_BYTES)), factor / records_share, factor / bytes_share)
+    # A few records can cost a whole page, so time goes by what was fetched if that is more.
+    fetched = min(counted.count / max(span.size, 1), 1)
+    seconds = (time.perf_counter() - started) * factor / max(bytes_share, fetched)
+    return Reading(blocks, factor / records_share, factor / bytes_share, seconds)
 
 
 Taken = tuple[list[Block], float, float]  # And their share of the span's records, and of its bytes.
@@ -156,7 +183,7 @@ def _read_row_groups(stream: BinaryIO, spot: Spot, layout: Layout, place: str) -
     share = sum(sizes[chosen]) / sum(sizes)
     if ended:
         return blocks, share, share
-    records = sum(len(batch.texts) for batch in assemble(blocks, BATCH_BYTES))
+    records = sum(cast(Records, block.content).rows for block in blocks)
     by_rows = share * records / sum(rows[chosen])
     # The first rows may be much longer or shorter than the others, so the size is the better guide to text.
     by_size = (sum(block.size for block in blocks) + 4 * records) / sum(sizes)
@@ -171,33 +198,12 @@ def _is_mostly_dictionary(column: Any) -> bool:
     return bool(column.total_compressed_size - dictionary <= _INDEX_BYTES * column.num_values)
 
 
-class _Counting(io.RawIOBase):
-    """A stream that counts the bytes read from it."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self.count = stream, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._stream.seek(offset, whence)
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._stream.read(size)
-        self.count += len(data)
-        return data
-
-
 def _read_start(stream: BinaryIO, spot: Spot, layout: Layout, place: str) -> Taken:
     """Anything else, from its start. Stopping just as more input is needed gives the true expansion."""
-    counted = _Counting(stream)
+    counted = cast(_Counting, stream)
     blocks: list[Block] = []
     size = stored = 0
-    for block in _blocks(cast(BinaryIO, counted), spot, layout, place):
+    for block in _blocks(stream, spot, layout, place):
         if size >= spot.limit and counted.count > stored:
             share = stored / spot.span.size
             return blocks, share, share

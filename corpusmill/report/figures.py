@@ -3,7 +3,8 @@
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
+from functools import lru_cache
+from itertools import dropwhile, zip_longest
 from typing import NamedTuple
 
 
@@ -23,20 +24,17 @@ def group_left_out(left_out: Iterable[tuple[str, str]], examples: int) -> list[L
 
 
 class Bin(NamedTuple):
-    shortest: int
+    label: str  # Its shortest length, in powers of two: 512, 1K, 2K.
     documents: int
-
-    @property
-    def label(self) -> str:
-        """Its first length, in powers of two: 512, 1K, 2K."""
-        power = self.shortest.bit_length() - 1
-        return f"{self.shortest >> power // 10 * 10}{['', 'K', 'M', 'G'][power // 10]}"
 
 
 def length_bins(sources: Iterable[Sequence[int]]) -> list[Bin]:
     """Several `Findings.lengths` added up, from the first bin that holds a document."""
-    bins = [Bin(2**power, sum(counts)) for power, counts in enumerate(zip_longest(*sources, fillvalue=0))]
-    return bins[next((at for at, found in enumerate(bins) if found.documents), 0) :]
+    bins = (
+        Bin(f"{2 ** (power % 10)}{['', 'K', 'M', 'G'][power // 10]}", sum(counts))
+        for power, counts in enumerate(zip_longest(*sources, fillvalue=0))
+    )
+    return list(dropwhile(lambda found: not found.documents, bins))
 
 
 class Character(NamedTuple):
@@ -46,12 +44,16 @@ class Character(NamedTuple):
 
 
 _UNNAMED = {"Cc": "control character", "Co": "private use"}
+_CONTROLS = {"\0": "null", "\t": "tab", "\n": "line feed", "\f": "form feed", "\r": "carriage return"}
 _BLANK_LETTERS = "\u115f\u1160\u2800\u3164\uffa0"
 
 
+@lru_cache(4096)
 def describe_character(character: str) -> Character:
     category = unicodedata.category(character)
-    name = unicodedata.name(character, _UNNAMED.get(category, "unassigned")).lower()
+    name = unicodedata.name(
+        character, _CONTROLS.get(character) or _UNNAMED.get(category, "unassigned")
+    ).lower()
     is_blank = category[0] in "CZ" or character in _BLANK_LETTERS or "variation selector" in name
     carrier = "◌" if category[0] == "M" else ""
     return Character("" if is_blank else carrier + character, f"U+{ord(character):04X}", name)

@@ -95,7 +95,7 @@ def _totals(sources: list[SourceSummary], manifests: list[Manifest]) -> Totals:
 
 def _legible(value: Any) -> Any:
     """Escaping stops markup. This stops what a browser hides or obeys, such as a change of direction."""
-    return printable(value) if type(value) is str else value
+    return printable(value) if type(value) is str and not value.isprintable() else value
 
 
 @cache
