@@ -48,14 +48,14 @@ def is_temporary() -> bool:
     return any(server.api_url == get_current_settings().api.url for server in _temporary)
 
 
-def using(api_url: str) -> AbstractContextManager[Any]:
-    """Point Prefect at a server. Unless told otherwise, it then gives up on a request in seconds."""
+def using(api_url: str, *, retries: int = 2) -> AbstractContextManager[Any]:
+    """Point Prefect at a server. Two retries of a request take 6 s, and five a minute."""
     settings = get_current_settings()
     updates: dict[Any, Any] = {names.PREFECT_API_URL: api_url}
     if settings.server.api.auth_string and not settings.api.auth_string and not settings.api.url:
         updates[names.PREFECT_API_AUTH_STRING] = settings.server.api.auth_string.get_secret_value()
     if "max_retries" not in settings.client.model_fields_set:
-        updates[names.PREFECT_CLIENT_MAX_RETRIES] = 2
+        updates[names.PREFECT_CLIENT_MAX_RETRIES] = retries
     return temporary_settings(updates)
 
 

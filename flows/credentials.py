@@ -38,9 +38,11 @@ def _mask(place: str, url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/***"
 
 
-def _replace_urls(value: Any, replace: Callable[[str, str], str], place: str = "") -> Any:
-    if isinstance(value, dict):
-        return {
-            key: _replace_urls(item, replace, f"{place}.{key}".lstrip(".")) for key, item in value.items()
-        }
-    return replace(place, value) if isinstance(value, str) and "://" in value else value
+def _replace_urls(table: dict[str, Any], replace: Callable[[str, str], str], at: str = "") -> dict[str, Any]:
+    table = dict(table)
+    for key, value in table.items():
+        if isinstance(value, dict):
+            table[key] = _replace_urls(value, replace, f"{at}{key}.")
+        elif isinstance(value, str) and "://" in value:
+            table[key] = replace(f"{at}{key}", value)
+    return table

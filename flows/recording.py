@@ -78,8 +78,8 @@ class RecordedFlow(Flow[[Settings], Summary]):
         try:
             return {"settings": load_settings(given, environ={})}
         except SettingsError as error:
-            url = given.get("notify_url")
-            notify_failure(Settings.model_construct(output=given.get("output"), notify_url=url), error)
+            known: dict[str, Any] = {"output": given.get("output"), "notify_url": given.get("notify_url")}
+            notify_failure(Settings.model_construct(**known), error)
             raise
 
     def __call__(self, settings: Settings, **options: Any) -> Any:  # type: ignore[override]

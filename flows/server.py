@@ -43,10 +43,18 @@ class Server:
     """Starts at once; `wait` returns when it answers. Without a port it is a temporary one, with no UI."""
 
     def __init__(self, port: int | None = None) -> None:
+        self._port = port
+        self._start(port)
+
+    def restart(self) -> None:
+        self.stop()
+        self._start(self._port)
+
+    def _start(self, port: int | None) -> None:
         try:
             listener = socket.create_server(("127.0.0.1", port or 0))
-        except (OSError, OverflowError) as error:
-            cause = os.strerror(error.errno or 0) if isinstance(error, OSError) else "No such port"
+        except OSError as error:
+            cause = os.strerror(error.errno or 0)
             raise SettingsError(
                 f"--port {port}: {cause}. Choose another, or set PREFECT_API_URL to join a running server."
             ) from None
@@ -70,6 +78,7 @@ class Server:
         # Prefect would let any web page call the API.
         origins = f"{self.address},{self.address.replace('127.0.0.1', 'localhost')}"
         defaults["PREFECT_SERVER_CORS_ALLOWED_ORIGINS"] = origins
+        defaults["PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT"] = "false"
         if not temporary and not is_writable(prefect.__ui_static_path__.parent):
             defaults["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(prefect_home() / "ui")
         settings = get_current_settings().to_environment_variables(exclude_unset=True)

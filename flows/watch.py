@@ -1,6 +1,7 @@
 """While the work goes on: progress to Prefect's UI, and its Cancel back to the workers."""
 
 import logging
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.exceptions import PrefectException
 from prefect.logging.handlers import APILogHandler
+from prefect.runtime import deployment
 
 from corpusmill.flows.connection import impatiently, is_temporary
 from corpusmill.tasks.prefect_tasks import Assignment
@@ -71,11 +73,14 @@ def watched(run: Run, flow_run_id: UUID, works: list[Assignment]) -> Iterator[No
         yield
         return
     bars, over = _Bars(flow_run_id, works), threading.Event()
+    served_by = os.getppid() if deployment.id else None
 
     def watch() -> None:
         with impatiently(), get_client(sync_client=True) as client:
             while True:
                 last = over.is_set()
+                if served_by not in (None, os.getppid()):  # Or it would overlap the next `serve`'s runs.
+                    run.stop.set()
                 with suppress(httpx.HTTPError, PrefectException):  # The work goes on without a server.
                     bars.update(client)
                     state = client.read_flow_run(flow_run_id).state
