@@ -19,7 +19,7 @@ COPY examples /opt/examples
 RUN python -m venv $VIRTUAL_ENV
 RUN pip install "/opt/source[$EXTRAS]"
 # Open to all, since Numba uses only a cache that it can write to, and `--user` may name anyone.
-RUN python -m corpusmill.native.warm && chmod -R a+rwX $NUMBA_CACHE_DIR
+RUN python -m corpusmill.warm && chmod -R a+rwX $NUMBA_CACHE_DIR
 
 RUN useradd --uid 1000 --create-home corpusmill && install -d -o corpusmill /data /data/out
 USER 1000

@@ -5,6 +5,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -57,44 +58,51 @@ class Cluster:
         beacon = recipe.folder / f"{os.urandom(8).hex()}.beacon"
         order = _Order(__version__, self.tokenizer, recipe, source.location, beacon)
         beacon.touch()
-        futures = self.client.map(_encode_span, spans, order=order, pure=False)
-        sizes = {future.key: span.size for future, span in zip(futures, spans, strict=True)}
+        futures = []
         try:
-            waiting, manned = as_completed(futures, loop=self.client.loop), time.monotonic()
-            while not waiting.is_empty():
-                check()
-                for future in (finished := waiting.next_batch(block=False)):
-                    _result(future, source)
-                    advance(sizes[future.key])
-                if finished or (time.monotonic() - manned > 2 and self.client.nthreads()):
-                    manned = time.monotonic()
-                elif time.monotonic() - manned > _NO_WORKERS_S:
-                    raise CorpusmillError(f"{source.name}: the Dask cluster has no workers. Start some.")
-                time.sleep(_POLL_S)
-            return [_result(future, source) for future in futures]
+            with _explained(source):
+                futures = self.client.map(_encode_span, spans, order=order, pure=False)
+                sizes = {future.key: span.size for future, span in zip(futures, spans, strict=True)}
+                parts: dict[str, list[Part]] = {}
+                waiting, manned = as_completed(futures, loop=self.client.loop), time.monotonic()
+                while not waiting.is_empty():
+                    check()
+                    if self.client.status != "running":
+                        raise CancelledError
+                    if finished := waiting.next_batch(block=False):
+                        parts.update(
+                            zip((f.key for f in finished), self.client.gather(finished), strict=True)
+                        )
+                        advance(sum(sizes[future.key] for future in finished))
+                    if finished or (time.monotonic() - manned > 2 and self.client.nthreads()):
+                        manned = time.monotonic()
+                    elif time.monotonic() - manned > _NO_WORKERS_S:
+                        raise CorpusmillError(f"{source.name}: the Dask cluster has no workers. Start some.")
+                    time.sleep(_POLL_S)
+                return [parts[future.key] for future in futures]
         finally:
             beacon.unlink(missing_ok=True)
             for future in futures:
                 future.release()
 
 
-def _result(future: Any, source: Source) -> list[Part]:
-    from concurrent.futures import CancelledError
-
+@contextmanager
+def _explained(source: Source) -> Iterator[None]:
     from distributed import KilledWorker
+    from distributed.client import ClosedClientError
+    from distributed.comm import CommClosedError
 
     try:
-        parts: list[Part] = future.result()
+        yield
     except KilledWorker:
         raise CorpusmillError(
             f"{source.name}: one chunk killed several Dask workers in turn. Give them more memory, "
             "or lower --chunk-mb."
         ) from None
-    except CancelledError:
+    except (CancelledError, ClosedClientError, CommClosedError):
         raise CorpusmillError(
             f"{source.name}: the Dask scheduler has gone. Start it and run again; finished parts are kept."
         ) from None
-    return parts
 
 
 @contextmanager

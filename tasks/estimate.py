@@ -29,7 +29,7 @@ from corpusmill.tasks.pack import Fate, Rows, judge
 from corpusmill.tasks.pool import Pool, Team, usable_cores
 from corpusmill.tasks.scripts import script_ranges
 from corpusmill.tasks.source import explain
-from corpusmill.tasks.stages import _bytes_needed
+from corpusmill.tasks.stages import bytes_needed
 from corpusmill.tasks.tokenize import describe_records
 from corpusmill.text import format_bytes, storable
 
@@ -220,7 +220,7 @@ def _sampled(job: Job, spots: list[Spot], encoder: Encoder, team: Team) -> dict[
         "documents": counts.documents,
         "dropped": {fate.name: by_fate[fate] for fate in Fate if fate != Fate.kept and by_fate[fate]},
         "tokens": counts.text_tokens + counts.documents * job.specials.per_document,
-        "output_bytes": _bytes_needed(job, counts, encoder.info),
+        "output_bytes": bytes_needed(job, counts, encoder.info),
         "cache_bytes": round(ids_bytes) + sum(by_fate) * rows.dtype.itemsize,
         "core_seconds": round(sum(sample.seconds for sample in samples), 3),
         "warnings": warnings,

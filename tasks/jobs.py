@@ -5,6 +5,7 @@ import os
 import re
 import time
 import unicodedata
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -118,6 +119,12 @@ def _table_name(source: Source, settings: Settings) -> str | None:
 def _find_sources(settings: Settings, ignore: tuple[Path, ...]) -> list[Source]:
     found = find_sources(settings.input, single=settings.single, ignore=ignore)
     sources = {_composed(s.name) if _table_name(s, settings) else s.name: s for s in found}
+    if len(sources) < len(found):
+        twin = Counter(source.name for source in found).most_common(1)[0][0]
+        raise SettingsError(
+            f"Two sources are named {twin!r}, as when files lie in the input beside a folder of its own name. "
+            "Move or rename one, or pass --single to read them as one source."
+        )
     for name, table in settings.sources.items():
         if table.path is not None:
             sources[_composed(name)] = Source(

@@ -75,7 +75,7 @@ def _best_fit_blocks(documents: Segments, seq_len: int, seed: int | None) -> Seg
     room = seq_len - np.bincount(block, rest, blocks).astype(np.int64)
     members = np.bincount(block, minlength=blocks)
     leading = np.bincount(block, full, blocks).astype(np.int64)
-    pads = np.cumsum(room > 0)
+    pads: NDArray[np.int64] = np.cumsum(room > 0)
     pads_before = pads - (room > 0)
     last_at = np.arange(count) + (np.cumsum(leading) + pads_before)[block]
     owner = np.repeat(np.arange(count), full)  # Of each full block,

@@ -56,7 +56,8 @@ class UnknownCharacters:
         self._seen += len(text)
         stride = len(text) // (4096 if self._pieces else 16384)
         if stride > 1:
-            text = text[: len(text) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)[::stride]
+            text = text[: len(text) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)[::stride].copy()
+            text[:, 0] = 0xFF  # Not UTF-8, so that the halves of two cut characters cannot make a third.
         self._pieces.append(text.tobytes())
 
     def commonest(self) -> dict[str, int]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from corpusmill.encoders.base import Encoder
 from corpusmill.errors import CorpusmillError, OutputError
 from corpusmill.store.lock import locked
-from corpusmill.store.manifest import manifest_path
+from corpusmill.store.manifest import Manifest, find_manifest, manifest_path
 from corpusmill.store.publish import STATE_FOLDER, finish_publishing, write_atomically
 from corpusmill.store.summary import SourceSummary
 from corpusmill.tasks.detect import detect, refreshed
@@ -47,17 +47,28 @@ def attempt_source(
             if (manifest := refreshed(previous, job, detected.listing)) != previous:
                 write_atomically(manifest_path(job.output, job.name), manifest.model_dump_json(indent=1))
             return SourceSummary.of(manifest)
-        if previous and (not previous.key or previous.sides["train"].file != job.token_files["train"]):
-            raise OutputError(
-                f"{manifest_path(job.output, job.name)} belongs to {previous.sides['train'].file}, which this "
-                "source did not make. Move those files away, or choose another --name."
-            )
+        _refuse_others_files(job, previous)
         from corpusmill.tasks.stages import build_source  # Loads Numba, which a current output does not need.
 
         try:
             return build_source(job, detected, encoder, team, cluster, progress)
         finally:
             team.close()  # Before the locks go.
+
+
+def _refuse_others_files(job: Job, previous: Manifest | None) -> None:
+    """A build replaces only its own earlier output: not a merged file, or one that another name made."""
+    paths = [
+        job.output / file for file in job.token_files.values() if not previous or file not in previous.files
+    ]
+    owners = [found[0] for path in paths if path.exists() and (found := find_manifest(path))]
+    if previous and (not previous.key or previous.sides["train"].file != job.token_files["train"]):
+        owners.append(previous)
+    if owners:
+        raise OutputError(
+            f"{job.output / owners[0].sides['train'].file}, which this source did not make, would be harmed. "
+            "Move it away with the files of its manifest, or choose another --name."
+        )
 
 
 @contextmanager

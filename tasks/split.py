@@ -17,10 +17,11 @@ def mix(values: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
 
     Stored splits rest on this formula, so it can never change.
     """
-    z = values + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    z: NDArray[np.uint64] = values + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return z ^ (z >> np.uint64(31))
+    z ^= z >> np.uint64(31)
+    return z
 
 
 def draw(hashes: NDArray[np.uint64], first_document: int, layout: LayoutOptions) -> NDArray[np.float64]:

@@ -74,7 +74,7 @@ def build_source(
         counts = ledger.accounts()
 
         enter("write", f"splitting {counts.documents:,} documents; dropped: {counts.dropped or 'none'}")
-        require_space(job.output, _bytes_needed(job, counts, encoder.info))
+        require_space(job.output, bytes_needed(job, counts, encoder.info))
         written = write(job, sheets, [file.path for file in inputs], encoder.info.dtype, folder, team)
         findings = _findings(plan, parts, ledger, written, encoder)
         manifest = _manifest(job, detected, encoder.info, inputs, len(parts), counts, findings, written)
@@ -93,7 +93,7 @@ def build_source(
     )
 
 
-def _bytes_needed(job: Job, counts: Accounts, tokenizer: TokenizerInfo) -> int:
+def bytes_needed(job: Job, counts: Accounts, tokenizer: TokenizerInfo) -> int:
     tokens = counts.text_tokens - counts.truncated_tokens + counts.documents * job.specials.per_document
     size = tokens * tokenizer.dtype.itemsize
     exports = export_bytes(job.settings.export, token_bytes=size, segments=counts.documents)
@@ -115,11 +115,11 @@ def _findings(
             "report.html lists the characters."
         )
     for reason, count, what in (
-        ("malformed", ledger.dropped["malformed"], "malformed records were dropped"),
-        ("repaired", ledger.sums["repaired"], "records had invalid bytes, now U+FFFD"),
+        ("malformed", ledger.dropped["malformed"], "malformed records dropped"),
+        ("repaired", ledger.sums["repaired"], "records with invalid bytes, now U+FFFD"),
     ):
         if count:
-            warnings.append(f"{count:,} {what}, first at {ledger.places[reason][0]}.")
+            warnings.append(f"{what}: {count:,}, first at {ledger.places[reason][0]}.")
     if redone := sum(part.redone for part in parts):
         warnings.append(
             f"{encoder.engine} disagreed with the reference tokenizer in {redone:,} chunks, "

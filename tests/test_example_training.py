@@ -57,7 +57,7 @@ def test_the_loss_falls_and_a_resumed_run_sees_the_same_batches(token_files, tmp
 
 
 def test_the_benchmark_measures_both_loaders(token_files):
-    measure = runpy.run_path(str(ROOT / "benchmarks/loader.py"))["measure"]
+    measure = runpy.run_path(str(ROOT / "benchmarks/loading.py"))["measure"]
     rates = measure(token_files[0], 2, seq_len=32, tokens=10_000)
     assert {name: len(values) for name, values in rates.items()} == {"corpusmill": 2, "memmap": 2}
     assert min(rates["corpusmill"] + rates["memmap"]) > 0

@@ -18,7 +18,7 @@ def main(arguments: argparse.Namespace) -> int:
     )
     merged = manifest.sides["train"]
     headline = (
-        f"{arguments.output}: {merged.tokens:,} {manifest.dtype} tokens in {merged.documents:,} documents"
+        f"{arguments.output}: {manifest.dtype}; tokens: {merged.tokens:,}; documents: {merged.documents:,}"
     )
     for line in (headline, *trainer_lines(arguments.output.absolute().parent, [manifest])):
         print(printable(line))

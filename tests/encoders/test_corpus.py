@@ -7,6 +7,7 @@ import pytest
 import sentencepiece
 
 from corpusmill.encoders import load_encoder
+from corpusmill.encoders.unigram.encoder import KERNEL
 from support.tokenizers import CORPUS_DOCUMENTS, corpus_batches, hub_file, library_encode
 
 pytestmark = pytest.mark.corpus
@@ -33,3 +34,19 @@ def test_gpt2(shared):
     encoder = load_encoder(path)
     assert encoder.engine == "gigatoken"
     assert documents_that_agree(shared, encoder, library_encode(path)) == CORPUS_DOCUMENTS
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "korean_64k.model",
+        "google-t5/t5-small spiece.model",
+        "FacebookAI/xlm-roberta-base sentencepiece.bpe.model",
+    ],
+)
+def test_unigram(shared, model):
+    path = hub_file(*model.split()) if " " in model else shared / "tokenizers" / model
+    encoder, library = load_encoder(path), sentencepiece.SentencePieceProcessor(str(path), num_threads=1)
+    encoder.processor = None  # So that it cannot fall back.
+    assert encoder.engine == KERNEL
+    assert documents_that_agree(shared, encoder, library.encode_as_numpy) == CORPUS_DOCUMENTS

@@ -20,7 +20,12 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from corpusmill.encoders.unigram import UnigramEncoder
 from corpusmill.encoders.unigram.encoder import KERNEL
 
-WORDS = ["the", "of", "and", "token", "tokens", "tokenizer", "tokenization", "international", "internationalization", "a", "an", "aa", "aaa", "0", "00", "000", "1", "10", "100", "2024", "대한민국", "대한민국의", "대한민국에서는", "서울", "서울특별시", "말뭉치", "토큰", "한", "글", "가나다", "é", "café", "naïve", "漢字", ".", ",", "...", "да", "нет", "привет"]
+PHRASES = """
+    the of and token tokens tokenizer tokenization international internationalization a an aa aaa 0 00 000
+    1 10 100 2024 대한민국 대한민국의 대한민국에서는 서울 서울특별시 말뭉치 토큰 한 글 가나다
+    é café naïve 漢字 . , ... да нет привет
+"""
+WORDS = PHRASES.split()
 ODDITIES = [
     *" \t\n\r\0\x01\x7f\xa0\xa8\xad\u200b\u2028\u3000\ufeff\ufffd▁ﷺ㈜①ﬁＡİẞ😀𠀀\U0010ffff뷁",
     *("  ", "   ", " ▁", "▁ ", "e\u0301", "\u0301", "\u1112\u1161\u11ab", "ｶﾞ", "</s>", "<unk>", "<0x41>"),

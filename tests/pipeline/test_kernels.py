@@ -1,5 +1,7 @@
 """The small compiled kernels, each against a plain statement of what it does."""
 
+from itertools import pairwise
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -18,7 +20,7 @@ from corpusmill.tasks.scripts import script_ranges
 def test_hashes_are_xxh64_at_every_length():
     data = np.random.default_rng(0).integers(0, 256, 20_000, np.uint8)
     bounds = np.cumsum([0, *range(150), 5_000])
-    expected = [xxhash.xxh64_intdigest(data[a:b].tobytes()) for a, b in zip(bounds, bounds[1:], strict=False)]
+    expected = [xxhash.xxh64_intdigest(data[a:b].tobytes()) for a, b in pairwise(bounds)]
     assert hash_slices(data, bounds).tolist() == expected
 
 

@@ -52,7 +52,7 @@ def test_every_drop_is_counted_and_located(tmp_path):
     dropped = pq.read_table(tmp_path / "out/s.dropped.parquet").to_pydict()
     assert dropped["reason"] == ["empty", "too_short", "script", "duplicate", "empty", "malformed"]
     assert dropped["row"] == [1, 2, 3, 4, 6, 8]
-    assert outcome.warnings == ["1 malformed records were dropped, first at a.jsonl line 9."]
+    assert outcome.warnings == ["malformed records dropped: 1, first at a.jsonl line 9."]
 
 
 def test_a_script_share_is_met_at_equality(tmp_path):

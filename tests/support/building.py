@@ -14,6 +14,7 @@ from corpusmill import Settings, build
 ROOT = Path(__file__).resolve().parents[2]
 MODEL = ROOT / "examples/tokenizer.model"
 BOS, EOS = 65536, 65537  # Of binaryllm.
+_SENTENCE = "the river mill grinds grain 강물이 방아를 돌린다 slowly at night 밤에 12 3"
 
 
 def write_jsonl(path, texts):
@@ -24,8 +25,10 @@ def write_jsonl(path, texts):
 
 def prose(count, seed=0, words=30):
     rng = random.Random(seed)
-    vocabulary = ["the", "river", "mill", "grinds", "grain", "강물이", "방아를", "돌린다", "slowly", "at", "night", "밤에", "12", "3"]
-    return [f"{seed}.{n} " + " ".join(rng.choices(vocabulary, k=rng.randint(1, words))) for n in range(count)]
+    return [
+        f"{seed}.{n} " + " ".join(rng.choices(_SENTENCE.split(), k=rng.randint(1, words)))
+        for n in range(count)
+    ]
 
 
 def pairs(text):

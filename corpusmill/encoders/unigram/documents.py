@@ -78,7 +78,9 @@ def _encode(
     offsets: Wide,
 ) -> bool:
     """False if `paths` or `ids` is too short."""
-    doc = start = written = np.int64(0)
+    doc = start = written = offsets[
+        0
+    ]  # 0, but not as a literal, for which Numba would compile each step twice.
     running, summed, bound = np.float32(0), 0, 0  # The score after `ids[:summed]`, and its bound after all.
     while doc + 1 < len(bounds):
         if model.wordwise:

@@ -170,9 +170,9 @@ def solve_window(model: Model, text: Bytes, window: Window, count: int, lattice:
 def write_value(window: Window, w: int, ids: Numbers, written: int) -> int:
     """Write a word's ids from `ids[written]`, and perhaps some more after them. Returns their number."""
     low, high = window.values[u(2 * w)], window.values[u(2 * w + 1)]
-    count: int = (high >> COUNT_AT) & 7
+    count = int((high >> COUNT_AT) & 7)
     if count == SPILLED:
-        count = low & 0xFFFFFFFF
+        count = int(low & 0xFFFFFFFF)
         for i in range(count):
             ids[u(written + i)] = window.spill[u((low >> 32) + i)]
         return count

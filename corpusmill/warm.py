@@ -1,4 +1,4 @@
-"""`python -m corpusmill.native.warm`: compile every kernel now, as when building an image."""
+"""`python -m corpusmill.warm`: compile every kernel now, as when building an image."""
 
 import io
 import json

@@ -1,11 +1,9 @@
 """TokenLoader against nanoGPT's way of making a batch: slices of a memory map at random offsets.
 
 The baseline opens its map once and gives inputs and targets as int64. TokenLoader also shuffles
-without repeats and makes position ids. Usage: python benchmarks/loader.py FILE.bin
+without repeats and makes position ids.
 """
 
-import statistics
-import sys
 import time
 from collections.abc import Iterator
 from itertools import islice
@@ -43,8 +41,3 @@ def measure(
             done = sum(1 for _ in islice(stream, batches))
             rates[name].append(done * batch_size * seq_len / (time.perf_counter() - start))
     return {name: values[1:] for name, values in rates.items()}
-
-
-if __name__ == "__main__":
-    for name, values in measure(Path(sys.argv[1])).items():
-        print(f"{name}: {statistics.median(values) / 1e6:,.0f} million tokens a second")

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: example test lint
+
+example: $(VENV)/.installed
+	$(BIN)/corpusmill run examples/corpus --tokenizer examples/tokenizer.model --output out --val-fraction 0.1
+	$(BIN)/corpusmill verify out
+
+test: $(VENV)/.installed-for-tests
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(VENV)/.installed-for-tests
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict -p corpusmill
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-for-tests: pyproject.toml tests/requirements.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --requirement tests/requirements.txt --editable '.[hf,fast,transformers,torch,dask,s3]'
+	touch $@

@@ -1,0 +1,60 @@
+"""What a release stored opens in every later one. Fixtures of released formats are never regenerated."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from corpusmill.errors import OutputError
+from corpusmill.loader import TokenFile
+from corpusmill.settings.layers import load_settings
+from corpusmill.store.manifest import FORMAT_VERSION
+from corpusmill.store.tables import INDEX_SCHEMA
+from corpusmill.store.verify import verify_folder
+from corpusmill.store.writer import TokenFileWriter
+from corpusmill.tasks.run import build
+from support.building import BOS, EOS, pairs, segments
+
+FIXTURES = Path(__file__).parent / "fixtures"
+VERSIONS = [FIXTURES / f"format-{version}" for version in range(1, FORMAT_VERSION + 1)]
+
+
+@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+def test_a_stored_output_opens_whole(folder):
+    assert list(verify_folder(folder / "out")) == [("notes", [])]
+    stored = TokenFile(folder / "out/notes_train.bin")
+    found = {stored.origin(n)[2]: stored.document(n).tolist() for n in range(stored.num_documents)}
+    assert found == {
+        0: [BOS, *pairs("A mill by the river, longer than a block."), EOS],
+        2: [BOS, *pairs("방아"), EOS],
+        4: [BOS, *pairs("flour"), EOS],
+    }
+    assert TokenFile(folder / "out/notes_val.bin").document(0).tolist() == [BOS, *pairs("grain"), EOS]
+
+
+@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+def test_a_stored_config_gives_the_stored_tokens(folder, tmp_path):
+    assert build(load_settings({"output": tmp_path}, config=folder / "config.toml")).ok
+    for name in ("notes_train.bin", "notes_val.bin"):
+        assert segments(tmp_path / name) == segments(folder / "out" / name)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    manifest = shutil.copytree(VERSIONS[-1] / "out", tmp_path / "out") / "notes.manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": FORMAT_VERSION + 1}))
+    with pytest.raises(OutputError, match="Upgrade corpusmill"):
+        TokenFile(tmp_path / "out/notes_train.bin")
+
+
+def test_positions_pass_2_to_the_32(tmp_path):
+    def index(length):
+        return pa.table([[length], [0], ["s"], ["f"], [0], [0]], schema=INDEX_SCHEMA)
+
+    with TokenFileWriter(tmp_path / "s.bin", np.dtype("<u2"), None) as writer:
+        writer.add_segments(index(2**32 + 5))  # Left as a hole in the file.
+        writer.write_block(writer.add_segments(index(2)), np.array([7, 8], "<u2"))
+    assert np.fromfile(tmp_path / "s.offsets", "<u8").tolist() == [0, 2**32 + 5, 2**32 + 7]
+    assert np.fromfile(tmp_path / "s.bin", "<u2", offset=2 * (2**32 + 5)).tolist() == [7, 8]
