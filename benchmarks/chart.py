@@ -13,9 +13,10 @@ def draw(figures: list[Figure]) -> str:
     shapes = [f'<text x="{_LABELS}" y="22" font-weight="bold">Times as fast; the tick is the target</text>']
     for row, figure in enumerate(ratios, 2):
         y, width, target = row * _ROW, figure.value * scale, (figure.at_least or 0) * scale
+        colour = "#3b7dd8" if figure.met else "#d9822b"
         shapes += [
             f'<text x="{_LABELS - 8}" y="{y}" text-anchor="end">{escape(figure.work)}</text>',
-            f'<rect x="{_LABELS}" y="{y - 13}" width="{width:.0f}" height="17" fill="{"#3b7dd8" if figure.met else "#d9822b"}"/>',
+            f'<rect x="{_LABELS}" y="{y - 13}" width="{width:.0f}" height="17" fill="{colour}"/>',
             f'<rect x="{_LABELS + target:.0f}" y="{y - 15}" width="2" height="21"/>',
             f'<text x="{_LABELS + max(width, target) + 8:.0f}" y="{y}">{figure.value:.3g}</text>',
         ]

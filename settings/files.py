@@ -34,6 +34,8 @@ def read_options(path: Path) -> dict[str, Any]:
         content = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise SettingsError(f"{path}: {error.strerror}. Give the path of a TOML file.") from None
+    except RuntimeError:
+        raise SettingsError(f"{path}: there is no such user's home folder. Give the whole path.") from None
     except UnicodeError:
         raise SettingsError(f"{path}: the file is not UTF-8. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
@@ -72,7 +74,7 @@ def _choice(value: Any) -> Any:
 
 def _anchor(key: str, value: str, folder: Path) -> str:
     if key in ("input", "output", "cache_dir", "path") and "://" not in value:
-        return str(folder / Path(value).expanduser())
+        return value if value.startswith("~") else str(folder / value)
     if key in ("tokenizer", "preset") and (folder / value).exists():  # Otherwise it is a name.
         return str(folder / value)
     return value

@@ -15,6 +15,7 @@ from corpusmill.settings.files import preset_path, read_options
 from corpusmill.settings.model import Settings, SourceTable
 
 _PREFIX = "CORPUSMILL_"
+_COMMAND_FLAGS = {"dry_run", "no_prefect", "json", "cron", "timezone"}
 
 
 def flag_of(field: str) -> str:
@@ -63,7 +64,7 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
         if key.removeprefix("no_") in Settings.model_fields and key.startswith("no_"):
             raise SettingsError(f"{variable}: there is no such option. Set {_PREFIX}{key[3:].upper()}=false.")
         if key not in Settings.model_fields:
-            if difflib.get_close_matches(key, Settings.model_fields, cutoff=0.85):
+            if key in _COMMAND_FLAGS or difflib.get_close_matches(key, Settings.model_fields, cutoff=0.85):
                 values[key] = text
         elif get_origin(Settings.model_fields[key].annotation) not in (list, dict):
             values[key] = text
@@ -91,6 +92,8 @@ def _explain(fault: ErrorDetails, origins: dict[str, str]) -> str:
         place = place.replace(f"{{{name}}}", spelling)
     if fault["type"] == "extra_forbidden":
         name = str(fault["loc"][-1])
+        if name in _COMMAND_FLAGS:
+            return f"{place}: this is no setting. Pass {flag_of(name)} on the command line."
         if field == "sources" and name in Settings.model_fields:
             return f"{place}: this option holds for the whole run. Move it above the first [table]."
         known = SourceTable.model_fields if field == "sources" else Settings.model_fields

@@ -191,7 +191,9 @@ class RunOptions(_Options):
     force: bool = Field(False, description="Ignore every cache and build anew.")
     retries: int = Field(3, ge=0, le=10, description="How often a source is tried again after an I/O fault.")
     notify_url: str | None = Field(
-        None, pattern=r"^https?://\S+$", description="Post the summary as JSON to this URL after every run."
+        None,
+        pattern=r"^https?://(\[[0-9A-Fa-f:]+\]|[^\s\[\]/])[^\s\[\]/]*(/\S*)?$",
+        description="Post the summary as JSON to this URL after every run.",
     )
 
 

@@ -55,7 +55,7 @@ class Cluster:
         """As `tokenize.tokenize`. Dask runs a dead worker's spans again elsewhere."""
         from distributed import as_completed
 
-        beacon = recipe.folder / f"{os.urandom(8).hex()}.beacon"
+        beacon = recipe.folder / f"{os.urandom(16).hex()}.beacon"
         order = _Order(__version__, self.tokenizer, recipe, source.location, beacon)
         beacon.touch()
         futures = []
@@ -90,7 +90,7 @@ class Cluster:
 def _explained(source: Source) -> Iterator[None]:
     from distributed import KilledWorker
     from distributed.client import ClosedClientError
-    from distributed.comm import CommClosedError
+    from distributed.comm.core import CommClosedError
 
     try:
         yield
@@ -120,6 +120,7 @@ def connect(address: str, workers: int | None, tokenizer: TokenizerInfo) -> Iter
                     processes=True,
                     host="127.0.0.1",
                     dashboard_address=None,
+                    silence_logs=logging.CRITICAL,
                     scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
                 )
             )
@@ -167,17 +168,9 @@ def _encode_span(span: Span, *, order: _Order) -> list[Part]:
                 "Mount the input and the cache at the same paths on every worker."
             )
     try:
-        encoder = _encoder(order.tokenizer.name, order.tokenizer.fingerprint)
+        encoder = _encoder(order.tokenizer.name, order.tokenizer.fingerprint, str(order.tokenizer.versions))
     except SettingsError as error:
-        raise CorpusmillError(f"The Dask worker {name} cannot load the tokenizer: {error}") from None
-    if (encoder.info.fingerprint, encoder.info.versions) != (
-        order.tokenizer.fingerprint,
-        order.tokenizer.versions,
-    ):
-        raise CorpusmillError(
-            f"The Dask worker {name} has another {order.tokenizer.name}, or other libraries "
-            f"({encoder.info.versions}, not {order.tokenizer.versions}). Make them the same on every worker."
-        )
+        raise CorpusmillError(f"The Dask worker {name} cannot use the tokenizer: {error}") from None
     with Team(_pool(worker.state.nthreads)) as team:
 
         def advance(_: int) -> None:
@@ -188,9 +181,15 @@ def _encode_span(span: Span, *, order: _Order) -> list[Part]:
 
 
 @cache
-def _encoder(name: str, fingerprint: str) -> Encoder:
-    """Kept for the worker's life. The fingerprint makes a replaced file a new entry."""
-    return load_encoder(name)
+def _encoder(name: str, fingerprint: str, versions: str) -> Encoder:
+    """Kept for the worker's life, if it is the right one."""
+    encoder = load_encoder(name)
+    if (encoder.info.fingerprint, str(encoder.info.versions)) != (fingerprint, versions):
+        raise SettingsError(
+            f"its {name} differs from this run's, or its libraries do ({encoder.info.versions}, not {versions}). "
+            "Make them the same on every worker."
+        )
+    return encoder
 
 
 @cache

@@ -9,8 +9,9 @@ from corpusmill.encoders.base import TokenizerInfo
 from corpusmill.errors import OutputError
 from corpusmill.readers.listing import list_files
 from corpusmill.readers.locations import public_location
+from corpusmill.readers.names import warn_of_left_out
 from corpusmill.readers.types import Listing
-from corpusmill.settings.model import LayoutOptions
+from corpusmill.settings.model import LayoutOptions, Settings
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.manifest import Manifest, manifest_path, read_manifest
 from corpusmill.store.publish import refuse_unfinished
@@ -62,17 +63,21 @@ def refreshed(manifest: Manifest, job: Job, listing: Listing) -> Manifest:
     read = {storable(file.path) for file in listing.files}
     left_out = [(storable(path), storable(why)) for path, why in listing.left_out]
     left_out += [(path, why) for path, why in manifest.findings.left_out if path in read]
+    outdated = warn_of_left_out(manifest.findings.left_out)
+    warnings = [text for text in manifest.findings.warnings if text not in outdated] + warn_of_left_out(
+        left_out
+    )
     return manifest.model_copy(
         update={
             "location": storable(public_location(job.source.location)),
-            "input": input_label(job),
+            "input": input_label(job.settings),
             "stale": None,
-            "findings": manifest.findings.model_copy(update={"left_out": left_out}),
+            "findings": manifest.findings.model_copy(update={"left_out": left_out, "warnings": warnings}),
         }
     )
 
 
-def input_label(job: Job) -> str:
+def input_label(settings: Settings) -> str:
     """The run's input, the same from any working folder."""
-    given = job.settings.input
+    given = settings.input
     return storable(public_location(given) if "://" in given else str(Path(given).expanduser().resolve()))

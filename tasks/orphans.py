@@ -1,31 +1,36 @@
 """Outputs whose source has gone."""
 
+import os
+from collections.abc import Collection
 from contextlib import suppress
+from pathlib import Path
 
-from corpusmill.errors import OutputError
+from corpusmill.errors import DataError, OutputError
+from corpusmill.readers.listing import list_files
+from corpusmill.readers.locations import Storage
 from corpusmill.store.lock import locked
-from corpusmill.store.manifest import SUFFIX, manifest_paths, read_manifest
+from corpusmill.store.manifest import SUFFIX, Manifest, manifest_paths, read_manifest
 from corpusmill.store.publish import STATE_FOLDER, write_atomically
 from corpusmill.tasks.detect import input_label
-from corpusmill.tasks.jobs import Agenda
+from corpusmill.tasks.jobs import Agenda, Job
 
 
-def mark_orphans(agenda: Agenda) -> list[str]:
-    """Mark as stale what was built from a source that this input no longer has. Nothing is deleted."""
-    job, ours = agenda.jobs[0], {job.name for job in agenda.jobs}
-    warnings = []
+def mark_orphans(agenda: Agenda, failed: Collection[str]) -> list[str]:
+    """Mark as stale what was built from a source that has gone or been emptied. Nothing is deleted.
+
+    A source that failed for any other reason keeps its previous output as it was.
+    """
+    jobs, warnings = {job.name: job for job in agenda.jobs}, []
     for path in manifest_paths(agenda.output):
-        if (name := path.name.removesuffix(SUFFIX)) in ours:
+        name = path.name.removesuffix(SUFFIX)
+        if name in jobs and name not in failed:
             continue
         with suppress(OutputError, FileNotFoundError):  # Another run's business, or for `verify` to name.
             manifest = read_manifest(path)
-            same_view = (
-                manifest.input == input_label(job) and manifest.settings["single"] == job.settings.single
-            )
-            if not same_view or manifest.source in agenda.present:
+            if not (_is_empty(jobs[name]) if name in jobs else _has_gone(manifest, agenda)):
                 continue
             stale = (
-                f"{path.name}: its source {manifest.source} is no longer in {manifest.input}, so its files "
+                f"{path.name}: its source {manifest.source} is no longer in {manifest.location}, so its files "
                 "are not current. Put the source back, or delete the manifest and the files that it lists."
             )
             warnings.append(stale)
@@ -35,3 +40,24 @@ def mark_orphans(agenda: Agenda) -> list[str]:
                         path, manifest.model_copy(update={"stale": stale}).model_dump_json(indent=1)
                     )
     return warnings
+
+
+def _is_empty(job: Job) -> bool:
+    try:
+        return not list_files(job.source, job.options, ignore=job.ignore).files
+    except DataError:
+        return Storage(job.source.location).entry() is None
+    except OSError:
+        return False
+
+
+def _has_gone(manifest: Manifest, agenda: Agenda) -> bool:
+    """Whether it came from this run's input, seen the same way, and that has no such source now."""
+    settings = agenda.jobs[0].settings
+    if manifest.input != input_label(settings) or manifest.settings["single"] != settings.single:
+        return False
+    # A source that lies elsewhere is known only to the config that gave its path.
+    is_loose = "://" not in manifest.location and os.path.realpath(manifest.location) == manifest.input
+    is_here = is_loose or manifest.location.startswith(manifest.input.rstrip("/") + "/")
+    is_there = "://" in manifest.location or Path(manifest.location).exists()
+    return manifest.source not in agenda.present and (is_here or not is_there)

@@ -102,11 +102,12 @@ class Run:
         """Write summary.json and report.html, and post the summary."""
         output = self._agenda.output
         summary = Summary(output=str(output), finished=_now(), sources=outcomes)
+        failed = {outcome.name for outcome in outcomes if outcome.status == "failed"}
         try:
             manifests = self._tidy(outcomes)
             summary = summary.model_copy(
                 update={
-                    "warnings": [*self._agenda.warnings, *mark_orphans(self._agenda)],
+                    "warnings": [*self._agenda.warnings, *mark_orphans(self._agenda, failed)],
                     "trainer_lines": trainer_lines(output, list(manifests.values())),
                     "elapsed_s": round(time.monotonic() - self._started, 3),
                 }

@@ -2,13 +2,13 @@
 
 import errno
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from corpusmill.encoders.base import Encoder
 from corpusmill.errors import CorpusmillError, OutputError
 from corpusmill.store.lock import locked
-from corpusmill.store.manifest import Manifest, find_manifest, manifest_path
+from corpusmill.store.manifest import DamagedManifest, Manifest, find_manifest, manifest_path
 from corpusmill.store.publish import STATE_FOLDER, finish_publishing, write_atomically
 from corpusmill.store.summary import SourceSummary
 from corpusmill.tasks.detect import detect, refreshed
@@ -58,15 +58,16 @@ def attempt_source(
 
 def _refuse_others_files(job: Job, previous: Manifest | None) -> None:
     """A build replaces only its own earlier output: not a merged file, or one that another name made."""
-    paths = [
-        job.output / file for file in job.token_files.values() if not previous or file not in previous.files
-    ]
-    owners = [found[0] for path in paths if path.exists() and (found := find_manifest(path))]
+    owners: list[Manifest] = []
+    for file in job.token_files.values():
+        if (not previous or file not in previous.files) and (job.output / file).exists():
+            with suppress(DamagedManifest):  # Building again is the cure for that.
+                owners += (find_manifest(job.output / file) or ())[:1]
     if previous and (not previous.key or previous.sides["train"].file != job.token_files["train"]):
         owners.append(previous)
     if owners:
         raise OutputError(
-            f"{job.output / owners[0].sides['train'].file}, which this source did not make, would be harmed. "
+            f"{job.output / next(iter(owners[0].files))}, which this source did not make, would be harmed. "
             "Move it away with the files of its manifest, or choose another --name."
         )
 

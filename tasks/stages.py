@@ -7,6 +7,7 @@ from pathlib import Path
 from corpusmill.encoders.base import Encoder, TokenizerInfo
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.types import ReadPlan
+from corpusmill.settings.model import SourceOptions
 from corpusmill.store.checksums import record_file
 from corpusmill.store.exports import export_bytes, write_exports
 from corpusmill.store.manifest import Accounts, Findings, InputRecord, Manifest, TokenizerRecord
@@ -14,7 +15,7 @@ from corpusmill.store.parts import Part, parts_folder, remove_stale_parts
 from corpusmill.store.publish import publish, staging
 from corpusmill.store.space import require_space
 from corpusmill.store.summary import SourceSummary
-from corpusmill.store.verify import note_intact
+from corpusmill.store.verify import leftovers, note_intact
 from corpusmill.tasks.accounts import Ledger, refuse_losses, take_stock
 from corpusmill.tasks.cluster import Cluster
 from corpusmill.tasks.detect import Detected, recorded_settings, refreshed
@@ -76,7 +77,7 @@ def build_source(
         enter("write", f"splitting {counts.documents:,} documents; dropped: {counts.dropped or 'none'}")
         require_space(job.output, bytes_needed(job, counts, encoder.info))
         written = write(job, sheets, [file.path for file in inputs], encoder.info.dtype, folder, team)
-        findings = _findings(plan, parts, ledger, written, encoder)
+        findings = _findings(plan, parts, ledger, written, encoder, job.options)
         manifest = _manifest(job, detected, encoder.info, inputs, len(parts), counts, findings, written)
         manifest = _with_companions(manifest, job, folder, dropped_file, team)
 
@@ -87,7 +88,8 @@ def build_source(
     note_intact(job.output, manifest)
     remove_stale_parts(recipe.folder, [part.path for part in parts])
 
-    warnings = findings.warnings + _replacement_warnings(detected.previous, manifest, removed)
+    warnings = manifest.findings.warnings + _replacement_warnings(detected.previous, manifest, removed)
+    warnings += leftovers(job.output, manifest)
     return SourceSummary.of(manifest).model_copy(
         update={"status": "built", "chunks_reused": reused, "warnings": warnings}
     )
@@ -101,7 +103,12 @@ def bytes_needed(job: Job, counts: Accounts, tokenizer: TokenizerInfo) -> int:
 
 
 def _findings(
-    plan: ReadPlan, parts: list[Part], ledger: Ledger, written: Written, encoder: Encoder
+    plan: ReadPlan,
+    parts: list[Part],
+    ledger: Ledger,
+    written: Written,
+    encoder: Encoder,
+    options: SourceOptions,
 ) -> Findings:
     unknown: Counter[str] = Counter()
     for part in parts:
@@ -120,6 +127,11 @@ def _findings(
     ):
         if count:
             warnings.append(f"{what}: {count:,}, first at {ledger.places[reason][0]}.")
+    if len({name.lower() for name in plan.text_fields}) > 1 and not options.text_column:
+        warnings.append(
+            f"its files give their text in different fields: {storable(', '.join(plan.text_fields))}. "
+            "If one of them is not text, pass --exclude or --text-column."
+        )
     if redone := sum(part.redone for part in parts):
         warnings.append(
             f"{encoder.engine} disagreed with the reference tokenizer in {redone:,} chunks, "

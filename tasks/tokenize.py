@@ -43,38 +43,39 @@ def _start_span(
     """Read a span's chunks in turn. Those of an unsplittable file go to any thread that is free."""
     info = encoder.info
     key = fingerprint(PART_VERSION, span.identity, info.fingerprint, info.versions, recipe.scripts)
-    count_file = recipe.folder / f"{key}.count"  # Spares a finished file from being decompressed again.
+    list_file = recipe.folder / f"{key}.list"  # Spares a finished file from being decompressed again.
 
-    def path(number: int) -> Path:
-        return recipe.folder / f"{key}.{number}.part"
-
-    def cached(number: int) -> Part | None:
+    def cached(name: str) -> Part | None:
         team.check()
-        return None if recipe.force else open_part(path(number))
+        return None if recipe.force else open_part(recipe.folder / f"{key}.{name}.part")
 
-    def make(number: int, chunk: Chunk) -> Part:
-        part = cached(number) or _encode_chunk(chunk, path(number), recipe, encoder, team.check)
+    def make(name: str, chunk: Chunk) -> Part:
+        path = recipe.folder / f"{key}.{name}.part"
+        part = cached(name) or _encode_chunk(chunk, path, recipe, encoder, team.check)
         advance(chunk.size)
         return part
 
     if not span.sequential:
-        return [_finished(make(0, chunk)) for chunk in span.chunks()]
-    if count := _read_count(count_file):
-        parts = [part for number in range(count) if (part := cached(number))]
-        if len(parts) == count:
+        return [_finished(make("0", chunk)) for chunk in span.chunks()]
+    if names := _read_list(list_file):
+        parts = [part for name in names if (part := cached(name))]
+        if len(parts) == len(names):
             advance(span.size)
             return [_finished(part) for part in parts]
-    futures = [team.offer(make, number, chunk) for number, chunk in enumerate(span.chunks())]
-    count_file.write_text(f"{len(futures)} {fingerprint(key, len(futures))}")
+    names, futures = [], []
+    for number, chunk in enumerate(span.chunks()):
+        names.append(f"{number}-{chunk.digest}")
+        futures.append(team.offer(make, names[-1], chunk))
+    list_file.write_text(" ".join([*names, fingerprint(names)]))
     return futures
 
 
-def _read_count(path: Path) -> int:
+def _read_list(path: Path) -> list[str]:
     try:
-        count, check = path.read_text().split()
-        return int(count) if check == fingerprint(path.stem, int(count)) else 0
+        *names, check = path.read_text().split()
     except (FileNotFoundError, ValueError):
-        return 0
+        return []
+    return names if check == fingerprint(names) else []
 
 
 def _finished(part: Part) -> Future[Part]:

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import xxhash
 from numpy.typing import NDArray
 
-from corpusmill.encoders.base import Encoder
+from corpusmill.encoders.base import Encoder, Ids
 from corpusmill.errors import OutputError
 from corpusmill.store.checksums import read_array
 from corpusmill.store.manifest import Manifest, TokenSet
@@ -28,8 +28,7 @@ _SHEETS, _DOCUMENTS, _BYTES = 2, 16, 16 << 10  # The sample: so many sheets, and
 class _Sample:
     file: int
     row: int
-    hash: int
-    tokens: list[int]
+    text: bytes
 
 
 def validate(
@@ -59,43 +58,49 @@ def _sample_faults(
 ) -> Iterator[str]:
     # A sheet that opens its span can be read again without reading anything before it.
     chosen = sorted(sheets, key=lambda sheet: (sheet.chunk, sheet.first_record, sheet.page.rows_checksum))
-    reread = team.map(lambda sheet: _read_again(sheet, job, encoder), chosen[:_SHEETS])
+    reread = team.map(lambda sheet: _read_again(sheet, job), chosen[:_SHEETS])
     samples = [sample for samples in reread for sample in samples]
-    hashes = np.array([sample.hash for sample in samples], np.uint64)
-    found: dict[tuple[str, int], list[int]] = {(manifest.inputs[s.file].path, s.row): [] for s in samples}
+    hashes = np.array([xxhash.xxh64_intdigest(sample.text) for sample in samples], np.uint64)
+    places = {(manifest.inputs[sample.file].path, sample.row): sample for sample in samples}
+    found: dict[tuple[str, int], list[Ids]] = {place: [] for place in places}
     for side in manifest.sides.values():
         for segment, file, row in _look_up(folder / side.index_file, hashes, team):
             if (file, row) in found:
-                found[file, row] += _read_segment(folder, manifest, side, segment)
-    for sample in samples:
-        origin = manifest.inputs[sample.file]
-        if found[origin.path, sample.row] != sample.tokens:
-            yield f"{describe_place(origin.path, origin.format, sample.row)} is not as the reference encodes it."
+                found[file, row].append(_read_segment(folder, manifest, side, segment))
+    for place, sample in places.items():
+        if not found[place] or not _is_encoded(sample.text, np.concatenate(found[place]), job, encoder):
+            where = describe_place(place[0], manifest.inputs[sample.file].format, sample.row)
+            yield f"{where} is not as the reference encodes it."
 
 
-def _read_again(sheet: Sheet, job: Job, encoder: Encoder) -> list[_Sample]:
-    """A sheet's first documents, from the source and by the reference tokenizer."""
+def _is_encoded(text: bytes, tokens: Ids, job: Job, encoder: Encoder) -> bool:
+    """The reference needs 30 times a document's size in memory, so a long one's opening is tried first.
+
+    Text further on can change how an opening is split, so a difference there proves nothing.
+    """
+    ids = tokens[job.specials.bos is not None : len(tokens) - (job.specials.eos is not None)]
+    if len(text) > _BYTES:
+        opening = encoder.encode_reference([text[:_BYTES].decode(errors="ignore")])[0]
+        shared = min(len(opening) // 2, len(ids))
+        if shared and np.array_equal(opening[:shared], ids[:shared]):
+            return True
+    return np.array_equal(encoder.encode_reference([text.decode()])[0][: job.options.max_doc_tokens], ids)
+
+
+def _read_again(sheet: Sheet, job: Job) -> list[_Sample]:
+    """A sheet's first documents, from the source."""
     rows = sheet.read_rows()
     kept = np.flatnonzero(judge(rows, job.options, sheet.duplicates) == Fate.kept)[:_DOCUMENTS]
     kept = kept[: max(1, np.cumsum(rows["bytes"][kept]).searchsorted(_BYTES))]
     wanted, texts, passed = (sheet.first_record + kept).tolist(), [], 0
     chunk = next(islice(sheet.span.chunks(), sheet.chunk, None))
     for batch in chunk.batches(max(4 * _BYTES, min(64 * wanted[0], 1 << 21))):
-        texts += [batch.texts[i - passed].as_py() for i in wanted if passed <= i < passed + len(batch.texts)]
+        here = [i - passed for i in wanted if passed <= i < passed + len(batch.texts)]
+        texts += [batch.texts[i].as_buffer().to_pybytes() for i in here]
         if (passed := passed + len(batch.texts)) > wanted[-1]:
             break
-    texts += [""] * (len(wanted) - len(texts))
-    ids, offsets = encoder.encode_reference(texts)
-    bos, eos = ([] if token is None else [token] for token in (job.specials.bos, job.specials.eos))
-    return [
-        _Sample(
-            int(rows["file"][record]),
-            int(rows["row"][record]),
-            xxhash.xxh64_intdigest(text.encode()),
-            [*bos, *ids[offsets[i] : offsets[i + 1]][: job.options.max_doc_tokens].tolist(), *eos],
-        )
-        for i, (record, text) in enumerate(zip(kept, texts, strict=True))
-    ]
+    texts += [b""] * (len(kept) - len(texts))  # Records that have gone then fail the comparison.
+    return list(map(_Sample, rows["file"][kept].tolist(), rows["row"][kept].tolist(), texts))
 
 
 def _look_up(index: Path, hashes: NDArray[np.uint64], team: Team) -> Iterator[tuple[int, str, int]]:
@@ -116,9 +121,8 @@ def _look_up(index: Path, hashes: NDArray[np.uint64], team: Team) -> Iterator[tu
         yield from hits
 
 
-def _read_segment(folder: Path, manifest: Manifest, side: TokenSet, segment: int) -> list[int]:
+def _read_segment(folder: Path, manifest: Manifest, side: TokenSet, segment: int) -> Ids:
     start, end = read_array(folder / side.offsets_file, "<u8", segment * 8, 2).tolist()
-    ids: list[int] = read_array(
+    return read_array(
         folder / side.file, manifest.dtype, start * np.dtype(manifest.dtype).itemsize, end - start
-    ).tolist()
-    return ids
+    )

@@ -108,7 +108,7 @@ def test_a_terminal_gets_a_bar_with_bytes_speed_and_time_left():
     with subprocess.Popen(argv, stderr=theirs, stdout=subprocess.DEVNULL, env=os.environ | {"TERM": "xterm"}):
         os.close(theirs)
         shown = b""
-        with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError):
+        with os.fdopen(ours, "rb", buffering=0) as terminal, pytest.raises(OSError):
             while True:
                 shown += terminal.read(4096)
     assert b"/2 sources" in shown and b"kB" in shown and b":--" in shown

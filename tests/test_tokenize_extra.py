@@ -49,4 +49,4 @@ def test_default_names_and_loose_files(tmp_path):
         "--input_dir", "data/extra", "--tokenizer", MODEL, *flags, cwd=tmp_path, check=True
     )
     assert [path.name for path in tmp_path.glob("out/*.bin")] == ["korean_extra_my_news_train.bin"]
-    assert "directly in extra were not read" in result.stderr
+    assert "directly in the input: files not read: 1, such as loose.jsonl" in result.stderr

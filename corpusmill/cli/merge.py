@@ -16,7 +16,7 @@ def main(arguments: argparse.Namespace) -> int:
         eos_id=arguments.eos_id,
         export=arguments.export,
     )
-    merged = manifest.sides["train"]
+    (merged,) = manifest.sides.values()
     headline = (
         f"{arguments.output}: {manifest.dtype}; tokens: {merged.tokens:,}; documents: {merged.documents:,}"
     )

@@ -158,7 +158,10 @@ def _rows(lines: Iterable[str], layout: Layout, place: str) -> Iterator[Row]:
                 skipinitialspace=dialect.spaced,
                 strict=True,
             ):
-                yield number, number + len(taken), cells
+                if len(taken) > 2 and _are_rows(taken, dialect):
+                    yield from ((n, n + 1, line[:-1].split("\t")) for n, line in enumerate(taken, number))
+                else:
+                    yield number, number + len(taken), cells
                 number += len(taken)
                 taken.clear()
             return
@@ -167,6 +170,19 @@ def _rows(lines: Iterable[str], layout: Layout, place: str) -> Iterator[Row]:
             number += 1
             again.extendleft(reversed(taken[1:]))
             taken.clear()
+
+
+def _are_rows(lines: list[str], dialect: Dialect) -> bool:
+    """Whether what parsed as one row is whole rows of an unquoted TSV, of which one starts with a quote.
+
+    Two lines, or lines indented by tabs, can well be one quoted cell.
+    """
+    tabs = len(dialect.header) - 1
+    return (
+        dialect.delimiter == "\t"
+        and tabs > 0
+        and all(ln.count("\t") == tabs and ln[0] != "\t" for ln in lines)
+    )
 
 
 def _block(texts: list[bytes | None], lines: list[int], rows: int, layout: Layout, place: str) -> Block:

@@ -135,7 +135,7 @@ def _chosen_by_neighbours(found: list[_Found]) -> list[_Found]:
         if has_records and names.suffix(item.path) == "md":
             return item._replace(why="a description, not data")
         if suffixes and not names.suffix(item.path) and not names.is_compressed(item.path):
-            return item._replace(why="it has no suffix; --include reads it")
+            return item._replace(why=names.NO_SUFFIX)
         return item
 
     return [judged(item) for item in found]
@@ -147,7 +147,7 @@ def _chosen_by_globs(found: list[_Found], options: ReadOptions) -> list[_Found]:
     def judged(item: _Found) -> _Found:
         if options.include and not item.final:
             item = item._replace(why=None if included(item.path) else "not matched by --include")
-        return item._replace(why="matched by --exclude") if not item.why and excluded(item.path) else item
+        return item._replace(why="matched by --exclude") if not item.final and excluded(item.path) else item
 
     return [judged(item) for item in found]
 

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 FORMATS = {
@@ -14,6 +14,12 @@ FORMATS = {
     "txt": "text", "text": "text", "md": "text",
 }  # fmt: skip
 _COMPRESSED = {"gz", "gzip", "zst", "zstd", "bz2", "bzip2", "xz"}
+ARCHIVE = "an archive; unpack it to have it read"
+UNKNOWN_FORMAT = "not a known data format; --include reads it"
+NO_SUFFIX = "it has no suffix; --include reads it"
+NO_TEXT_FIELD = "it holds no text field"
+BESIDE_SOURCES = "it lies beside the sources; move it into one to have it read"
+_DOUBTFUL = {ARCHIVE, UNKNOWN_FORMAT, NO_SUFFIX, NO_TEXT_FIELD, BESIDE_SOURCES}
 _ARCHIVES = {"zip", "tar", "tgz", "7z", "rar"}
 _TOOL_NAMES = {"__macosx", "__pycache__", "lost+found", "_temporary", "_delta_log", "_spark_metadata"}
 _TOOL_NAMES |= {"_success", "_metadata", "_common_metadata", "thumbs.db", "desktop.ini"}
@@ -63,6 +69,21 @@ def may_be_metadata(path: str) -> bool:
     return _METADATA.fullmatch(path.rpartition("/")[2].lower()) is not None
 
 
+def warn_of_left_out(left_out: Iterable[Sequence[str]]) -> list[str]:
+    """A warning if files were left out that may well hold text, as descriptions and tools' files do not."""
+    doubtful = [(path, why) for path, why in left_out if why in _DOUBTFUL and not _is_routine(path, why)]
+    if not doubtful:
+        return []
+    examples = ", ".join(f"{path} ({why})" for path, why in doubtful[:3])
+    return [
+        f"files not read: {len(doubtful):,}, such as {examples}. --exclude leaves them out without this warning."
+    ]
+
+
+def _is_routine(path: str, why: str) -> bool:
+    return why == NO_TEXT_FIELD and may_be_metadata(path)
+
+
 def why_not_data(name: str) -> str | None:
     """Why a file of this name is left out. One without a suffix is not: its neighbours decide."""
     if is_hidden(name):
@@ -73,8 +94,8 @@ def why_not_data(name: str) -> str | None:
         return "a cache file of the datasets library"
     kind = suffix(name)
     if kind in _ARCHIVES:
-        return "an archive; unpack it to have it read"
-    return "not a known data format; --include reads it" if kind and kind not in FORMATS else None
+        return ARCHIVE
+    return UNKNOWN_FORMAT if kind and kind not in FORMATS else None
 
 
 def split_of(path: str) -> Literal["train", "held out"] | None:

@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest
 from corpusmill.errors import DataError
 from corpusmill.readers.layout import MB, Layout, Part
 from corpusmill.readers.locations import Storage, absolute
+from corpusmill.readers.names import NO_TEXT_FIELD
 from corpusmill.readers.probe import Probe, probe_file
 from corpusmill.readers.spans import FileSpan
 from corpusmill.readers.text_unit import choose_unit
@@ -37,7 +38,7 @@ def plan_reading(
     data = [(file, probe) for file, probe in probed if not probe.no_data]
     if not data:
         raise DataError(probed[0][1].no_data if probed else _nothing_to_read(storage, listing))
-    left_out = [(file.path, "it holds no text field") for file, probe in probed if probe.no_data]
+    left_out = [(file.path, NO_TEXT_FIELD) for file, probe in probed if probe.no_data]
 
     notes = []
     if texts := [(file, probe.layout) for file, probe in data if probe.layout.format == "text"]:

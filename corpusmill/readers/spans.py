@@ -6,9 +6,12 @@ from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from typing import BinaryIO
 
+from xxhash import xxh3_64
+
+from corpusmill.arrow import string_buffers
 from corpusmill.readers.batches import assemble
 from corpusmill.readers.delimited import read_delimited
-from corpusmill.readers.layout import Block, Layout, Part
+from corpusmill.readers.layout import Block, Layout, Part, Records
 from corpusmill.readers.lines import read_lines
 from corpusmill.readers.locations import Storage
 from corpusmill.readers.tables import read_table
@@ -27,6 +30,7 @@ class FileSpan:
     layouts: tuple[Layout, ...]
     part: Part | None = None
     chunk_bytes: int | None = None  # Given if it is sequential.
+    digest = ""
 
     @property
     def size(self) -> int:
@@ -89,6 +93,14 @@ class FileSpan:
 class _HeldChunk:
     blocks: list[Block] = field(repr=False)
     size: int
+
+    @property
+    def digest(self) -> str:
+        state = xxh3_64()
+        for content in (block.content for block in self.blocks):
+            for array in string_buffers(content.texts) if isinstance(content, Records) else [content]:
+                state.update(array.data)
+        return state.hexdigest()
 
     def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]:
         return assemble(self.blocks, batch_bytes)

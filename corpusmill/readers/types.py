@@ -68,6 +68,10 @@ class Chunk(Protocol):
     def size(self) -> int:
         """Its share of the span's `size`."""
 
+    @property
+    def digest(self) -> str:
+        """Of a held chunk's content, since a stream's own checksum comes only at its end. Otherwise ""."""
+
     def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]: ...
 
 

@@ -19,7 +19,7 @@ _UNSUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP}
 @contextmanager
 def locked(state_folder: Path, name: str) -> Iterator[None]:
     """Hold the lock on `name`, or raise at once if another writer has it."""
-    path = state_folder / "locks" / name
+    path = state_folder / "locks" / f"{name}.corpusmill-lock"
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b", buffering=0) as file:
         file.seek(0)
@@ -46,7 +46,7 @@ def locked(state_folder: Path, name: str) -> Iterator[None]:
 
 
 def _held(path: Path, holder: str, way_out: str) -> OutputError:
-    return OutputError(f"{path.name} is locked by another run ({holder or 'just starting'}). {way_out}")
+    return OutputError(f"{path.stem} is locked by another run ({holder or 'just starting'}). {way_out}")
 
 
 def _may_be_alive(holder: str) -> bool:

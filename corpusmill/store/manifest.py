@@ -14,6 +14,10 @@ FORMAT_VERSION = 1
 SUFFIX = ".manifest.json"
 
 
+class DamagedManifest(OutputError):
+    pass
+
+
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -119,7 +123,7 @@ class Manifest(Record):
     chunks: int = 0
     counts: Accounts = Accounts()
     findings: Findings = Findings()
-    sides: dict[str, TokenSet]  # "train", and "val" unless the fraction was 0.
+    sides: dict[str, TokenSet]  # "train", and "val" unless the fraction was 0. A merge has one of them.
     exports: list[str] = []
     files: dict[str, FileRecord]  # Every file of the set but the manifest, by path from its folder.
 
@@ -143,7 +147,7 @@ def read_manifest(path: Path) -> Manifest:
     except OutputError:
         raise
     except (ValidationError, ValueError, KeyError, TypeError) as error:
-        raise OutputError(f"{path}: the manifest is damaged. Build the source again.") from error
+        raise DamagedManifest(f"{path}: the manifest is damaged. Build the source again.") from error
     # Listed files are deleted when they are replaced, so none may lie outside the folder.
     if any(Path(name).is_absolute() or ".." in Path(name).parts for name in manifest.files):
         raise OutputError(f"{path}: the manifest lists a file outside its folder. Build the source again.")

@@ -114,8 +114,9 @@ def _write(inputs: Sequence[StoredFile], path: Path, draft: Manifest) -> Manifes
         records=documents, documents=documents, text_tokens=side.tokens - side.padding - delimiters
     )
     findings = Findings(warnings=warnings + overlap_warnings([file.path for file in inputs], hashes))
+    role = "val" if all(f.manifest and f.side == f.manifest.sides.get("val") for f in inputs) else "train"
     return draft.model_copy(
-        update={"sides": {"train": side}, "files": files, "counts": counts, "findings": findings}
+        update={"sides": {role: side}, "files": files, "counts": counts, "findings": findings}
     )
 
 

@@ -7,7 +7,7 @@ not synced: one that a crash damaged fails its checksums and is encoded again.
 
 import json
 import os
-import shutil
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ from corpusmill.store.lock import locked
 
 PART_VERSION = 1  # In every part's key. Raise it when a part would come out differently.
 _PAGE_TOKENS, _PAGE_ROWS = 1 << 22, 1 << 16
+_OUR_NAME = re.compile(r"[0-9a-f]{32}\.(.+\.)?(part|list|draft|beacon)")
 _TAIL = 8 + 16
 
 
@@ -162,14 +163,19 @@ def parts_folder(cache: Path, name: str) -> Path:
 
 
 def cached_names(cache: Path) -> list[str]:
-    return sorted(folder.name for folder in (cache / "parts").glob("*"))
+    return sorted(folder.name for folder in (cache / "parts").glob("*") if _our_files(folder))
+
+
+def _our_files(folder: Path) -> list[Path]:
+    """Nothing else is ever deleted: the cache folder may be one that the user keeps other things in."""
+    return [path for path in folder.glob("*") if _OUR_NAME.fullmatch(path.name)]
 
 
 def remove_stale_parts(folder: Path, keep: Collection[Path]) -> None:
-    """Delete all but these parts and their spans' notes. Hold the lock."""
-    keys, names = {path.name.partition(".")[0] for path in keep}, {path.name for path in keep}
-    for path in folder.iterdir():
-        if path.name not in names and not (path.suffix == ".count" and path.stem in keys):
+    """Delete all but these parts and the lists that name them. Hold the lock."""
+    names = {name for path in keep for name in (path.name, f"{path.name.partition('.')[0]}.list")}
+    for path in _our_files(folder):
+        if path.name not in names:
             path.unlink(missing_ok=True)
 
 
@@ -179,6 +185,8 @@ def remove_parts(cache: Path, name: str) -> int:
     if not folder.is_dir():
         return 0
     with locked(cache, name):
-        freed = sum(path.stat().st_size for path in folder.iterdir())
-        shutil.rmtree(folder)
+        freed = sum(path.stat().st_size for path in _our_files(folder))
+        remove_stale_parts(folder, [])
+        with suppress(OSError):
+            folder.rmdir()
     return freed

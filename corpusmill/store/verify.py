@@ -11,7 +11,7 @@ import numpy as np
 
 from corpusmill.errors import OutputError
 from corpusmill.store.checksums import checksum, fingerprint, read_array
-from corpusmill.store.manifest import SUFFIX, Manifest, TokenSet, manifest_paths, read_manifest
+from corpusmill.store.manifest import SUFFIX, Manifest, TokenSet, find_manifest, manifest_paths, read_manifest
 from corpusmill.store.publish import STATE_FOLDER, refuse_unfinished, unfinished, write_atomically
 
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
@@ -21,8 +21,9 @@ _REBUILD = "Run the build again to replace it."
 def verify_folder(output: Path, *, map: Map = builtins.map) -> Iterator[tuple[str, list[str]]]:
     """Each set's name and its faults, then the token files that no manifest lists."""
     paths = {path.name.removesuffix(SUFFIX): path for path in manifest_paths(output)}
+    names = sorted({*paths, *unfinished(output)})
     listed: set[str] = set()
-    for name in sorted({*paths, *unfinished(output)}):
+    for name in names:
         try:
             refuse_unfinished(output, name)
             manifest = read_manifest(paths[name])
@@ -30,13 +31,21 @@ def verify_folder(output: Path, *, map: Map = builtins.map) -> Iterator[tuple[st
             yield name, [str(error)]
             continue
         listed.update(manifest.files)
-        yield name, ([manifest.stale] if manifest.stale else []) + find_faults(output, manifest, map=map)
+        stale = [manifest.stale] if manifest.stale else []
+        yield name, stale + leftovers(output, manifest) + find_faults(output, manifest, map=map)
     for offsets in sorted(output.glob("*.offsets")):
-        if offsets.name not in listed and offsets.stem.rpartition("_")[0] not in {
-            *paths,
-            *unfinished(output),
-        }:
+        if offsets.name not in listed and offsets.stem.rpartition("_")[0] not in names:
             yield offsets.stem, [f"{offsets.with_suffix('.bin')}: no manifest lists this file. {_REBUILD}"]
+
+
+def leftovers(output: Path, manifest: Manifest) -> list[str]:
+    """Files that a trainer would take for part of this set, but that are from some earlier one."""
+    names = [f"{manifest.name}_val.bin", *(f"{side.stem}.idx" for side in manifest.sides.values())]
+    return [
+        f"{path}: this file is left from an earlier build, and does not go with the present one. Delete it."
+        for name in names
+        if name not in manifest.files and (path := output / name).exists() and not find_manifest(path)
+    ]
 
 
 def find_faults(folder: Path, manifest: Manifest, *, map: Map = builtins.map) -> list[str]:

@@ -129,9 +129,11 @@ def test_a_file_system_without_flock_still_keeps_writers_apart(tmp_path, monkeyp
         pass
     with subprocess.Popen(["true"]) as dead:
         pass
-    (tmp_path / "locks/s").write_text(f"process {dead.pid} on {os.uname().nodename} since then")
+    (tmp_path / "locks/s.corpusmill-lock").write_text(
+        f"process {dead.pid} on {os.uname().nodename} since then"
+    )
     with locked(tmp_path, "s"):
-        assert str(os.getpid()) in (tmp_path / "locks/s").read_text()
+        assert str(os.getpid()) in (tmp_path / "locks/s.corpusmill-lock").read_text()
 
 
 @pytest.mark.parametrize("harm", ["vanish", "grow", "shrink"])

@@ -216,3 +216,57 @@ def test_wrong_tokens_are_never_published(tmp_path, monkeypatch, position, token
     (outcome,) = build(settings_in(tmp_path, force=True)).sources
     assert "validation failed" in outcome.error and fault in outcome.error
     assert contents(tmp_path / "out") == before
+
+
+def test_parts_of_a_stream_that_failed_its_checksum_are_not_reused(tmp_path):
+    path = write_jsonl(tmp_path / "in/s/a.jsonl.gz", prose(20_000))
+    good = gzip.compress(path.read_bytes(), compresslevel=0)
+
+    def put(data):
+        path.write_bytes(data)
+        os.utime(path, (1, 1))
+
+    put(good.replace(b"river", b"rover", 1))
+    assert not build(settings_in(tmp_path, chunk_mb=0.2, workers=1)).ok
+    put(good)
+    outcome = built(tmp_path, chunk_mb=0.2)
+    built(tmp_path, output=tmp_path / "clean")
+    assert 0 < outcome.chunks_reused < outcome.chunks
+    assert contents(tmp_path / "out") == contents(tmp_path / "clean")
+
+
+def test_the_cache_deletes_only_its_own_files(tmp_path):
+    write_jsonl(tmp_path / "in/s/a.jsonl", prose(5))
+    mine = [write_jsonl(tmp_path / "scratch" / name, ["mine"]) for name in ("parts/s/x.part", "locks/s")]
+    built(tmp_path, cache_dir=tmp_path / "scratch", keep_parts=False)
+    assert list((tmp_path / "scratch/parts/s").iterdir()) == mine[:1]
+    assert all("mine" in path.read_text() for path in mine)
+
+
+def test_files_of_a_lost_manifest_do_not_pass_for_the_new_ones(tmp_path, first):
+    built(tmp_path, **SMALL, export="megatron")
+    (tmp_path / "out/s.manifest.json").write_text("{")
+    warnings = built(tmp_path).warnings
+    assert [warning.split(":")[0].rpartition("/")[2] for warning in warnings] == ["s_val.bin", "s_train.idx"]
+    assert dict(verify_folder(tmp_path / "out")) == {"s": warnings}
+
+
+@pytest.mark.parametrize("way", ["emptied", "with a table", "with a path"])
+def test_other_ways_for_a_source_to_go(tmp_path, way):
+    write_jsonl(tmp_path / "in/t/a.jsonl", prose(5))
+    file = write_jsonl(tmp_path / ("far" if way == "with a path" else "in/s") / "a.jsonl", prose(5))
+    tables = {
+        "emptied": {},
+        "with a table": {"s": {"dedup": True}},
+        "with a path": {"s": {"path": file.parent}},
+    }
+    assert build(settings_in(tmp_path, sources=tables[way])).ok
+    assert (
+        build(settings_in(tmp_path, only="t")).warnings == []
+    )  # It is still there, known to this run or not.
+    file.unlink()
+    if way != "emptied":
+        file.parent.rmdir()
+    summary = build(settings_in(tmp_path, sources=tables[way]))
+    assert summary.sources[-1].status == "cached" and "source s is no longer in" in summary.warnings[0]
+    assert dict(verify_folder(tmp_path / "out")) == {"s": summary.warnings, "t": []}

@@ -9,8 +9,20 @@ import xxhash
 
 from corpusmill import build
 from corpusmill.settings.model import LayoutOptions
+from corpusmill.store.merge import merge
 from corpusmill.tasks.split import draw
-from support.building import BOS, EOS, built, documents, pairs, prose, segments, settings_in, write_jsonl
+from support.building import (
+    BOS,
+    EOS,
+    MODEL,
+    built,
+    documents,
+    pairs,
+    prose,
+    segments,
+    settings_in,
+    write_jsonl,
+)
 
 
 def test_by_default_every_document_is_kept_whole_with_eos(tmp_path):
@@ -155,3 +167,46 @@ def test_the_shuffle_follows_the_seed(tmp_path, pack):
     first = order(1)
     assert first == order(1) != order(2)
     assert abs(np.corrcoef(first, np.arange(len(first)))[0, 1]) < 0.2
+
+
+def test_files_that_may_hold_text_are_never_left_out_quietly(tmp_path):
+    write_jsonl(tmp_path / "in/s/a.jsonl", ["text"])
+    for name in ("README.md", "s/README.md", "s/meta.json"):
+        (tmp_path / "in" / name).write_text('{"rows": 1}')
+    summary = build(settings_in(tmp_path))
+    assert summary.warnings == summary.sources[0].warnings == []
+
+    for name in ("wiki.zip", "part-00000", "s/b.jsonl.1"):
+        write_jsonl(tmp_path / "in" / name, ["more"])
+    summary = build(settings_in(tmp_path))
+    assert (
+        "files not read: 2, such as part-00000" in summary.warnings[0] and "wiki.zip" in summary.warnings[0]
+    )
+    assert "files not read: 1, such as b.jsonl.1" in summary.sources[0].warnings[0]
+    summary = build(settings_in(tmp_path, exclude=["*.1", "*.zip", "part-*"]))
+    assert summary.warnings == summary.sources[0].warnings == []
+
+
+def test_differing_text_fields_are_pointed_out(tmp_path):
+    write_jsonl(tmp_path / "in/s/a.jsonl", ["text"])
+    (tmp_path / "in/s/urls.jsonl").write_text('{"url": "a"}\n{"url": "b"}\n')
+    assert "different fields: text, url" in built(tmp_path).warnings[0]
+
+
+def test_quotes_in_an_unquoted_tsv_join_no_rows(tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.tsv").write_text('id\ttext\n1\t"ab\n2\tcd\n3\tef"\n4\t"g\nh"\n')
+    built(tmp_path)
+    assert documents(tmp_path / "out/in_train.bin") == [
+        [*pairs(t), EOS] for t in ('"ab', "cd", 'ef"', "g\nh")
+    ]
+
+
+def test_merged_validation_files_are_exported_as_validation(tmp_path):
+    write_jsonl(tmp_path / "in/s/a.jsonl", prose(50))
+    built(tmp_path, tokenizer=MODEL, val_fraction=0.3)
+    for side in ("train", "val"):
+        merge([tmp_path / f"out/s_{side}.bin"], tmp_path / f"m/all_{side}.bin", export=["nanogpt"])
+        assert (tmp_path / f"m/nanogpt/all/{side}.bin").read_bytes() == (
+            tmp_path / f"out/s_{side}.bin"
+        ).read_bytes()

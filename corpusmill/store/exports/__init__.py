@@ -1,5 +1,6 @@
 """The files that other trainers read: mostly a small index, and a hard link to the same tokens."""
 
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -67,6 +68,11 @@ def write_exports(
     return records
 
 
+def nanogpt_folder(manifest: Manifest) -> str:
+    """Merged files have a manifest each, and all_train.bin and all_val.bin share a folder."""
+    return "nanogpt/" + (manifest.name if manifest.key else re.sub("_(train|val)$", "", manifest.name))
+
+
 def trainer_lines(output: Path, manifests: Sequence[Manifest]) -> list[str]:
     """What to give each trainer that the manifests were exported for. Empty token files are left out."""
 
@@ -79,13 +85,15 @@ def trainer_lines(output: Path, manifests: Sequence[Manifest]) -> list[str]:
         lines.append(f"Megatron: --data-path {train}")
         if val := paths("megatron", "val", "{}"):
             lines.append(f"Megatron, with this split: --train-data-path {train} --valid-data-path {val}")
+    elif val := paths("megatron", "val", "{}"):
+        lines.append(f"Megatron: --valid-data-path {val}")
     if train := paths("datatrove", "train", "datatrove/{}.ds"):
         lines.append(f"datatrove: {train}")
     if train := paths("olmo", "train", "olmo/{}.npy"):
         lines.append(f"OLMo: {train}")
     for manifest in manifests:
         if "nanogpt" in manifest.exports and _filled(manifest, "train"):
-            folder = shlex.quote(str(output.absolute() / "nanogpt" / manifest.name))
+            folder = shlex.quote(str(output.absolute() / nanogpt_folder(manifest)))
             note = "" if _filled(manifest, "val") else " (it also needs a val.bin with tokens there)"
             lines.append(f"nanoGPT: --dataset={folder}{note}")
         if "llmc" in manifest.exports:

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from corpusmill.errors import OutputError
 from corpusmill.settings.model import Export
 from corpusmill.store.checksums import BLOCK_BYTES, read_array, record_file
+from corpusmill.store.exports import nanogpt_folder
 from corpusmill.store.manifest import FileRecord, Manifest, TokenSet
 from corpusmill.store.tables import PADDING
 
@@ -147,7 +148,7 @@ def _olmo(job: Job) -> None:
 
 
 def _nanogpt(job: Job) -> None:
-    folder = f"nanogpt/{job.manifest.name}"
+    folder = nanogpt_folder(job.manifest)
     job.link_tokens(f"{folder}/{job.role}.bin")
     if job.role == "train":
         if job.manifest.tokenizer:

@@ -1,0 +1,94 @@
+"""Which sources a run builds: those of the input and the config, less those skipped."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from corpusmill.errors import DataError, SettingsError
+from corpusmill.readers.listing import list_files
+from corpusmill.readers.locations import absolute
+from corpusmill.readers.names import BESIDE_SOURCES, may_be_metadata, warn_of_left_out
+from corpusmill.readers.sources import find_sources
+from corpusmill.readers.types import Source
+from corpusmill.settings import Settings
+from corpusmill.store.manifest import manifest_path
+from corpusmill.tasks.naming import composed, output_name, refuse_shared_names
+from corpusmill.text import storable
+
+Ignored = tuple[Path, ...]
+
+
+@dataclass(frozen=True)
+class Selection:
+    chosen: list[tuple[Source, str | None]]  # Each with the name of its table in the settings.
+    present: set[str]  # The labels of all sources, also those that this run leaves alone.
+    warnings: list[str]
+
+
+def select_sources(settings: Settings, output: Path, ignore: Ignored) -> Selection:
+    found = find_sources(settings.input, single=settings.single, ignore=ignore)
+    if twins := [name for name, count in Counter(composed(s.name) for s in found).items() if count > 1]:
+        raise SettingsError(
+            f"Two sources are named {twins[0]!r}, as when files lie in the input beside a folder of its own name. "
+            "Move or rename one, or pass --single to read them as one source."
+        )
+    sources = _with_tables({composed(source.name): source for source in found}, settings, output, ignore)
+    tables, only = {composed(name): name for name in settings.sources}, set(map(composed, settings.only))
+    if unknown := only - sources.keys():
+        raise SettingsError(f"--only {min(unknown)}: there is no such source. Use one of: {_list(sources)}.")
+    wanted = {
+        key
+        for key, source in sources.items()
+        if (key in only or key not in tables or not settings.sources[tables[key]].skip)
+        and (settings.loose_files or not source.loose)
+    }
+    chosen = wanted & only if only else wanted
+    if not chosen:
+        raise SettingsError(
+            "No source is left to build: the input has no folders, or all of them are skipped."
+        )
+    # Sources that another `--only` would write to this folder must have other names too.
+    rivals = wanted if "{source}" in settings.name and not settings.train_file else chosen
+    refuse_shared_names((sources[key].name for key in rivals), settings)
+    return Selection(
+        [(sources[key], tables.get(key)) for key in sorted(chosen)],
+        {storable(source.name) for source in sources.values()},
+        _unread_beside(found, settings, ignore),
+    )
+
+
+def _with_tables(
+    sources: dict[str, Source], settings: Settings, output: Path, ignore: Ignored
+) -> dict[str, Source]:
+    """A table whose source is missing is a mistake, unless it was built before: then the source has gone."""
+    for name, table in settings.sources.items():
+        was_built = manifest_path(output, output_name(name, settings)).exists()
+        if table.path is not None:
+            location = absolute(table.path)  # If it has gone, it fails by itself and the others go on.
+            with suppress(*[SettingsError] * (was_built or table.skip)):
+                location = find_sources(table.path, single=True, ignore=ignore)[0].location
+            sources[composed(name)] = Source(name, location)
+        elif composed(name) not in sources and not table.skip and not was_built:
+            raise SettingsError(
+                f"[sources.{name}] names no source. Give it a path, or use one of: {_list(sources)}."
+            )
+    return sources
+
+
+def _list(sources: dict[str, Source]) -> str:
+    return ", ".join(sorted(sources)[:20]) + (", ..." if len(sources) > 20 else "")
+
+
+def _unread_beside(found: list[Source], settings: Settings, ignore: Ignored) -> list[str]:
+    """A warning of files that lie directly in a folder of sources, and belong to none."""
+    root = absolute(settings.input)
+    if settings.single or any(s.location == root and (settings.loose_files or not s.loose) for s in found):
+        return []
+    try:
+        listing = list_files(Source("", root, loose=True), settings, ignore=ignore)
+    except (DataError, OSError):
+        return []
+    unread = [file.path for file in listing.files if not (may_be_metadata(file.path) and file.size < 1 << 16)]
+    warnings = warn_of_left_out([*((path, BESIDE_SOURCES) for path in unread), *listing.left_out])
+    return [storable(f"directly in the input: {warning}") for warning in warnings]
