@@ -1,4 +1,4 @@
-"""The summary artifact. Whatever comes from the corpus goes in table cells, which Prefect shows as they are."""
+"""The summary artifact. Prefect shows table cells as they are, and reads descriptions as Markdown."""
 
 from typing import Any
 
@@ -6,6 +6,12 @@ from prefect.artifacts import create_table_artifact
 
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.text import printable
+
+
+def literal(name: str) -> str:
+    """A name in Markdown, as a code span that it cannot end."""
+    fence = "`" * (name.count("`") + 1)
+    return f"{fence} {printable(name)} {fence}"
 
 
 def headline(summary: Summary) -> str:

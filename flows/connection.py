@@ -48,8 +48,8 @@ def is_temporary() -> bool:
     return any(server.api_url == get_current_settings().api.url for server in _temporary)
 
 
-def using(api_url: str, *, retries: int = 2) -> AbstractContextManager[Any]:
-    """Point Prefect at a server. Two retries of a request take 6 s, and five a minute."""
+def using(api_url: str, *, retries: int = 3) -> AbstractContextManager[Any]:
+    """Point Prefect at a server. Three retries of a request take 14 s, and five a minute."""
     settings = get_current_settings()
     updates: dict[Any, Any] = {names.PREFECT_API_URL: api_url}
     if settings.server.api.auth_string and not settings.api.auth_string and not settings.api.url:
@@ -60,9 +60,11 @@ def using(api_url: str, *, retries: int = 2) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def impatiently() -> Iterator[None]:
+def impatiently(retries: int = 0) -> Iterator[None]:
     """For requests that the work must not wait for."""
-    with temporary_settings({names.PREFECT_CLIENT_MAX_RETRIES: 0, names.PREFECT_API_REQUEST_TIMEOUT: 10}):
+    with temporary_settings(
+        {names.PREFECT_CLIENT_MAX_RETRIES: retries, names.PREFECT_API_REQUEST_TIMEOUT: 10}
+    ):
         yield
 
 

@@ -2,20 +2,18 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any, cast
 from uuid import UUID
 
-import httpx
 from prefect import State
 from prefect.exceptions import Abort
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled, Completed, Failed
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from corpusmill.errors import CorpusmillError, Stopped
 from corpusmill.flows.artifacts import headline, publish_summary
-from corpusmill.flows.connection import impatiently, is_temporary, probe
+from corpusmill.flows.connection import is_temporary, probe
 from corpusmill.flows.recording import RecordedFlow, RunFailed, current_account
 from corpusmill.flows.watch import forward_logs, watched
 from corpusmill.settings import Settings
@@ -86,8 +84,6 @@ def _report(summary: Summary) -> None:
             log.info("warning: %s: %s", source.source, warning)
     for warning in summary.warnings:
         log.info("warning: %s", warning)
-    with suppress(httpx.HTTPError), impatiently():
-        return publish_summary(summary)
-    if probe(patience_s=0 if is_temporary() else 60 if flow_run.deployment_id else 5):
+    if probe(patience_s=0 if is_temporary() else 60 if deployment.id else 5):
         raise Abort("The server is gone.")
     publish_summary(summary)

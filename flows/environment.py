@@ -37,9 +37,9 @@ def prepare_environment() -> None:
 def _bypass_proxy() -> None:
     """A proxy cannot reach our servers on loopback."""
     if {"http_proxy", "https_proxy", "all_proxy"} & {name.lower() for name in os.environ}:
-        hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""  # noqa: SIM112
+        hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
         if hosts != "*" and "127.0.0.1" not in hosts:
-            os.environ["no_proxy"] = f"{hosts},127.0.0.1".lstrip(",")  # noqa: SIM112 - it beats upper case
+            os.environ["no_proxy"] = f"{hosts},127.0.0.1".lstrip(",")
 
 
 def silence_console() -> None:

@@ -1,6 +1,7 @@
 """A flow that sees to its own server, and to what that server is told."""
 
 import logging
+import queue
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -53,6 +54,7 @@ class Account:
     task_runs: int = 0
     summary: Summary | None = None
     stopped: bool = False
+    server_lost: bool = False
 
 
 _account: ContextVar[Account] = ContextVar("account")
@@ -104,7 +106,7 @@ def _without_server(
     settings: Settings, account: Account, api_url: str, error: BaseException, as_state: bool
 ) -> Any:
     """The outcome of a run whose last state the server did not take."""
-    summary = account.summary
+    summary, account.server_lost = account.summary, True
     if summary is None:
         if account.stopped or not isinstance(error, Exception):
             raise Stopped from None
@@ -113,7 +115,6 @@ def _without_server(
     log.warning(
         "Prefect's server stopped answering, so its record of this run is incomplete. The files are not."
     )
-    account.task_runs = 0
     if as_state:
         return Completed(data=summary) if summary.ok else Failed(data=RunFailed(summary))
     if not summary.ok:
@@ -128,6 +129,8 @@ def _delivering(api_url: str, account: Account) -> Iterator[None]:
         # With more attempts Prefect sleeps between them: 7 s for each event that a dead server misses.
         # Such events are sent again if it comes back.
         EventsWorker.set_client_override(PrefectEventsClient, api_url=api_url, reconnection_attempts=2)
+    with impatiently(retries=1):  # The sender of logs keeps the settings that it starts under.
+        APILogWorker.instance()
     patience_s = 60.0
     try:
         yield
@@ -135,10 +138,13 @@ def _delivering(api_url: str, account: Account) -> Iterator[None]:
         patience_s = 1.2
         raise
     finally:
+        with suppress(queue.Empty):
+            while account.server_lost:  # Prefect would not let the process end before it has tried them all.
+                EventsWorker.instance()._queue.get_nowait()
         EventsWorker.drain_all(timeout=patience_s)
         APILogWorker.drain_all(timeout=patience_s)
         EventsWorker.set_client_override(None)
-        if is_temporary() and account.task_runs:
+        if is_temporary() and account.task_runs and not account.server_lost:
             _await_task_runs(account, time.monotonic() + patience_s)
 
 

@@ -16,6 +16,7 @@ from prefect.exceptions import PrefectException
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import deployment
 
+from corpusmill.flows.artifacts import literal
 from corpusmill.flows.connection import impatiently, is_temporary
 from corpusmill.tasks.prefect_tasks import Assignment
 from corpusmill.tasks.run import Run
@@ -46,7 +47,8 @@ class _Bars:
         self._show(client, None, f"{sum(over)} of {len(over)} sources", done, total, over=all(over))
         for work, at, is_over in zip(self._works, standings, over, strict=True):
             if work.task_run_id and (not is_over or work.task_run_id in self._shown):
-                self._show(client, work.task_run_id, at.stage, at.done, at.total, over=at.stage == "done")
+                label = f"{literal(work.job.label)} {at.stage}"
+                self._show(client, work.task_run_id, label, at.done, at.total, over=at.stage == "done")
 
     def _show(
         self, client: SyncPrefectClient, task: UUID | None, stage: str, done: int, total: int, *, over: bool

@@ -1,7 +1,8 @@
-"""The system's Chromium, headless, through Playwright."""
+"""Headless Chromium, as installed on the machine."""
 
 import shutil
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 from support import unavailable
 
@@ -15,19 +16,25 @@ _FLAGS = [
 ]
 
 
+def _leaves_the_machine(url):
+    return urlsplit(url).scheme.startswith("http") and urlsplit(url).hostname != "127.0.0.1"
+
+
 @contextmanager
-def chromium_page(**options):
-    """A new page. The options are those of Playwright's `new_page`, such as `viewport`."""
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+def browser_page(width=1280, height=900):
+    """A page that can load files and loopback addresses, and nothing else."""
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if program is None:
-        unavailable("Chromium is not on PATH")
+        unavailable("Chromium is not installed")
     try:
         from playwright.sync_api import sync_playwright
     except ImportError:
         unavailable("playwright is not installed")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=_FLAGS)
-        try:
-            yield browser.new_page(**options)
-        finally:
-            browser.close()
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=program, args=_FLAGS) as browser,
+    ):
+        page = browser.new_page(viewport={"width": width, "height": height})
+        page.route(_leaves_the_machine, lambda route: route.abort())
+        page.set_default_timeout(60_000)
+        yield page

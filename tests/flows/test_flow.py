@@ -1,0 +1,126 @@
+import json
+import sqlite3
+from contextlib import closing
+
+from corpusmill import Settings, build
+from support.prefect import Command, free_port, run_arguments, write_bad_source, write_source
+from support.prefect_site import DOCUMENTS
+
+
+def query(home, sql):
+    with closing(sqlite3.connect(home / "prefect.db")) as database:
+        return database.execute(sql).fetchall()
+
+
+def test_a_read_only_home_is_no_obstacle_and_json_is_alone_on_stdout(first_run):
+    sources = json.loads(first_run.command.stdout)["sources"]
+    assert [source["train_tokens"] for source in sources] == list(range(4, 84, 4))
+    assert (first_run.folder / "out/s20_train.bin").stat().st_size == 80 * 4
+    moved, waiting = first_run.command.messages
+    assert "takes no files" in moved
+    assert waiting.startswith("Starting a temporary Prefect server")
+
+
+def test_the_temporary_server_records_everything_before_it_goes(first_run, home):
+    assert query(home, "select name from flow") == [("tokenize-corpus",)]
+    assert query(home, "select state_name from flow_run") == [("Completed",)]
+    tasks = query(home, "select name, state_name from task_run order by name")
+    assert tasks == [(f"s{number:02}", "Completed") for number in range(1, 21)]
+    assert query(home, "select count(*) from log where message like 's__: validate: %'") == [(20,)]
+    assert query(home, "select key from artifact") == [("corpusmill-summary",)]
+
+
+FROM_PYTHON = """
+import json, os, shutil, sys
+
+class TelemetryAtImport:
+    def find_spec(self, name, *_):
+        if name == "prefect":
+            print(os.environ.get("DO_NOT_TRACK"), os.environ.get("PREFECT_SERVER_ANALYTICS_ENABLED"))
+
+sys.meta_path.insert(0, TelemetryAtImport())
+from corpusmill import CorpusmillError, Settings
+from corpusmill.flows import tokenize_corpus
+from prefect import Flow
+
+settings = Settings(input="in", tokenizer="binaryllm", output="out", val_fraction=0)
+print(isinstance(tokenize_corpus, Flow), [source.status for source in tokenize_corpus(settings).sources])
+print(tokenize_corpus(settings, return_state=True).result().sources[0].status)
+try:
+    tokenize_corpus(settings.model_copy(update={"input": "absent"}))
+except CorpusmillError as error:
+    print(type(error).__name__)
+"""
+
+
+def test_the_flow_from_python(home, tmp_path):
+    write_source(tmp_path / "in/news", 5)
+    unset = {"DO_NOT_TRACK": None, "PREFECT_SERVER_ANALYTICS_ENABLED": None}
+    with Command([], program=["-c", FROM_PYTHON], cwd=tmp_path, PREFECT_HOME=home, **unset) as command:
+        command.finish(0)
+    assert command.stdout.splitlines() == ["1 false", "True ['built']", "cached", "SettingsError"]
+    states = query(home, "select state_name from task_run where name = 'news' order by start_time")
+    assert states == [("Completed",), ("Cached",)]
+
+
+def test_the_manifest_decides_what_is_cached(served, tmp_path):
+    for name in ("same", "gone", "damaged", "grown"):
+        write_source(tmp_path / "in" / name, 5)
+    out = tmp_path / "out"
+    build(Settings(input=tmp_path / "in", tokenizer="binaryllm", output=out, val_fraction=0))
+    right = (out / "same_train.bin").read_bytes()
+    (out / "gone_train.bin").unlink()
+    (out / "damaged_train.bin").write_bytes(bytes(len(right)))
+    write_source(tmp_path / "in/grown", 6)
+
+    def states(*flags):
+        with Command(run_arguments(tmp_path / "in", out, *flags), PREFECT_HOME=served.home) as command:
+            assert served.api.url in command.finish(0).stderr  # Found without PREFECT_API_URL.
+        return served.api.task_states(served.api.latest_run(), 4)
+
+    assert states() == {"same": "Cached", "gone": "Completed", "damaged": "Completed", "grown": "Completed"}
+    assert (out / "gone_train.bin").read_bytes() == (out / "damaged_train.bin").read_bytes() == right
+    assert set(states("--force").values()) == {"Completed"}
+
+
+def test_a_passing_fault_is_retried_and_bad_data_is_not(served, site, tmp_path):
+    odd = "a|b *{c}* <i>&%"
+    write_source(tmp_path / "in" / odd, 5)
+    write_bad_source(tmp_path / "in/bad")
+    (tmp_path / "job.toml").write_text(f'[sources.remote]\npath = "{site.source}"\n')
+    site.faults = 1
+    flags = ["--config", tmp_path / "job.toml", "--notify-url", site.webhook]
+    arguments = run_arguments(tmp_path / "in", tmp_path / "out", *flags)
+    with Command(arguments, PREFECT_HOME=tmp_path / "home", PREFECT_API_URL=served.api.url) as command:
+        command.finish(1)
+    assert "Trying again in 1 s" in command.stderr
+    assert "error: bad failed" in command.stderr
+
+    api, run = served.api, served.api.latest_run()
+    attempts = {name: (task["state_name"], task["run_count"]) for name, task in api.tasks(run, 3).items()}
+    assert attempts == {odd: ("Completed", 1), "bad": ("Failed", 1), "remote": ("Completed", 2)}
+    assert api.final_state(run)["name"] == "Failed"
+    table = api.summary(run)
+    assert {name: row["train_tokens"] for name, row in table.items()} == {
+        odd: 20,
+        "bad": 0,
+        "remote": 4 * DOCUMENTS,
+    }
+    assert "part.parquet" in table["bad"]["error"]
+    assert [(path, body["ok"]) for path, body in site.posts] == [("/hook/sesame", False)]
+    stored = json.dumps(
+        [api.get(f"/flow_runs/{run}"), api.tasks(run, 3), api.logs(run), table, command.stderr]
+    )
+    assert "hunter2" not in stored
+    assert "sesame" not in stored
+
+
+def test_a_configured_server_that_is_down_is_one_line(site, tmp_path):
+    write_source(tmp_path / "in", 5)
+    url = f"http://127.0.0.1:{free_port()}/api"
+    arguments = run_arguments(tmp_path / "in", tmp_path / "out", "--notify-url", site.webhook)
+    with Command(arguments, PREFECT_HOME=tmp_path / "home", PREFECT_API_URL=url) as command:
+        (line,) = command.finish(1).messages
+    assert url in line
+    assert "unset PREFECT_API_URL" in line
+    assert [url in body["error"] for _, body in site.posts] == [True]
