@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +16,7 @@ import httpx
 import prefect
 from prefect.settings import get_current_settings
 
-from corpusmill.errors import CorpusmillError, SettingsError
+from corpusmill.errors import CorpusmillError, SettingsError, Stopped
 from corpusmill.flows.environment import prefect_home
 from corpusmill.folders import is_writable
 from corpusmill.store.publish import write_atomically
@@ -89,11 +90,13 @@ class Server:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def wait(self) -> None:
+    def wait(self, stop: threading.Event | None = None) -> None:
         deadline = time.monotonic() + _START_S
         while self.alive and time.monotonic() < deadline:
+            if stop and stop.is_set():
+                raise Stopped
             with suppress(httpx.TransportError):  # The socket listens already, so this waits for the start.
-                if httpx.get(f"{self.api_url}/health", timeout=10, trust_env=False).is_success:
+                if httpx.get(f"{self.api_url}/health", timeout=1, trust_env=False).is_success:
                     return
             time.sleep(0.1)
         cause = f"no answer in {_START_S} s" if self.alive else self._last_words()

@@ -18,7 +18,7 @@ from prefect.exceptions import PrefectException
 from prefect.runner import Runner
 from prefect.settings import get_current_settings
 
-from corpusmill.errors import CorpusmillError
+from corpusmill.errors import CorpusmillError, Stopped
 from corpusmill.flows.connection import impatiently, probe, unreachable, using
 from corpusmill.flows.deployment import Journal, describe, skip_missed_ticks
 from corpusmill.flows.server import Server, ServerError, announced
@@ -31,8 +31,8 @@ _POLL_S = 2
 _STOP_S = 20
 
 
-def serve(settings: Settings, schedule: CronSchedule | None, port: int) -> None:
-    """Ends with `KeyboardInterrupt`, after cancelling the run in hand and pausing the schedule."""
+def serve(settings: Settings, schedule: CronSchedule | None, port: int, stop: threading.Event) -> None:
+    """Once `stop` is set, raises `Stopped`, after cancelling the run in hand and pausing the schedule."""
     with ExitStack() as stack:
         server = None
         if not (api_url := get_current_settings().api.url):
@@ -42,7 +42,7 @@ def serve(settings: Settings, schedule: CronSchedule | None, port: int) -> None:
             api_url = server.api_url
         deployment = describe(settings, schedule)
         if server:
-            server.wait()
+            server.wait(stop)
             stack.enter_context(announced(api_url))
         # The runner gives up when three polls fail, so it keeps Prefect's patience with a server that restarts.
         stack.enter_context(using(api_url, retries=5))
@@ -58,10 +58,12 @@ def serve(settings: Settings, schedule: CronSchedule | None, port: int) -> None:
         page = server.address if server else get_current_settings().ui_url or api_url
         log.info("Serving tokenize-corpus/default %s: %s", when, public_location(page))
         while not wait([ended], _POLL_S).done:
+            if stop.is_set():
+                raise Stopped
             if server and not server.alive:
                 log.warning("Prefect's server ended. Starting it again.")
                 server.restart()
-                server.wait()
+                server.wait(stop)
             _look_after(deployment_id, journal)
         raise ServerError(
             f"Prefect's server at {public_location(api_url)} no longer hands out runs "

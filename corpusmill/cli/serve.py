@@ -2,13 +2,14 @@
 
 import argparse
 import signal
+import threading
 from contextlib import suppress
 from types import FrameType
 
 from corpusmill.cli.display import showing_progress
 from corpusmill.cli.exits import say
 from corpusmill.cli.flags import settings_from
-from corpusmill.errors import SettingsError
+from corpusmill.errors import SettingsError, Stopped
 from corpusmill.tasks.jobs import plan_jobs
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -19,9 +20,8 @@ def main(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.port < 65536:
         raise SettingsError(f"--port {arguments.port}: no such port. Give one from 1 to 65535.")
     plan_jobs(settings)
-    for number in _SIGNALS:
-        signal.signal(number, _begin_stopping)
-    with suppress(KeyboardInterrupt), showing_progress():
+    stop = _stop_on_signal()
+    with suppress(Stopped), showing_progress():
         from corpusmill.flows.environment import silence_console
 
         silence_console()
@@ -30,13 +30,20 @@ def main(arguments: argparse.Namespace) -> int:
         schedule = cron_schedule(arguments.cron, arguments.timezone)
         from corpusmill.flows.serving import serve
 
-        serve(settings, schedule, arguments.port)
+        serve(settings, schedule, arguments.port, stop)
     say("Stopped.")
     return 0
 
 
-def _begin_stopping(_number: int, _frame: FrameType | None) -> None:
-    """A second signal ends the process at once, and its server with it."""
+def _stop_on_signal() -> threading.Event:
+    """A flag, since libraries can swallow an exception. A second signal ends the process and its server."""
+    stop = threading.Event()
+
+    def handle(_number: int, _frame: FrameType | None) -> None:
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        stop.set()
+
     for number in _SIGNALS:
-        signal.signal(number, signal.SIG_DFL)
-    raise KeyboardInterrupt
+        signal.signal(number, handle)
+    return stop
