@@ -21,7 +21,13 @@ from prefect.logging.handlers import APILogWorker
 from prefect.states import Completed, Failed
 
 from corpusmill.errors import CorpusmillError, SettingsError, Stopped
-from corpusmill.flows.connection import connected, impatiently, is_temporary, unreachable
+from corpusmill.flows.connection import (
+    connected,
+    impatiently,
+    is_temporary,
+    stop_temporary_server,
+    unreachable,
+)
 from corpusmill.flows.credentials import masked, unmasked
 from corpusmill.settings import Settings
 from corpusmill.settings.layers import load_settings
@@ -107,6 +113,8 @@ def _without_server(
 ) -> Any:
     """The outcome of a run whose last state the server did not take."""
     summary, account.server_lost = account.summary, True
+    if is_temporary():
+        stop_temporary_server()  # If it is only frozen, requests to it would wait for minutes.
     if summary is None:
         if account.stopped or not isinstance(error, Exception):
             raise Stopped from None
@@ -144,7 +152,7 @@ def _delivering(api_url: str, account: Account) -> Iterator[None]:
         EventsWorker.drain_all(timeout=patience_s)
         APILogWorker.drain_all(timeout=patience_s)
         EventsWorker.set_client_override(None)
-        if is_temporary() and account.task_runs and not account.server_lost:
+        if is_temporary() and account.task_runs:
             _await_task_runs(account, time.monotonic() + patience_s)
 
 
