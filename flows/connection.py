@@ -75,7 +75,8 @@ def probe(patience_s: float = 0) -> Exception | None:
     deadline = time.monotonic() + patience_s
     while True:
         try:
-            with impatiently(), get_client(sync_client=True) as client:
+            # Settings of its own make it a new client; the flow's would wait for a minute.
+            with impatiently(), get_client({"timeout": 10}, sync_client=True) as client:
                 client.read_flows(limit=1)
             return None
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
