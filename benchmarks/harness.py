@@ -39,9 +39,14 @@ class Bench:
         return results
 
     def fresh(self, *argv: object, env: Mapping[str, str] | None = None) -> "Usage":
-        """Run a command that writes to `out`, with nothing there and nothing left to flush."""
+        """Run a command that writes to `out`, with nothing there, nothing to flush, and its input in memory."""
         shutil.rmtree(self.out, ignore_errors=True)
         os.sync()
+        folders = [path for path in argv if isinstance(path, Path) and path.parent == self.scratch]
+        for file in (file for folder in folders for file in folder.rglob("*") if file.is_file()):
+            with file.open("rb") as stream:
+                while stream.read(1 << 24):
+                    pass
         return run(*argv, env=env)
 
     def mill(self, source: Path, tokenizer: object, *flags: object) -> list[object]:

@@ -21,7 +21,7 @@ from corpusmill.tasks.jobs import Job
 from corpusmill.tasks.pack import Fate, Sheet, judge
 from corpusmill.tasks.pool import Team
 
-_SHEETS, _DOCUMENTS, _BYTES = 2, 16, 16 << 10  # The sample: so many sheets, and of each at most this much.
+_SHEETS, _DOCUMENTS, _BYTES = 4, 16, 16 << 10  # The sample: at most so many sheets, and so much of each.
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _sample_faults(
 ) -> Iterator[str]:
     # A sheet that opens its span can be read again without reading anything before it.
     chosen = sorted(sheets, key=lambda sheet: (sheet.chunk, sheet.first_record, sheet.page.rows_checksum))
-    reread = team.map(lambda sheet: _read_again(sheet, job), chosen[:_SHEETS])
+    reread = team.map(lambda sheet: _read_again(sheet, job), chosen[: min(_SHEETS, 1 + len(sheets) // 16)])
     samples = [sample for samples in reread for sample in samples]
     hashes = np.array([xxhash.xxh64_intdigest(sample.text) for sample in samples], np.uint64)
     places = {(manifest.inputs[sample.file].path, sample.row): sample for sample in samples}

@@ -10,6 +10,7 @@ from typing import get_args
 from corpusmill import __version__
 from corpusmill.cli.exits import exit_status
 from corpusmill.cli.flags import Parser, add_settings_flags
+from corpusmill.cli.process import take_over
 from corpusmill.settings.model import Export
 
 
@@ -23,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = import_module(f"corpusmill.cli.{arguments.command}").main(arguments)
         return status
 
+    if argv is None:
+        take_over()
     return exit_status(dispatch)
 
 

@@ -9,14 +9,6 @@ from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    DownloadColumn,
-    Progress,
-    TextColumn,
-    TimeRemainingColumn,
-    TransferSpeedColumn,
-)
 from rich.table import Table
 from rich.text import Text
 
@@ -74,9 +66,13 @@ def _standing() -> tuple[str, int, int] | None:
 
 
 def _draw_bar(wait: Callable[[float], bool]) -> None:
-    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    label = TextColumn("{task.description}", markup=False)
-    with Progress(*columns, label, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
+    from rich import progress as bars
+
+    columns = bars.BarColumn(), bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn()
+    label = bars.TextColumn("{task.description}", markup=False)
+    with bars.Progress(
+        *columns, label, console=Console(stderr=True), transient=True, auto_refresh=False
+    ) as bar:
         task = bar.add_task("", visible=False)
         while not wait(0.2):
             if standing := _standing():

@@ -5,6 +5,7 @@ import argparse
 from corpusmill.cli.display import print_summary, showing_progress
 from corpusmill.cli.exits import stop_on_signals
 from corpusmill.cli.flags import settings_from
+from corpusmill.cli.process import keep_pandas_out
 from corpusmill.errors import SettingsError
 from corpusmill.settings import Settings
 from corpusmill.store.summary import Summary
@@ -23,6 +24,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def execute(settings: Settings, *, prefect: bool, as_json: bool = False) -> int:
     stop_on_signals(_stop_runs)
+    keep_pandas_out()
     with showing_progress():
         summary = _through_prefect(settings) if prefect else build(settings)
     print_summary(summary, as_json=as_json)

@@ -9,6 +9,7 @@ from typing import Any
 
 from corpusmill.cli.exits import exit_status
 from corpusmill.cli.flags import Parser
+from corpusmill.cli.process import take_over
 from corpusmill.errors import SettingsError
 from corpusmill.settings.layers import load_settings
 
@@ -22,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         return execute(settings, prefect=not arguments.no_prefect)
 
+    if argv is None:
+        take_over()
     return exit_status(command)
 
 

@@ -10,8 +10,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.native.intrinsics import LANES, bytes_above, bytes_equal, count_ones
-from corpusmill.native.jit import kernel
+from corpusmill.native.intrinsics import LANES, bytes_below, bytes_equal, count_ones
+from corpusmill.native.jit import inline, kernel
 
 Ranges = tuple[tuple[int, int], ...]
 _EVERYTHING: Ranges = ((0, 0x10FFFF),)
@@ -30,7 +30,7 @@ def count_characters(
 
 @cache
 def _limits(scripts: tuple[Ranges, ...]) -> NDArray[np.int64]:
-    """A row a comparison: the column to count in, the sign, the number of bytes, and the bytes."""
+    """A row a comparison: the column to count in, the sign, and four bytes."""
 
     def utf8(point: int) -> bytes:
         return chr(point).encode(errors="surrogatepass") if point <= 0x10FFFF else b"\xff"
@@ -41,8 +41,20 @@ def _limits(scripts: tuple[Ranges, ...]) -> NDArray[np.int64]:
             limits = [(1, utf8(first)), (-1, utf8(last + 1))]
             if first < 0x80 <= last + 1:  # Continuation bytes sort between ASCII and the rest.
                 limits += [(-1, b"\x80"), (1, b"\xc2")]
-            rows += [[column, sign, len(limit), *limit.ljust(4, b"\0")] for sign, limit in limits]
+            rows += [[column, sign, *limit.ljust(4, b"\0")] for sign, limit in limits]
     return np.array(rows, np.int64)
+
+
+@inline
+def _reaching(text: NDArray[np.uint8], at: int, a: int, b: int, c: int, d: int) -> int:
+    """A bit for each of 64 positions from which the text sorts at or above these bytes."""
+    reached: int = ~bytes_below(text, at, a)
+    if b:
+        third = bytes_below(text, at + 2, c) | bytes_equal(text, at + 2, c) & bytes_below(text, at + 3, d)
+        reached &= ~(
+            bytes_equal(text, at, a) & (bytes_below(text, at + 1, b) | bytes_equal(text, at + 1, b) & third)
+        )
+    return reached
 
 
 @kernel
@@ -51,15 +63,10 @@ def _count(
 ) -> None:
     for doc in range(len(counts)):
         end = bounds[doc + 1]
-        for limit in limits:
-            total, last = 0, limit[2] - 1
-            for at in range(bounds[doc], end, LANES):
-                reached = bytes_above(text, at + last, limit[3 + last]) | bytes_equal(
-                    text, at + last, limit[3 + last]
-                )
-                for k in range(last - 1, -1, -1):
-                    reached = bytes_above(text, at + k, limit[3 + k]) | (
-                        bytes_equal(text, at + k, limit[3 + k]) & reached
-                    )
-                total += count_ones(reached if end - at >= LANES else reached & ((1 << (end - at)) - 1))
-            counts[doc, limit[0]] += limit[1] * total
+        for k in range(len(limits)):
+            total, a, b, c, d = 0, limits[k, 2], limits[k, 3], limits[k, 4], limits[k, 5]
+            last = end - (end - bounds[doc]) % LANES
+            for at in range(bounds[doc], last, LANES):
+                total += count_ones(_reaching(text, at, a, b, c, d))
+            total += count_ones(_reaching(text, last, a, b, c, d) & ((1 << (end - last)) - 1))
+            counts[doc, limits[k, 0]] += limits[k, 1] * total

@@ -44,7 +44,7 @@ def _byte_mask(operator: str) -> Callable[..., Any]:
 
 # (data, index, value) -> a bit for each of the 64 bytes from data[index], lowest first.
 bytes_equal = _byte_mask("==")
-bytes_above = _byte_mask(">")
+bytes_below = _byte_mask("<")
 
 
 def _bit_count(emit_call: Callable[[Any, Any], Any]) -> Callable[..., Any]:

@@ -4,56 +4,73 @@ The running score matters only when it comes near a word's limit. So only a boun
 the ids' scores are added up, in order and in float32, when the bound no longer settles the question.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy import uint64 as u
 from numpy.typing import NDArray
 
 from corpusmill.encoders.unigram.exact import Paths, append_path, make_paths, viterbi
-from corpusmill.encoders.unigram.lattice import LONGEST_WORD, Lattice, make_lattice
+from corpusmill.encoders.unigram.lattice import (
+    LONGEST_WORD,
+    Lattice,
+    choose_pieces,
+    find_pieces,
+    make_lattice,
+)
 from corpusmill.encoders.unigram.model import Bytes, Model, Numbers
 from corpusmill.encoders.unigram.normalise import FAILED, decode_plain, normalise
 from corpusmill.encoders.unigram.words import (
     LIMIT_AT,
     Wide,
     Window,
+    gather_missed,
+    look_up,
     make_window,
-    solve_window,
     split_words,
+    store_missed,
     write_value,
 )
 from corpusmill.native.intrinsics import LANES
 from corpusmill.native.jit import inline, kernel
 
 _HEADROOM = 4 * LONGEST_WORD  # The most ids that a word's value can have.
+_USUAL_BYTES = 8 << 20
 
 
-class Workspace(NamedTuple):
-    """One thread's cache and scratch arrays."""
+class Workspace:
+    """One thread's cache and scratch arrays. Fresh memory for each batch would cost a tenth of the time."""
 
-    window: Window
-    lattice: Lattice
+    def __init__(self) -> None:
+        self.window, self.lattice = make_window(), make_lattice()
+        self._usual = _make_scratch(_USUAL_BYTES, _USUAL_BYTES // 2, 3 * _USUAL_BYTES)
+
+    def scratch(self, size: int, characters: int, ids: int) -> tuple[Bytes, Paths, Numbers]:
+        text, paths, its_ids = self._usual
+        fits = size <= len(text) and characters <= len(paths.points) and ids <= len(its_ids)
+        return self._usual if fits else _make_scratch(size, characters, ids)
 
 
-def make_workspace() -> Workspace:
-    return Workspace(make_window(), make_lattice())
+def _make_scratch(size: int, characters: int, ids: int) -> tuple[Bytes, Paths, Numbers]:
+    return np.empty(size, np.uint8), make_paths(characters), np.empty(ids, np.int32)
 
 
 def encode(
     model: Model, text: Bytes, bounds: Wide, space: Workspace, dtype: np.dtype[Any]
 ) -> tuple[NDArray[Any], Wide]:
     """The ids of all documents end to end, and their offsets."""
-    padded, bounds = np.concatenate([text, np.zeros(LANES, np.uint8)]), bounds.copy()
-    offsets = np.zeros(len(bounds), np.int64)
-    longest = int((bounds[1:] - bounds[:-1]).max(initial=0))
+    bounds, offsets = bounds.copy(), np.zeros(len(bounds), np.int64)
     # Untouched memory costs nothing. Normalising can make one character 18, and then more is needed.
-    characters = longest + 64
+    characters = int((bounds[1:] - bounds[:-1]).max(initial=0)) + 64
     capacity = len(text) + len(bounds) + 4 * characters + 2 * _HEADROOM
-    while not _encode(
-        model, padded, bounds, *space, make_paths(characters), ids := np.empty(capacity, np.int32), offsets
-    ):
-        characters, capacity = 2 * characters, 2 * capacity
+    while True:
+        padded, paths, ids = space.scratch(len(text) + LANES, characters, capacity)
+        padded[: len(text)] = text
+        if _encode(
+            model, padded[: len(text) + LANES], bounds, space.window, space.lattice, paths, ids, offsets
+        ):
+            break
+        characters, capacity = 2 * len(paths.points), 2 * len(ids)
     narrow = np.empty(offsets[-1], dtype)
     _merge_unknowns(ids, offsets, model.unknown, narrow)
     return narrow[: offsets[-1]], offsets
@@ -78,14 +95,17 @@ def _encode(
     offsets: Wide,
 ) -> bool:
     """False if `paths` or `ids` is too short."""
-    doc = start = written = offsets[
-        0
-    ]  # 0, but not as a literal, for which Numba would compile each step twice.
-    running, summed, bound = np.float32(0), 0, 0  # The score after `ids[:summed]`, and its bound after all.
+    zero = offsets[0]  # For a literal 0, Numba would compile each step a second time.
+    doc = start = written = zero
+    # The score after `ids[:summed]`, and a bound on its magnitude after all that are written.
+    running, summed, bound = np.float32(0), zero, zero
     while doc + 1 < len(bounds):
         if model.wordwise:
             count = split_words(text, bounds, doc, start, window)
-            solve_window(model, text, window, count, lattice)
+            misses = gather_missed(model, text, window, look_up(text, window, count), lattice.points)
+            find_pieces(model, lattice, window.ends[misses])
+            choose_pieces(model, lattice, window.ends[misses])
+            store_missed(model, window, misses, lattice)
         else:  # The document is one word, with a limit of 0.
             count, window.starts[0], window.stops[0], window.values[1] = 1, bounds[doc], bounds[doc + 1], 0
         end = bounds[doc + 1]
@@ -101,12 +121,12 @@ def _encode(
                 written, bound = written + added, bound + added * model.largest
             else:
                 size = (
-                    decode_plain(model, text, window.starts[w], stop, paths.points, 0)
+                    decode_plain(model, text, window.starts[w], stop, paths.points, zero)
                     if model.wordwise
                     else FAILED
                 )
                 if size == FAILED:
-                    size = normalise(model, text, window.starts[w], stop, paths.points, 0)
+                    size = normalise(model, text, window.starts[w], stop, paths.points, zero)
                 if size == FAILED or written + 4 * size > len(ids):
                     return False
                 running = viterbi(model, paths, size, running)

@@ -38,10 +38,10 @@ class UnigramEncoder(SentencePieceEncoder):
         model = self._model()
         if model is None:
             return self._encode_reference(texts)
-        from corpusmill.encoders.unigram.documents import encode, make_workspace
+        from corpusmill.encoders.unigram.documents import Workspace, encode
 
         if not hasattr(self._thread, "space"):
-            self._thread.space = make_workspace()
+            self._thread.space = Workspace()
         return encode(model, *string_buffers(texts), self._thread.space, self.info.dtype)
 
 

@@ -22,6 +22,7 @@ from corpusmill.encoders.unigram.model import (
     DENSE,
     NO_EDGE,
     NODE,
+    NODE_BITS,
     PARENT,
     PIECE,
     RECENTRE,
@@ -31,18 +32,21 @@ from corpusmill.encoders.unigram.model import (
     Model,
     Numbers,
 )
-from corpusmill.native.intrinsics import pick
+from corpusmill.native.intrinsics import copy16, pick, prefetch
 from corpusmill.native.jit import inline, step
 
 CHARACTERS = 8192
 LONGEST_WORD = 96  # In characters. A longer one seldom has a safe margin throughout.
 _TAG = (1 << TAG_BITS) - 1
+_NO_EDGES = np.full(DENSE, NO_EDGE, np.int32)
+_NODE_AT = CHARACTERS.bit_length()
+_BASE_AT, _POSITION, _NODES = _NODE_AT + NODE_BITS, (1 << _NODE_AT) - 1, (1 << NODE_BITS) - 1
 
 
 class Lattice(NamedTuple):
     points: Numbers  # The words end to end, each with its leading space.
     symbols: Numbers
-    live: Numbers  # Threes: the last character reached, its node, and that node's base.
+    live: NDArray[np.int64]  # Walkers: the last character reached, its node, and that node's base.
     weights: Numbers  # DENSE a character: of the pieces of each length that end with it,
     pieces: Numbers  # and their ids.
     newest_long: Numbers  # By character: the head of its list in `long`, or 0.
@@ -58,12 +62,12 @@ def make_lattice() -> Lattice:
     return Lattice(
         points=np.empty(CHARACTERS, np.int32),
         symbols=numbers(1),
-        live=numbers(3),
+        live=np.empty(CHARACTERS, np.int64),
         weights=numbers(DENSE),
         pieces=numbers(DENSE),
         newest_long=numbers(1),
         long=numbers(3 * LONGEST_WORD),
-        best=np.empty(CHARACTERS + 1, np.int64),
+        best=np.zeros(CHARACTERS + 1, np.int64),
         choice=numbers(3),
     )
 
@@ -71,51 +75,51 @@ def make_lattice() -> Lattice:
 @step
 def find_pieces(model: Model, lattice: Lattice, count: int) -> None:
     """Find every piece in `lattice.points[:count]`."""
-    trie, symbols, live, weights, pieces = (
-        model.trie,
-        lattice.symbols,
-        lattice.live,
-        lattice.weights,
-        lattice.pieces,
-    )
-    alive = 0
+    trie, symbols, live = model.trie, lattice.symbols, lattice.live
     for i in range(count):
         node = model.symbols[u(lattice.points[u(i)])] & SYMBOL
         symbols[u(i)], lattice.newest_long[u(i)] = node, 0
-        weights[u(i * DENSE)], pieces[u(i * DENSE)] = (
-            trie[u(node * NODE + WEIGHT)],
-            trie[u(node * NODE + PIECE)],
-        )
-        for k in range(1, DENSE):
-            weights[u(i * DENSE + k)] = NO_EDGE
-        base = trie[u(node * NODE + BASE)]
-        live[u(alive)], live[u(alive + 1)], live[u(alive + 2)] = i, node, base
-        alive += 3 * (base != 0)
+        copy16(lattice.weights, i * DENSE, _NO_EDGES, 0)
+        lattice.weights[u(i * DENSE)] = trie[u(node * NODE + WEIGHT)]
+        lattice.pieces[u(i * DENSE)] = trie[u(node * NODE + PIECE)]
+        live[u(i)] = _walker(trie[u(node * NODE + BASE)], node, i)
     symbols[count] = 0
 
-    length, used = 1, 3
+    length, used, alive = 1, 3, _advance(trie, symbols, live, count)
     while alive:
         length += 1
-        before, alive = alive, 0
-        for k in range(0, before, 3):
-            end = live[u(k)] + 1
-            node = live[u(k + 2)] + symbols[u(end)]
-            found = trie[u(node * NODE + PARENT)] == live[u(k + 1)]
-            base, piece = trie[u(node * NODE + BASE)], trie[u(node * NODE + PIECE)]
+        for k in range(alive):
+            walker = live[u(k)]
+            node, end = walker >> _BASE_AT, walker & _POSITION
+            found = trie[u(node * NODE + PARENT)] == (walker >> _NODE_AT) & _NODES
+            piece = trie[u(node * NODE + PIECE)]
             if length <= DENSE:
-                weights[u(end * DENSE + length - 1)] = pick(found, trie[u(node * NODE + WEIGHT)], NO_EDGE)
-                pieces[u(end * DENSE + length - 1)] = piece
-            else:
-                head, is_piece = lattice.newest_long[u(end)], found & (piece >= 0)
-                lattice.long[u(used)], lattice.long[u(used + 1)], lattice.long[u(used + 2)] = (
-                    node,
-                    length,
-                    head,
-                )
-                lattice.newest_long[u(end)] = pick(is_piece, used, head)
-                used += 3 * is_piece
-            live[u(alive)], live[u(alive + 1)], live[u(alive + 2)] = end, node, base
-            alive += 3 * (found & (base != 0))
+                weight = trie[u(node * NODE + WEIGHT)]
+                lattice.weights[u(end * DENSE + length - 1)] = pick(found, weight, NO_EDGE)
+                lattice.pieces[u(end * DENSE + length - 1)] = piece
+            elif found & (piece >= 0):
+                long, head = lattice.long, lattice.newest_long[u(end)]
+                long[u(used)], long[u(used + 1)], long[u(used + 2)] = node, length, head
+                lattice.newest_long[u(end)], used = used, used + 3
+            live[u(k)] = pick(found, _walker(trie[u(node * NODE + BASE)], node, end), 0)
+        alive = _advance(trie, symbols, live, alive)
+
+
+@inline
+def _walker(base: int, node: int, position: int) -> int:
+    return base << _BASE_AT | node << _NODE_AT | position
+
+
+@inline
+def _advance(trie: Numbers, symbols: Numbers, live: NDArray[np.int64], count: int) -> int:
+    """Keep the walkers whose node has children, and turn each one's base into the child to try next."""
+    alive = 0
+    for k in range(count):
+        walker = live[u(k)]
+        live[u(alive)] = moved = walker + 1 + (symbols[u((walker & _POSITION) + 1)] << _BASE_AT)
+        prefetch(trie, (moved >> _BASE_AT) * NODE)
+        alive += walker >> _BASE_AT != 0
+    return alive
 
 
 @inline
@@ -127,7 +131,7 @@ def _ranked(a: int, b: int) -> tuple[int, int]:
 def choose_pieces(model: Model, lattice: Lattice, count: int) -> None:
     """Viterbi. A sum's tag bits tell which piece made it, so comparing sums is all there is to do."""
     weights, long, choice = lattice.weights, lattice.long, lattice.choice
-    back1 = back2 = back3 = back4 = lattice.best[0] = 0
+    back1 = back2 = back3 = back4 = lattice.best[0]
     for i in range(count):
         at = i * DENSE
         top, second = _ranked(back4 + weights[u(at + 3)], back3 + weights[u(at + 2)])
@@ -169,7 +173,8 @@ def trace_word(
     while stop > start:
         last = 3 * (stop - 1)
         at = prepend(model, lattice.choice[u(last)], lattice.points[u(stop - 1)], ids, at)
-        margin = _ranked(margin, lattice.choice[u(last + 2)])[1]
+        margin = pick(lattice.choice[u(last + 2)] < margin, lattice.choice[u(last + 2)], margin)
         stop -= lattice.choice[u(last + 1)]
     magnitude = int((margin - n) * 2.0**23 / (n * model.scale))
-    return at, _ranked(_ranked(magnitude, RECENTRE)[1] - n * model.largest, 0)[0]
+    limit = pick(magnitude > RECENTRE, RECENTRE, magnitude) - n * model.largest
+    return at, pick(limit > 0, limit, 0)

@@ -21,7 +21,7 @@ PARENT, BASE, PIECE, WEIGHT = range(NODE)
 DENSE, TAG_BITS = 4, 3
 NO_EDGE = -(1 << 31)
 
-ID_BITS = 21
+ID_BITS, NODE_BITS = 21, 24
 RECENTRE = 100_000  # SentencePiece moves the running score back to 0 when its magnitude passes this.
 
 

@@ -6,7 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill.encoders.unigram.charmap import split_map, survey
-from corpusmill.encoders.unigram.model import DENSE, ID_BITS, MAPPED, PIECE, SYMBOL, TAG_BITS, WEIGHT, Model
+from corpusmill.encoders.unigram.model import (
+    DENSE,
+    ID_BITS,
+    MAPPED,
+    NODE_BITS,
+    PIECE,
+    SYMBOL,
+    TAG_BITS,
+    WEIGHT,
+    Model,
+)
 from corpusmill.encoders.unigram.trie import build_trie
 
 _NORMAL, _UNKNOWN, _USER_DEFINED, _BYTE = 1, 2, 4, 6
@@ -47,6 +57,8 @@ def build_model(proto: Any) -> Model:
 
     alphabet = int(symbols.max())
     trie, nodes = build_trie(symbols[points].astype(np.int64), lengths, alphabet)
+    if len(trie) > 1 << NODE_BITS:
+        raise Unsupported("its pieces are too many or too long")
     trie[: alphabet + 1, PIECE], trie[: alphabet + 1, WEIGHT] = unknown, weights(unknown, 1)
     trie[nodes, PIECE], trie[nodes, WEIGHT] = ids, weights(ids, lengths.clip(max=DENSE + 1))
 

@@ -17,8 +17,6 @@ from corpusmill.encoders.unigram.lattice import (
     CHARACTERS,
     LONGEST_WORD,
     Lattice,
-    choose_pieces,
-    find_pieces,
     trace_word,
 )
 from corpusmill.encoders.unigram.model import ID_BITS, Bytes, Model, Numbers
@@ -62,6 +60,7 @@ def make_window() -> Window:
     cache = block[-block.ctypes.data % 32 // 8 :][: 4 << SLOT_BITS]  # No entry straddles two cache lines.
     spill = np.zeros(4 * CHARACTERS + HELD, np.int32)
     window = Window(cache, wide(1), wide(1), wide(2), wide(1), wide(2), wide(1), wide(1), spill)
+    window.ends[0] = 0
     window.forget()
     return window
 
@@ -104,19 +103,21 @@ def look_up(text: Bytes, window: Window, count: int) -> int:
         slot = 4 * np.int64((mixed ^ (mixed >> u(32))) * u(0xD6E8FEB86659FD93) >> u(64 - SLOT_BITS))
         prefetch(cache, slot)
         keys[u(2 * w)], keys[u(2 * w + 1)], window.slots[u(w)] = low, high, slot
-    misses = 0
     for w in range(count):
         slot = window.slots[u(w)]
         copy16(window.values, 2 * w, cache, slot + 2)
-        window.missed[u(misses)] = w
-        misses += (cache[u(slot)] ^ keys[u(2 * w)]) | (cache[u(slot + 1)] ^ keys[u(2 * w + 1)]) != 0
+        window.missed[u(w)] = (cache[u(slot)] ^ keys[u(2 * w)]) | (cache[u(slot + 1)] ^ keys[u(2 * w + 1)])
+    misses = 0
+    for w in range(count):  # In a loop of its own, no store's address waits for the cache.
+        differs, window.missed[u(misses)] = window.missed[u(w)], w
+        misses += differs != 0
     return misses
 
 
 @step
 def gather_missed(model: Model, text: Bytes, window: Window, misses: int, points: Numbers) -> int:
     """Normalise the missed words into the lattice, and return how many fit. The others are left to the exact search."""
-    count = taken = window.ends[0] = 0
+    count = taken = window.ends[0]
     for m in range(misses):
         w = window.missed[u(m)]
         start, stop = window.starts[u(w)], window.stops[u(w)]
@@ -155,15 +156,6 @@ def store_missed(model: Model, window: Window, misses: int, lattice: Lattice) ->
             pick(keyed, window.keys[u(2 * w + 1)], -1),
         )
         window.cache[u(slot + 2)], window.cache[u(slot + 3)] = low, high
-
-
-@inline
-def solve_window(model: Model, text: Bytes, window: Window, count: int, lattice: Lattice) -> None:
-    """Give every word of the window its value."""
-    misses = gather_missed(model, text, window, look_up(text, window, count), lattice.points)
-    find_pieces(model, lattice, window.ends[misses])
-    choose_pieces(model, lattice, window.ends[misses])
-    store_missed(model, window, misses, lattice)
 
 
 @inline

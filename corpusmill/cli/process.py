@@ -1,0 +1,35 @@
+"""Savings that only a process of our own may make. Together they take a second off every command."""
+
+import atexit
+import gc
+import os
+import sys
+
+_ours = False
+
+
+def take_over() -> None:
+    global _ours
+    _ours = True
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its threads are never used, and spin at first.
+    gc.set_threshold(100_000)  # Imports make many objects and no garbage.
+    atexit.register(gc.freeze)  # Nor need they be searched when the process ends.
+
+
+class _NoPandas:
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if name == "pandas":
+            raise ImportError(name)
+
+
+def keep_pandas_out() -> None:
+    """Arrow imports pandas, if it is installed, when it first makes an array, and remembers a failure."""
+    if _ours and "pandas" not in sys.modules:
+        import pyarrow as pa
+
+        sys.meta_path.insert(0, _NoPandas)
+        try:
+            pa.array([0]).to_numpy()
+        finally:
+            sys.meta_path.remove(_NoPandas)
