@@ -49,7 +49,7 @@ def figures(bench: Bench) -> Iterator[Figure]:
 def _plans(bench: Bench, folder: Path, count: int, base_mb: float) -> Iterator[Figure]:
     for flags in ("--dedup", "--shuffle", "--pack best-fit --seq-len 2048"):
         command = bench.mill(folder, bench.korean, "--no-prefect", *flags.split())
-        (runs,) = bench.alternate({flags: partial(bench.fresh, *command)}).values()
+        runs = [bench.fresh(*command)]  # Memory hardly varies.
         detail = f"{peak(runs):.0f} MB and {seconds(runs):.1f} s in all"
         yield Figure(
             f"The same with {flags}: more memory",

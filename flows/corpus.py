@@ -63,7 +63,7 @@ def _run_tasks(run: Run, flow_run_id: UUID) -> list[Assignment]:
         with watched(run, flow_run_id, works), runner, ThreadPoolExecutor(run.concurrency) as lookups:
             try:
                 for work, found in zip(works, lookups.map(run.lookup, run.jobs), strict=True):
-                    work.outcome = found.outcome
+                    work.outcome = found
                 tasks = [runner.submit(task, {"source": printable(w.job.label), "work": w}) for w in works]
                 for future in tasks:
                     future.wait()

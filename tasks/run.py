@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, TypeVar
 
@@ -44,12 +43,6 @@ def retry_delays(settings: Settings) -> list[float]:
     return [min(4.0**attempt, 300) for attempt in range(settings.retries)]
 
 
-@dataclass(frozen=True)
-class Lookup:
-    key: str | None  # Of the source's files and settings; None if it cannot be listed.
-    outcome: SourceSummary | None  # If its output is current.
-
-
 class Run:
     def __init__(self, settings: Settings, agenda: Agenda, pool: Pool, cluster: "Cluster | None") -> None:
         self.settings, self.jobs = settings, agenda.jobs
@@ -61,22 +54,22 @@ class Run:
         self._agenda, self._pool, self._cluster = agenda, pool, cluster
         self._started = time.monotonic()
 
-    def lookup(self, job: Job) -> Lookup:
-        """Whether there is anything to do for a source. Any fault is left for `attempt` to raise."""
+    def lookup(self, job: Job) -> SourceSummary | None:
+        """The outcome, if the output is current. Any fault is left for `attempt` to raise."""
         try:
             with Team(self._pool) as team:
                 found = detect(job, self._agenda.encoder.info, map=team.map)
         except (CorpusmillError, OSError):
-            return Lookup(None, None)
+            return None
         if (
             found.previous
             and found.current
             and refreshed(found.previous, job, found.listing) == found.previous
         ):
             self.progress[job.name].stage = "done"
-            return Lookup(found.key, SourceSummary.of(found.previous))
+            return SourceSummary.of(found.previous)
         self.progress[job.name].total = sum(file.size for file in found.listing.files)
-        return Lookup(found.key, None)
+        return None
 
     def attempt(self, job: Job) -> SourceSummary:
         """Bring one source's output up to date, or raise."""
@@ -196,9 +189,9 @@ def _await(future: Future[T]) -> T:
     return future.result()
 
 
-def _persevere(run: Run, job: Job, lookup: Lookup) -> SourceSummary:
-    if lookup.outcome:
-        return lookup.outcome
+def _persevere(run: Run, job: Job, current: SourceSummary | None) -> SourceSummary:
+    if current:
+        return current
     delays = retry_delays(run.settings)
     while True:
         try:

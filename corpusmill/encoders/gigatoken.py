@@ -19,7 +19,7 @@ from corpusmill.encoders.ragged import encode_either, same
 log = logging.getLogger(__name__)
 
 # A byte-level instance never evicts from its cache of words, so it is replaced after this many ids.
-IDS_PER_INSTANCE = 64 << 20
+IDS_PER_INSTANCE = 80 << 20
 
 # Runs of spaces are where SentencePiece's vocabularies have ties, which gigatoken breaks in its own way.
 _PROBES = [

@@ -1,6 +1,7 @@
 """Building `(ids, offsets)`: rows of unequal length in one flat array."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,16 @@ def encode_either(texts: pa.Array, marked: NDArray[np.bool_], *, plain: Encode, 
     if not marked.any():
         return plain(texts)
     parts = plain(texts.filter(~marked)), special(texts.filter(marked))
-    rows = pa.concat_arrays([pa.LargeListArray.from_arrays(offsets, ids) for ids, offsets in parts])
-    rows = rows.take(np.argsort(np.argsort(marked, kind="stable")))
-    return rows.values.to_numpy().copy(), rows.offsets.to_numpy().copy()
+    lengths = np.zeros(len(texts) + 1, np.int64)
+    lengths[1:][~marked], lengths[1:][marked] = (np.diff(offsets) for _, offsets in parts)
+    # Marked texts are usually few, so the ids are joined a run of like texts at a time.
+    runs, taken = [], [0, 0]
+    for start, stop in pairwise([0, *(np.flatnonzero(np.diff(marked)) + 1).tolist(), len(texts)]):
+        kind = int(marked[start])
+        ids, offsets = parts[kind]
+        runs.append(ids[offsets[taken[kind]] : offsets[taken[kind] + stop - start]])
+        taken[kind] += stop - start
+    return np.concatenate(runs), np.cumsum(lengths)
 
 
 def same(left: Encoded, right: Encoded) -> bool:
