@@ -53,9 +53,9 @@ def write(
             for side, file in job.token_files.items()
         }
         stack.callback(team.settle)  # No thread may write to a file that is closed.
-        index = _Indexer(job.label, pa.array(paths, pa.string()))
-        strategy = _write_in_new_order if layout.shuffle or layout.pack == "best-fit" else _write_in_order
-        strategy(job, sheets, divided(), writers, index, team)
+        writing = _Writing(job, sheets, pa.array(paths, pa.string()), writers, team)
+        reorders = layout.shuffle or layout.pack == "best-fit"
+        (writing.in_new_order if reorders else writing.in_reading_order)(divided())
         finished = {side: writer.finish() for side, writer in writers.items()}
     sides = {side: token_set for side, (token_set, _) in finished.items()}
     files = {name: record for _, records in finished.values() for name, record in records.items()}
@@ -72,77 +72,61 @@ def _divide(sheet: Sheet, job: Job) -> tuple[_Sides, NDArray[np.float64]]:
 
 
 @dataclass(frozen=True)
-class _Indexer:
-    source: str
+class _Writing:
+    job: Job
+    sheets: list[Sheet]
     paths: pa.Array
+    writers: dict[str, TokenFileWriter]
+    team: Team
 
-    def table(self, segments: Segments) -> pa.Table:
+    def in_reading_order(self, divided: Iterator[_Sides]) -> None:
+        """Sheet by sheet, so that nothing is held for all documents."""
+        copying: deque[Future[None]] = deque()
+        for sheet, sides in zip(self.sheets, divided, strict=True):
+            placed = []
+            for side, segments in sides.items():
+                if len(segments):
+                    writer = self.writers[side]
+                    segments["doc"] = writer.documents + np.arange(len(segments))
+                    cut = count_cut(segments["length"], writer.tokens, writer.seq_len)
+                    position = writer.add_segments(self._index(segments), documents_cut=cut)
+                    placed.append((writer, position, segments))
+            copying.append(self.team.submit(self._copy, sheet, placed))
+            if len(copying) > self.team.depth:
+                copying.popleft().result()
+        for future in copying:
+            future.result()
+        for writer in self.writers.values():
+            if len(tail := last_padding(writer.tokens, writer.seq_len)):
+                padding = np.full(tail["length"][0], self.job.specials.pad, writer.dtype)
+                writer.write_block(writer.add_segments(self._index(tail)), padding)
+
+    def in_new_order(self, divided: Iterator[_Sides]) -> None:
+        """Plan each side whole, then move the tokens through buckets."""
+        gathered = {side: bytearray() for side in self.writers}  # These grow in place, unlike arrays.
+        for sides in divided:
+            for side, segments in sides.items():
+                gathered[side] += segments.view(np.uint8).data
+        plans = []
+        for side, writer in self.writers.items():
+            segments, cut = lay_out(np.frombuffer(gathered.pop(side), SEGMENT), self.job.settings)
+            for first in range(0, len(segments), _INDEX_ROWS):
+                self.team.check()
+                index = self._index(segments[first : first + _INDEX_ROWS])
+                writer.add_segments(index, documents_cut=0 if first else cut)
+            plans.append((writer, segments))
+        write_reordered(plans, self.sheets, self.job.specials, self.team)
+
+    def _copy(self, sheet: Sheet, placed: list[tuple[TokenFileWriter, int, Segments]]) -> None:
+        ids = sheet.page.read_ids()
+        for writer, position, segments in placed:
+            writer.write_block(position, frame(ids, segments["start"], segments, self.job.specials))
+
+    def _index(self, segments: Segments) -> pa.Table:
         padding = segments["doc"] == PADDING
         mask = padding if padding.any() else None
         columns = {name: pa.array(segments[name].copy()) for name in ("length", "doc", "row", "hash")}
         columns["file"] = self.paths.take(pa.array(segments["file"].copy(), mask=mask))
-        columns["source"] = pa.array([self.source]).take(
-            pa.array(np.zeros(len(segments), np.int8), mask=mask)
-        )
+        firsts = pa.array(np.zeros(len(segments), np.int8), mask=mask)
+        columns["source"] = pa.array([self.job.label]).take(firsts)
         return pa.table(columns).select(INDEX_SCHEMA.names)
-
-
-def _write_in_order(
-    job: Job,
-    sheets: list[Sheet],
-    divided: Iterator[_Sides],
-    writers: dict[str, TokenFileWriter],
-    index: _Indexer,
-    team: Team,
-) -> None:
-    """Sheet by sheet, so that nothing is held for all documents."""
-
-    def copy(sheet: Sheet, placed: list[tuple[TokenFileWriter, int, Segments]]) -> None:
-        ids = sheet.page.read_ids()
-        for writer, position, segments in placed:
-            writer.write_block(position, frame(ids, segments["start"], segments, job.specials))
-
-    copying: deque[Future[None]] = deque()
-    for sheet, sides in zip(sheets, divided, strict=True):
-        placed = []
-        for side, segments in sides.items():
-            if len(segments):
-                writer = writers[side]
-                segments["doc"] = writer.documents + np.arange(len(segments))
-                cut = count_cut(segments["length"], writer.tokens, writer.seq_len)
-                placed.append(
-                    (writer, writer.add_segments(index.table(segments), documents_cut=cut), segments)
-                )
-        copying.append(team.submit(copy, sheet, placed))
-        if len(copying) > team.depth:
-            copying.popleft().result()
-    for future in copying:
-        future.result()
-    for writer in writers.values():
-        if len(tail := last_padding(writer.tokens, writer.seq_len)):
-            padding = np.full(tail["length"][0], job.specials.pad, writer.dtype)
-            writer.write_block(writer.add_segments(index.table(tail)), padding)
-
-
-def _write_in_new_order(
-    job: Job,
-    sheets: list[Sheet],
-    divided: Iterator[_Sides],
-    writers: dict[str, TokenFileWriter],
-    index: _Indexer,
-    team: Team,
-) -> None:
-    """Plan each side whole, then move the tokens through buckets."""
-    gathered = {side: bytearray() for side in writers}  # Grows in place, where joining arrays would double.
-    for sides in divided:
-        for side, segments in sides.items():
-            gathered[side] += segments.view(np.uint8).data
-    plans = []
-    for side, writer in writers.items():
-        segments, cut = lay_out(np.frombuffer(gathered.pop(side), SEGMENT), job.settings)
-        for first in range(0, len(segments), _INDEX_ROWS):
-            team.check()
-            writer.add_segments(index.table(segments[first : first + _INDEX_ROWS]), documents_cut=cut)
-            cut = 0
-        plans.append((writer, segments))
-    write_reordered(plans, sheets, job.specials, team)

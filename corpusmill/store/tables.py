@@ -31,10 +31,7 @@ def describe_place(file: str, file_format: str, row: int) -> str:
 
 
 class TableWriter:
-    """Writes row groups of a fixed size, so that the bytes do not depend on how the rows arrive.
-
-    String columns may come dictionary-encoded.
-    """
+    """Writes row groups of a fixed size, so that the bytes do not depend on how the rows arrive."""
 
     def __init__(self, path: Path, schema: pa.Schema) -> None:
         strings = [field.name for field in schema if field.type == pa.string()]

@@ -1,9 +1,9 @@
 """Splitting many words at once, with how safe each split is against rounding.
 
 Walking the trie from one character after another mispredicts a branch and waits for a load at each
-step. Here all starting points advance one level at a time and the live ones are compacted, so loads
-overlap and hardly anything branches. Pieces of up to DENSE characters go in a table by their last
-character; the rare longer ones go in linked lists.
+step. Here all starting points advance one level at a time: the live ones are compacted and their
+next nodes prefetched, so loads overlap and hardly anything branches. Pieces of up to DENSE
+characters go in a table by their last character; the rare longer ones go in linked lists.
 
 Scores are integers, so a word's split does not depend on what precedes it. SentencePiece's float32
 search finds the same split as long as its rounding errors stay below the word's margin: the least
