@@ -24,5 +24,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-for-tests: pyproject.toml tests/requirements.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --requirement tests/requirements.txt --editable '.[hf,fast,transformers,torch,dask,s3]'
+	$(BIN)/pip install --quiet --no-compile --requirement tests/requirements.txt --editable '.[hf,fast,transformers,torch,dask,s3]'
 	touch $@

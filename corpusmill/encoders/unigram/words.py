@@ -117,7 +117,7 @@ def look_up(text: Bytes, window: Window, count: int) -> int:
 @step
 def gather_missed(model: Model, text: Bytes, window: Window, misses: int, points: Numbers) -> int:
     """Normalise the missed words into the lattice, and return how many fit. The others are left to the exact search."""
-    count = taken = window.ends[0]
+    count = taken = int(window.ends[0])
     for m in range(misses):
         w = window.missed[u(m)]
         start, stop = window.starts[u(w)], window.stops[u(w)]
