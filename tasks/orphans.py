@@ -5,29 +5,27 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from corpusmill.errors import DataError, OutputError
-from corpusmill.readers.listing import list_files
-from corpusmill.readers.locations import Storage
+from corpusmill.errors import OutputError
 from corpusmill.store.lock import locked
 from corpusmill.store.manifest import SUFFIX, Manifest, manifest_paths, read_manifest
 from corpusmill.store.publish import STATE_FOLDER, write_atomically
 from corpusmill.tasks.detect import input_label
-from corpusmill.tasks.jobs import Agenda, Job
+from corpusmill.tasks.jobs import Agenda
 
 
-def mark_orphans(agenda: Agenda, failed: Collection[str]) -> list[str]:
-    """Mark as stale what was built from a source that has gone or been emptied. Nothing is deleted.
+def mark_orphans(agenda: Agenda, emptied: Collection[str]) -> list[str]:
+    """Mark as stale what was built from a source that had gone or been emptied when the run began.
 
-    A source that failed for any other reason keeps its previous output as it was.
+    Nothing is deleted, and a source that fails in any other way keeps its previous output as it was.
     """
-    jobs, warnings = {job.name: job for job in agenda.jobs}, []
+    ours, warnings = {job.name for job in agenda.jobs}, []
     for path in manifest_paths(agenda.output):
         name = path.name.removesuffix(SUFFIX)
-        if name in jobs and name not in failed:
+        if name in ours and name not in emptied:
             continue
         with suppress(OutputError, FileNotFoundError):  # Another run's business, or for `verify` to name.
             manifest = read_manifest(path)
-            if not (_is_empty(jobs[name]) if name in jobs else _has_gone(manifest, agenda)):
+            if name not in ours and not _has_gone(manifest, agenda):
                 continue
             stale = (
                 f"{path.name}: its source {manifest.source} is no longer in {manifest.location}, so its files "
@@ -40,15 +38,6 @@ def mark_orphans(agenda: Agenda, failed: Collection[str]) -> list[str]:
                         path, manifest.model_copy(update={"stale": stale}).model_dump_json(indent=1)
                     )
     return warnings
-
-
-def _is_empty(job: Job) -> bool:
-    try:
-        return not list_files(job.source, job.options, ignore=job.ignore).files
-    except DataError:
-        return Storage(job.source.location).entry() is None
-    except OSError:
-        return False
 
 
 def _has_gone(manifest: Manifest, agenda: Agenda) -> bool:

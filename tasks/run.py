@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from corpusmill.encoders.base import Encoder
 from corpusmill.errors import CorpusmillError, OutputError, Stopped
+from corpusmill.readers.locations import Storage
 from corpusmill.report import write_report
 from corpusmill.settings import Settings
 from corpusmill.store.exports import trainer_lines
@@ -52,6 +53,7 @@ class Run:
         self.concurrency = pool.workers + 2
         self.summary: Summary | None = None
         self._agenda, self._pool, self._cluster = agenda, pool, cluster
+        self._emptied: set[str] = set()
         self._started = time.monotonic()
 
     def lookup(self, job: Job) -> SourceSummary | None:
@@ -60,7 +62,12 @@ class Run:
             with Team(self._pool) as team:
                 found = detect(job, self._agenda.encoder.info, map=team.map)
         except (CorpusmillError, OSError):
+            with suppress(CorpusmillError, OSError):
+                if Storage(job.source.location).entry() is None:
+                    self._emptied.add(job.name)
             return None
+        if not found.listing.files:
+            self._emptied.add(job.name)
         if (
             found.previous
             and found.current
@@ -95,12 +102,11 @@ class Run:
         """Write summary.json and report.html, and post the summary."""
         output = self._agenda.output
         summary = Summary(output=str(output), finished=_now(), sources=outcomes)
-        failed = {outcome.name for outcome in outcomes if outcome.status == "failed"}
         try:
             manifests = self._tidy(outcomes)
             summary = summary.model_copy(
                 update={
-                    "warnings": [*self._agenda.warnings, *mark_orphans(self._agenda, failed)],
+                    "warnings": [*self._agenda.warnings, *mark_orphans(self._agenda, self._emptied)],
                     "trainer_lines": trainer_lines(output, list(manifests.values())),
                     "elapsed_s": round(time.monotonic() - self._started, 3),
                 }
