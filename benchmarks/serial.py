@@ -1,6 +1,5 @@
 """The work that more cores would not speed up, sampled by py-spy on the worst case: one source, one file."""
 
-import re
 import statistics
 import sys
 from collections.abc import Iterator
@@ -13,7 +12,8 @@ _RATE = 200
 
 
 def figures(bench: Bench) -> Iterator[Figure]:
-    command = bench.mill(corpora.one_file(bench), bench.korean, "--no-prefect", "--workers", 2)
+    # One worker leaves a core free: py-spy counts a thread that waits for a core as running.
+    command = bench.mill(corpora.one_file(bench), bench.korean, "--no-prefect", "--workers", 1)
 
     def sampled(*flags: str) -> list[tuple[str, float]]:
         """Each stack that was seen running, with its seconds."""
@@ -46,7 +46,7 @@ def figures(bench: Bench) -> Iterator[Figure]:
 
 
 def _in_pool(stack: str) -> bool:
-    return re.search(r"(^|;)run \([^)]*tasks/pool.py", stack) is not None
+    return "Team.submit.<locals>.run" in stack
 
 
 def _is_start_up(stack: str) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 import sentencepiece
 
 from corpusmill import Settings, build
+from corpusmill.cli.process import keep_pandas_out, take_over
 from corpusmill.encoders.sentencepiece import parse_model
 
 
@@ -40,5 +41,7 @@ def warm(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    take_over()
+    keep_pandas_out()
     with tempfile.TemporaryDirectory() as scratch:
         warm(Path(scratch))

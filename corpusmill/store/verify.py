@@ -115,6 +115,8 @@ def _count_delimiters(
         starts, lasts = starts[real], lasts[real]
 
     def count(positions: Any, token: int | None) -> int:
+        if token is None:
+            return 0
         return int(
             np.count_nonzero(ids[positions[(positions >= first) & (positions < stop)] - first] == token)
         )

@@ -35,7 +35,7 @@ from corpusmill.native.intrinsics import LANES
 from corpusmill.native.jit import inline, kernel
 
 _HEADROOM = 4 * LONGEST_WORD  # The most ids that a word's value can have.
-_USUAL_BYTES = 8 << 20
+_USUAL_BYTES = 17 << 20  # A batch is seldom larger.
 
 
 class Workspace:
@@ -43,7 +43,7 @@ class Workspace:
 
     def __init__(self) -> None:
         self.window, self.lattice = make_window(), make_lattice()
-        self._usual = _make_scratch(_USUAL_BYTES, _USUAL_BYTES // 2, 3 * _USUAL_BYTES)
+        self._usual = _make_scratch(_USUAL_BYTES, _USUAL_BYTES // 4, 2 * _USUAL_BYTES)
 
     def scratch(self, size: int, characters: int, ids: int) -> tuple[Bytes, Paths, Numbers]:
         text, paths, its_ids = self._usual
