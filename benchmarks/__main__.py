@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.chart import draw
 from benchmarks.harness import Bench, Figure
 
-SUITES = ("encoding", "whole_run", "bpe", "scaling", "serial", "starting", "training")
+SUITES = ("encoding", "whole_run", "memory", "bpe", "scaling", "serial", "starting", "training")
 
 
 def main() -> int:

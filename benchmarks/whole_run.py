@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 
 from benchmarks import corpora
-from benchmarks.harness import Bench, Figure, Usage, peak, ratio, seconds
+from benchmarks.harness import Bench, Figure, Usage, ratio, seconds
 
 
 def figures(bench: Bench) -> Iterator[Figure]:
@@ -39,25 +39,14 @@ def figures(bench: Bench) -> Iterator[Figure]:
             "reference": lambda: checked(*reference),
             "plain": lambda: checked(*bench.mill(ten, bench.korean, *flags, "--no-prefect")),
             "prefect": lambda: checked(*bench.mill(ten, bench.korean, *flags)),
-            "one copy": lambda: bench.fresh(*bench.mill(one, bench.korean, *flags), env=home),
         }
     )
     if len(digests) != 1:
         raise SystemExit("the token files differ between runs")
-    theirs, at_ten, at_one = seconds(runs["reference"]), peak(runs["prefect"]), peak(runs["one copy"])
+    theirs = seconds(runs["reference"])
     yield ratio(
         "Ten copies, --no-prefect, against tokenize_extra.py", size, seconds(runs["plain"]), theirs, 15
     )
     yield ratio(
         "Ten copies, with Prefect, against tokenize_extra.py", size, seconds(runs["prefect"]), theirs, 9
-    )
-    yield Figure(
-        "Peak memory, ten copies", at_ten, "MB", f"{peak(runs['plain']):.0f} without Prefect", at_most=1000
-    )
-    yield Figure(
-        "Peak memory, ten copies against one",
-        at_ten / at_one,
-        "times",
-        f"{at_one:.0f} MB at one",
-        at_most=1.2,
     )

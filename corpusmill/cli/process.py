@@ -1,4 +1,4 @@
-"""Savings that only a process of our own may make. Together they take a second off every command."""
+"""Savings that only a process of our own may make. They take a second off every command."""
 
 import atexit
 import gc
@@ -12,6 +12,8 @@ def take_over() -> None:
     global _ours
     _ours = True
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its threads are never used, and spin at first.
+    # Arrow's own allocator keeps freed batches, about 170 MB on two cores.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     gc.set_threshold(100_000)  # Imports make many objects and no garbage.
     atexit.register(gc.freeze)  # Nor need they be searched when the process ends.
 
