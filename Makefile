@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# The test tools are installed uncompiled, which is quick only if what is imported stays compiled.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: example test lint
 
