@@ -7,6 +7,7 @@ the ids' scores are added up, in order and in float32, when the bound no longer 
 from typing import Any
 
 import numpy as np
+from numpy import int64 as i64
 from numpy import uint64 as u
 from numpy.typing import NDArray
 
@@ -18,11 +19,10 @@ from corpusmill.encoders.unigram.lattice import (
     find_pieces,
     make_lattice,
 )
-from corpusmill.encoders.unigram.model import Bytes, Model, Numbers
+from corpusmill.encoders.unigram.model import Bytes, Model, Numbers, Wide
 from corpusmill.encoders.unigram.normalise import FAILED, decode_plain, normalise
 from corpusmill.encoders.unigram.words import (
     LIMIT_AT,
-    Wide,
     Window,
     gather_missed,
     look_up,
@@ -104,7 +104,7 @@ def _encode(
             count = split_words(text, bounds, doc, start, window)
             misses = gather_missed(model, text, window, look_up(text, window, count), lattice.points)
             find_pieces(model, lattice, window.ends[misses])
-            choose_pieces(model, lattice, window.ends[misses])
+            choose_pieces(lattice, window.ends[misses])
             store_missed(model, window, misses, lattice)
         else:  # The document is one word, with a limit of 0.
             count, window.starts[0], window.stops[0], window.values[1] = 1, bounds[doc], bounds[doc + 1], 0
@@ -115,7 +115,7 @@ def _encode(
             limit, stop = window.values[u(2 * w + 1)] >> LIMIT_AT, window.stops[u(w)]
             if bound >= limit:
                 running, summed = _catch_up(model, ids, summed, written, running), written
-                bound = int(abs(running)) + 1
+                bound = i64(abs(running)) + 1
             if bound < limit:
                 added = write_value(window, w, ids, written)
                 written, bound = written + added, bound + added * model.largest
@@ -131,7 +131,7 @@ def _encode(
                     return False
                 running = viterbi(model, paths, size, running)
                 written = summed = append_path(model, paths, size, ids, written)
-                bound = int(abs(running)) + 1
+                bound = i64(abs(running)) + 1
             if stop == end:
                 if end == bounds[doc]:
                     written = offsets[doc]
@@ -143,7 +143,7 @@ def _encode(
                 ):
                     written -= 1
                 doc += 1
-                offsets[doc], end = written, bounds[min(doc + 1, len(bounds) - 1)]
+                offsets[doc], end = written, bounds[doc + (doc + 1 < len(bounds))]
                 running, summed, bound, start = np.float32(0), written, 0, stop
             else:
                 start = stop + 1

@@ -9,7 +9,21 @@ import numpy as np
 from numpy import uint64 as u
 from numpy.typing import NDArray
 
-from corpusmill.encoders.unigram.model import BASE, NODE, PARENT, PIECE, RECENTRE, SYMBOL, Model, Numbers
+from corpusmill.encoders.unigram.model import (
+    BASE_AT,
+    EDGE,
+    ID,
+    LENGTH_BITS,
+    LINK,
+    NO_EDGE,
+    NO_NODE,
+    NODE,
+    RECENTRE,
+    SIEVE_BITS,
+    SYMBOL,
+    Model,
+    Numbers,
+)
 from corpusmill.native.intrinsics import pick
 from corpusmill.native.jit import inline, step
 
@@ -57,21 +71,24 @@ def viterbi(model: Model, paths: Paths, count: int, running: np.float32) -> np.f
             running = np.float32(0)
         node, end = model.symbols[u(paths.points[u(start)])] & SYMBOL, start
         while True:
-            piece = trie[u(node * NODE + PIECE)]
-            if piece >= 0:
+            edge = trie[u(node * NODE + EDGE)]
+            if edge != NO_EDGE:
+                piece = edge >> LENGTH_BITS & ID
                 score = model.scores[u(piece)] + running
                 better = score > best[u(end)]
-                best[u(end)] = max(score, best[u(end)])
+                best[u(end)] = score if better else best[u(end)]
                 paths.piece[u(end)] = pick(better, piece, paths.piece[u(end)])
                 paths.length[u(end)] = pick(better, end + 1 - start, paths.length[u(end)])
             end += 1
             if end == count:
                 break
-            child = trie[u(node * NODE + BASE)] + (model.symbols[u(paths.points[u(end)])] & SYMBOL)
-            if trie[u(child * NODE + PARENT)] != node:
+            child = (trie[u(node * NODE + LINK)] >> BASE_AT) + (
+                model.symbols[u(paths.points[u(end)])] & SYMBOL
+            )
+            if trie[u(child * NODE + LINK)] >> SIEVE_BITS & NO_NODE != node:
                 break
             node = child
-        frontier = max(frontier, end)
+        frontier = pick(end > frontier, end, frontier)
         running = best[u(start)]
     return running
 
@@ -81,7 +98,7 @@ def append_path(model: Model, paths: Paths, count: int, ids: Numbers, written: i
     """Append the best path's ids, and return their new count. There must be room for four a character."""
     first = stop = written + count * (4 if len(model.byte_ids) else 1)
     while count > 0:
-        first = prepend(model, paths.piece[u(count - 1)], paths.points[u(count - 1)], ids, first)
+        first = prepend(model, paths.piece[u(count - 1)] & ID, paths.points[u(count - 1)], ids, first)
         count -= paths.length[u(count - 1)]
     for i in range(stop - first):
         ids[u(written + i)] = ids[u(first + i)]

@@ -2,8 +2,9 @@
 
 Walking the trie from one character after another mispredicts a branch and waits for a load at each
 step. Here all starting points advance one level at a time: the live ones are compacted and their
-next nodes prefetched, so loads overlap and hardly anything branches. Pieces of up to DENSE
-characters go in a table by their last character; the rare longer ones go in linked lists.
+next nodes prefetched, so loads overlap and hardly anything branches. A node's sieve stops most of
+those that would find no child. Pieces of up to DENSE characters go in a table by their last
+character; the rare longer ones go in linked lists.
 
 Scores are integers, so a word's split does not depend on what precedes it. SentencePiece's float32
 search finds the same split as long as its rounding errors stay below the word's margin: the least
@@ -14,112 +15,102 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy import uint64 as u
-from numpy.typing import NDArray
 
 from corpusmill.encoders.unigram.exact import prepend
 from corpusmill.encoders.unigram.model import (
-    BASE,
-    DENSE,
+    BASE_AT,
+    EDGE,
+    ID,
+    LENGTH,
+    LENGTH_BITS,
+    LINK,
     NO_EDGE,
+    NO_NODE,
     NODE,
-    NODE_BITS,
-    PARENT,
-    PIECE,
     RECENTRE,
+    SIEVE_BITS,
     SYMBOL,
-    TAG_BITS,
-    WEIGHT,
+    WEIGHT_AT,
     Model,
     Numbers,
+    Wide,
 )
 from corpusmill.native.intrinsics import copy16, pick, prefetch
 from corpusmill.native.jit import inline, step
 
 CHARACTERS = 8192
 LONGEST_WORD = 96  # In characters. A longer one seldom has a safe margin throughout.
-_TAG = (1 << TAG_BITS) - 1
-_NO_EDGES = np.full(DENSE, NO_EDGE, np.int32)
-_NODE_AT = CHARACTERS.bit_length()
-_BASE_AT, _POSITION, _NODES = _NODE_AT + NODE_BITS, (1 << _NODE_AT) - 1, (1 << NODE_BITS) - 1
+DENSE = 4
+_NO_EDGES = np.full(2, NO_EDGE, np.int64)
+_WEIGHT = -1 << WEIGHT_AT
+# A walker is laid out as a link: the node to try, the parent that it must name, and its character.
+_PARENT, _POSITION = NO_NODE << SIEVE_BITS, (1 << SIEVE_BITS) - 1
 
 
 class Lattice(NamedTuple):
     points: Numbers  # The words end to end, each with its leading space.
-    symbols: Numbers
-    live: NDArray[np.int64]  # Walkers: the last character reached, its node, and that node's base.
-    weights: Numbers  # DENSE a character: of the pieces of each length that end with it,
-    pieces: Numbers  # and their ids.
+    symbols: Wide
+    walkers: Wide
+    edges: Wide  # DENSE a character: the pieces of each length that end with it.
     newest_long: Numbers  # By character: the head of its list in `long`, or 0.
-    long: Numbers  # Threes: a longer piece's node, its length, and the next entry.
-    best: NDArray[np.int64]  # Before each character.
-    choice: Numbers  # Threes by character: the best piece that ends with it, its length, and its lead.
+    long: Wide  # Twos: a longer piece's edge, and the next entry.
+    # Before each character: the edge that ends the best path there, with the whole path's weight,
+    best: Wide
+    second: Wide  # and the next best.
 
 
 def make_lattice() -> Lattice:
-    def numbers(each: int) -> Numbers:
-        return np.empty((CHARACTERS + 1) * each, np.int32)
-
+    size = CHARACTERS + 2
     return Lattice(
         points=np.empty(CHARACTERS, np.int32),
-        symbols=numbers(1),
-        live=np.empty(CHARACTERS, np.int64),
-        weights=numbers(DENSE),
-        pieces=numbers(DENSE),
-        newest_long=numbers(1),
-        long=numbers(3 * LONGEST_WORD),
-        best=np.zeros(CHARACTERS + 1, np.int64),
-        choice=numbers(3),
+        symbols=np.empty(size, np.int64),
+        walkers=np.empty(size, np.int64),
+        edges=np.empty(size * DENSE, np.int64),
+        newest_long=np.empty(size, np.int32),
+        long=np.empty(size * 2 * LONGEST_WORD, np.int64),
+        best=np.zeros(size, np.int64),
+        second=np.empty(size, np.int64),
     )
 
 
 @step
 def find_pieces(model: Model, lattice: Lattice, count: int) -> None:
     """Find every piece in `lattice.points[:count]`."""
-    trie, symbols, live = model.trie, lattice.symbols, lattice.live
+    trie, symbols, walkers, edges = model.trie, lattice.symbols, lattice.walkers, lattice.edges
+    zero = lattice.best[0]  # For a literal 0, Numba would compile a step a second time.
+    alive = node = link = zero
     for i in range(count):
-        node = model.symbols[u(lattice.points[u(i)])] & SYMBOL
-        symbols[u(i)], lattice.newest_long[u(i)] = node, 0
-        copy16(lattice.weights, i * DENSE, _NO_EDGES, 0)
-        lattice.weights[u(i * DENSE)] = trie[u(node * NODE + WEIGHT)]
-        lattice.pieces[u(i * DENSE)] = trie[u(node * NODE + PIECE)]
-        live[u(i)] = _walker(trie[u(node * NODE + BASE)], node, i)
-    symbols[count] = 0
+        symbol = model.symbols[u(lattice.points[u(i)])] & SYMBOL
+        alive += _walk_on(trie, walkers, alive, node, link, symbol, i)
+        node, link = symbol, trie[u(symbol * NODE + LINK)]
+        symbols[u(i)], lattice.newest_long[u(i)] = symbol, 0
+        edges[u(i * DENSE)], edges[u(i * DENSE + 1)] = trie[u(symbol * NODE + EDGE)], NO_EDGE
+        copy16(edges, i * DENSE + 2, _NO_EDGES, 0)
+    symbols[count] = symbols[count + 1] = 0
 
-    length, used, alive = 1, 3, _advance(trie, symbols, live, count)
+    length, used = 1, 2
     while alive:
-        length += 1
-        for k in range(alive):
-            walker = live[u(k)]
-            node, end = walker >> _BASE_AT, walker & _POSITION
-            found = trie[u(node * NODE + PARENT)] == (walker >> _NODE_AT) & _NODES
-            piece = trie[u(node * NODE + PIECE)]
+        length, walking, alive = length + 1, alive, zero
+        for k in range(walking):
+            walker = walkers[u(k)]
+            node, end = walker >> BASE_AT, walker & _POSITION
+            link, edge = trie[u(node * NODE + LINK)], trie[u(node * NODE + EDGE)]
+            found = (link ^ walker) & _PARENT == 0
             if length <= DENSE:
-                weight = trie[u(node * NODE + WEIGHT)]
-                lattice.weights[u(end * DENSE + length - 1)] = pick(found, weight, NO_EDGE)
-                lattice.pieces[u(end * DENSE + length - 1)] = piece
-            elif found & (piece >= 0):
-                long, head = lattice.long, lattice.newest_long[u(end)]
-                long[u(used)], long[u(used + 1)], long[u(used + 2)] = node, length, head
-                lattice.newest_long[u(end)], used = used, used + 3
-            live[u(k)] = pick(found, _walker(trie[u(node * NODE + BASE)], node, end), 0)
-        alive = _advance(trie, symbols, live, alive)
+                edges[u(end * DENSE + length - 1)] = pick(found, edge, NO_EDGE)
+            elif found & (edge != NO_EDGE):
+                lattice.long[u(used)], lattice.long[u(used + 1)] = edge, lattice.newest_long[u(end)]
+                lattice.newest_long[u(end)], used = used, used + 2
+            alive += found & _walk_on(trie, walkers, alive, node, link, symbols[u(end + 1)], end + 1)
 
 
 @inline
-def _walker(base: int, node: int, position: int) -> int:
-    return base << _BASE_AT | node << _NODE_AT | position
-
-
-@inline
-def _advance(trie: Numbers, symbols: Numbers, live: NDArray[np.int64], count: int) -> int:
-    """Keep the walkers whose node has children, and turn each one's base into the child to try next."""
-    alive = 0
-    for k in range(count):
-        walker = live[u(k)]
-        live[u(alive)] = moved = walker + 1 + (symbols[u((walker & _POSITION) + 1)] << _BASE_AT)
-        prefetch(trie, (moved >> _BASE_AT) * NODE)
-        alive += walker >> _BASE_AT != 0
-    return alive
+def _walk_on(trie: Wide, walkers: Wide, at: int, node: int, link: int, symbol: int, position: int) -> int:
+    """Write the walker that goes on from a node by a symbol. Gives 1 if it may find a child there."""
+    child = (link >> BASE_AT) + symbol
+    walkers[u(at)] = child << BASE_AT | node << SIEVE_BITS | position
+    prefetch(trie, child * NODE)
+    return link >> (symbol & SIEVE_BITS - 1) & 1
 
 
 @inline
@@ -128,33 +119,24 @@ def _ranked(a: int, b: int) -> tuple[int, int]:
 
 
 @step
-def choose_pieces(model: Model, lattice: Lattice, count: int) -> None:
-    """Viterbi. A sum's tag bits tell which piece made it, so comparing sums is all there is to do."""
-    weights, long, choice = lattice.weights, lattice.long, lattice.choice
-    back1 = back2 = back3 = back4 = lattice.best[0]
+def choose_pieces(lattice: Lattice, count: int) -> None:
+    """Viterbi. A sum's low bits tell which piece made it, so comparing sums is all there is to do."""
+    edges, long, best = lattice.edges, lattice.long, lattice.best
+    back1 = back2 = back3 = back4 = best[0]
     for i in range(count):
         at = i * DENSE
-        top, second = _ranked(back4 + weights[u(at + 3)], back3 + weights[u(at + 2)])
-        top, loser = _ranked(top, back2 + weights[u(at + 1)])
+        top, second = _ranked(back4 + edges[u(at + 3)], back3 + edges[u(at + 2)])
+        top, loser = _ranked(top, back2 + edges[u(at + 1)])
         second = _ranked(second, loser)[0]
-        top, loser = _ranked(top, back1 + weights[u(at)])
+        top, loser = _ranked(top, back1 + edges[u(at)])
         second = _ranked(second, loser)[0]
-        piece, length = lattice.pieces[u(at + (top & _TAG))], (top & _TAG) + 1
         entry = lattice.newest_long[u(i)]
         while entry:
-            node, its_length, entry = long[u(entry)], long[u(entry + 1)], long[u(entry + 2)]
-            score = lattice.best[u(i + 1 - its_length)] + model.trie[u(node * NODE + WEIGHT)]
-            piece = pick(score > top, model.trie[u(node * NODE + PIECE)], piece)
-            length = pick(score > top, its_length, length)
-            top, loser = _ranked(top, score)
+            edge, entry = long[u(entry)], long[u(entry + 1)]
+            top, loser = _ranked(top, (best[u(i + 1 - (edge & LENGTH))] & _WEIGHT) + edge)
             second = _ranked(second, loser)[0]
-        choice[u(3 * i)], choice[u(3 * i + 1)], choice[u(3 * i + 2)] = (
-            piece,
-            length,
-            (top - second) >> TAG_BITS,
-        )
-        back4, back3, back2, back1 = back3, back2, back1, top & ~_TAG
-        lattice.best[u(i + 1)] = back1
+        best[u(i + 1)], lattice.second[u(i + 1)] = top, second
+        back4, back3, back2, back1 = back3, back2, back1, top & _WEIGHT
 
 
 @inline
@@ -166,15 +148,15 @@ def trace_word(
     Returns where they begin, and the word's limit: its split holds while the running score's
     magnitude is below that. Each of the at most n additions on each of two paths errs by at most
     2**-24 of the magnitude, which grows by less than `largest` a piece, and must not reach RECENTRE.
-    Fixed point adds half a unit a piece.
+    Fixed point adds half a unit a piece, and the bits below the weights less than one.
     """
     n = stop - start + 1
-    margin = 1 << 30
+    lead = 1 << WEIGHT_AT + 30
     while stop > start:
-        last = 3 * (stop - 1)
-        at = prepend(model, lattice.choice[u(last)], lattice.points[u(stop - 1)], ids, at)
-        margin = pick(lattice.choice[u(last + 2)] < margin, lattice.choice[u(last + 2)], margin)
-        stop -= lattice.choice[u(last + 1)]
-    magnitude = int((margin - n) * 2.0**23 / (n * model.scale))
+        top = lattice.best[u(stop)]
+        at = prepend(model, top >> LENGTH_BITS & ID, lattice.points[u(stop - 1)], ids, at)
+        lead = _ranked(lead, top - lattice.second[u(stop)])[1]
+        stop -= top & LENGTH
+    magnitude = np.int64(((lead >> WEIGHT_AT) - 1 - n) * 2.0**23 / (n * model.scale))
     limit = pick(magnitude > RECENTRE, RECENTRE, magnitude) - n * model.largest
     return at, pick(limit > 0, limit, 0)

@@ -7,27 +7,32 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 Numbers = NDArray[np.int32]
+Wide = NDArray[np.int64]
 
 # An entry of `Model.symbols`: the character's number in the trie's alphabet (0 if it is in no piece),
 # and a flag that is set if a rule of the character map can end in it.
 SYMBOL, MAPPED = 0x7FFF, 0x8000
 
-# A node of `Model.trie` is four numbers. Its child by symbol s is node BASE + s, if that names it as PARENT.
-# Nodes 0 to the alphabet's size are the single symbols; one without a piece holds the unknown piece.
-NODE = 4
-PARENT, BASE, PIECE, WEIGHT = range(NODE)
+# A node of `Model.trie` is two numbers. Nodes 0 to the alphabet's size are the single symbols; one
+# without a piece holds the unknown piece.
+NODE, LINK, EDGE = 2, 0, 1
 
-# A weight is a piece's score in fixed point, above TAG_BITS bits that hold its length less one, up to DENSE.
-DENSE, TAG_BITS = 4, 3
-NO_EDGE = -(1 << 31)
+# A link is the node's base, its parent and a sieve. The child by symbol s is node base + s, if that
+# names this one as its parent. The sieve has bit s % SIEVE_BITS set for each child.
+NODE_BITS, SIEVE_BITS = 23, 16
+BASE_AT, NO_NODE = NODE_BITS + SIEVE_BITS, (1 << NODE_BITS) - 1
 
-ID_BITS, NODE_BITS = 21, 24
+# An edge is a piece's weight (its score in fixed point), its id and its length.
+WEIGHT_BITS, ID_BITS, LENGTH_BITS = 20, 21, 7
+WEIGHT_AT, ID, LENGTH = ID_BITS + LENGTH_BITS, (1 << ID_BITS) - 1, (1 << LENGTH_BITS) - 1
+NO_EDGE = -(1 << 62)
+
 RECENTRE = 100_000  # SentencePiece moves the running score back to 0 when its magnitude passes this.
 
 
 class Model(NamedTuple):
     symbols: NDArray[np.uint16]  # By code point.
-    trie: Numbers
+    trie: Wide
     scores: NDArray[np.float32]  # By id. Of an unknown character's bytes, the first carries its score.
     user_defined: NDArray[np.bool_]  # By id; empty if there are no such pieces.
     byte_ids: Numbers  # By byte; empty without byte fallback.

@@ -5,7 +5,22 @@ Most words hold no character that a rule can end in, so `decode_plain` is tried 
 
 from numpy import uint64 as u
 
-from corpusmill.encoders.unigram.model import BASE, MAPPED, NODE, PARENT, PIECE, SYMBOL, Bytes, Model, Numbers
+from corpusmill.encoders.unigram.model import (
+    BASE_AT,
+    EDGE,
+    ID,
+    LENGTH_BITS,
+    LINK,
+    MAPPED,
+    NO_EDGE,
+    NO_NODE,
+    NODE,
+    SIEVE_BITS,
+    SYMBOL,
+    Bytes,
+    Model,
+    Numbers,
+)
 from corpusmill.native.intrinsics import load64
 from corpusmill.native.jit import inline, step
 
@@ -45,14 +60,15 @@ def decode_plain(model: Model, text: Bytes, start: int, stop: int, points: Numbe
 def _user_piece_end(model: Model, text: Bytes, at: int, stop: int) -> int:
     """Where the longest user-defined piece at `text[at]` ends, or 0."""
     end = matches = base = 0
-    node = -1
+    node = NO_NODE
     while at < stop and matches < _MOST_USER_PIECES:
         point, at = _decode(text, at)
         child = base + (model.symbols[u(point)] & SYMBOL)
-        if model.trie[u(child * NODE + PARENT)] != node:
+        link, edge = model.trie[u(child * NODE + LINK)], model.trie[u(child * NODE + EDGE)]
+        if link >> SIEVE_BITS & NO_NODE != node:
             break
-        node, base, piece = child, model.trie[u(child * NODE + BASE)], model.trie[u(child * NODE + PIECE)]
-        if piece >= 0 and model.user_defined[u(piece)]:
+        node, base = child, link >> BASE_AT
+        if edge != NO_EDGE and model.user_defined[u(edge >> LENGTH_BITS & ID)]:
             end, matches = at, matches + 1
         if base == 0:
             break

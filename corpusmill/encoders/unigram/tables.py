@@ -7,14 +7,16 @@ from numpy.typing import NDArray
 
 from corpusmill.encoders.unigram.charmap import split_map, survey
 from corpusmill.encoders.unigram.model import (
-    DENSE,
+    EDGE,
+    ID,
     ID_BITS,
+    LENGTH,
+    LENGTH_BITS,
     MAPPED,
-    NODE_BITS,
-    PIECE,
+    NO_NODE,
     SYMBOL,
-    TAG_BITS,
-    WEIGHT,
+    WEIGHT_AT,
+    WEIGHT_BITS,
     Model,
 )
 from corpusmill.encoders.unigram.trie import build_trie
@@ -50,21 +52,21 @@ def build_model(proto: Any) -> Model:
     largest = int(np.abs(np.append(scores[ids], scores[unknown])).max()) + 2
     if largest > _LARGEST_SCORE:
         raise Unsupported(f"a score is beyond {_LARGEST_SCORE:,}")
-    scale = (1 << 27 - TAG_BITS) / largest  # No sum of a few weights then comes near NO_EDGE.
+    scale = (1 << WEIGHT_BITS) / largest  # The sum of a whole lattice's weights then stays above NO_EDGE.
 
-    def weights(of: Any, length: Any) -> Any:
-        return np.rint(scores[of].astype(np.float64) * scale).astype(np.int64) << TAG_BITS | length - 1
+    def edges(of: Any, length: Any) -> Any:
+        weights = np.rint(scores[of].astype(np.float64) * scale).astype(np.int64)
+        return weights << WEIGHT_AT | of << LENGTH_BITS | length
 
     alphabet = int(symbols.max())
     trie, nodes = build_trie(symbols[points].astype(np.int64), lengths, alphabet)
-    if len(trie) > 1 << NODE_BITS:
+    if len(trie) > NO_NODE:
         raise Unsupported("its pieces are too many or too long")
-    trie[: alphabet + 1, PIECE], trie[: alphabet + 1, WEIGHT] = unknown, weights(unknown, 1)
-    trie[nodes, PIECE], trie[nodes, WEIGHT] = ids, weights(ids, lengths.clip(max=DENSE + 1))
+    trie[: alphabet + 1, EDGE], trie[nodes, EDGE] = edges(unknown, 1), edges(ids, lengths.clip(max=LENGTH))
 
     spec, as_suffix = proto.normalizer_spec, proto.trainer_spec.treat_whitespace_as_suffix
     space = 0x2581 if spec.escape_whitespaces else 0x20
-    space_id = int(trie[symbols[space], PIECE])
+    space_id = int(trie[symbols[space], EDGE]) >> LENGTH_BITS & ID
     rules, replacements = split_map(spec.precompiled_charsmap)
     mapped, rule_has_space = survey(rules)
     symbols[np.append(mapped, 0x20)] |= MAPPED

@@ -7,13 +7,11 @@ under 2 MB.
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.encoders.unigram.model import BASE, NO_EDGE, NODE, PARENT, PIECE, WEIGHT, Numbers
+from corpusmill.encoders.unigram.model import BASE_AT, EDGE, LINK, NO_EDGE, NO_NODE, NODE, SIEVE_BITS, Wide
 from corpusmill.native.jit import kernel
 
-Wide = NDArray[np.int64]
 
-
-def build_trie(symbols: Wide, lengths: Wide, alphabet: int) -> tuple[Numbers, Wide]:
+def build_trie(symbols: Wide, lengths: Wide, alphabet: int) -> tuple[Wide, Wide]:
     """The nodes for these strings of symbols (end to end, each from 1 to `alphabet`), and each string's node.
 
     The nodes have no pieces yet.
@@ -40,10 +38,13 @@ def build_trie(symbols: Wide, lengths: Wide, alphabet: int) -> tuple[Numbers, Wi
     ):
         size *= 2
     slots = np.concatenate([np.arange(alphabet + 1), bases[parents] + labels])
-    trie = np.zeros((int(bases.max()) + alphabet + 1, NODE), np.int32)
-    trie[:, PARENT], trie[:, PIECE], trie[:, WEIGHT] = -1, -1, NO_EDGE
-    trie[slots, BASE] = bases
-    trie[slots[alphabet + 1 :], PARENT] = slots[parents]
+    links = bases << BASE_AT
+    links[: alphabet + 1] |= NO_NODE << SIEVE_BITS
+    links[alphabet + 1 :] |= slots[parents] << SIEVE_BITS
+    np.bitwise_or.at(links, parents, 1 << labels % SIEVE_BITS)
+    trie = np.empty((int(bases.max()) + alphabet + 1, NODE), np.int64)
+    trie[:, LINK], trie[:, EDGE] = NO_NODE << SIEVE_BITS, NO_EDGE
+    trie[slots, LINK] = links
     return trie, slots[node]
 
 

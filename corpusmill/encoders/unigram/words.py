@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy import uint64 as u
-from numpy.typing import NDArray
 
 from corpusmill.encoders.unigram.lattice import (
     CHARACTERS,
@@ -19,12 +18,10 @@ from corpusmill.encoders.unigram.lattice import (
     Lattice,
     trace_word,
 )
-from corpusmill.encoders.unigram.model import ID_BITS, Bytes, Model, Numbers
+from corpusmill.encoders.unigram.model import ID, ID_BITS, Bytes, Model, Numbers, Wide
 from corpusmill.encoders.unigram.normalise import FAILED, decode_plain, normalise
 from corpusmill.native.intrinsics import LANES, bytes_equal, copy16, load64, pick, prefetch, trailing_zeros
 from corpusmill.native.jit import inline, step
-
-Wide = NDArray[np.int64]
 
 WORDS = 512
 SLOT_BITS = 18  # 32 bytes an entry: 8 MB a thread.
@@ -32,7 +29,6 @@ KEY_BYTES = 16
 HELD = 5  # Ids in a value.
 SPILLED = 7  # In place of a count: the ids lie in `Window.spill`.
 COUNT_AT, LIMIT_AT = 2 * ID_BITS, 2 * ID_BITS + 3
-_ID = (1 << ID_BITS) - 1
 _SPACES = 0x2020202020202020  # No word holds one, so XOR with these leaves zero bytes free for padding.
 _MASKS = np.tril(np.full((KEY_BYTES + 1, KEY_BYTES), 0xFF, np.uint8), -1).view(np.int64).ravel()
 
@@ -117,7 +113,8 @@ def look_up(text: Bytes, window: Window, count: int) -> int:
 @step
 def gather_missed(model: Model, text: Bytes, window: Window, misses: int, points: Numbers) -> int:
     """Normalise the missed words into the lattice, and return how many fit. The others are left to the exact search."""
-    count = taken = int(window.ends[0])
+    count = window.ends[0]
+    taken: int = count
     for m in range(misses):
         w = window.missed[u(m)]
         start, stop = window.starts[u(w)], window.stops[u(w)]
@@ -162,16 +159,13 @@ def store_missed(model: Model, window: Window, misses: int, lattice: Lattice) ->
 def write_value(window: Window, w: int, ids: Numbers, written: int) -> int:
     """Write a word's ids from `ids[written]`, and perhaps some more after them. Returns their number."""
     low, high = window.values[u(2 * w)], window.values[u(2 * w + 1)]
-    count = int((high >> COUNT_AT) & 7)
+    count: int = (high >> COUNT_AT) & 7
     if count == SPILLED:
-        count = int(low & 0xFFFFFFFF)
+        count = low & 0xFFFFFFFF
         for i in range(count):
             ids[u(written + i)] = window.spill[u((low >> 32) + i)]
-        return count
-    ids[u(written)], ids[u(written + 1)], ids[u(written + 2)] = (
-        low & _ID,
-        (low >> ID_BITS) & _ID,
-        low >> 2 * ID_BITS,
-    )
-    ids[u(written + 3)], ids[u(written + 4)] = high & _ID, (high >> ID_BITS) & _ID
+    else:
+        ids[u(written)], ids[u(written + 1)] = low & ID, (low >> ID_BITS) & ID
+        ids[u(written + 2)], ids[u(written + 3)] = low >> 2 * ID_BITS, high & ID
+        ids[u(written + 4)] = (high >> ID_BITS) & ID
     return count
