@@ -10,7 +10,7 @@ from typing import get_args
 from corpusmill import __version__
 from corpusmill.cli.exits import exit_status
 from corpusmill.cli.flags import Parser, add_settings_flags
-from corpusmill.cli.process import take_over
+from corpusmill.process import take_over
 from corpusmill.settings.model import Export
 
 

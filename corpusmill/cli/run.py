@@ -5,8 +5,8 @@ import argparse
 from corpusmill.cli.display import print_summary, showing_progress
 from corpusmill.cli.exits import stop_on_signals
 from corpusmill.cli.flags import settings_from
-from corpusmill.cli.process import keep_pandas_out
 from corpusmill.errors import SettingsError
+from corpusmill.process import keep_pandas_out
 from corpusmill.settings import Settings
 from corpusmill.store.summary import Summary
 from corpusmill.tasks.jobs import plan_jobs

@@ -9,8 +9,8 @@ from typing import Any
 
 from corpusmill.cli.exits import exit_status
 from corpusmill.cli.flags import Parser
-from corpusmill.cli.process import take_over
 from corpusmill.errors import SettingsError
+from corpusmill.process import take_over
 from corpusmill.settings.layers import load_settings
 
 

@@ -11,7 +11,9 @@ from typing import Any, TypeVar, cast
 import numba
 
 from corpusmill.folders import is_writable, private_temp_folder
+from corpusmill.process import keep_numba_extensions_out
 
+keep_numba_extensions_out()
 F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 

@@ -1,11 +1,13 @@
 """Savings that only a process of our own may make. They take a second off every command."""
 
 import atexit
+import ctypes
 import gc
 import os
 import sys
 
 _ours = False
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def take_over() -> None:
@@ -16,6 +18,22 @@ def take_over() -> None:
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     gc.set_threshold(100_000)  # Imports make many objects and no garbage.
     atexit.register(gc.freeze)  # Nor need they be searched when the process ends.
+    _reuse_freed_memory()
+
+
+def _reuse_freed_memory() -> None:
+    """By default glibc returns each batch's buffers to the kernel, which clears them for the next batch."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for option, megabytes in ((_M_MMAP_THRESHOLD, 32), (_M_TRIM_THRESHOLD, 128), (_M_TOP_PAD, 64)):
+            mallopt(option, megabytes << 20)
+
+
+def keep_numba_extensions_out() -> None:
+    """Numba imports every installed package that extends it, such as awkward. No kernel uses one."""
+    if _ours:
+        from numba.core import entrypoints
+
+        entrypoints._already_initialized = True
 
 
 class _NoPandas:
