@@ -4,8 +4,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+Bytes = NDArray[np.uint8]
+Positions = NDArray[np.int64]
 
-def string_buffers(texts: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+
+def string_buffers(texts: pa.Array) -> tuple[Bytes, Positions]:
     """The UTF-8 bytes of a `large_string` array, and each string's bounds in them, starting at 0.
 
     Both are always read-only, because Numba compiles a kernel anew for each kind of array.

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from corpusmill.native.intrinsics import LANES, bytes_below, bytes_equal, count_ones
 from corpusmill.native.jit import inline, kernel
+from corpusmill.text import Ranges
 
-Ranges = tuple[tuple[int, int], ...]
 _EVERYTHING: Ranges = ((0, 0x10FFFF),)
 _REACH = LANES + 3  # The bytes that one step reads.
 
@@ -23,8 +23,14 @@ def count_characters(
 ) -> NDArray[np.int64]:
     """A row a document: the number of its characters, then of those in each script."""
     counts = np.zeros((len(bounds) - 1, len(scripts) + 1), np.int64)
-    padded = np.concatenate([text, np.zeros(_REACH, np.uint8)])
-    _count(padded, bounds, _limits((_EVERYTHING, *scripts)), counts)
+    limits = _limits((_EVERYTHING, *scripts))
+    inner = max(int(bounds.searchsorted(len(text) - _REACH, "right")) - 1, 0)
+    _count(text, bounds[: inner + 1], limits, counts[:inner])
+    # A step could read past the end of the last documents, so they are counted in a longer copy.
+    tail = np.concatenate([text[bounds[inner] :], np.zeros(_REACH, np.uint8)])
+    tail_bounds = bounds[inner:] - bounds[inner]
+    tail.flags.writeable = tail_bounds.flags.writeable = False  # As the others are: one kernel serves both.
+    _count(tail, tail_bounds, limits, counts[inner:])
     return counts
 
 
@@ -49,11 +55,10 @@ def _limits(scripts: tuple[Ranges, ...]) -> NDArray[np.int64]:
 def _reaching(text: NDArray[np.uint8], at: int, a: int, b: int, c: int, d: int) -> int:
     """A bit for each of 64 positions from which the text sorts at or above these bytes."""
     reached: int = ~bytes_below(text, at, a)
-    if b:
+    tied = bytes_equal(text, at, a)
+    if b and tied:
         third = bytes_below(text, at + 2, c) | bytes_equal(text, at + 2, c) & bytes_below(text, at + 3, d)
-        reached &= ~(
-            bytes_equal(text, at, a) & (bytes_below(text, at + 1, b) | bytes_equal(text, at + 1, b) & third)
-        )
+        reached &= ~(tied & (bytes_below(text, at + 1, b) | bytes_equal(text, at + 1, b) & third))
     return reached
 
 

@@ -23,13 +23,18 @@ def hash_slices(data: NDArray[Any], bounds: NDArray[np.int64]) -> NDArray[np.uin
 
 
 @inline
-def _rotate(value: u64, bits: int) -> u64:
-    return (value << u64(bits)) | (value >> u64(64 - bits))
+def _rotate(value: u64, bits: u64) -> u64:
+    return (value << bits) | (value >> u64(64) - bits)
 
 
 @inline
-def _round(lane: u64, word: int) -> u64:
-    return _rotate(lane + u64(word) * P2, np.int64(31)) * P1  # type: ignore[arg-type]
+def _round(lane: u64, word: u64) -> u64:
+    return _rotate(lane + word * P2, u64(31)) * P1
+
+
+@inline
+def _merge(state: u64, lane: u64) -> u64:
+    return (state ^ _round(u64(0), lane)) * P1 + P4
 
 
 @kernel
@@ -40,26 +45,23 @@ def _hash_slices(data: NDArray[np.uint8], bounds: NDArray[np.int64], hashes: NDA
         if end - at >= 32:
             a, b, c, d = P1 + P2, P2, u64(0), u64(0) - P1
             while at + 32 <= end:
-                a, b = _round(a, load64(data, at)), _round(b, load64(data, at + 8))
-                c, d = _round(c, load64(data, at + 16)), _round(d, load64(data, at + 24))
+                a, b = _round(a, u64(load64(data, at))), _round(b, u64(load64(data, at + 8)))
+                c, d = _round(c, u64(load64(data, at + 16))), _round(d, u64(load64(data, at + 24)))
                 at += 32
-            state = u64(0)
-            for lane, bits in ((a, 1), (b, 7), (c, 12), (d, 18)):
-                state += _rotate(lane, bits)
-            for lane in (a, b, c, d):
-                state = (state ^ _round(u64(0), np.int64(lane))) * P1 + P4  # type: ignore[arg-type]
+            state = _rotate(a, u64(1)) + _rotate(b, u64(7)) + _rotate(c, u64(12)) + _rotate(d, u64(18))
+            state = _merge(_merge(_merge(_merge(state, a), b), c), d)
         state += u64(end - bounds[i])
         while at + 8 <= end:
-            state = _rotate(state ^ _round(u64(0), load64(data, at)), 27) * P1 + P4
+            state = _rotate(state ^ _round(u64(0), u64(load64(data, at))), u64(27)) * P1 + P4
             at += 8
         if at + 4 <= end:
             word = u64(0)
             for k in range(4):
                 word |= u64(data[at + k]) << u64(8 * k)
-            state = _rotate(state ^ (word * P1), 23) * P2 + P3
+            state = _rotate(state ^ (word * P1), u64(23)) * P2 + P3
             at += 4
         while at < end:
-            state = _rotate(state ^ (u64(data[at]) * P5), 11) * P1
+            state = _rotate(state ^ (u64(data[at]) * P5), u64(11)) * P1
             at += 1
         state = (state ^ (state >> u64(33))) * P2
         state = (state ^ (state >> u64(29))) * P3

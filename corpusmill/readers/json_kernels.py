@@ -8,13 +8,11 @@ every other line. The line feed that ends each line stops every loop.
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
+from corpusmill.arrow import Bytes, Positions
 from corpusmill.native.intrinsics import LANES, bytes_equal, copy64, load64, trailing_zeros
 from corpusmill.native.jit import inline, kernel, step
 
-Bytes = NDArray[np.uint8]
-Positions = NDArray[np.int64]
 TAB, LF, CR, SPACE, QUOTE, BACKSLASH, COMMA, COLON = b'\t\n\r "\\,:'
 OPEN_OBJECT, CLOSE_OBJECT, OPEN_ARRAY, CLOSE_ARRAY = b"{}[]"
 PLUS, MINUS, DOT, ZERO, NINE, LETTER_E, LETTER_N, LETTER_U = b"+-.09enu"

@@ -5,15 +5,13 @@ from typing import cast
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
+from corpusmill.arrow import Bytes, Positions
 from corpusmill.readers import json_records
 from corpusmill.readers.fields import Fields
 from corpusmill.readers.layout import Block, Records
 from corpusmill.readers.streams import to_utf8
 
-Bytes = NDArray[np.uint8]
-Positions = NDArray[np.int64]
 _PADDING = np.zeros(128, np.uint8)  # Kernels read and write whole vectors.
 
 
@@ -23,7 +21,7 @@ def parse_lines(blocks: Sequence[Block]) -> tuple[Records, list[int]]:
 
     layout = blocks[0].layout
     data = np.concatenate([*(cast(Bytes, block.content) for block in blocks), _PADDING])
-    ends = np.flatnonzero(data == ord("\n"))
+    ends = _line_ends(data)
     starts = np.concatenate([[0], ends + 1])[:-1]
     block_ends = np.searchsorted(ends, np.cumsum([block.size for block in blocks]))
 
@@ -48,6 +46,15 @@ def parse_lines(blocks: Sequence[Block]) -> tuple[Records, list[int]]:
     else:
         records = _json_records(data, starts, ends, layout.fields, first, lines)
     return records, block_ends.tolist()
+
+
+def _line_ends(data: Bytes) -> Positions:
+    from corpusmill.readers.text_kernels import find_line_feeds
+
+    ends = np.empty(len(data) // 32, np.int64)  # Lines are seldom shorter.
+    while (count := find_line_feeds(data, len(data) - len(_PADDING), ends)) > len(ends):
+        ends = np.empty(count, np.int64)
+    return ends[:count]
 
 
 def _plain_texts(data: Bytes, starts: Positions, ends: Positions) -> pa.Array:

@@ -7,11 +7,10 @@ compiler turns it into vector code: 6 GB/s on Korean, where Arrow's own check do
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill.arrow import Bytes, Positions
 from corpusmill.native.intrinsics import LANES, bytes_equal, copy64, trailing_zeros
 from corpusmill.native.jit import inline, kernel
 
-Bytes = NDArray[np.uint8]
-Positions = NDArray[np.int64]
 TAB, LF, CR, SPACE = b"\t\n\r "
 _ONE, _TWO, _THREE = np.arange(1, 4, dtype=np.uint64)
 
@@ -27,20 +26,33 @@ def _is_wrong(third: int, second: int, last: int, byte: int) -> bool:
 
 
 @kernel
-def is_utf8(data: Bytes) -> bool:
+def _follows_on(data: Bytes) -> bool:
+    """Whether each byte from the fourth can follow the three before it."""
     wrong = False
     for at in range(len(data) - 3):
         i = np.uint64(at)  # Unsigned, or the test for negative indices would keep the loop scalar.
         wrong |= _is_wrong(data[i], data[i + _ONE], data[i + _TWO], data[i + _THREE])
-    size = len(data)
-    for at in (0, 1, 2, size):  # At the edges, with NULs around the data.
-        wrong |= _is_wrong(_byte(data, at - 3), _byte(data, at - 2), _byte(data, at - 1), _byte(data, at))
     return not wrong
 
 
-@inline
-def _byte(data: Bytes, at: int) -> int:
-    return data[at] if 0 <= at < len(data) else 0
+def is_utf8(data: Bytes) -> bool:
+    nuls = bytes(3)  # Around the data, they give its first bytes a past and its last ones a sequel.
+    ends = (nuls + data[:3].tobytes(), (nuls + data[-3:].tobytes())[-3:] + nuls[:1])
+    return all(map(_follows_on, (data, *(np.frombuffer(end, np.uint8) for end in ends))))
+
+
+@kernel
+def find_line_feeds(data: Bytes, size: int, ends: Positions) -> int:
+    """Count those in `data[:size]`, after which come 64 NULs, and note as many as `ends` has room for."""
+    count = 0
+    for at in range(0, size, LANES):
+        feeds = bytes_equal(data, at, LF)
+        while feeds:
+            if count < len(ends):
+                ends[count] = at + trailing_zeros(feeds)
+            count += 1
+            feeds &= feeds - 1
+    return count
 
 
 @kernel

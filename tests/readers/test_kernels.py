@@ -134,8 +134,13 @@ def test_each_kernel_is_compiled_for_one_signature(tmp_path):
             tmp_path, text_unit=unit, chunk_mb=1e-5
         )
     kernels = [json_kernels.extract_texts, json_kernels.elements_to_lines]
-    kernels += [text_kernels.is_utf8, text_kernels.mark_blank, text_kernels.copy_texts]
-    assert [len(kernel.signatures) for kernel in kernels] == [1] * 5
+    kernels += [
+        text_kernels._follows_on,
+        text_kernels.find_line_feeds,
+        text_kernels.mark_blank,
+        text_kernels.copy_texts,
+    ]
+    assert [len(kernel.signatures) for kernel in kernels] == [1] * 6
 
 
 def test_kernels_stay_in_bounds(tmp_path):
