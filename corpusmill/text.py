@@ -2,6 +2,7 @@
 
 import re
 
+Ranges = tuple[tuple[int, int], ...]  # Of characters: the first and last code point of each.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

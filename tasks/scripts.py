@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill.errors import SettingsError
+from corpusmill.text import Ranges
 
-Ranges = tuple[tuple[int, int], ...]  # First and last code point of each.
 _OWN: dict[str, Ranges] = {"hangul": ((0xAC00, 0xD7A3),), "ascii": ((0x41, 0x5A), (0x61, 0x7A))}
 _PLANES = 4 << 16  # No script lies beyond the fourth plane.
 

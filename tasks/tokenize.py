@@ -17,7 +17,7 @@ from corpusmill.store.checksums import fingerprint
 from corpusmill.store.parts import PART_VERSION, Part, PartWriter, open_part, row_dtype
 from corpusmill.tasks.pool import Team
 from corpusmill.tasks.sampling import SpotCheck, UnknownCharacters
-from corpusmill.tasks.scripts import Ranges
+from corpusmill.text import Ranges
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ def tokenize(
     spans: list[Span], recipe: Recipe, encoder: Encoder, team: Team, advance: Callable[[int], None]
 ) -> list[list[Part]]:
     """The parts of each span, from the cache where they are there."""
-    started = team.gather(lambda span: _start_span(span, recipe, encoder, team, advance), spans)
+    with team.turn():
+        started = team.gather(lambda span: _start_span(span, recipe, encoder, team, advance), spans)
     return [[part.result() for part in parts] for parts in started]
 
 

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 import orjson
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from corpusmill.arrow import string_buffers
 from corpusmill.encoders.base import Encoded, Encoder
 from corpusmill.encoders.ragged import encode_either, same
+from corpusmill.text import Ranges
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +40,18 @@ class Plan:
 
     config: dict[str, Any]  # In the form of a tokenizer.json, without added tokens.
     avoid: list[str]  # RE2 patterns. A text that holds a match goes to the reference.
+    sieve: Ranges = ()  # If given, every match holds one of these characters, which are quicker to find.
 
 
 def literal(text: str) -> str:
     """An RE2 pattern for exactly this text."""
     return re.sub(r"[^0-9A-Za-z]", lambda match: rf"\x{{{ord(match[0]):x}}}", text)
+
+
+def _matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    import pyarrow.compute as pc
+
+    return np.asarray(pc.match_substring_regex(texts, pattern))
 
 
 class Gigatoken:
@@ -51,18 +60,25 @@ class Gigatoken:
     def __init__(self, encoder: Encoder, plan: Plan) -> None:
         self._reference, self._dtype = encoder.encode_reference, encoder.info.dtype
         self._config, self._avoid = orjson.dumps(plan.config), "|".join(plan.avoid)
+        self._sieve = plan.sieve
         # The byte-fallback kind makes a cache for each call. The byte-level kind keeps one behind
         # a lock, so each running call needs an instance of its own.
         self._shared = self._load() if plan.config["model"].get("byte_fallback") else None
         self._idle: deque[tuple[Any, int]] = deque()
 
     def encode(self, texts: pa.Array) -> Encoded:
-        if not self._avoid:
-            return self._encode(texts)
-        import pyarrow.compute as pc
+        return encode_either(texts, self._avoided(texts), plain=self._encode, special=self._reference)
 
-        avoided = pc.match_substring_regex(texts, self._avoid).to_numpy(zero_copy_only=False)
-        return encode_either(texts, avoided, plain=self._encode, special=self._reference)
+    def _avoided(self, texts: pa.Array) -> NDArray[np.bool_]:
+        if not self._avoid:
+            return np.zeros(len(texts), np.bool_)
+        if not self._sieve:
+            return _matches(texts, self._avoid)
+        from corpusmill.native.counting import count_characters
+
+        marked: NDArray[np.bool_] = count_characters(*string_buffers(texts), [self._sieve])[:, 1] > 0
+        marked[marked] = _matches(texts.filter(marked), self._avoid)
+        return marked
 
     def _encode(self, texts: pa.Array) -> Encoded:
         if self._shared is not None:

@@ -16,12 +16,17 @@ SPLIT_PATTERNS = {
 }
 
 # gigatoken follows Unicode 17, while tokenizers splits by Unicode 16 and composes by Unicode 9.
-# These ranges hold every letter, digit and combining mark on which they disagree.
-_NEWER_UNICODE = (
-    r"[\x{7fd}\x{88f}-\x{8d3}\x{9fe}\x{c3c}\x{c5c}\x{cdc}\x{d3b}\x{d3c}\x{eba}\x{1715}\x{1abf}-\x{1aeb}"
-    r"\x{1df6}-\x{1dfa}\x{a7ce}-\x{a7f1}\x{a82c}\x{10000}-\x{1cfff}\x{1e000}-\x{1efff}"
+# These hold every letter and digit, and every combining mark, on which they disagree.
+_NEWER_LETTERS = (
+    r"[\x{88f}\x{c5c}\x{cdc}\x{a7ce}-\x{a7f1}\x{10940}-\x{10959}\x{10ec5}-\x{10ec7}\x{11db0}-\x{11de9}"
+    r"\x{16ea0}-\x{16ff6}\x{187f8}-\x{18df2}\x{1e6c0}-\x{1e6ff}"
     r"\x{2b73a}-\x{2b73f}\x{2cea2}-\x{2cead}\x{323b0}-\x{3347f}]"
 )
+_NEWER_MARKS = (
+    r"[\x{7fd}\x{890}-\x{8d3}\x{9fe}\x{c3c}\x{d3b}\x{d3c}\x{eba}\x{1715}\x{1abf}-\x{1aeb}"
+    r"\x{1df6}-\x{1dfa}\x{a82c}\x{10000}-\x{1cfff}\x{1e000}-\x{1efff}]"
+)
+_NEWER_SIEVE = ((0x7FD, 0x1DFA), (0xA7CE, 0xA82C), (0x10000, 0x3347F))
 # The characters in which byte-level vocabularies spell bytes.
 _BYTE_LETTERS = frozenset(map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)]))
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}
@@ -56,11 +61,11 @@ def plan(config: dict[str, Any], *, match_special: bool) -> Plan:
         # Each library has its own way to mix up such an entry with the token for the same bytes.
         if model["vocab"].keys() - vocab.keys() - {token["content"] for token in config["added_tokens"]}:
             raise UnsupportedError("the vocabulary has entries that are not spelled as bytes")
-        avoid.append(_NEWER_UNICODE)
+        avoid += [_NEWER_LETTERS, _NEWER_MARKS] if normalizers else [_NEWER_LETTERS]
     else:
         raise UnsupportedError("it is not known to be exact with this normalizer and pre-tokenizer")
     steps = {key: config.get(key) for key in ("normalizer", "pre_tokenizer")}
-    return Plan(steps | {"model": model | {"vocab": vocab}}, avoid)
+    return Plan(steps | {"model": model | {"vocab": vocab}}, avoid, () if matched else _NEWER_SIEVE)
 
 
 def _steps(step: Step | None, key: str) -> list[Step]:

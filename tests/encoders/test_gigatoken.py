@@ -105,12 +105,13 @@ def test_byte_fallback_with_metaspace(tmp_path, scheme, split):
     check(tmp_path, like_llama() | {"normalizer": None, "pre_tokenizer": metaspace}, "gigatoken")
 
 
-def test_every_character_is_split_and_composed_alike(tmp_path):
+@pytest.mark.parametrize("normalizer", [None, NFC])
+def test_every_character_is_split_and_composed_alike(tmp_path, normalizer):
     """The two libraries follow different versions of Unicode. Planes 4 to 13 are empty."""
     points = [*range(0xD800), *range(0xE000, 0x34000), *range(0xE0000, 0xE0200)]
     texts = [f"a{c}\u03341{c}!\u0345{unicodedata.normalize('NFD', c)}" for c in map(chr, points)]
     pairs = [(left, lead) for left in b"a1!" for lead in range(0xC2, 0xF5)]
-    check(tmp_path, byte_pairs_config(pairs, normalizer=NFC), "gigatoken", texts)
+    check(tmp_path, byte_pairs_config(pairs, normalizer=normalizer), "gigatoken", texts)
 
 
 def test_threads_share_an_encoder_while_full_caches_are_replaced(tmp_path, monkeypatch):
