@@ -93,9 +93,9 @@ class _Writing:
                     placed.append((writer, position, segments))
             copying.append(self.team.submit(self._copy, sheet, placed))
             if len(copying) > self.team.depth:
-                copying.popleft().result()
+                self._await_copy(copying.popleft())
         for future in copying:
-            future.result()
+            self._await_copy(future)
         for writer in self.writers.values():
             if len(tail := last_padding(writer.tokens, writer.seq_len)):
                 padding = np.full(tail["length"][0], self.job.specials.pad, writer.dtype)
@@ -121,6 +121,10 @@ class _Writing:
         ids = sheet.page.read_ids()
         for writer, position, segments in placed:
             writer.write_block(position, frame(ids, segments["start"], segments, self.job.specials))
+
+    def _await_copy(self, copy: Future[None]) -> None:
+        copy.result()
+        self.writers["train"].start_sync()  # From here, since it can wait for the disk.
 
     def _index(self, segments: Segments) -> pa.Table:
         padding = segments["doc"] == PADDING

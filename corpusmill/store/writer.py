@@ -1,5 +1,6 @@
 """Writing one token file with its offsets and index."""
 
+import ctypes
 import os
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,6 +15,9 @@ from corpusmill.errors import OutputError
 from corpusmill.store.checksums import checksum, record_file
 from corpusmill.store.manifest import FileRecord, TokenSet
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING, TableWriter
+
+_SYNC_FILE_RANGE_WRITE = 2
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux alone has it.
 
 
 class TokenFileWriter:
@@ -77,6 +81,12 @@ class TokenFileWriter:
         while rest:
             written = os.pwrite(self._file.fileno(), rest, offset)
             rest, offset = rest[written:], offset + written
+
+    def start_sync(self) -> None:
+        """Let the disk take what is written while the rest is made. Any fault shows in `finish`."""
+        if _sync_file_range:
+            whole = ctypes.c_int64(0), ctypes.c_int64(0)
+            _sync_file_range(self._file.fileno(), *whole, _SYNC_FILE_RANGE_WRITE)
 
     def finish(self) -> tuple[TokenSet, dict[str, FileRecord]]:
         """Sync and close the files, and describe them for the manifest."""
