@@ -15,7 +15,7 @@ from corpusmill.store.publish import STATE_FOLDER
 from corpusmill.tasks.naming import output_name, token_files
 from corpusmill.tasks.scripts import script_ranges
 from corpusmill.tasks.selection import select_sources
-from corpusmill.text import storable
+from corpusmill.text import Ranges, storable
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,10 @@ class Job:
     @property
     def label(self) -> str:
         return storable(self.source.name)
+
+    @property
+    def scripts(self) -> tuple[Ranges, ...]:
+        return tuple(script_ranges(name) for name in sorted(self.options.keep_script))
 
 
 @dataclass(frozen=True)

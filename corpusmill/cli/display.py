@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -16,6 +17,9 @@ from corpusmill.cli.exits import say
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.tasks.run import active_runs
 from corpusmill.text import format_bytes, printable
+
+if TYPE_CHECKING:
+    from corpusmill.tasks.estimate import Estimate
 
 _LINE_EVERY_S = 30  # In place of the bar, when standard error is a file.
 
@@ -106,15 +110,21 @@ def print_summary(summary: Summary, *, as_json: bool) -> None:
     for source in summary.sources:
         for note in source.notes:
             say(f"{source.source}: {note}")
-        for warning in source.warnings:
-            say(f"warning: {source.source}: {warning}")
-    for warning in summary.warnings:
-        say(f"warning: {warning}")
-    for source in summary.sources:
-        if source.error:
-            say(f"error: {source.source} failed: {source.error.removeprefix(f'{source.source}: ')}")
+    say_problems(summary, "failed")
     if summary.error:
         say(f"error: {summary.error}")
+
+
+def say_problems(found: "Summary | Estimate", failing: str) -> None:
+    """Errors come last, where they are seen."""
+    for source in found.sources:
+        for warning in source.warnings:
+            say(f"warning: {source.source}: {warning}")
+    for warning in found.warnings:
+        say(f"warning: {warning}")
+    for source in found.sources:
+        if source.error:
+            say(f"error: {source.source} {failing}: {source.error.removeprefix(f'{source.source}: ')}")
 
 
 def _table(sources: list[SourceSummary]) -> Table:

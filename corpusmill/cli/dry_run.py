@@ -7,8 +7,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from corpusmill.cli.display import plain_console
-from corpusmill.cli.exits import say
+from corpusmill.cli.display import plain_console, say_problems
 from corpusmill.report.figures import counted, format_count, format_seconds, group_left_out
 from corpusmill.settings import Settings
 from corpusmill.tasks.estimate import Estimate, SourceEstimate, estimate
@@ -27,15 +26,8 @@ def dry_run(settings: Settings, *, as_json: bool) -> int:
         for line in ["", *details, "", *_totals(found)]:
             print(printable(line))
     sys.stdout.flush()
-    for source in found.sources:
-        for warning in source.warnings:
-            say(f"warning: {source.source}: {warning}")
-    for warning in found.warnings:
-        say(f"warning: {warning}")
-    errors = [(source.source, source.error) for source in found.sources if source.error]
-    for name, error in errors:
-        say(f"error: {name} would fail: {error.removeprefix(f'{name}: ')}")
-    return 1 if errors else 0
+    say_problems(found, "would fail")
+    return 1 if any(source.error for source in found.sources) else 0
 
 
 def _count(count: int, *, exact: bool) -> str:

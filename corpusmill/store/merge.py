@@ -26,11 +26,10 @@ from corpusmill.store.merge_checks import (
 )
 from corpusmill.store.opening import StoredFile, describe, document_ends, mismatch
 from corpusmill.store.publish import STATE_FOLDER, finish_publishing, publish, staging
-from corpusmill.store.space import require_space
+from corpusmill.store.space import BYTES_PER_SEGMENT, require_space
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING
 from corpusmill.store.writer import TokenFileWriter
 
-_BYTES_PER_SEGMENT = 24  # In the offsets and the index, roughly.
 _HASHED_AT_ONCE = 1 << 16
 
 
@@ -61,7 +60,7 @@ def merge(
         finish_publishing(folder, draft.name)
         size = sum(record.size for record in draft.inputs)
         segments = sum(file.side.segments for file in inputs if file.side)
-        extra = segments * _BYTES_PER_SEGMENT + export_bytes(export, token_bytes=size, segments=segments)
+        extra = segments * BYTES_PER_SEGMENT + export_bytes(export, token_bytes=size, segments=segments)
         require_space(folder, size + extra)
         manifest = _write(inputs, staged / output.name, draft)
         records = manifest.files | write_exports(staged, manifest, export)

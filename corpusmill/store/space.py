@@ -6,6 +6,8 @@ from pathlib import Path
 from corpusmill.errors import OutputError
 from corpusmill.text import format_bytes
 
+BYTES_PER_SEGMENT = 24  # In the offsets and the index, roughly.
+
 
 def require_space(folder: Path, needed_bytes: int) -> None:
     free = shutil.disk_usage(folder).free
