@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from importlib import import_module
@@ -29,6 +30,7 @@ def main() -> int:
         parser.error(f"there is no suite {min(unknown)}")
     if not (arguments.shared / "corpus").is_dir():
         parser.error(f"{arguments.shared} holds no corpus/; pass --shared")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each timed command would compile its imports.
     figures = []
     with tempfile.TemporaryDirectory() as temporary:
         bench = Bench(

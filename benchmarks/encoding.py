@@ -1,9 +1,8 @@
 """The compiled Unigram encoder against SentencePiece's encode_as_numpy, on one core and text in memory."""
 
-import statistics
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -50,26 +49,21 @@ def _race(bench: Bench, model: Path, documents: list[str]) -> tuple[int, float, 
     arrays = [pa.array(batch, pa.large_string()) for batch in batches]
     encoder, library = load_encoder(model), sentencepiece.SentencePieceProcessor(str(model), num_threads=1)
     encoder.encode(["warm"])
-    ids: dict[str, list[np.ndarray]] = {}
 
-    def ours() -> Iterator[np.ndarray]:
-        for number, array in enumerate(arrays):
-            if number % _BATCHES_A_CHUNK == 0:
-                encoder.forget()  # As the pipeline does.
-            yield encoder.encode(array)[0]
+    def ours(chunk: slice) -> list[np.ndarray]:
+        encoder.forget()  # As the pipeline does.
+        return [encoder.encode(array)[0] for array in arrays[chunk]]
 
-    def theirs() -> Iterator[np.ndarray]:
-        for batch in batches:
-            yield from library.encode_as_numpy(batch)
+    def theirs(chunk: slice) -> list[np.ndarray]:
+        return [ids for batch in batches[chunk] for ids in library.encode_as_numpy(batch)]
 
-    def timed(name: str, encode: Callable[[], Iterator[np.ndarray]]) -> float:
-        started = time.perf_counter()
-        ids[name] = list(encode())
-        return time.perf_counter() - started
-
-    times = bench.alternate(
-        {name: partial(timed, name, f) for name, f in (("ours", ours), ("theirs", theirs))}
-    )
-    if not np.array_equal(np.concatenate(ids["ours"]), np.concatenate(ids["theirs"])):
-        raise SystemExit(f"{model}: the ids differ")
-    return int(ends[-1]), statistics.median(times["ours"]), statistics.median(times["theirs"])
+    times = np.zeros((bench.runs, 2))
+    for run, first in product(range(bench.runs), range(0, len(batches), _BATCHES_A_CHUNK)):
+        ids = []
+        for side, encode in enumerate((ours, theirs)):  # They alternate chunk by chunk.
+            started = time.perf_counter()
+            ids.append(encode(slice(first, first + _BATCHES_A_CHUNK)))
+            times[run, side] += time.perf_counter() - started
+        if not np.array_equal(*map(np.concatenate, ids)):
+            raise SystemExit(f"{model}: the ids differ")
+    return int(ends[-1]), *np.median(times, axis=0).tolist()
