@@ -5,7 +5,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -29,7 +28,6 @@ class Pool:
     def __init__(self, workers: int | None = None) -> None:
         self.workers = workers or usable_cores()
         self.depth = 2 * self.workers  # Tasks in hand: one running and one waiting for each thread.
-        self.turns = threading.Semaphore(self.workers + 1)  # Sources that tokenize at a time.
         self.stop = threading.Event()
         self.pending: set[Future[Any]] = set()
         self.executor = ThreadPoolExecutor(self.workers, thread_name_prefix="corpusmill")
@@ -54,16 +52,6 @@ class Team:
         """Long tasks call this between steps."""
         if self._over or self._pool.stop.is_set():
             raise Stopped
-
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Sources take turns at tokenizing, so that they do not all come to wait for the disk together."""
-        while not self._pool.turns.acquire(timeout=0.1):
-            self.check()
-        try:
-            yield
-        finally:
-            self._pool.turns.release()
 
     def submit(self, task: Callable[..., R], *args: Any) -> Future[R]:
         def run() -> R:

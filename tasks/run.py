@@ -49,8 +49,8 @@ class Run:
         self.settings, self.jobs = settings, agenda.jobs
         self.progress = {job.name: Progress() for job in self.jobs}
         self.stop = pool.stop
-        # More sources than threads, so that those syncing to disk leave no core idle.
-        self.concurrency = pool.workers + 6
+        # Two more sources than threads, so that those syncing to disk leave no core idle.
+        self.concurrency = pool.workers + 2
         self.summary: Summary | None = None
         self._agenda, self._pool, self._cluster = agenda, pool, cluster
         self._emptied: set[str] = set()

@@ -33,8 +33,7 @@ def tokenize(
     spans: list[Span], recipe: Recipe, encoder: Encoder, team: Team, advance: Callable[[int], None]
 ) -> list[list[Part]]:
     """The parts of each span, from the cache where they are there."""
-    with team.turn():
-        started = team.gather(lambda span: _start_span(span, recipe, encoder, team, advance), spans)
+    started = team.gather(lambda span: _start_span(span, recipe, encoder, team, advance), spans)
     return [[part.result() for part in parts] for parts in started]
 
 
