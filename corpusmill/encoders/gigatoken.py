@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from corpusmill.arrow import string_buffers
 from corpusmill.encoders.base import Encoded, Encoder
-from corpusmill.encoders.ragged import encode_either, same
+from corpusmill.encoders.ragged import replace_rows, same
 from corpusmill.text import Ranges
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,11 @@ class Gigatoken:
         self._idle: deque[tuple[Any, int]] = deque()
 
     def encode(self, texts: pa.Array) -> Encoded:
-        return encode_either(texts, self._avoided(texts), plain=self._encode, special=self._reference)
+        avoided = self._avoided(texts)
+        if not avoided.any():
+            return self._encode(texts)
+        # Encoding the few avoided texts in vain costs less than copying all others apart from them.
+        return replace_rows(self._encode(texts), avoided, self._reference(texts.filter(avoided)))
 
     def _avoided(self, texts: pa.Array) -> NDArray[np.bool_]:
         if not self._avoid:

@@ -1,16 +1,13 @@
 """Building `(ids, offsets)`: rows of unequal length in one flat array."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from corpusmill.encoders.base import Encoded, Ids
-
-Encode = Callable[[pa.Array], Encoded]
 
 
 def from_rows(rows: Sequence[Ids], dtype: np.dtype[Any]) -> Encoded:
@@ -21,21 +18,16 @@ def from_rows(rows: Sequence[Ids], dtype: np.dtype[Any]) -> Encoded:
     return ids, offsets
 
 
-def encode_either(texts: pa.Array, marked: NDArray[np.bool_], *, plain: Encode, special: Encode) -> Encoded:
-    """Encode the marked texts with `special` and the others with `plain`, keeping their order."""
-    if not marked.any():
-        return plain(texts)
-    parts = plain(texts.filter(~marked)), special(texts.filter(marked))
-    lengths = np.zeros(len(texts) + 1, np.int64)
-    lengths[1:][~marked], lengths[1:][marked] = (np.diff(offsets) for _, offsets in parts)
-    # Marked texts are usually few, so the ids are joined a run of like texts at a time.
-    runs, taken = [], [0, 0]
-    for start, stop in pairwise([0, *(np.flatnonzero(np.diff(marked)) + 1).tolist(), len(texts)]):
-        kind = int(marked[start])
-        ids, offsets = parts[kind]
-        runs.append(ids[offsets[taken[kind]] : offsets[taken[kind] + stop - start]])
-        taken[kind] += stop - start
-    return np.concatenate(runs), np.cumsum(lengths)
+def replace_rows(rows: Encoded, marked: NDArray[np.bool_], new: Encoded) -> Encoded:
+    """Put the new rows in the places of the marked ones."""
+    (ids, offsets), (new_ids, new_offsets) = rows, new
+    runs, kept_from = [], 0
+    for row, (start, stop) in zip(np.flatnonzero(marked), pairwise(new_offsets), strict=True):
+        runs += [ids[kept_from : offsets[row]], new_ids[start:stop]]
+        kept_from = offsets[row + 1]
+    lengths = np.diff(offsets, prepend=0)
+    lengths[1:][marked] = np.diff(new_offsets)
+    return np.concatenate([*runs, ids[kept_from:]]), np.cumsum(lengths)
 
 
 def same(left: Encoded, right: Encoded) -> bool:
