@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import corpora
-from benchmarks.harness import PEERS, Bench, Figure, ratio, run, seconds
+from benchmarks.harness import PEERS, Bench, Figure, peak, ratio, run, seconds
 from corpusmill.encoders.gigatoken import IDS_PER_INSTANCE
 
 _FLAGS = ["--workers", 2, "--no-prefect", "--json"]
@@ -17,8 +17,10 @@ _FLAGS = ["--workers", 2, "--no-prefect", "--json"]
 
 def figures(bench: Bench) -> Iterator[Figure]:
     yield _against_datatrove(bench)
-    yield _against_libraries(bench, "GPT-2", corpora.gpt2(), "tokenizers")
-    yield _against_libraries(bench, "Mistral", bench.shared / "tokenizers/mistral_v1.model", "sentencepiece")
+    yield from _against_libraries(bench, "GPT-2", corpora.gpt2(), "tokenizers")
+    yield from _against_libraries(
+        bench, "Mistral", bench.shared / "tokenizers/mistral_v1.model", "sentencepiece"
+    )
 
 
 def _against_datatrove(bench: Bench) -> Figure:
@@ -42,7 +44,7 @@ def _against_datatrove(bench: Bench) -> Figure:
     return ratio("GPT-2 on JSONL, against datatrove", corpora.text_bytes(bench), ours, theirs, 8)
 
 
-def _against_libraries(bench: Bench, name: str, tokenizer: Path, reference: str) -> Figure:
+def _against_libraries(bench: Bench, name: str, tokenizer: Path, reference: str) -> Iterator[Figure]:
     """A library is timed on one copy with its loading left out, which is how it would do on ten different ones."""
 
     def alone(library: str) -> float:
@@ -65,6 +67,7 @@ def _against_libraries(bench: Bench, name: str, tokenizer: Path, reference: str)
         raise SystemExit("gigatoken's caches would live long enough to meet a second copy")
     best, library = min((statistics.median(times[library]), library) for library in ("gigatoken", reference))
     size = corpora.text_bytes(bench) * corpora.COPIES
-    return ratio(
+    yield ratio(
         f"{name}, ten copies, against {library} alone", size, seconds(usages), best * corpora.COPIES, 0.7
     )
+    yield Figure(f"{name}, ten copies: peak memory", peak(usages), "MB")

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
+Watch = Callable[[int], None]  # Called with the id of a running process, again and again.
 PEERS = Path(__file__).parent / "peers"
 
 
@@ -38,7 +39,9 @@ class Bench:
                 results[name].append(contender())
         return results
 
-    def fresh(self, *argv: object, env: Mapping[str, str] | None = None) -> "Usage":
+    def fresh(
+        self, *argv: object, env: Mapping[str, str] | None = None, watch: Watch | None = None
+    ) -> "Usage":
         """Run a command that writes to `out`, with nothing there, nothing to flush, and its input in memory."""
         shutil.rmtree(self.out, ignore_errors=True)
         os.sync()
@@ -47,7 +50,7 @@ class Bench:
             with file.open("rb") as stream:
                 while stream.read(1 << 24):
                     pass
-        return run(*argv, env=env)
+        return run(*argv, env=env, watch=watch)
 
     def mill(self, source: Path, tokenizer: object, *flags: object) -> list[object]:
         return [*CORPUSMILL, "run", source, "--tokenizer", tokenizer, "--output", self.out, *flags]
@@ -76,7 +79,7 @@ class Figure(NamedTuple):
         return (self.at_least or 0) <= self.value <= (self.at_most or float("inf"))
 
 
-def run(*argv: object, env: Mapping[str, str] | None = None) -> Usage:
+def run(*argv: object, env: Mapping[str, str] | None = None, watch: Watch | None = None) -> Usage:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started, peak = time.perf_counter(), 0.0
         process = subprocess.Popen(
@@ -84,6 +87,8 @@ def run(*argv: object, env: Mapping[str, str] | None = None) -> Usage:
         )
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             peak = max(peak, _peak_mb(process.pid))
+            if watch:
+                watch(process.pid)
             time.sleep(0.01)
         seconds, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(ended[1])
         output.seek(0)

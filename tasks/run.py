@@ -190,7 +190,7 @@ def build_with(settings: Settings, encoder: Encoder | None) -> Summary:
 
 def _await(future: Future[T]) -> T:
     """Wait in short spells: a signal that lands on another thread is handled only when this one wakes."""
-    while not wait([future], timeout=0.05).done:
+    while not wait([future], timeout=0.2).done:
         pass
     return future.result()
 

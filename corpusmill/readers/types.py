@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from numpy.typing import NDArray
 
-BATCH_BYTES = 8 << 20  # Each batch costs a millisecond or two under the GIL, whatever its size.
+BATCH_BYTES = 16 << 20  # Each batch costs a millisecond or two under the GIL, whatever its size.
 
 
 @dataclass(frozen=True)

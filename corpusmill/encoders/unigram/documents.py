@@ -35,7 +35,7 @@ from corpusmill.native.intrinsics import LANES
 from corpusmill.native.jit import inline, kernel
 
 _HEADROOM = 4 * LONGEST_WORD  # The most ids that a word's value can have.
-_USUAL_BYTES = 17 << 20  # A batch is seldom larger.
+_USUAL_BYTES = 33 << 20  # A batch is seldom larger.
 
 
 class Workspace:
