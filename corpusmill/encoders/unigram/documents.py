@@ -43,16 +43,16 @@ class Workspace:
 
     def __init__(self) -> None:
         self.window, self.lattice = make_window(), make_lattice()
-        self._usual = _make_scratch(_USUAL_BYTES, _USUAL_BYTES // 4, 2 * _USUAL_BYTES)
+        self._usual = _make_scratch(_USUAL_BYTES // 4, 2 * _USUAL_BYTES)
 
-    def scratch(self, size: int, characters: int, ids: int) -> tuple[Bytes, Paths, Numbers]:
-        text, paths, its_ids = self._usual
-        fits = size <= len(text) and characters <= len(paths.points) and ids <= len(its_ids)
-        return self._usual if fits else _make_scratch(size, characters, ids)
+    def scratch(self, characters: int, ids: int) -> tuple[Paths, Numbers]:
+        paths, its_ids = self._usual
+        fits = characters <= len(paths.points) and ids <= len(its_ids)
+        return self._usual if fits else _make_scratch(characters, ids)
 
 
-def _make_scratch(size: int, characters: int, ids: int) -> tuple[Bytes, Paths, Numbers]:
-    return np.empty(size, np.uint8), make_paths(characters), np.empty(ids, np.int32)
+def _make_scratch(characters: int, ids: int) -> tuple[Paths, Numbers]:
+    return make_paths(characters), np.empty(ids, np.int32)
 
 
 def encode(
@@ -60,15 +60,17 @@ def encode(
 ) -> tuple[NDArray[Any], Wide]:
     """The ids of all documents end to end, and their offsets."""
     bounds, offsets = bounds.copy(), np.zeros(len(bounds), np.int64)
+    # The kernel reads up to LANES bytes past a document, so the last ones are given as a padded copy.
+    cut = max(int(bounds.searchsorted(len(text) - LANES, "right")) - 1, 0)
+    tail = np.concatenate([text[bounds[cut] :], np.zeros(LANES, np.uint8)])
+    tail.flags.writeable = False  # As the text is, or the kernel would be compiled twice.
+    pieces = (text, bounds[: cut + 1], offsets), (tail, bounds[cut:] - bounds[cut], offsets[cut:])
     # Untouched memory costs nothing. Normalising can make one character 18, and then more is needed.
     characters = int((bounds[1:] - bounds[:-1]).max(initial=0)) + 64
     capacity = len(text) + len(bounds) + 4 * characters + 2 * _HEADROOM
     while True:
-        padded, paths, ids = space.scratch(len(text) + LANES, characters, capacity)
-        padded[: len(text)] = text
-        if _encode(
-            model, padded[: len(text) + LANES], bounds, space.window, space.lattice, paths, ids, offsets
-        ):
+        paths, ids = space.scratch(characters, capacity)
+        if all(_encode(model, a, b, c, space.window, space.lattice, paths, ids) for a, b, c in pieces):
             break
         characters, capacity = 2 * len(paths.points), 2 * len(ids)
     narrow = np.empty(offsets[-1], dtype)
@@ -88,17 +90,17 @@ def _encode(
     model: Model,
     text: Bytes,
     bounds: Wide,
+    offsets: Wide,
     window: Window,
     lattice: Lattice,
     paths: Paths,
     ids: Numbers,
-    offsets: Wide,
 ) -> bool:
-    """False if `paths` or `ids` is too short."""
-    zero = offsets[0]  # For a literal 0, Numba would compile each step a second time.
-    doc = start = written = zero
+    """Write the ids from `ids[offsets[0]]` on. False if `paths` or `ids` is too short."""
+    zero = bounds[0]  # For a literal 0, Numba would compile each step a second time.
+    doc, start, written = zero, zero, offsets[0]
     # The score after `ids[:summed]`, and a bound on its magnitude after all that are written.
-    running, summed, bound = np.float32(0), zero, zero
+    running, summed, bound = np.float32(0), written, zero
     while doc + 1 < len(bounds):
         if model.wordwise:
             count = split_words(text, bounds, doc, start, window)

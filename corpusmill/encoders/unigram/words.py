@@ -24,7 +24,7 @@ from corpusmill.native.intrinsics import LANES, bytes_equal, copy16, load64, pic
 from corpusmill.native.jit import inline, step
 
 WORDS = 512
-SLOT_BITS = 18  # 32 bytes an entry: 8 MB a thread.
+SLOT_BITS = 19  # 32 bytes an entry: 16 MB a thread. On Korean, half that is 4% slower and twice no faster.
 KEY_BYTES = 16
 HELD = 5  # Ids in a value.
 SPILLED = 7  # In place of a count: the ids lie in `Window.spill`.
