@@ -22,3 +22,13 @@ def string_buffers(texts: pa.Array) -> tuple[Bytes, Positions]:
     bounds = bounds - bounds[0]
     text.flags.writeable = bounds.flags.writeable = False
     return text, bounds
+
+
+def padded_tail(text: Bytes, bounds: Positions, reach: int) -> tuple[int, Bytes, Positions]:
+    """For a kernel that reads up to `reach` bytes past a string: how many strings leave room for that,
+    and a padded copy of the others with their bounds, as `string_buffers` would give them."""
+    inner = max(int(bounds.searchsorted(len(text) - reach, "right")) - 1, 0)
+    tail = np.concatenate([text[bounds[inner] :], np.zeros(reach, np.uint8)])
+    tail_bounds = bounds[inner:] - bounds[inner]
+    tail.flags.writeable = tail_bounds.flags.writeable = False
+    return inner, tail, tail_bounds

@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill.arrow import padded_tail
 from corpusmill.native.intrinsics import LANES, bytes_below, bytes_equal, count_ones
 from corpusmill.native.jit import inline, kernel
 from corpusmill.text import Ranges
@@ -24,12 +25,8 @@ def count_characters(
     """A row a document: the number of its characters, then of those in each script."""
     counts = np.zeros((len(bounds) - 1, len(scripts) + 1), np.int64)
     limits = _limits((_EVERYTHING, *scripts))
-    inner = max(int(bounds.searchsorted(len(text) - _REACH, "right")) - 1, 0)
+    inner, tail, tail_bounds = padded_tail(text, bounds, _REACH)
     _count(text, bounds[: inner + 1], limits, counts[:inner])
-    # A step could read past the end of the last documents, so they are counted in a longer copy.
-    tail = np.concatenate([text[bounds[inner] :], np.zeros(_REACH, np.uint8)])
-    tail_bounds = bounds[inner:] - bounds[inner]
-    tail.flags.writeable = tail_bounds.flags.writeable = False  # As the others are: one kernel serves both.
     _count(tail, tail_bounds, limits, counts[inner:])
     return counts
 

@@ -11,6 +11,7 @@ from numpy import int64 as i64
 from numpy import uint64 as u
 from numpy.typing import NDArray
 
+from corpusmill.arrow import padded_tail
 from corpusmill.encoders.unigram.exact import Paths, append_path, make_paths, viterbi
 from corpusmill.encoders.unigram.lattice import (
     LONGEST_WORD,
@@ -59,12 +60,9 @@ def encode(
     model: Model, text: Bytes, bounds: Wide, space: Workspace, dtype: np.dtype[Any]
 ) -> tuple[NDArray[Any], Wide]:
     """The ids of all documents end to end, and their offsets."""
-    bounds, offsets = bounds.copy(), np.zeros(len(bounds), np.int64)
-    # The kernel reads up to LANES bytes past a document, so the last ones are given as a padded copy.
-    cut = max(int(bounds.searchsorted(len(text) - LANES, "right")) - 1, 0)
-    tail = np.concatenate([text[bounds[cut] :], np.zeros(LANES, np.uint8)])
-    tail.flags.writeable = False  # As the text is, or the kernel would be compiled twice.
-    pieces = (text, bounds[: cut + 1], offsets), (tail, bounds[cut:] - bounds[cut], offsets[cut:])
+    offsets = np.zeros(len(bounds), np.int64)
+    inner, tail, tail_bounds = padded_tail(text, bounds, LANES)
+    pieces = (text, bounds[: inner + 1], offsets), (tail, tail_bounds, offsets[inner:])
     # Untouched memory costs nothing. Normalising can make one character 18, and then more is needed.
     characters = int((bounds[1:] - bounds[:-1]).max(initial=0)) + 64
     capacity = len(text) + len(bounds) + 4 * characters + 2 * _HEADROOM
