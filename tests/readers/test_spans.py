@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from corpusmill.errors import DataError
 from corpusmill.readers.plan import plan_reading
+from corpusmill.readers.types import BATCH_BYTES
 from corpusmill.settings.model import ReadOptions
 from support.reading import arrow, jsonl, listing, parquet, plan, records, records_of, texts, write
 
@@ -87,16 +88,17 @@ def test_a_large_file_gives_many_chunks_that_any_thread_can_read(tmp_path, name)
     assert max(len(batch.texts) for chunk in read for batch in chunk) < 60
 
 
-def test_a_dictionary_does_not_swell_a_batch(tmp_path):
+@pytest.mark.parametrize("size", [8 * MB, BATCH_BYTES])
+def test_a_dictionary_does_not_swell_a_batch(tmp_path, size):
     column = pa.DictionaryArray.from_arrays(pa.array([0] * 2000, pa.int32()), ["x" * 100_000])
     write(
         tmp_path,
         {"a.parquet": parquet({"text": column}, store_schema=False), "b.arrow": arrow({"text": column})},
     )
     before, rows = pa.total_allocated_bytes(), 0
-    for batch in batches(plan(tmp_path).spans):
+    for batch in batches(plan(tmp_path).spans, size):
         rows += len(batch.texts)
-        assert pa.total_allocated_bytes() - before < 30 * MB
+        assert pa.total_allocated_bytes() - before < 3.75 * size
     assert rows == 4000
 
 
