@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from corpusmill import build
 from corpusmill.errors import OutputError
 from corpusmill.loader import TokenFile
 from corpusmill.settings.layers import load_settings
@@ -15,7 +16,6 @@ from corpusmill.store.manifest import FORMAT_VERSION
 from corpusmill.store.tables import INDEX_SCHEMA
 from corpusmill.store.verify import verify_folder
 from corpusmill.store.writer import TokenFileWriter
-from corpusmill.tasks.run import build
 from support.building import BOS, EOS, pairs, segments
 
 FIXTURES = Path(__file__).parent / "fixtures"
