@@ -13,7 +13,7 @@ from prefect import settings as names
 from prefect.settings import get_current_settings, temporary_settings
 
 from corpusmill.flows.server import Server, ServerError, announced_url
-from corpusmill.readers.locations import public_location
+from corpusmill.sources.locations import public_location
 
 log = logging.getLogger(__package__)
 _temporary: list[Server] = []  # At most one, which all runs of this process share.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-from corpusmill.readers.locations import public_location
+from corpusmill.sources.locations import public_location
 
 _VARIABLE = "CORPUSMILL_SERVED_CREDENTIALS"
 

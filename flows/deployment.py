@@ -21,8 +21,8 @@ from tzlocal import get_localzone_name
 from corpusmill import __version__
 from corpusmill.errors import SettingsError
 from corpusmill.flows.credentials import hand_to_runs, masked
-from corpusmill.readers.locations import absolute
 from corpusmill.settings import Settings
+from corpusmill.sources.locations import absolute
 
 log = logging.getLogger(__package__)
 

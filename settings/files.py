@@ -9,7 +9,7 @@ from corpusmill.errors import SettingsError
 from corpusmill.settings.model import Settings
 
 _PRESETS = Path(__file__).parent / "presets"
-_CHOICES = {"text_unit", "split", "pack", "export"}
+_CHOICES = {"format", "text_unit", "split", "pack", "export"}
 
 
 def preset_names() -> list[str]:

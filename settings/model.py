@@ -19,6 +19,7 @@ from pydantic import (
 
 Export = Literal["megatron", "datatrove", "olmo", "nanogpt", "llmc"]
 Pack = Literal["stream", "blocks", "best-fit"]
+Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "text", "wikiextractor"]
 TextUnit = Literal["file", "paragraph", "line"]
 
 
@@ -82,6 +83,17 @@ class ReadOptions(_Options):
     )
     text_fallback: bool = Field(
         False, description="Where the text column is absent, find one instead of failing."
+    )
+    records: str | None = Field(
+        None,
+        min_length=1,
+        description="In JSON, the path of the list whose elements are the records, such as data.paragraphs.",
+    )
+    format: Format | None = Field(
+        None, description="The format of every file. By default its content and suffix tell."
+    )
+    separator: str | None = Field(
+        None, min_length=1, description="In text files, the text that stands between documents."
     )
     text_unit: TextUnit | None = Field(
         None, description="What makes a document in text files. By default a sample decides."

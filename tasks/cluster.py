@@ -16,8 +16,9 @@ from corpusmill import __version__
 from corpusmill.encoders import load_encoder
 from corpusmill.encoders.base import Encoder, TokenizerInfo
 from corpusmill.errors import CorpusmillError, SettingsError
-from corpusmill.readers.locations import public_location
-from corpusmill.readers.types import Source, Span
+from corpusmill.readers.types import Span
+from corpusmill.sources.locations import public_location
+from corpusmill.sources.types import Source
 from corpusmill.store.parts import Part
 from corpusmill.tasks.pool import Pool, Team, usable_cores
 from corpusmill.tasks.tokenize import Recipe, tokenize

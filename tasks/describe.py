@@ -28,7 +28,7 @@ def gather_findings(
     for part in parts:
         unknown.update(part.unknown_characters)
     commonest = sorted(unknown.items(), key=lambda item: (-item[1], item[0]))[:20]
-    warnings = list(written.warnings)
+    warnings = [*map(storable, plan.warnings), *written.warnings]
     if (rate := ledger.sums["unknown_tokens"] / ledger.sums["text_tokens"]) > NOTABLE_UNKNOWN_RATE:
         examples = " ".join(repr(character) for character, _ in commonest[:3])
         warnings.append(

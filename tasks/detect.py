@@ -7,11 +7,10 @@ from typing import Any
 from corpusmill import __version__
 from corpusmill.encoders.base import TokenizerInfo
 from corpusmill.errors import OutputError
-from corpusmill.readers.listing import list_files
-from corpusmill.readers.locations import public_location
-from corpusmill.readers.names import warn_of_left_out
-from corpusmill.readers.types import Listing
 from corpusmill.settings.model import LayoutOptions, Settings
+from corpusmill.sources.listing import list_files
+from corpusmill.sources.locations import public_location
+from corpusmill.sources.types import Listing
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.manifest import Manifest, manifest_path, read_manifest
 from corpusmill.store.publish import refuse_unfinished
@@ -63,16 +62,20 @@ def refreshed(manifest: Manifest, job: Job, listing: Listing) -> Manifest:
     read = {storable(file.path) for file in listing.files}
     left_out = [(storable(path), storable(why)) for path, why in listing.left_out]
     left_out += [(path, why) for path, why in manifest.findings.left_out if path in read]
-    outdated = warn_of_left_out(manifest.findings.left_out)
-    warnings = [text for text in manifest.findings.warnings if text not in outdated] + warn_of_left_out(
-        left_out
-    )
+    old = manifest.findings
+    notes, warnings = list(map(storable, listing.notes)), list(map(storable, listing.warnings))
+    findings = {
+        "left_out": left_out,
+        "notes": [text for text in old.notes if text not in old.from_listing] + notes,
+        "warnings": [text for text in old.warnings if text not in old.from_listing] + warnings,
+        "from_listing": notes + warnings,
+    }
     return manifest.model_copy(
         update={
             "location": storable(public_location(job.source.location)),
             "input": input_label(job.settings),
             "stale": None,
-            "findings": manifest.findings.model_copy(update={"left_out": left_out, "warnings": warnings}),
+            "findings": old.model_copy(update=findings),
         }
     )
 

@@ -11,8 +11,8 @@ from corpusmill.encoders.base import Encoder
 from corpusmill.errors import CorpusmillError
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.sample import Spot, choose_files, choose_spots
-from corpusmill.readers.types import Listing
 from corpusmill.settings import Settings
+from corpusmill.sources.types import Listing
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.summary import SourceSummary
 from corpusmill.tasks.detect import detect, refreshed
@@ -105,7 +105,9 @@ def _estimate_source(job: Job, encoder: Encoder, pool: Pool, budget: int, files:
             if previous and previous.key == found.key and not job.settings.force and _is_there(job, previous):
                 return SourceEstimate(status="current", **facts | _built(refreshed(previous, job, listing)))
             spots = _plan(job, listing, team, budget, files, facts)
-            return SourceEstimate(status="to build", **facts | extrapolate(job, spots, encoder, team))
+            counts = extrapolate(job, spots, encoder, team)
+            counts["warnings"] += facts["warnings"]
+            return SourceEstimate(status="to build", **facts | counts)
     except (CorpusmillError, OSError, MemoryError) as error:
         return SourceEstimate(status="would fail", error=explain(error, job.label), **facts)
 
@@ -135,7 +137,7 @@ def _plan(
     # Chunks never change the output. At this size, a file that can be read whole is one span.
     options = job.options.model_copy(update={"chunk_mb": 64})
     plan = plan_reading(replace(listing, files=list(chosen)), options, map=team.map)
-    notes = [storable(note) for note in plan.notes]
+    notes = [storable(note) for note in plan.notes + listing.notes]
     if len(chosen) < len(listing.files):
         notes.append(
             f"{len(chosen):,} of {len(listing.files):,} files were opened; the others are unchecked."
@@ -146,6 +148,7 @@ def _plan(
         text_fields=[storable(name) for name in plan.text_fields],
         left_out=[(storable(path), storable(why)) for path, why in plan.left_out],
         notes=notes,
+        warnings=[storable(text) for text in plan.warnings + listing.warnings],
     )
     return choose_spots(plan.spans, chosen, budget)
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from corpusmill.encoders import Encoder, load_encoder
 from corpusmill.errors import SettingsError, require
-from corpusmill.readers.types import Source
+from corpusmill.exports import check_exports
 from corpusmill.settings.model import Settings, SourceOptions
-from corpusmill.store.exports import check_exports
+from corpusmill.sources.types import Source
 from corpusmill.store.publish import STATE_FOLDER
 from corpusmill.tasks.naming import output_name, token_files
 from corpusmill.tasks.scripts import script_ranges

@@ -6,8 +6,9 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.readers.types import InputFile, Span, Status
+from corpusmill.readers.types import Span, Status
 from corpusmill.settings.model import FilterOptions
+from corpusmill.sources.types import InputFile
 from corpusmill.store.parts import Page, Part
 from corpusmill.tasks.jobs import Specials
 from corpusmill.tasks.pool import Team

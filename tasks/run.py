@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 from corpusmill.encoders.base import Encoder
 from corpusmill.errors import CorpusmillError, OutputError, Stopped
-from corpusmill.readers.locations import Storage
+from corpusmill.exports import trainer_lines
 from corpusmill.report import write_report
 from corpusmill.settings import Settings
-from corpusmill.store.exports import trainer_lines
+from corpusmill.sources.locations import Storage
 from corpusmill.store.manifest import Manifest, manifest_path, read_manifest
 from corpusmill.store.parts import remove_parts
 from corpusmill.store.publish import write_atomically

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from corpusmill.errors import DataError, SettingsError
-from corpusmill.readers.listing import list_files
-from corpusmill.readers.locations import absolute
-from corpusmill.readers.names import BESIDE_SOURCES, may_be_metadata, warn_of_left_out
-from corpusmill.readers.sources import find_sources
-from corpusmill.readers.types import Source
 from corpusmill.settings import Settings
+from corpusmill.sources.find import find_sources
+from corpusmill.sources.listing import list_files
+from corpusmill.sources.locations import absolute
+from corpusmill.sources.names import BESIDE_SOURCES, may_be_metadata, warn_of_left_out
+from corpusmill.sources.types import Source
 from corpusmill.store.manifest import manifest_path
 from corpusmill.tasks.naming import composed, output_name, refuse_shared_names
 from corpusmill.text import storable

@@ -4,9 +4,9 @@ import logging
 from pathlib import Path
 
 from corpusmill.encoders.base import Encoder, TokenizerInfo
+from corpusmill.exports import export_bytes, write_exports
 from corpusmill.readers.plan import plan_reading
 from corpusmill.store.checksums import record_file
-from corpusmill.store.exports import export_bytes, write_exports
 from corpusmill.store.manifest import Accounts, InputRecord, Manifest
 from corpusmill.store.parts import parts_folder, remove_stale_parts
 from corpusmill.store.publish import publish, staging

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from corpusmill.errors import SettingsError, Stopped
+from corpusmill.exports import check_exports, export_bytes, formats, trainer_lines, write_exports
 from corpusmill.store.checksums import record_file
-from corpusmill.store.exports import check_exports, export_bytes, formats, trainer_lines, write_exports
 from corpusmill.store.manifest import read_manifest
 from support import unavailable
 from support.token_sets import PAD, make_set

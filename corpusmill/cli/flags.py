@@ -19,6 +19,8 @@ _PLACEHOLDERS = {
     "name": "PATTERN",
     "train_file": "FILE",
     "text_column": "FIELD",
+    "records": "PATH",
+    "separator": "TEXT",
     "encoding": "NAME",
     "include": "GLOB",
     "exclude": "GLOB",

@@ -3,7 +3,7 @@
 import argparse
 
 from corpusmill.cli.exits import say
-from corpusmill.store.exports import trainer_lines
+from corpusmill.exports import trainer_lines
 from corpusmill.store.merge import merge
 from corpusmill.text import printable
 

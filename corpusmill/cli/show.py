@@ -12,7 +12,7 @@ from corpusmill.cli.exits import say
 from corpusmill.encoders import Encoder, load_encoder
 from corpusmill.errors import SettingsError
 from corpusmill.loader import TokenFile
-from corpusmill.readers import names
+from corpusmill.sources import names
 from corpusmill.store.tables import describe_place
 from corpusmill.text import printable
 

@@ -1,1 +1,1 @@
-"""Files to batches of text: `sources`, then `listing`, then `plan`. The first two load no Arrow."""
+"""From a source's files to batches of text. `plan.plan_reading` is the way in."""

@@ -12,13 +12,14 @@ from xxhash import xxh3_64_intdigest
 
 from corpusmill.errors import DataError
 from corpusmill.readers.layout import MB, Layout, Part
-from corpusmill.readers.locations import Storage, absolute
-from corpusmill.readers.names import NO_TEXT_FIELD
 from corpusmill.readers.probe import Probe, probe_file
 from corpusmill.readers.spans import FileSpan
 from corpusmill.readers.text_unit import choose_unit
-from corpusmill.readers.types import InputFile, Listing, ReadPlan, Span
+from corpusmill.readers.types import ReadPlan, Span
 from corpusmill.settings.model import ReadOptions
+from corpusmill.sources.locations import Storage, absolute
+from corpusmill.sources.names import NO_TEXT_FIELD, warn_of_left_out
+from corpusmill.sources.types import InputFile, Listing
 
 Probed = tuple[InputFile, Probe]
 _SMALL = 1 / 64  # Files up to this share of a chunk are bundled,
@@ -58,6 +59,7 @@ def plan_reading(
         text_fields=list(dict.fromkeys(name for _, probe in data for name in probe.text_fields)),
         left_out=sorted(listing.left_out + left_out),
         notes=notes,
+        warnings=warn_of_left_out(left_out),
     )
 
 

@@ -7,16 +7,17 @@ from itertools import takewhile
 from typing import Any, BinaryIO, NamedTuple
 
 from corpusmill.errors import DataError
-from corpusmill.readers import json_records, names, streams
+from corpusmill.readers import json_records, streams
 from corpusmill.readers.delimited import probe_delimited
 from corpusmill.readers.encoding import choose_encoding
 from corpusmill.readers.fields import USUAL, Fields, Kind, NoTextField, note_fields, pick_keys
 from corpusmill.readers.layout import MB, Layout, Part
 from corpusmill.readers.lines import refuse_large_records, text_pieces, whole_records
-from corpusmill.readers.locations import Storage
 from corpusmill.readers.tables import probe_table
-from corpusmill.readers.types import InputFile
 from corpusmill.settings.model import ReadOptions
+from corpusmill.sources import names
+from corpusmill.sources.locations import Storage
+from corpusmill.sources.types import InputFile
 
 _HEAD = 64 << 10
 _TABLES = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow"}

@@ -16,7 +16,8 @@ from corpusmill.readers.layout import Block, Layout, Part, Records
 from corpusmill.readers.lines import read_lines
 from corpusmill.readers.spans import FileSpan
 from corpusmill.readers.tables import read_table
-from corpusmill.readers.types import InputFile, Span
+from corpusmill.readers.types import Span
+from corpusmill.sources.types import InputFile
 
 SPOT_BYTES = 256 << 10  # Of text at a spot, unless files are smaller: less would not be worth the seek.
 _FEWEST_SPOTS, _MOST_SPOTS = 2, 512

@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from statistics import median
 
-from corpusmill.readers import names, streams
+from corpusmill.readers import streams
 from corpusmill.readers.layout import MB, Layout
 from corpusmill.readers.lines import text_pieces
-from corpusmill.readers.locations import Storage
-from corpusmill.readers.types import InputFile
 from corpusmill.settings.model import TextUnit
+from corpusmill.sources import names
+from corpusmill.sources.locations import Storage
+from corpusmill.sources.types import InputFile
 
 _FILES, _BYTES = 16, 256 << 10  # The sample.
 _LONGEST_BOOK = 8 * MB

@@ -12,33 +12,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from numpy.typing import NDArray
 
+    from corpusmill.sources.types import InputFile
+
 BATCH_BYTES = 16 << 20  # Each batch costs a millisecond or two under the GIL, whatever its size.
-
-
-@dataclass(frozen=True)
-class Source:
-    """A body of text that becomes one set of token files."""
-
-    name: str
-    location: str = field(repr=False)  # An absolute path or a URL, which may hold credentials.
-    loose: bool = False  # Only the files directly in `location`; its folders are other sources.
-
-
-@dataclass(frozen=True, slots=True)
-class InputFile:
-    path: str  # Within the source, with forward slashes.
-    size: int
-    version: str  # Changes when the content does: the mtime in nanoseconds, or an object's ETag.
-
-
-@dataclass(frozen=True)
-class Listing:
-    """What a source holds, found without opening its data files."""
-
-    source: Source
-    files: list[InputFile]  # In reading order.
-    left_out: list[tuple[str, str]]  # (path, why)
-    is_file: bool = False  # The source's location is its one file, not a folder.
 
 
 class Status(IntEnum):
@@ -108,3 +84,4 @@ class ReadPlan:
     text_fields: list[str]  # The distinct fields chosen.
     left_out: list[tuple[str, str]]  # The listing's, and files whose content showed that they are no data.
     notes: list[str] = field(default_factory=list)  # Choices to tell the user, such as the text unit.
+    warnings: list[str] = field(default_factory=list)  # What may be wrong with how the files are read.

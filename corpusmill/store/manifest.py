@@ -98,6 +98,7 @@ class Findings(Record):
     notes: list[str] = []
     warnings: list[str] = []
     left_out: list[tuple[str, str]] = []  # (path, why)
+    from_listing: list[str] = []  # The notes and warnings that can change while the tokens stay.
     places: dict[str, list[str]] = {}  # By reason for a drop, and "repaired": the first few places.
     lengths: list[int] = []  # Entry k counts the documents of 2**k to 2**(k + 1) - 1 tokens.
     unknown_characters: list[tuple[str, int]] = []  # The commonest, counted in a sample.

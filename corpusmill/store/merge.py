@@ -12,9 +12,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from corpusmill.errors import OutputError, SettingsError
+from corpusmill.exports import check_exports, export_bytes, write_exports
 from corpusmill.settings.model import Export
 from corpusmill.store.checksums import BLOCK_BYTES, checksum, read_array
-from corpusmill.store.exports import check_exports, export_bytes, write_exports
 from corpusmill.store.lock import locked
 from corpusmill.store.manifest import SUFFIX, Accounts, Findings, InputRecord, Manifest
 from corpusmill.store.merge_checks import (

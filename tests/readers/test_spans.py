@@ -213,7 +213,7 @@ def test_an_io_fault_stays_an_os_error(tmp_path, name, monkeypatch):
 
     spans = plan(write(tmp_path, {name: LARGE[name][0]})).spans
     monkeypatch.setattr(
-        "corpusmill.readers.locations.open", lambda path, *_: Failing(io.FileIO(path)), raising=False
+        "corpusmill.sources.locations.open", lambda path, *_: Failing(io.FileIO(path)), raising=False
     )
     with pytest.raises(OSError, match="Input/output error"):
         records_of(spans)

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from corpusmill.readers.listing import list_files
 from corpusmill.readers.plan import plan_reading
-from corpusmill.readers.types import BATCH_BYTES, Source, Status
+from corpusmill.readers.types import BATCH_BYTES, Status
 from corpusmill.settings.model import ReadOptions
+from corpusmill.sources.listing import list_files
+from corpusmill.sources.types import Source
 
 
 class Record(NamedTuple):

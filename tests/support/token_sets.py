@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from corpusmill.store.exports import write_exports
+from corpusmill.exports import write_exports
 from corpusmill.store.manifest import Accounts, Manifest, TokenizerRecord
 from corpusmill.store.publish import publish, staging
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING

@@ -19,9 +19,9 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from corpusmill.errors import OutputError
+from corpusmill.exports import nanogpt_folder
 from corpusmill.settings.model import Export
 from corpusmill.store.checksums import BLOCK_BYTES, read_array, record_file
-from corpusmill.store.exports import nanogpt_folder
 from corpusmill.store.manifest import FileRecord, Manifest, TokenSet
 from corpusmill.store.tables import PADDING
 

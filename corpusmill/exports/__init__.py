@@ -59,7 +59,7 @@ def write_exports(
     """
     if not formats:
         return {}
-    from corpusmill.store.exports.formats import WRITERS, Job
+    from corpusmill.exports.formats import WRITERS, Job
 
     records: dict[str, FileRecord] = {}
     for name in sorted(set(formats)):

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from corpusmill.errors import DataError
-from corpusmill.readers.locations import Storage
+from corpusmill.sources.locations import Storage
 
 _OUR_SUFFIXES = (".manifest.json", ".index.parquet", ".dropped.parquet")
 

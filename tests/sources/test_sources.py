@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from corpusmill.errors import DataError, SettingsError
-from corpusmill.readers.listing import list_files
-from corpusmill.readers.sources import find_sources
 from corpusmill.settings.model import ReadOptions
+from corpusmill.sources.find import find_sources
+from corpusmill.sources.listing import list_files
 from support.reading import jsonl, plan, saved_dataset, texts, write
 
 DOC = jsonl("a")
@@ -128,8 +128,8 @@ def test_nothing_to_read_is_a_settings_error(tmp_path):
 def test_finding_and_listing_load_no_heavy_library(tmp_path):
     script = """
 import sys
-from corpusmill.readers.listing import ReadOptions, list_files
-from corpusmill.readers.sources import find_sources
+from corpusmill.sources.listing import ReadOptions, list_files
+from corpusmill.sources.find import find_sources
 (source,) = find_sources(sys.argv[1], single=False, ignore=[])
 files = list_files(source, ReadOptions(), ignore=[]).files
 print(len(files), {"pyarrow", "numba", "numpy", "fsspec"} & {*sys.modules})

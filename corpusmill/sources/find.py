@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from corpusmill.errors import DataError, SettingsError
-from corpusmill.readers import conventions, names
-from corpusmill.readers.locations import Entry, Storage, absolute, child, location_parts
-from corpusmill.readers.types import Source
+from corpusmill.sources import conventions, names
+from corpusmill.sources.locations import Entry, Storage, absolute, child, location_parts
+from corpusmill.sources.types import Source
 
 _SPLIT_FOLDERS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
 _DOWNLOAD_MARKS = {"README.md", ".cache", ".gitattributes"}

@@ -5,8 +5,8 @@ from urllib.parse import quote
 import pytest
 
 from corpusmill.errors import DataError, SettingsError
-from corpusmill.readers.locations import Storage, public_location
-from corpusmill.readers.sources import find_sources
+from corpusmill.sources.find import find_sources
+from corpusmill.sources.locations import Storage, public_location
 from support.reading import jsonl, listing, parquet, plan, records, records_of, saved_dataset, texts, write
 from support.s3 import KEY, SECRET, s3, s3_server  # noqa: F401
 

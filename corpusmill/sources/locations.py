@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple, cast
 from urllib.parse import unquote
 
 from corpusmill.errors import DataError, SettingsError, require
-from corpusmill.readers.types import InputFile
+from corpusmill.sources.types import InputFile
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]*://")
 # A password may hold slashes, as AWS's secrets do; digits between the colon and a slash are a port.

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from corpusmill.errors import DataError
-from corpusmill.readers import conventions, names
-from corpusmill.readers.conventions import within
-from corpusmill.readers.locations import Entry, Storage, absolute, location_parts
-from corpusmill.readers.types import InputFile, Listing, Source
 from corpusmill.settings.model import ReadOptions
+from corpusmill.sources import conventions, names
+from corpusmill.sources.conventions import within
+from corpusmill.sources.locations import Entry, Storage, absolute, location_parts
+from corpusmill.sources.types import InputFile, Listing, Source
 
 
 class _Found(NamedTuple):
@@ -47,7 +47,8 @@ def list_files(source: Source, options: ReadOptions, *, ignore: Sequence[Path]) 
                 "loop. Restore it, or leave it out with --exclude."
             )
     files = [InputFile(item.path, item.entry.size, item.entry.version) for item in kept]
-    return Listing(source, files, sorted((item.path, item.why) for item in found if item.why))
+    left_out = sorted((item.path, item.why) for item in found if item.why)
+    return Listing(source, files, left_out, warnings=names.warn_of_left_out(left_out))
 
 
 class _Walk(NamedTuple):

@@ -1,0 +1,31 @@
+"""A source, and the files that it holds."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Source:
+    """A body of text that becomes one set of token files."""
+
+    name: str
+    location: str = field(repr=False)  # An absolute path or a URL, which may hold credentials.
+    loose: bool = False  # Only the files directly in `location`; its folders are other sources.
+
+
+@dataclass(frozen=True, slots=True)
+class InputFile:
+    path: str  # Within the source, with forward slashes.
+    size: int
+    version: str  # Changes when the content does: the mtime in nanoseconds, or an object's ETag.
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What a source holds, found without opening its data files."""
+
+    source: Source
+    files: list[InputFile]  # In reading order.
+    left_out: list[tuple[str, str]]  # (path, why)
+    is_file: bool = False  # The source's location is its one file, not a folder.
+    notes: list[str] = field(default_factory=list)  # Choices to tell the user, such as a card's config.
+    warnings: list[str] = field(default_factory=list)  # What may be wrong, such as files that are not read.
