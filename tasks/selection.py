@@ -27,7 +27,7 @@ class Selection:
 
 
 def select_sources(settings: Settings, output: Path, ignore: Ignored) -> Selection:
-    found = find_sources(settings.input, single=settings.single, ignore=ignore)
+    found = find_sources(settings.input, single=settings.single, ignore=ignore, options=settings)
     if twins := [name for name, count in Counter(composed(s.name) for s in found).items() if count > 1]:
         raise SettingsError(
             f"Two sources are named {twins[0]!r}, as when files lie in the input beside a folder of its own name. "

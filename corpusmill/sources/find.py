@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from corpusmill.errors import DataError, SettingsError
+from corpusmill.settings.model import ReadOptions
 from corpusmill.sources import conventions, names
 from corpusmill.sources.locations import Entry, Storage, absolute, child, location_parts
 from corpusmill.sources.types import Source
@@ -13,12 +14,18 @@ _SPLIT_FOLDERS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
 _DOWNLOAD_MARKS = {"README.md", ".cache", ".gitattributes"}
 
 
-def find_sources(input: str, *, single: bool, ignore: Sequence[Path]) -> list[Source]:
-    """The input's sources, by name. The folders in `ignore`, such as the output, are none."""
+def find_sources(
+    input: str, *, single: bool, ignore: Sequence[Path], options: ReadOptions | None = None
+) -> list[Source]:
+    """The input's sources, by name. The folders in `ignore`, such as the output, are none.
+
+    With `options`, a file directly in the input makes a source also if only they make it data.
+    """
     location = absolute(input)
     storage = Storage(location)
     try:
-        found = _sources(storage, location, single, {Path(os.path.realpath(path)) for path in ignore})
+        ignored = {Path(os.path.realpath(path)) for path in ignore}
+        found = _sources(storage, location, single, ignored, options or ReadOptions())
     except OSError as error:
         raise SettingsError(
             f"{storage.place()}: the input cannot be read ({error.strerror or error}). "
@@ -32,7 +39,9 @@ def find_sources(input: str, *, single: bool, ignore: Sequence[Path]) -> list[So
     return sorted(found, key=lambda source: source.name)
 
 
-def _sources(storage: Storage, location: str, single: bool, ignore: set[Path]) -> list[Source]:
+def _sources(
+    storage: Storage, location: str, single: bool, ignore: set[Path], options: ReadOptions
+) -> list[Source]:
     root = storage.entry()
     if root is None:
         raise SettingsError(f"{storage.place()}: the input does not exist. Check the path.")
@@ -54,7 +63,11 @@ def _sources(storage: Storage, location: str, single: bool, ignore: set[Path]) -
     if _is_one_dataset(storage, present, folders):
         return [Source(name, location)]
     found = [_folder_source(folder, child(location, folder)) for folder in folders]
-    if any(_is_loose_data(entry, alone=not folders) for entry in entries):
+    included = names.matcher(options.include)
+    if any(
+        _is_loose_data(entry, alone=not folders) or (entry.kind == "file" and included(entry.name))
+        for entry in entries
+    ):
         found.append(Source(name, location, loose=True))
     return found
 
