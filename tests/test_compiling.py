@@ -1,4 +1,4 @@
-"""Kernels compile once, wherever there is room to keep them."""
+"""Kernels compile once for each version of their code, wherever there is room to keep them."""
 
 import os
 import shutil
@@ -9,31 +9,85 @@ from pathlib import Path
 import pytest
 
 import corpusmill
+from corpusmill.native import cache
 
+# The kernel takes a step from a second module, which takes a constant from a third.
+MODULES = {
+    "answer.py": """
+from corpusmill.native import (
+    doubling,
+)
+from corpusmill.native.jit import kernel
+
+@kernel
+def answer():
+    return doubling.doubled()
+""",
+    "doubling.py": """from corpusmill.native.constant import NUMBER
+from corpusmill.native.jit import step
+
+@step
+def doubled():
+    return 2 * NUMBER
+""",
+    "constant.py": "NUMBER = 21\n",
+}
 PROGRAM = """
-import numpy as np
-from corpusmill.native import xxh64
+from corpusmill.native.answer import answer
 
-print(xxh64.hash_slices(np.zeros(0, np.uint8), np.zeros(2, np.int64))[0])
-print(len(xxh64._hash_slices.stats.cache_misses), xxh64._hash_slices.stats.cache_path, sep="\\n")
+print(answer(), len(answer.stats.cache_misses), answer.stats.cache_path, sep="\\n")
 """
+
+
+def install(site):
+    ignored = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(corpusmill.__file__).parent, site / "corpusmill", ignore=ignored)
+    for name, text in MODULES.items():
+        (site / "corpusmill/native" / name).write_text(text)
+    return site / "corpusmill/native"
+
+
+def run(site, **variables):
+    """The kernel's result, whether it had to be compiled, and where it is kept."""
+    environment = {k: v for k, v in os.environ.items() if k not in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME")}
+    environment |= {name: str(value) for name, value in variables.items()}
+    output = subprocess.check_output([sys.executable, "-c", PROGRAM], cwd=site, env=environment, text=True)
+    result, misses, folder = output.splitlines()
+    return int(result), misses != "0", Path(folder)
+
+
+def test_installs_share_the_kernels_whose_code_is_the_same(tmp_path):
+    old, new, kernels = tmp_path / "old", tmp_path / "new", tmp_path / "kernels"
+    install(old)
+    assert run(old, NUMBA_CACHE_DIR=kernels) == (42, True, kernels / "corpusmill")
+
+    native = install(new)
+    (native / "xxh64.py").write_text("# The kernel takes nothing from this module.")
+    assert run(new, NUMBA_CACHE_DIR=kernels)[:2] == (42, False)
+
+    (native / "constant.py").write_text("NUMBER = 500\n")
+    assert run(new, NUMBA_CACHE_DIR=kernels)[:2] == (1000, True)
+    assert run(old, NUMBA_CACHE_DIR=kernels)[:2] == (42, False)
+
+
+def test_a_kernel_that_checks_bounds_is_kept_apart(monkeypatch):
+    def name():
+        return cache.ContentLocator(install, __file__).get_disambiguator()
+
+    unchecked = name()
+    monkeypatch.setattr("numba.config.BOUNDSCHECK", 1)
+    assert name() != unchecked
 
 
 @pytest.mark.parametrize("kept_in", ["home", "temporary"])
 def test_an_install_folder_that_takes_no_files(tmp_path, kept_in):
-    package = tmp_path / "site/corpusmill"
-    shutil.copytree(Path(corpusmill.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
     # Permissions would not stop root, but a file in the folder's place does.
-    (package / "native/__pycache__").touch()
+    (install(tmp_path / "site") / "__pycache__").touch()
     if kept_in == "temporary":
         (tmp_path / "home").touch()
     (tmp_path / "temporary").mkdir()
-    environment = {k: v for k, v in os.environ.items() if k not in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME")}
-    environment |= {"HOME": str(tmp_path / "home"), "TMPDIR": str(tmp_path / "temporary")}
 
-    for compiled in ("1", "0"):
-        command = [sys.executable, "-c", PROGRAM]
-        output = subprocess.check_output(command, cwd=package.parent, env=environment, text=True)
-        digest, misses, folder = output.splitlines()
-        assert (int(digest), misses) == (0xEF46DB3751D8E999, compiled)
-        assert Path(folder).is_relative_to(tmp_path / kept_in)
+    for compiled in (True, False):
+        *outcome, folder = run(tmp_path / "site", HOME=tmp_path / "home", TMPDIR=tmp_path / "temporary")
+        assert outcome == [42, compiled]
+        assert folder.is_relative_to(tmp_path / kept_in)

@@ -10,7 +10,6 @@ from typing import Any, TypeVar, cast
 
 import numba
 
-from corpusmill.folders import is_writable, private_temp_folder
 from corpusmill.process import keep_numba_extensions_out
 
 keep_numba_extensions_out()
@@ -19,23 +18,14 @@ _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrap
 
 
 def kernel(function: F) -> F:
-    """Compile a function that Python calls, once a machine.
-
-    Numba notices edits to the kernel's own file only. After editing a step that lives in another
-    file, delete the `*.nbi` files under `__pycache__`.
-    """
-    compile_cached = numba.njit(cache=True, **_OPTIONS)
+    """Compile a function that Python calls, once for each machine and version of its code."""
+    # The setting is the whole process's, so it is put back for other users of Numba.
+    previous = numba.config.CACHE_LOCATOR_CLASSES
+    numba.config.CACHE_LOCATOR_CLASSES = "corpusmill.native.cache.ContentLocator"
     try:
-        compiled = compile_cached(function)
-        if is_writable(compiled.stats.cache_path):
-            return cast(F, compiled)
-    except RuntimeError:
-        pass  # Neither the install folder nor the home folder takes files.
-    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(private_temp_folder("kernels"))
-    try:
-        return cast(F, compile_cached(function))
+        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
     finally:
-        numba.config.CACHE_DIR = previous
+        numba.config.CACHE_LOCATOR_CLASSES = previous
 
 
 def step(function: F) -> F:
