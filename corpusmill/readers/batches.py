@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from corpusmill.arrow import string_buffers
+from corpusmill.readers.encoding import is_garbled
 from corpusmill.readers.layout import Block, Records
 from corpusmill.readers.parsing import parse_lines
 from corpusmill.readers.types import Status, TextBatch
@@ -44,7 +45,7 @@ def checked(records: Records) -> tuple[pa.Array, NDArray[np.uint8]]:
     values = records.texts.to_pylist()
     for index, value in enumerate(values):
         if (mended := value.decode(errors="replace").encode()) != value:
-            values[index], status[index] = mended, Status.REPAIRED
+            values[index], status[index] = mended, Status.GARBLED if is_garbled(value) else Status.REPAIRED
     return pa.array(values, pa.large_binary()).view(pa.large_string()), status
 
 

@@ -1,6 +1,7 @@
 """Which encoding a file has, judged from a sample that no chunk size affects."""
 
 import codecs
+import re
 
 from corpusmill.errors import DataError
 from corpusmill.readers.streams import DAMAGE, to_text
@@ -12,6 +13,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+_LETTER_IN_WORD = re.compile(rb"[A-Za-z]{2}[\x80-\xfe][A-Za-z ]|[\x80-\xfe][A-Za-z]{2}")
 _STRAY_BYTES = 5  # So few invalid bytes are never taken for another encoding.
 
 
@@ -39,6 +41,32 @@ def choose_encoding(sample: bytes, given: str | None, place: str) -> str:
             "cp1252 for Western."
         )
     return encoding
+
+
+def is_garbled(record: bytes) -> bool:
+    """Whether a record's invalid bytes look like text in another encoding, and not like an accident."""
+    text = to_text(record)
+    invalid = text.count(DAMAGE)
+    if invalid * 2 < _beyond_ascii(text) or (invalid <= 20 and invalid * 500 < len(text)):
+        return False
+    return invalid > 2 or _LETTER_IN_WORD.search(record) is not None
+
+
+def refuse_other_encoding(place: str, format: str, *, records: int, garbled: int, first_row: int) -> None:
+    """Fail a file with too many garbled records to be accidents. `first_row` counts from 0."""
+    if garbled * 2 <= records and garbled < 1000 and (garbled <= 5 or garbled * 100 <= records):
+        return
+    first = f"line {first_row + 1}" if format in ("jsonl", "csv", "text") else f"row {first_row}"
+    found = f"{place}: {garbled:,} of {records:,} records, first at {first},"
+    if format in ("parquet", "arrow"):
+        raise DataError(
+            f"{found} are not valid UTF-8. Name another column with --text-column, or convert this one."
+        )
+    raise DataError(
+        f"{found} are not valid UTF-8, or not valid in the encoding given. Name the file's encoding: "
+        "--encoding cp949 for Korean Windows text, shift_jis for Japanese, cp1252 for Western. "
+        "A file that mixes encodings must be converted."
+    )
 
 
 def invalid_share(text: str) -> float | None:

@@ -14,11 +14,10 @@ from corpusmill.readers.delimited import read_delimited
 from corpusmill.readers.layout import Block, Layout, Part, Records
 from corpusmill.readers.lines import read_lines
 from corpusmill.readers.tables import read_table
-from corpusmill.readers.types import BATCH_BYTES, Chunk, TextBatch
+from corpusmill.readers.types import BATCH_BYTES, READER_VERSION, Chunk, TextBatch
 from corpusmill.sources.locations import Storage
 from corpusmill.sources.types import InputFile
 
-READER_VERSION = 1  # Raise it when the same bytes and layout would give other records or chunks.
 _SMALLEST_READ = 64
 
 

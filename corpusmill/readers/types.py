@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from corpusmill.sources.types import InputFile
 
+READER_VERSION = 2  # Raise it when the same files and options would give other records or chunks.
 BATCH_BYTES = 16 << 20  # Each batch costs a millisecond or two under the GIL, whatever its size.
 
 
@@ -24,6 +25,7 @@ class Status(IntEnum):
     REPAIRED = 1
     EMPTY = 2
     MALFORMED = 3
+    GARBLED = 4  # Kept and counted as repaired, but its damage looks like another encoding.
 
 
 @dataclass(frozen=True)

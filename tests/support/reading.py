@@ -56,7 +56,7 @@ def records_of(spans, batch_bytes=BATCH_BYTES):
                 batch.texts.validate(full=True)
                 columns = batch.texts.to_pylist(), batch.status, batch.file, batch.row.tolist()
                 for text, status, file, row in zip(*columns, strict=True):
-                    assert (text == "") == (status >= Status.EMPTY)
+                    assert (text == "") == (status in (Status.EMPTY, Status.MALFORMED))
                     path = span.files[file].path
                     found.append(Record(text, Status(status).name.lower(), path, row + passed.get(path, 0)))
             last = span.files[-1].path
