@@ -29,7 +29,7 @@ def list_files(source: Source, options: ReadOptions, *, ignore: Sequence[Path]) 
     if root is None:
         raise DataError(f"{storage.place()}: it does not exist, or is a broken link. Check the path.")
     if root.kind == "file":
-        file = InputFile(location_parts(location)[-1], root.size, root.version)
+        file = InputFile(location_parts(location)[-1], root.size, root.version, root.stamp)
         return Listing(source, [file], [], is_file=True)
     real = storage.real_path()
     if real and real in Path(location).parents:
@@ -46,7 +46,7 @@ def list_files(source: Source, options: ReadOptions, *, ignore: Sequence[Path]) 
                 f"{storage.place(item.path)}: the file is missing, or is a link that is broken or makes a "
                 "loop. Restore it, or leave it out with --exclude."
             )
-    files = [InputFile(item.path, item.entry.size, item.entry.version) for item in kept]
+    files = [InputFile(item.path, item.entry.size, item.entry.version, item.entry.stamp) for item in kept]
     left_out = sorted((item.path, item.why) for item in found if item.why)
     return Listing(source, files, left_out, warnings=names.warn_of_left_out(left_out))
 

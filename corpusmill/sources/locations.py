@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     size: int = 0
     version: str = ""
     is_link: bool = False
+    stamp: str = ""
 
 
 def is_url(location: str) -> bool:
@@ -224,7 +225,14 @@ def _secrets(location: str) -> list[str]:
 
 def _local_entry(name: str, found: os.stat_result, *, is_link: bool = False) -> Entry:
     if stat.S_ISREG(found.st_mode):
-        return Entry(name, "file", found.st_size, str(found.st_mtime_ns), is_link)
+        return Entry(
+            name,
+            "file",
+            found.st_size,
+            str(found.st_mtime_ns),
+            is_link,
+            f"{found.st_ino} {found.st_ctime_ns}",
+        )
     return Entry(name, "folder" if stat.S_ISDIR(found.st_mode) else "special file", is_link=is_link)
 
 
@@ -243,4 +251,4 @@ def _remote_entry(name: str, info: dict[str, Any]) -> Entry:
     if info.get("size") is None:
         raise OSError("the server does not tell the file's size; download the file first")
     version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-    return Entry(name, "file", int(info["size"]), version.strip('"'))
+    return Entry(name, "file", int(info["size"]), version.strip('"'), stamp=public_location(info["name"]))

@@ -17,6 +17,9 @@ class InputFile:
     path: str  # Within the source, with forward slashes.
     size: int
     version: str  # Changes when the content does: the mtime in nanoseconds, or an object's ETag.
+    stamp: str = (
+        ""  # Tells it from another file of the same name, size and version. Moving its folder keeps it.
+    )
 
 
 @dataclass(frozen=True)
