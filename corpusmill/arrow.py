@@ -24,6 +24,20 @@ def string_buffers(texts: pa.Array) -> tuple[Bytes, Positions]:
     return text, bounds
 
 
+def binary_array(data: Bytes, bounds: Positions) -> pa.Array:
+    """The slices of `data` between neighbouring bounds, as a `large_binary` array."""
+    buffers = [None, pa.py_buffer(bounds), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
+
+
+def cut_points(texts: pa.Array, size: int) -> list[int]:
+    """Where to cut an array of texts so that no slice is much over `size` bytes; 0 and its end included."""
+    bounds = string_buffers(texts)[1]
+    if bounds[-1] <= 2 * size:
+        return [0, len(texts)]
+    return [0, *(np.flatnonzero(np.diff(bounds[:-1] // size)) + 1).tolist(), len(texts)]
+
+
 def padded_tail(text: Bytes, bounds: Positions, reach: int) -> tuple[int, Bytes, Positions]:
     """For a kernel that reads up to `reach` bytes past a string: how many strings leave room for that,
     and a padded copy of the others with their bounds, as `string_buffers` would give them."""
@@ -32,3 +46,17 @@ def padded_tail(text: Bytes, bounds: Positions, reach: int) -> tuple[int, Bytes,
     tail_bounds = bounds[inner:] - bounds[inner]
     tail.flags.writeable = tail_bounds.flags.writeable = False
     return inner, tail, tail_bounds
+
+
+def join_columns(columns: list[pa.Array]) -> pa.Array:
+    """Join `large_binary` arrays row by row, with a line feed between the values that are not empty."""
+    if len(columns) == 1:
+        return columns[0]
+    import pyarrow.compute as pc  # It takes long to import, and most runs do without.
+
+    texts = columns[0]
+    nothing, line_feed = (pa.scalar(value, pa.large_binary()) for value in (b"", b"\n"))
+    for column in columns[1:]:
+        both = pc.and_(pc.not_equal(texts, nothing), pc.not_equal(column, nothing))
+        texts = pc.binary_join_element_wise(texts, column, pc.if_else(both, line_feed, nothing))
+    return texts

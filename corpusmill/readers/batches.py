@@ -1,4 +1,4 @@
-"""Blocks of any format to checked batches of about the size asked for."""
+"""Excerpts of any format to checked batches of about the size asked for."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
@@ -8,33 +8,77 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.arrow import string_buffers
-from corpusmill.readers.encoding import is_garbled
-from corpusmill.readers.layout import Block, Records
-from corpusmill.readers.parsing import parse_lines
+from corpusmill.arrow import Bytes, Positions, cut_points, string_buffers
+from corpusmill.readers.encoding import repair
+from corpusmill.readers.json.records import json_records
+from corpusmill.readers.layout import Excerpt, Records
+from corpusmill.readers.text.records import split_lines, text_records
 from corpusmill.readers.types import Status, TextBatch
 
 
-def assemble(blocks: Iterable[Block], batch_bytes: int) -> Iterator[TextBatch]:
+def assemble(excerpts: Iterable[Excerpt], batch_bytes: int) -> Iterator[TextBatch]:
     """One chunk's batches: at least one, and each across as many files as it takes to fill it."""
     file = passed = 0
-    for group in _groups(blocks, batch_bytes):
-        records, ends = _parse(group)
-        # Rows were counted through the whole group. Count them from each file's start instead.
-        shifts = []
-        for block, (start, end) in zip(group, pairwise([0, *ends]), strict=True):
-            if block.file != file:
-                file, passed = block.file, 0
-            shifts.append(passed - start)
-            passed += end - start
-        counts = np.diff(np.searchsorted(records.row, ends), prepend=0)
-        files = np.repeat(np.array([block.file for block in group], np.int32), counts)
-        rows = records.row + np.repeat(np.array(shifts, np.int64), counts)
-        texts, status = checked(records)
-        yield from _slices(TextBatch(texts, status, files, rows, passed), batch_bytes)
+    for group in _groups(excerpts, batch_bytes):
+        records, counts, rows = _parse(group)
+        files, first_rows = [excerpt.file for excerpt in group], []
+        group.clear()  # Frees the unparsed lines, which are as large as their texts.
+        for number, count in zip(files, rows, strict=True):
+            if number != file:
+                file, passed = number, 0
+            first_rows.append(passed)
+            passed += count
+        texts, status = _checked(records)
+        row = records.row + np.repeat(np.array(first_rows, np.int64), counts)
+        batch = TextBatch(texts, status, np.repeat(np.array(files, np.int32), counts), row, passed)
+        yield from _slices(batch, batch_bytes)
 
 
-def checked(records: Records) -> tuple[pa.Array, NDArray[np.uint8]]:
+def parse_lines(excerpts: Sequence[Excerpt]) -> tuple[Records, list[int], list[int]]:
+    """Parse excerpts of one layout together. Also gives each one's count of records, and of rows."""
+    lines, layout = split_lines(excerpts), excerpts[0].layout
+    records = text_records(lines) if layout.format == "text" else json_records(lines, layout.fields)
+    counts = np.diff(np.searchsorted(records.row, lines.excerpt_bounds))
+    records = records._replace(row=records.row - np.repeat(lines.excerpt_bounds[:-1], counts))
+    return records, counts.tolist(), np.diff(lines.excerpt_bounds).tolist()
+
+
+def _groups(excerpts: Iterable[Excerpt], batch_bytes: int) -> Iterator[list[Excerpt]]:
+    group: list[Excerpt] = []
+    size, any_given = 0, False
+    for excerpt in excerpts:
+        group.append(excerpt)
+        size += excerpt.size
+        if size >= batch_bytes * 0.75:  # An excerpt cut to `batch_bytes` falls a little short of it.
+            yield group
+            group, size, any_given = [], 0, True
+    if group or not any_given:
+        yield group
+
+
+def _parse(group: Sequence[Excerpt]) -> tuple[Records, list[int], list[int]]:
+    """As `parse_lines`, for excerpts of any kind. Rows are counted from the start of each excerpt."""
+    parsed = []
+    for _, run in groupby(group, key=lambda excerpt: excerpt.layout):
+        alike = list(run)
+        if isinstance(alike[0].content, Records):
+            contents = (cast(Records, excerpt.content) for excerpt in alike)
+            parsed += [(records, [len(records.row)], [records.rows]) for records in contents]
+        else:
+            parsed.append(parse_lines(alike))
+    if len(parsed) == 1:
+        return parsed[0]
+    rows = [count for _, _, counts in parsed for count in counts]
+    whole = Records(
+        pa.concat_arrays([records.texts for records, _, _ in parsed] or [pa.nulls(0, pa.large_binary())]),
+        np.concatenate([np.zeros(0, np.bool_), *(records.malformed for records, _, _ in parsed)]),
+        np.concatenate([np.zeros(0, np.int64), *(records.row for records, _, _ in parsed)]),
+        sum(rows),
+    )
+    return whole, [count for _, counts, _ in parsed for count in counts], rows
+
+
+def _checked(records: Records) -> tuple[pa.Array, NDArray[np.uint8]]:
     """The texts as valid UTF-8, with U+FFFD for what was not, and each record's status."""
     data, bounds = string_buffers(records.texts)
     status = np.zeros(len(records.texts), np.uint8)
@@ -43,62 +87,26 @@ def checked(records: Records) -> tuple[pa.Array, NDArray[np.uint8]]:
     if _is_utf8(data, bounds):
         return records.texts.view(pa.large_string()), status
     values = records.texts.to_pylist()
-    for index, value in enumerate(values):
-        if (mended := value.decode(errors="replace").encode()) != value:
-            values[index], status[index] = mended, Status.GARBLED if is_garbled(value) else Status.REPAIRED
+    for index in _invalid_records(data, bounds, 0, len(values)):
+        values[index], status[index] = repair(values[index])
     return pa.array(values, pa.large_binary()).view(pa.large_string()), status
 
 
-def _is_utf8(data: NDArray[np.uint8], bounds: NDArray[np.int64]) -> bool:
-    from corpusmill.readers.text_kernels import is_utf8
+def _is_utf8(data: Bytes, bounds: Positions) -> bool:
+    from corpusmill.readers.text.kernels import is_utf8
 
     first_bytes = data[bounds[: np.searchsorted(bounds, len(data))]]
     return is_utf8(data) and not np.any(first_bytes & 0xC0 == 0x80)  # No text may start inside a character.
 
 
-def _groups(blocks: Iterable[Block], batch_bytes: int) -> Iterator[list[Block]]:
-    group: list[Block] = []
-    size, any_given = 0, False
-    for block in blocks:
-        group.append(block)
-        size += block.size
-        if size >= batch_bytes * 0.75:  # A block cut to `batch_bytes` falls a little short of it.
-            yield group
-            group, size, any_given = [], 0, True
-    if group or not any_given:
-        yield group
-
-
-def _parse(group: Sequence[Block]) -> tuple[Records, list[int]]:
-    """The blocks' records as one run of rows, and the row at which each block ends."""
-    parts: list[Records] = []
-    ends: list[int] = []
-    for _, alike in groupby(group, key=lambda block: block.layout):
-        blocks = list(alike)
-        if isinstance(blocks[0].content, Records):
-            parsed = [(part := cast(Records, block.content), [part.rows]) for block in blocks]
-        else:
-            parsed = [parse_lines(blocks)]
-        for part, part_ends in parsed:
-            before = ends[-1] if ends else 0
-            parts.append(part._replace(row=part.row + before))
-            ends += [before + end for end in part_ends]
-    if len(parts) == 1:
-        return parts[0], ends
-    return Records(
-        pa.concat_arrays([part.texts for part in parts] or [pa.nulls(0, pa.large_binary())]),
-        np.concatenate([np.zeros(0, np.bool_), *(part.malformed for part in parts)]),
-        np.concatenate([np.zeros(0, np.int64), *(part.row for part in parts)]),
-        ends[-1] if ends else 0,
-    ), ends
-
-
-def cut_points(texts: pa.Array, size: int) -> list[int]:
-    """Where to cut an array of texts so that no slice is much over `size` bytes; 0 and its end included."""
-    bounds = string_buffers(texts)[1]
-    if bounds[-1] <= 2 * size:
-        return [0, len(texts)]
-    return [0, *(np.flatnonzero(np.diff(bounds[:-1] // size)) + 1).tolist(), len(texts)]
+def _invalid_records(data: Bytes, bounds: Positions, start: int, stop: int) -> Iterator[int]:
+    """The records that may not be UTF-8, found by halving so that a few cost little."""
+    if stop - start <= 16:
+        yield from (index for index in range(start, stop) if bounds[index] < bounds[index + 1])
+        return
+    for low, high in pairwise([start, (start + stop) // 2, stop]):
+        if not _is_utf8(data[bounds[low] : bounds[high]], bounds[low : high + 1] - bounds[low]):
+            yield from _invalid_records(data, bounds, low, high)
 
 
 def _slices(batch: TextBatch, batch_bytes: int) -> Iterator[TextBatch]:

@@ -1,10 +1,16 @@
-"""Which encoding a file has, judged from a sample that no chunk size affects."""
+"""Bytes to text: a file's encoding, and what becomes of the bytes that are not valid in it.
+
+Whatever a codec cannot decode becomes the byte 0xFF, which UTF-8 never has. So every kind of damage
+reaches `repair`, and is counted there. charset-normalizer cannot choose the encoding for us: it gives
+up on a file with one stray byte, which must still be read.
+"""
 
 import codecs
 import re
+from collections.abc import Iterable, Iterator
 
 from corpusmill.errors import DataError
-from corpusmill.readers.streams import DAMAGE, to_text
+from corpusmill.readers.types import Status
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -13,43 +19,76 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+_ANY_MARK = tuple(_MARKS)
+_REPLACEMENT = "\ufffd".encode()
 _LETTER_IN_WORD = re.compile(rb"[A-Za-z]{2}[\x80-\xfe][A-Za-z ]|[\x80-\xfe][A-Za-z]{2}")
-_STRAY_BYTES = 5  # So few invalid bytes are never taken for another encoding.
+_SLICE = 1 << 20
+NAME_THE_ENCODING = (
+    "Name the file's encoding: --encoding cp949 for Korean Windows text, shift_jis for Japanese, "
+    "cp1252 for Western."
+)
+
+
+def _mark_damage(error: UnicodeError) -> tuple[str | bytes, int]:
+    if isinstance(error, UnicodeEncodeError):
+        return b"\xff" * (error.end - error.start), error.end
+    if isinstance(error, UnicodeDecodeError):
+        return "\udcff", error.end
+    raise error
+
+
+codecs.register_error("corpusmill", _mark_damage)
+
+
+def to_text(data: bytes) -> str:
+    return data.decode("utf-8", "corpusmill")
+
+
+def to_utf8(text: str) -> bytes:
+    return text.encode("utf-8", "corpusmill")
+
+
+def decoded(pieces: Iterable[bytes], encoding: str) -> Iterable[bytes]:
+    """The pieces in UTF-8, without a byte order mark."""
+    if encoding == "utf-8":
+        return pieces
+    if encoding == "utf-8-sig":
+        return _without_first(len(codecs.BOM_UTF8), pieces)
+    return map(to_utf8, codecs.iterdecode(pieces, encoding, "corpusmill"))
 
 
 def choose_encoding(sample: bytes, given: str | None, place: str) -> str:
-    """A byte order mark decides, then evident UTF-8, then `--encoding`. Fails if the choice is wrong."""
-    encoding = next((name for mark, name in _MARKS.items() if sample.startswith(mark)), None)
-    if encoding is None:
-        if given in (None, "utf-8-sig") or _is_evidently_utf8(sample):
-            encoding = "utf-8"
-        elif given in ("utf-16", "utf-32"):
-            encoding = f"{given}-{_byte_order(sample)}"
-        else:
-            encoding = str(given)
-    text = to_text(sample, encoding)
-    if (inner := text.strip("\0")).count("\0") > max(2, len(inner) // 8):
+    """A byte order mark decides. Otherwise it is UTF-8, unless another is given and the sample is not."""
+    if sample.startswith(_ANY_MARK):
+        return next(name for mark, name in _MARKS.items() if sample.startswith(mark))
+    has_nuls = b"\0" in sample
+    byte_order = "be" if has_nuls and sample[::2].count(0) > sample[1::2].count(0) else "le"
+    encoding = f"{given}-{byte_order}" if given in ("utf-16", "utf-32") else given
+    if encoding is None or encoding == "utf-8-sig":
+        encoding = "utf-8"
+    elif not has_nuls:
+        _, invalid, beyond_ascii = _mend(sample)
+        encoding = "utf-8" if beyond_ascii > (4 + 20 * invalid if invalid else 0) else encoding
+    if has_nuls and (text := sample.decode(encoding, "replace").strip("\0")).count("\0") > 2 + len(text) // 8:
         raise DataError(
             f"{place}: the file is full of NUL bytes. If it is UTF-16 text, pass --encoding "
-            f"utf-16-{_byte_order(sample)}; if it is not text, leave it out with --exclude."
-        )
-    if (share := invalid_share(text)) is not None:
-        name = encoding.removesuffix("-sig").upper()
-        raise DataError(
-            f"{place}: {share:.0%} of the lines sampled are not valid {name}. "
-            "Name the file's encoding: --encoding cp949 for Korean Windows text, shift_jis for Japanese, "
-            "cp1252 for Western."
+            f"utf-16-{byte_order}; if it is not text, leave it out with --exclude."
         )
     return encoding
 
 
-def is_garbled(record: bytes) -> bool:
-    """Whether a record's invalid bytes look like text in another encoding, and not like an accident."""
-    text = to_text(record)
-    invalid = text.count(DAMAGE)
-    if invalid * 2 < _beyond_ascii(text) or (invalid <= 20 and invalid * 500 < len(text)):
-        return False
-    return invalid > 2 or _LETTER_IN_WORD.search(record) is not None
+def repair(record: bytes) -> tuple[bytes, Status]:
+    """The record with U+FFFD for what is not UTF-8, and whether that looks like an accident.
+
+    In another encoding, most of what is not ASCII is invalid. One or two invalid bytes are an accident,
+    unless they stand in a word as a Western letter would. So are a few in a long text.
+    """
+    mended, invalid, beyond_ascii = _mend(record)
+    if not invalid:
+        return record, Status.OK
+    is_common = invalid * 2 >= beyond_ascii and (invalid > 20 or invalid * 500 >= len(record))
+    is_garbled = is_common and (invalid > 2 or _LETTER_IN_WORD.search(record))
+    return mended, Status.GARBLED if is_garbled else Status.REPAIRED
 
 
 def refuse_other_encoding(place: str, format: str, *, records: int, garbled: int, first_row: int) -> None:
@@ -57,37 +96,39 @@ def refuse_other_encoding(place: str, format: str, *, records: int, garbled: int
     if garbled * 2 <= records and garbled < 1000 and (garbled <= 5 or garbled * 100 <= records):
         return
     first = f"line {first_row + 1}" if format in ("jsonl", "csv", "text") else f"row {first_row}"
-    found = f"{place}: {garbled:,} of {records:,} records, first at {first},"
+    found = f"{place}: {garbled:,} of {records:,} records, first at {first}, are not valid UTF-8"
     if format in ("parquet", "arrow"):
-        raise DataError(
-            f"{found} are not valid UTF-8. Name another column with --text-column, or convert this one."
-        )
+        raise DataError(f"{found}. Name another column with --text-column, or convert this one to UTF-8.")
     raise DataError(
-        f"{found} are not valid UTF-8, or not valid in the encoding given. Name the file's encoding: "
-        "--encoding cp949 for Korean Windows text, shift_jis for Japanese, cp1252 for Western. "
+        f"{found}, or not valid in the encoding given. {NAME_THE_ENCODING} "
         "A file that mixes encodings must be converted."
     )
 
 
-def invalid_share(text: str) -> float | None:
-    """The share of damaged lines if the text is in another encoding, or None if it has only stray bytes."""
-    invalid = text.count(DAMAGE)
-    if invalid <= _STRAY_BYTES or invalid * 2 < _beyond_ascii(text):
-        return None
-    lines = [line for line in text.split("\n") if line.strip()]
-    share = sum(DAMAGE in line for line in lines) / len(lines)
-    is_dense = invalid > len(text) / 50
-    return share if is_dense or (share > 0.5 and len(lines) > 2) else None
+def refuse_garbled_start(head: bytes, place: str) -> None:
+    """Fail at once where most of a file's first lines are garbled, since its field names would be too."""
+    if head.isascii() or to_text(head).count("\udcff") <= 5:
+        return
+    statuses = [repair(line)[1] for line in head.split(b"\n") if line.strip()]
+    if (share := statuses.count(Status.GARBLED) / len(statuses)) > 0.5:
+        raise DataError(
+            f"{place}: {share:.0%} of the first lines are not valid UTF-8, or not valid in the encoding "
+            f"given. {NAME_THE_ENCODING}"
+        )
 
 
-def _is_evidently_utf8(sample: bytes) -> bool:
-    text = to_text(sample)
-    return "\0" not in text and _beyond_ascii(text) > 4 + 20 * text.count(DAMAGE)
+def _without_first(count: int, pieces: Iterable[bytes]) -> Iterator[bytes]:
+    for piece in pieces:
+        yield piece[count:]
+        count = max(0, count - len(piece))
 
 
-def _beyond_ascii(text: str) -> int:
-    return len(text) - len(text.encode("ascii", "ignore"))
-
-
-def _byte_order(sample: bytes) -> str:
-    return "be" if sample[::2].count(0) > sample[1::2].count(0) else "le"
+def _mend(data: bytes) -> tuple[bytes, int, int]:
+    """The data as valid UTF-8, the count of replacements, and the count of characters beyond ASCII."""
+    slices = (data[at : at + _SLICE] for at in range(0, len(data), _SLICE))  # A str takes up to 4 times more.
+    mended, beyond_ascii = [], 0
+    for text in codecs.iterdecode(slices, "utf-8", "replace"):
+        mended.append(text.encode())
+        beyond_ascii += len(text) - len(text.encode("ascii", "ignore"))
+    whole = b"".join(mended)
+    return whole, whole.count(_REPLACEMENT) - data.count(_REPLACEMENT), beyond_ascii

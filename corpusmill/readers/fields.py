@@ -1,15 +1,18 @@
 """The one way to pick a file's text field, and to take a record's text from it."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from corpusmill.errors import DataError
-from corpusmill.readers.streams import to_utf8
+from corpusmill.readers.encoding import NAME_THE_ENCODING, to_utf8
 from corpusmill.settings.model import ReadOptions
 
+Record = Mapping[str, Any]
 USUAL = ("text", "content", "document", "body", "passage")
+_PANDAS_INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
 
 class Kind(IntEnum):
@@ -26,22 +29,21 @@ class NoTextField(DataError):
     """None of a file's fields is known to be its text."""
 
 
-@dataclass(frozen=True)
-class Fields:
+class Fields(NamedTuple):
     """Where a record's text is."""
 
     names: tuple[str, ...]
     joined: bool = True  # Every name or path gives a part. Otherwise the first that a record has gives all.
     past_empty: int = 0  # Among this many first names, an empty value defers to the next.
 
-    def text_of(self, record: Mapping[str, Any]) -> bytes | None:
+    def text_of(self, record: Record) -> bytes | None:
         """The text, empty if there is none, or None if it is a number or an object."""
         if not self.joined:
             return _joined([self._first_value(record)])
-        parts = [_joined(list(_values_at(record, path))) for path in self.names]
+        parts = [_joined(list(values_at(record, path))) for path in self.names]
         return None if None in parts else b"\n".join(filter(None, parts))
 
-    def _first_value(self, record: Mapping[str, Any]) -> Any:
+    def _first_value(self, record: Record) -> Any:
         for name in self.names[: self.past_empty]:
             if record.get(name):
                 return record[name]
@@ -51,11 +53,17 @@ class Fields:
         return next((record[key] for name in USUAL for key in record if key.lower() == name), None)
 
 
-def pick_columns(seen: Mapping[str, Kind], options: ReadOptions, place: str, *, guess: bool = True) -> Fields:
-    """Choose among a table's fields. `seen` has nested ones too, by path, each after its parent."""
+def pick_columns(
+    seen: Mapping[str, Kind], options: ReadOptions, place: str, sample: Iterable[Record] | None
+) -> tuple[Fields, str | None]:
+    """Choose among a table's fields, and give the start of a value if the choice is a guess.
+
+    `seen` has nested fields too, by path, each after its parent. The sample is read only for a guess,
+    and without one there is none.
+    """
     wanted = options.text_column
     if wanted and all(seen.get(name) for name in wanted):
-        return Fields(tuple(wanted))
+        return Fields(tuple(wanted)), None
     if wanted and not options.text_fallback:
         name = next(name for name in wanted if not seen.get(name))
         cause = f"the field {name!r} holds no text" if name in seen else f"there is no field {name!r}"
@@ -64,40 +72,77 @@ def pick_columns(seen: Mapping[str, Kind], options: ReadOptions, place: str, *, 
     if options.text_fallback:
         spelled.sort(key=lambda key: key not in USUAL)
     if usual := [key for key in spelled if seen[key] > Kind.NULL] or [key for key in spelled if seen[key]]:
-        return Fields((usual[0],))
+        return Fields((usual[0],)), None
     if spelled:
         raise _no_text_field(place, f"the field {spelled[0]!r} holds no text", seen)
-    outer = [key for key in seen if not _is_nested(key, seen) and not key.startswith("__index_level_")]
+    if sample is None:
+        raise _no_text_field(place, "there is no text field", seen)
+    return _guess(seen, place, sample)
+
+
+def _guess(seen: Mapping[str, Kind], place: str, sample: Iterable[Record]) -> tuple[Fields, str]:
+    """Take the only string field, unless another field holds more text at any depth."""
+    outer = [key for key in seen if not _is_nested(key, seen) and not _PANDAS_INDEX.fullmatch(key)]
     best = max((seen[key] for key in outer), default=Kind.OTHER)
-    candidates = [key for key in outer if seen[key] == best and best > Kind.NULL and guess]
+    candidates = [key for key in outer if seen[key] == best and best > Kind.NULL]
     if len(candidates) != 1:
         cause = "several fields could be the text" if candidates else "there is no text field"
         raise _no_text_field(place, cause, seen)
-    return Fields((candidates[0],))
+    name, records = candidates[0], list(sample)
+    sizes = {key: text_sizes({key: record.get(key)} for record in records) for key in outer}
+    largest = max(outer, key=lambda key: sizes[key].total())
+    if sizes[largest].total() > sizes[name].total():
+        path = sizes[largest].most_common(1)[0][0]
+        raise _no_text_field(place, f"{path!r} holds more text than {name!r}, the only string field", seen)
+    fields = Fields((name,))
+    example = next(filter(None, map(fields.text_of, records)), b"")
+    if example and not sizes[name].total():
+        raise _no_text_field(place, f"the binary field {name!r} holds no text", seen)
+    return fields, example[:240].decode(errors="replace")[:60]
+
+
+def text_sizes(records: Iterable[Record]) -> Counter[str]:
+    """How many characters the records hold at each path."""
+    sizes: Counter[str] = Counter()
+    pending = [("", record) for record in records]
+    while pending:
+        prefix, record = pending.pop()
+        for key, value in record.items():
+            for item in flat(value):
+                if isinstance(item, dict):
+                    pending.append((f"{prefix}{key}.", item))
+                elif isinstance(item, str):
+                    sizes[prefix + key] += len(item)
+                elif isinstance(item, bytes) and b"\0" not in item:  # Images and sound have NULs.
+                    sizes[prefix + key] += len(item.decode(errors="replace"))
+    return sizes
 
 
 def pick_keys(
-    seen: Mapping[str, Kind], options: ReadOptions, place: str, *, guess: bool
-) -> tuple[Fields, tuple[str, ...]]:
-    """Choose for JSON, whose records may differ. Also gives the names of the file's own field."""
+    seen: Mapping[str, Kind], options: ReadOptions, place: str, sample: Iterable[Record] | None
+) -> tuple[Fields, tuple[str, ...], str | None]:
+    """Choose as `pick_columns` does for JSON, whose records may differ. Also names the file's own field."""
     wanted = tuple(options.text_column)
     is_plain = len(wanted) == 1 and not _is_nested(wanted[0], seen)
     if wanted and all(name in seen for name in wanted) and not (options.text_fallback and is_plain):
-        return Fields(wanted), wanted
-    own = pick_columns(seen, options, place, guess=guess).names
+        return Fields(wanted), wanted, None
+    (own, _, _), example = pick_columns(seen, options, place, sample)
     # A usual name outranks a guess, in case the sample missed it.
     names = own + USUAL if own[0].lower() in USUAL else USUAL + own
     preferred = tuple(dict.fromkeys(wanted[:1] + USUAL[:3])) if options.text_fallback else ()
-    return Fields(tuple(dict.fromkeys(preferred + names)), joined=False, past_empty=len(preferred)), own
+    return Fields(tuple(dict.fromkeys(preferred + names)), False, len(preferred)), own, example
 
 
-def note_fields(record: Mapping[str, Any], seen: dict[str, Kind], depth: int, prefix: str = "") -> None:
+def note_fields(record: Record, seen: dict[str, Kind], depth: int, prefix: str = "") -> None:
     """Add a JSON record's fields to `seen`, down to `depth` levels."""
     for key, value in record.items():
-        items = list(_flat(value))
+        if isinstance(value, str):
+            seen[prefix + key] = Kind.STRING
+            continue
+        items = list(flat(value))
         kind = Kind.OTHER if items else Kind.NULL
         if items and all(isinstance(item, str) for item in items):
-            kind = Kind.STRING if isinstance(value, str) else Kind.LIST
+            kind = Kind.LIST
         seen[prefix + key] = max(kind, seen.get(prefix + key, kind))
         for item in items if depth > 1 else []:
             if isinstance(item, dict):
@@ -106,17 +151,17 @@ def note_fields(record: Mapping[str, Any], seen: dict[str, Kind], depth: int, pr
 
 def _no_text_field(place: str, cause: str, seen: Mapping[str, Kind]) -> NoTextField:
     shown = ", ".join(repr(name[:60]) for name in list(seen)[:40]) + (", ..." if len(seen) > 40 else "")
-    return NoTextField(
-        f"{place}: {cause}. Its fields are: {shown or 'none'}. "
-        "Name the right one with --text-column, or leave the file out with --exclude."
-    )
+    advice = "Name the right one with --text-column, or leave the file out with --exclude."
+    if any("\udcff" in name for name in seen):
+        advice = f"Their names are not valid UTF-8. {NAME_THE_ENCODING}"
+    return NoTextField(f"{place}: {cause}. Its fields are: {shown or 'none'}. {advice}")
 
 
 def _is_nested(path: str, seen: Mapping[str, Kind]) -> bool:
     return "." in path and path.rpartition(".")[0] in seen
 
 
-def _flat(value: Any) -> Iterator[Any]:
+def flat(value: Any) -> Iterator[Any]:
     """A value, or the items of lists within lists, without nulls."""
     pending = [value]
     while pending:
@@ -126,19 +171,19 @@ def _flat(value: Any) -> Iterator[Any]:
             yield item
 
 
-def _values_at(record: Mapping[str, Any], path: str) -> Iterator[Any]:
+def values_at(record: Record, path: str) -> Iterator[Any]:
     """The values at a path. A key that is spelled like the path comes before a step into an object."""
     if path in record:
         yield record[path]
     elif "." in path:
         key, _, rest = path.partition(".")
-        for item in _flat(record.get(key)):
+        for item in flat(record.get(key)):
             if isinstance(item, dict):
-                yield from _values_at(item, rest)
+                yield from values_at(item, rest)
 
 
 def _joined(values: list[Any]) -> bytes | None:
-    items = list(_flat(values))
+    items = list(flat(values))
     if not all(isinstance(item, str | bytes) for item in items):
         return None
     if not any(items):

@@ -1,12 +1,15 @@
-"""How one file is to be read, and the forms that its records take on their way to a batch."""
+"""How one file is to be read, and the forms that its records take on their way to a batch.
 
-from dataclasses import dataclass
+These are named tuples because a source can have a million files, and tuples are quick to make and hash.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from corpusmill.arrow import Bytes
 from corpusmill.errors import DataError
 from corpusmill.readers.fields import Fields
 from corpusmill.settings.model import TextUnit
@@ -14,19 +17,18 @@ from corpusmill.settings.model import TextUnit
 MB = 1 << 20
 
 
-@dataclass(frozen=True)
-class Dialect:
+class Dialect(NamedTuple):
     """How a CSV file is written."""
 
     delimiter: str
     quoted: bool = True
+    quoting_is_assumed: bool = False  # A TSV whose start does not show whether it quotes its cells.
     spaced: bool = False  # A space follows each delimiter.
     header: tuple[str, ...] = ()
     header_line: int = 0
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """All that decides a file's records, besides its bytes."""
 
     format: str
@@ -34,31 +36,49 @@ class Layout:
     compression: str | None = None
     encoding: str = "utf-8"
     cr_lines: bool = False  # Lines end with a carriage return alone.
-    fields: Fields = Fields(())  # noqa: RUF009 - it is frozen
+    fields: Fields = Fields(())
     unit: TextUnit = "line"
+    unit_is_guessed: bool = False
+    separator: str | None = None  # A regular expression for what stands between a text file's documents.
+    records: str | None = None  # Where a JSON document's records are, as an ijson prefix.
     dialect: Dialect = Dialect(",")
 
     @property
     def splits_by_bytes(self) -> bool:
         """Whether the next record can be found from any byte of the file."""
         is_plain = self.compression is None and self.encoding in ("utf-8", "utf-8-sig") and not self.cr_lines
-        return is_plain and self.format in ("jsonl", "text") and self.unit != "file"
+        return is_plain and self.format in ("jsonl", "text") and self.unit != "file" and not self.separator
 
     def too_large(self, place: str) -> DataError:
-        advice = ", or choose a smaller --text-unit" if self.unit != "line" else ""
+        advice = ""
+        if self.separator or self.unit != "line":
+            advice = " Otherwise choose a smaller --text-unit, or the --separator that the file has."
+        elif self.format in ("json", "jsonl"):
+            advice = " If it holds a list of documents, name the list with --records."
         return DataError(
             f"{place}: a record is larger than {round(self.max_record / MB, 5):g} MB. "
-            f"If it really is one document, raise --max-record-mb{advice}."
+            f"If it really is one document, raise --max-record-mb.{advice}"
         )
 
 
-class Part(NamedTuple):
+class Extent(NamedTuple):
     """A range of a file: of bytes, row groups or record batches, as its format has them."""
 
     start: int
     stop: int
     size: int  # Stored bytes.
     sequential: bool = False  # It holds too much for one chunk.
+
+
+class Probe(NamedTuple):
+    """What a look into one file showed."""
+
+    layout: Layout
+    text_fields: tuple[str, ...] = ()
+    extents: list[Extent] | None = None  # Of a table that can be split.
+    no_data: str | None = None  # The error to give if no other file of the source is data either.
+    example: str | None = None  # The start of a value, if the text field was guessed.
+    warning: str | None = None
 
 
 class Records(NamedTuple):
@@ -70,10 +90,10 @@ class Records(NamedTuple):
     rows: int  # Rows passed, with those that hold no record.
 
 
-class Block(NamedTuple):
-    """Whole records of one file: lines that are still to be parsed, or values from a table."""
+class Excerpt(NamedTuple):
+    """Whole records of one file: lines that are still to be parsed, or records that already are."""
 
-    content: NDArray[np.uint8] | Records
+    content: Bytes | Records
     size: int
     layout: Layout
     place: str

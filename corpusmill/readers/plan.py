@@ -4,17 +4,17 @@ import builtins
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import chain, pairwise
 
 from xxhash import xxh3_64_intdigest
 
 from corpusmill.errors import DataError
-from corpusmill.readers.layout import MB, Layout, Part
-from corpusmill.readers.probe import Probe, probe_file
+from corpusmill.readers.layout import MB, Extent, Layout, Probe
+from corpusmill.readers.probe import probe_file
 from corpusmill.readers.spans import FileSpan
-from corpusmill.readers.text_unit import choose_unit
+from corpusmill.readers.text.records import ARTICLE_TAGS, END_OF_TEXT
+from corpusmill.readers.text.units import choose_unit
 from corpusmill.readers.types import ReadPlan, Span
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources.locations import Storage, absolute
@@ -24,6 +24,7 @@ from corpusmill.sources.types import InputFile, Listing
 Probed = tuple[InputFile, Probe]
 _SMALL = 1 / 64  # Files up to this share of a chunk are bundled,
 _LIGHTEST = 1 / 4096  # and each counts as at least this share, for the cost of opening it.
+_MOST_TOLD = 10
 _SWELLING = 4  # What compressed text is taken to grow by.
 
 
@@ -42,31 +43,71 @@ def plan_reading(
     left_out = [(file.path, NO_TEXT_FIELD) for file, probe in probed if probe.no_data]
 
     notes = []
-    if texts := [(file, probe.layout) for file, probe in data if probe.layout.format == "text"]:
+    if texts := [(file, layout) for file, (layout, *_) in data if _needs_unit(layout)]:
         unit = options.text_unit or choose_unit(storage, texts)
         how = "" if options.text_unit else " (judged from a sample; --text-unit changes it)"
         notes.append(f"Text files give a document for each {unit}{how}.")
-        with_unit = {layout: replace(layout, unit=unit) for layout in {layout for _, layout in texts}}
-        data = [
-            (file, probe._replace(layout=with_unit.get(probe.layout, probe.layout))) for file, probe in data
-        ]
-    if titled := [file.path for file, probe in data if probe.layout.dialect.header_line]:
-        more = f" and {len(titled) - 1} more" if len(titled) > 1 else ""
-        notes.append(f"Lines above the header are not read in {titled[0]}{more}.")
+        with_unit = {
+            layout: layout._replace(unit=unit, unit_is_guessed=not options.text_unit)
+            for layout in {layout for _, layout in texts}
+        }
+        data = [(file, Probe(with_unit.get(probe.layout, probe.layout), *probe[1:])) for file, probe in data]
     return ReadPlan(
         spans=list(_spans(storage, data, max(1, int(options.chunk_mb * MB)))),
         formats={file.path: probe.layout.format for file, probe in data},
         text_fields=list(dict.fromkeys(name for _, probe in data for name in probe.text_fields)),
         left_out=sorted(listing.left_out + left_out),
-        notes=notes,
-        warnings=warn_of_left_out(left_out),
+        notes=notes + list(_notes(data, options)),
+        warnings=warn_of_left_out(left_out) + _warnings(probed),
     )
+
+
+def _needs_unit(layout: Layout) -> bool:
+    return layout.format == "text" and not layout.separator
+
+
+def _notes(data: Sequence[Probed], options: ReadOptions) -> Iterator[str]:
+    """The choices that were made for single files, each told once."""
+    guessed = {
+        probe.text_fields[0]: probe.example for _, probe in reversed(data) if probe.example is not None
+    }
+    for name, example in sorted(guessed.items())[:_MOST_TOLD]:
+        yield f"The text is taken from the field {name!r}, which starts {example!r} (--text-column changes it)."
+    paths: dict[Layout, list[str]] = {}
+    for file, probe in data:
+        paths.setdefault(probe.layout, []).append(file.path)
+    told: dict[str, list[str]] = {}
+    for layout, alike in paths.items():
+        if layout.dialect.header_line:
+            told.setdefault("Lines above the header are not read in {}.", []).extend(alike)
+        if not layout.dialect.quoted and not options.format:
+            told.setdefault("Quotes are read as text in {} (--format tsv changes it).", []).extend(alike)
+        if layout.separator and not options.separator and not options.format:
+            bound = "<doc> tags" if layout.separator == ARTICLE_TAGS else END_OF_TEXT
+            told.setdefault(f"Documents are parted by {bound} in {{}}.", []).extend(alike)
+    for note, alike in told.items():
+        yield note.format(_first_of(alike))
+
+
+def _warnings(probed: Sequence[Probed]) -> list[str]:
+    paths: dict[str, list[str]] = {}
+    for file, probe in probed:
+        if probe.warning:
+            paths.setdefault(probe.warning, []).append(file.path)
+    told = [f"{_first_of(alike)}: {warning}" for warning, alike in paths.items()]
+    return told[:_MOST_TOLD] + [f"more warnings like these: {len(told) - _MOST_TOLD:,}."] * (
+        len(told) > _MOST_TOLD
+    )
+
+
+def _first_of(paths: Sequence[str]) -> str:
+    return paths[0] + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
 
 
 def _probe_files(storage: Storage, options: ReadOptions, files: Sequence[InputFile]) -> list[Probe]:
     shared: dict[Layout, Layout] = {}  # Equal layouts become one object, to keep spans small.
     probes = (probe_file(storage, file, options) for file in files)
-    return [probe._replace(layout=shared.setdefault(probe.layout, probe.layout)) for probe in probes]
+    return [Probe(shared.setdefault(probe.layout, probe.layout), *probe[1:]) for probe in probes]
 
 
 def _spans(storage: Storage, data: Iterable[Probed], chunk_bytes: int) -> Iterator[Span]:
@@ -76,7 +117,7 @@ def _spans(storage: Storage, data: Iterable[Probed], chunk_bytes: int) -> Iterat
     for file, probe in data:
         is_packed = probe.layout.compression or probe.layout.format == "parquet"
         share = file.size * (_SWELLING if is_packed else 1) / chunk_bytes
-        is_small = share <= _SMALL and not any(part.sequential for part in probe.parts or [])
+        is_small = share <= _SMALL and not any(extent.sequential for extent in probe.extents or [])
         if is_small:
             bundle.append((file, probe))
         draw = xxh3_64_intdigest(os.fsencode(file.path)) / 2**64
@@ -94,16 +135,16 @@ def _bundle_span(storage: Storage, bundle: Sequence[Probed]) -> Span:
 
 
 def _file_spans(storage: Storage, file: InputFile, probe: Probe, chunk_bytes: int) -> list[Span]:
-    layout, parts = probe.layout, probe.parts
+    layout, extents = probe.layout, probe.extents
     if layout.splits_by_bytes:
         count = -(-file.size // chunk_bytes)
         cuts = [file.size * number // count for number in range(count + 1)]
-        parts = [Part(start, stop, stop - start) for start, stop in pairwise(cuts)]
+        extents = [Extent(start, stop, stop - start) for start, stop in pairwise(cuts)]
     elif layout.unit == "file" and layout.encoding == "utf-8" and file.size > layout.max_record + 1:
         raise layout.too_large(storage.place(file.path))
     span = partial(FileSpan, storage, (file,), (layout,))
-    if parts is not None:
-        return [span(part, chunk_bytes if part.sequential else None) for part in parts]
+    if extents is not None:
+        return [span(extent, chunk_bytes if extent.sequential else None) for extent in extents]
     is_one_chunk = layout.unit == "file" or (file.size <= chunk_bytes and not layout.compression)
     return [span(None, None if is_one_chunk else chunk_bytes)]
 

@@ -3,19 +3,16 @@
 import io
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 import pyarrow.parquet as pq
 
-from corpusmill.readers.columns import column_names
-from corpusmill.readers.delimited import read_delimited
-from corpusmill.readers.layout import Block, Layout, Part, Records
-from corpusmill.readers.lines import read_lines
-from corpusmill.readers.spans import FileSpan
-from corpusmill.readers.tables import read_table
+from corpusmill.readers.layout import Excerpt, Extent, Layout, Records
+from corpusmill.readers.spans import FileSpan, read_excerpts
+from corpusmill.readers.tables.columns import column_names
 from corpusmill.readers.types import Span
 from corpusmill.sources.types import InputFile
 
@@ -39,7 +36,7 @@ class Spot:
 class Reading(NamedTuple):
     """What was read at a spot, and the factors by which it grows to what the spot stands for."""
 
-    blocks: list[Block]
+    blocks: list[Excerpt]
     per_record: float
     per_byte: float
     seconds: float  # To read all that the spot stands for.
@@ -117,51 +114,51 @@ def read_spot(spot: Spot) -> Reading:
         else:
             read = _read_row_groups if layout.format == "parquet" and not layout.compression else _read_start
         counted = _Counting(stream)
-        blocks, records_share, bytes_share = read(cast(BinaryIO, counted), spot, layout, place)
+        excerpts, records_share, bytes_share = read(cast(BinaryIO, counted), spot, layout, place)
     factor = spot.weight / span.size if span.size else 1
     # A few records can cost a whole page, so time goes by what was fetched if that is more.
     fetched = min(counted.count / max(span.size, 1), 1)
     seconds = (time.perf_counter() - started) * factor / max(bytes_share, fetched)
-    return Reading(blocks, factor / records_share, factor / bytes_share, seconds)
+    return Reading(excerpts, factor / records_share, factor / bytes_share, seconds)
 
 
-Taken = tuple[list[Block], float, float]  # And their share of the span's records, and of its bytes.
+Taken = tuple[list[Excerpt], float, float]  # And their share of the span's records, and of its bytes.
 
 
-def _block_size(spot: Spot) -> int:
+def _excerpt_size(spot: Spot) -> int:
     return min(max(spot.limit // _READS, 1024), 64 << 10)
 
 
-def _take(blocks: Iterable[Block], limit: int) -> tuple[list[Block], bool]:
-    """The first blocks, up to the limit, and whether there were no more."""
-    taken: list[Block] = []
+def _take(excerpts: Iterable[Excerpt], limit: int) -> tuple[list[Excerpt], bool]:
+    """The first excerpts, up to the limit, and whether there were no more."""
+    taken: list[Excerpt] = []
     size = 0
-    for block in blocks:
+    for excerpt in excerpts:
         if size >= limit:
             return taken, False
-        taken.append(block)
-        size += block.size
+        taken.append(excerpt)
+        size += excerpt.size
     return taken, True
 
 
 def _read_range(stream: BinaryIO, spot: Spot, layout: Layout, place: str) -> Taken:
     """Plain lines, from the first record that begins after the spot; from the file's start if none does."""
     span, end = spot.span, spot.span.files[0].size
-    start = (span.part.start if span.part else 0) + int(spot.at * span.size)
+    start = (span.extent.start if span.extent else 0) + int(spot.at * span.size)
     for first in (start, 0):
-        part = Part(first, end, end - first)
-        blocks, ended = _take(read_lines(stream, layout, part, _block_size(spot), place), spot.limit)
-        if blocks:
+        extent = Extent(first, end, end - first)
+        excerpts, ended = _take(read_excerpts(stream, layout, extent, _excerpt_size(spot), place), spot.limit)
+        if excerpts:
             break
-    stored = end if ended and not first else sum(block.size for block in blocks)
+    stored = end if ended and not first else sum(excerpt.size for excerpt in excerpts)
     share = stored / span.size if span.size else 1
-    return blocks, share, share
+    return excerpts, share, share
 
 
 def _read_row_groups(stream: BinaryIO, spot: Spot, layout: Layout, place: str) -> Taken:
     """Parquet, from the start of the row group at the spot. The footer gives the rows and the text's size."""
-    file, part = pq.ParquetFile(stream), spot.span.part
-    numbers = range(part.start, part.stop) if part else range(file.num_row_groups)
+    file, extent = pq.ParquetFile(stream), spot.span.extent
+    numbers = range(extent.start, extent.stop) if extent else range(file.num_row_groups)
     names = column_names(file.schema_arrow, layout.fields)
     rows, sizes, is_coded = [], [], False
     for group in map(file.metadata.row_group, numbers):
@@ -179,16 +176,16 @@ def _read_row_groups(stream: BinaryIO, spot: Spot, layout: Layout, place: str) -
     if spot.at:
         index = int(np.cumsum(sizes).searchsorted(spot.at * sum(sizes)))
         chosen = slice(index, index + 1)
-    part = Part(numbers[chosen].start, numbers[chosen].stop, 0)
-    blocks, ended = _take(read_table(stream, layout, part, _block_size(spot), place), spot.limit)
+    extent = Extent(numbers[chosen].start, numbers[chosen].stop, 0)
+    excerpts, ended = _take(read_excerpts(stream, layout, extent, _excerpt_size(spot), place), spot.limit)
     share = sum(sizes[chosen]) / sum(sizes)
     if ended:
-        return blocks, share, share
-    records = sum(cast(Records, block.content).rows for block in blocks)
+        return excerpts, share, share
+    records = sum(cast(Records, excerpt.content).rows for excerpt in excerpts)
     by_rows = share * records / sum(rows[chosen])
     # The first rows may be much longer or shorter than the others, so the size is the better guide to text.
-    by_size = (sum(block.size for block in blocks) + 4 * records) / sum(sizes)
-    return blocks, by_rows, by_rows if is_coded or by_size >= share else by_size
+    by_size = (sum(excerpt.size for excerpt in excerpts) + 4 * records) / sum(sizes)
+    return excerpts, by_rows, by_rows if is_coded or by_size >= share else by_size
 
 
 def _is_mostly_dictionary(column: Any) -> bool:
@@ -202,20 +199,12 @@ def _is_mostly_dictionary(column: Any) -> bool:
 def _read_start(stream: BinaryIO, spot: Spot, layout: Layout, place: str) -> Taken:
     """Anything else, from its start. Stopping just as more input is needed gives the true expansion."""
     counted = cast(_Counting, stream)
-    blocks: list[Block] = []
+    excerpts: list[Excerpt] = []
     size = stored = 0
-    for block in _blocks(stream, spot, layout, place):
+    for excerpt in read_excerpts(stream, layout, spot.span.extent, _excerpt_size(spot), place):
         if size >= spot.limit and counted.count > stored:
             share = stored / spot.span.size
-            return blocks, share, share
-        blocks.append(block)
-        size, stored = size + block.size, counted.count
-    return blocks, 1, 1
-
-
-def _blocks(stream: BinaryIO, spot: Spot, layout: Layout, place: str) -> Iterator[Block]:
-    if layout.format in ("parquet", "arrow"):
-        return read_table(stream, layout, spot.span.part, _block_size(spot), place)
-    if layout.format == "csv":
-        return read_delimited(stream, layout, _block_size(spot), place)
-    return read_lines(stream, layout, None, _block_size(spot), place)
+            return excerpts, share, share
+        excerpts.append(excerpt)
+        size, stored = size + excerpt.size, counted.count
+    return excerpts, 1, 1

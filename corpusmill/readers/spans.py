@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import BinaryIO
 
@@ -10,10 +10,12 @@ from xxhash import xxh3_64
 
 from corpusmill.arrow import string_buffers
 from corpusmill.readers.batches import assemble
-from corpusmill.readers.delimited import read_delimited
-from corpusmill.readers.layout import Block, Layout, Part, Records
-from corpusmill.readers.lines import read_lines
-from corpusmill.readers.tables import read_table
+from corpusmill.readers.csv.rows import read_rows
+from corpusmill.readers.json.elements import json_pieces
+from corpusmill.readers.layout import Excerpt, Extent, Layout, Records
+from corpusmill.readers.tables.files import read_table
+from corpusmill.readers.text.lines import range_pieces, text_pieces, whole_records
+from corpusmill.readers.text.records import read_separated
 from corpusmill.readers.types import BATCH_BYTES, READER_VERSION, Chunk, TextBatch
 from corpusmill.sources.locations import Storage
 from corpusmill.sources.types import InputFile
@@ -23,18 +25,18 @@ _SMALLEST_READ = 64
 
 @dataclass(frozen=True)
 class FileSpan:
-    """Whole files, or a part of one. Unless it is sequential, it is its own only chunk."""
+    """Whole files, or an extent of one. Unless it is sequential, it is its own only chunk."""
 
     storage: Storage = field(repr=False, compare=False)
     files: tuple[InputFile, ...]
     layouts: tuple[Layout, ...]
-    part: Part | None = None
+    extent: Extent | None = None
     chunk_bytes: int | None = None  # Given if it is sequential.
     digest = ""
 
     @property
     def size(self) -> int:
-        return self.part.size if self.part else sum(file.size for file in self.files)
+        return self.extent.size if self.extent else sum(file.size for file in self.files)
 
     @property
     def sequential(self) -> bool:
@@ -47,60 +49,74 @@ class FileSpan:
             (file.path, file.size, file.version, numbers[layout])
             for file, layout in zip(self.files, self.layouts, strict=True)
         ]
-        layouts = [astuple(layout) for layout in numbers]
-        return json.dumps([READER_VERSION, files, layouts, self.part and self.part[:2], self.chunk_bytes])
+        return json.dumps(
+            [READER_VERSION, files, list(numbers), self.extent and self.extent[:2], self.chunk_bytes]
+        )
 
     def chunks(self) -> Iterator[Chunk]:
         return iter([self]) if self.chunk_bytes is None else self._held_chunks(self.chunk_bytes)
 
     def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]:
-        return assemble(self._all_blocks(batch_bytes), batch_bytes)
+        return assemble(self._all_excerpts(batch_bytes), batch_bytes)
 
-    def _all_blocks(self, size: int) -> Iterator[Block]:
+    def _all_excerpts(self, size: int) -> Iterator[Excerpt]:
         for index, file in enumerate(self.files):
             with self.storage.open(file) as stream:
-                for block in self._blocks(stream, index, size):
-                    yield block._replace(file=index) if index else block
+                for excerpt in self._excerpts(stream, index, size):
+                    yield excerpt._replace(file=index) if index else excerpt
 
     def _held_chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
-        blocks: list[Block] = []
+        excerpts: list[Excerpt] = []
         held = reported = 0
         with self.storage.open(self.files[0]) as stream:
-            origin = None if self.part else 0
-            for block in self._blocks(stream, 0, min(chunk_bytes, BATCH_BYTES // 4)):
+            origin = None if self.extent else 0
+            for excerpt in self._excerpts(stream, 0, min(chunk_bytes, BATCH_BYTES // 4)):
                 origin = stream.tell() if origin is None else origin
                 if held >= chunk_bytes:
                     passed = min(max(stream.tell() - origin, reported), self.size)
-                    yield _HeldChunk(blocks, passed - reported)
-                    blocks, held, reported = [], 0, passed
-                blocks.append(block)
-                held += block.size
-        yield _HeldChunk(blocks, self.size - reported)
+                    yield _HeldChunk(excerpts, passed - reported)
+                    excerpts, held, reported = [], 0, passed
+                excerpts.append(excerpt)
+                held += excerpt.size
+        yield _HeldChunk(excerpts, self.size - reported)
 
-    def _blocks(self, stream: BinaryIO, index: int, size: int) -> Iterator[Block]:
+    def _excerpts(self, stream: BinaryIO, index: int, size: int) -> Iterator[Excerpt]:
         layout, place = self.layouts[index], self.storage.place(self.files[index].path)
         size = max(size, _SMALLEST_READ)
-        if layout.format in ("parquet", "arrow"):
-            return read_table(stream, layout, self.part, size, place)
-        if layout.compression is None:
+        if layout.compression is None and layout.format not in ("parquet", "arrow"):
             size = min(size, max(self.files[index].size, _SMALLEST_READ))  # A read allocates all it asks for.
-        if layout.format == "csv":
-            return read_delimited(stream, layout, size, place)
-        return read_lines(stream, layout, self.part, size, place)
+        return read_excerpts(stream, layout, self.extent, size, place)
+
+
+def read_excerpts(
+    stream: BinaryIO, layout: Layout, extent: Extent | None, size: int, place: str
+) -> Iterator[Excerpt]:
+    """A file of any format, or an extent of it, in excerpts of about `size` bytes."""
+    if layout.format in ("parquet", "arrow"):
+        return read_table(stream, layout, extent, size, place)
+    if extent is not None:
+        pieces = range_pieces(stream, layout, extent, size, place)
+    else:
+        pieces = (json_pieces if layout.format == "json" else text_pieces)(stream, layout, size, place)
+    if layout.format == "csv":
+        return read_rows(pieces, layout, place)
+    if layout.separator:
+        return read_separated(pieces, layout, place)
+    return (Excerpt(lines, len(lines), layout, place) for lines in whole_records(pieces, layout, place))
 
 
 @dataclass(frozen=True)
 class _HeldChunk:
-    blocks: list[Block] = field(repr=False)
+    excerpts: list[Excerpt] = field(repr=False)
     size: int
 
     @property
     def digest(self) -> str:
         state = xxh3_64()
-        for content in (block.content for block in self.blocks):
+        for content in (excerpt.content for excerpt in self.excerpts):
             for array in string_buffers(content.texts) if isinstance(content, Records) else [content]:
                 state.update(array.data)
         return state.hexdigest()
 
     def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]:
-        return assemble(self.blocks, batch_bytes)
+        return assemble(self.excerpts, batch_bytes)

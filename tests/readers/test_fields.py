@@ -54,6 +54,9 @@ def test_the_text_field(stored, record, columns, text):
         ({"q": "a", "a": "b"}, [], "several fields could be the text. Its fields are: 'q', 'a'"),
         ({"id": 1, "meta": {"body": "a"}}, [], "no text field. Its fields are: 'id', 'meta', 'meta.body'"),
         ({"text": {"ko": "a"}}, [], "'text' holds no text. Its fields are: 'text', 'text.ko'"),
+        ({"id": "c1", "turns": [{"by": "a", "says": "Hello"}]}, [], "'turns.says' holds more text than 'id'"),
+        ({"url": "a/1", "a": {"b": {"c": {"d": "Hello"}}}}, [], "'a.b.c.d' holds more.*'a.b.c', 'a.b.c.d'"),
+        ({"id": "c1", "lines": ["ab", "cd"]}, [], "'lines' holds more text than 'id'"),
         ({"text": "a"}, ["body"], "no field 'body'. Its fields are: 'text'"),
         ({"text": "a"}, ["text", "title"], "no field 'title'"),
     ],
@@ -125,6 +128,20 @@ def test_files_of_one_source_may_differ_in_schema(tmp_path):
     assert plan(tmp_path).text_fields == ["text", "body"]
 
 
-def test_a_binary_column_that_is_not_text_fails(tmp_path):
-    with pytest.raises(DataError, match="binary column 'image' are not valid UTF-8"):
-        plan(write(tmp_path, {"a.parquet": parquet({"image": [bytes(range(256))] * 3})}))
+def test_a_column_of_images_is_not_taken_for_text(tmp_path):
+    images = {"image": [bytes(range(256))] * 3}
+    with pytest.raises(DataError, match="the binary field 'image' holds no text"):
+        plan(write(tmp_path, {"a.parquet": parquet(images)}))
+    assert texts(write(tmp_path, {"a.parquet": parquet(images | {"caption": list("abc")})})) == list("abc")
+
+
+def test_a_guessed_field_is_announced_with_the_start_of_a_value(stored):
+    (note,) = plan(stored({"stars": 4, "tags": ["a"], "review": "Good\n" + "x" * 100})).notes
+    assert f"the field 'review', which starts 'Good\\n{'x' * 55}' " in note
+    assert plan(stored({"stars": 4, "text": "Good"})).notes == []
+
+
+def test_a_pandas_index_is_never_the_text(tmp_path):
+    files = {"a.csv": ",review\nrow one,a\n", "b.csv": "Unnamed: 0,review\nrow one,b\n"}
+    files["c.parquet"] = parquet({"review": ["c"], "__index_level_0__": ["row one"]})
+    assert texts(write(tmp_path, files)) == ["a", "b", "c"]

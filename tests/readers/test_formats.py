@@ -1,18 +1,20 @@
 """The same documents in every form give the same texts."""
 
 import bz2
+import contextlib
 import csv
 import gzip
 import io
 import json
 import lzma
 import re
+import tarfile
 
 import pyarrow as pa
 import pytest
-import zstandard
 
 from corpusmill.errors import DataError
+from corpusmill.readers.streams import zstd
 from support.reading import arrow, jsonl, parquet, plan, records, texts, write
 
 DOCS = ["첫 문서입니다. 안녕하세요", 'two\nlines, "quoted";\ttabbed \\', "a\u2028b\u2029c\x85d 🙂", " "]
@@ -28,12 +30,12 @@ def delimited(delimiter, end="\r\n"):
 
 
 def long_window(data):
-    parameters = zstandard.ZstdCompressionParameters(window_log=31, write_content_size=False)
-    frame = zstandard.ZstdCompressor(compression_params=parameters).compress(data)
+    compressor = zstd.ZstdCompressor()
+    frame = compressor.compress(data) + compressor.flush()
     return frame[:5] + bytes([21 << 3]) + frame[6:]  # Small input gets a small window; declare 2 GiB.
 
 
-COMPRESS = {"gz": gzip.compress, "zst": zstandard.compress, "bz2": bz2.compress, "xz": lzma.compress}
+COMPRESS = {"gz": gzip.compress, "zst": zstd.compress, "bz2": bz2.compress, "xz": lzma.compress}
 FORMS = {
     "a.parquet": parquet({"text": DOCS}, row_group_size=3),
     "stream.arrow": arrow({"text": DOCS}, 1),
@@ -77,7 +79,7 @@ FORMS = {
     "padded.jsonl.gz": gzip.compress(PLAIN) + bytes(500),
     "long.jsonl.zst": long_window(PLAIN),
     "checked.jsonl.zst": b"\x50\x2a\x4d\x18\1\0\0\0x"
-    + zstandard.ZstdCompressor(write_checksum=True).compress(PLAIN),
+    + zstd.compress(PLAIN, options={zstd.CompressionParameter.checksum_flag: 1}),
     "a.parquet.gz": gzip.compress(parquet({"text": DOCS})),
     "utf16.json.xz": lzma.compress(json.dumps(ROWS).encode("utf-16")),
     "a.csv.bz2": bz2.compress(delimited(",").encode()),
@@ -113,7 +115,7 @@ def test_one_bundle_may_hold_every_form(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["a.parquet", "stream.arrow", "file.arrow", "compact.json", *(f"a.jsonl.{s}" for s in COMPRESS)]
+    "name", ["a.parquet", "file.arrow", "compact.json", *(f"a.jsonl.{s}" for s in COMPRESS)]
 )
 def test_a_file_cut_anywhere_fails(tmp_path, name):
     content = FORMS[name]
@@ -122,6 +124,19 @@ def test_a_file_cut_anywhere_fails(tmp_path, name):
             DataError, match=rf"{re.escape(name)}: the \w+ file is truncated or corrupt .*again"
         ):
             texts(write(tmp_path, {name: content[:size]}))
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.dictionary(pa.int8(), pa.string())], ids=str)
+def test_an_arrow_stream_cut_between_batches_is_read_with_a_warning_and_elsewhere_fails(tmp_path, kind):
+    content, read = arrow({"text": pa.array(DOCS, kind)}, 2), []
+    assert plan(write(tmp_path, {"a.arrow": content})).warnings == []
+    for size in range(16, len(content), 4):
+        with contextlib.suppress(DataError):
+            read.append(texts(write(tmp_path, {"a.arrow": content[:size]})))
+            assert plan(tmp_path).warnings == [
+                "a.arrow: the Arrow stream has no end marker, so it may have been cut short."
+            ]
+    assert [found for found in read if found] == [DOCS[:2], DOCS]
 
 
 @pytest.mark.parametrize("suffix", COMPRESS)
@@ -168,40 +183,22 @@ def test_a_git_lfs_pointer_fails(tmp_path, name):
         texts(write(tmp_path, {name: pointer}))
 
 
+def test_archives_are_refused_by_name(tmp_path):
+    with tarfile.open(fileobj=(tar := io.BytesIO()), mode="w:gz") as archive:
+        archive.addfile(tarfile.TarInfo("a.txt"))
+    wet = gzip.compress(b"WARC/1.0\r\nWARC-Type: warcinfo\r\n\r\n")
+    for content, name in [(tar.getvalue(), "a tar archive"), (wet, "a WARC or WET web archive")]:
+        with pytest.raises(DataError, match=f"a.txt.gz: this is {name}"):
+            plan(write(tmp_path, {"a.txt.gz": content}))
+
+
 @pytest.mark.parametrize(
-    ("encoding", "text"), [("cp949", "안녕하세요 여러분"), ("shift_jis", "こんにちは、世界の皆さん")]
+    ("format", "form"),
+    [("jsonl", "a.jsonl"), ("json", "indented.json"), ("csv", "semicolon.csv"), ("tsv", "a.tsv")],
 )
-@pytest.mark.parametrize("name", ["a.jsonl", "a.txt", "a.csv"])
-def test_another_encoding_fails_until_it_is_named(tmp_path, name, encoding, text):
-    content = {"a.jsonl": jsonl(text, text), "a.txt": f"{text}\n{text}", "a.csv": f"text\n{text}\n{text}"}[
-        name
-    ]
-    write(tmp_path, {name: content.encode(encoding)})
-    with pytest.raises(DataError, match=f"{name}: .* not valid UTF-8.*--encoding"):
-        texts(tmp_path)
-    assert texts(tmp_path, encoding=encoding) == [text, text]
-
-
-def test_another_encoding_is_noticed_after_an_ascii_start(tmp_path):
-    write(tmp_path, {"a.txt": b"plain line\n" * 30_000 + "안녕하세요\n".encode("cp949") * 30_000})
-    with pytest.raises(DataError, match="--encoding"):
-        plan(tmp_path)
-
-
-def test_a_named_encoding_spares_files_that_are_utf8(tmp_path):
-    text = "안녕하세요 여러분"
-    write(
-        tmp_path,
-        {f"{encoding}.jsonl": jsonl(text).encode(encoding) for encoding in ("cp949", "utf-8", "utf-16")},
-    )
-    assert texts(tmp_path, encoding="cp949") == [text] * 3
-
-
-def test_utf16_without_a_mark_fails_until_it_is_named(tmp_path):
-    write(tmp_path, {"a.jsonl": LINES.encode("utf-16-be")})
-    with pytest.raises(DataError, match="--encoding utf-16-be"):
-        texts(tmp_path)
-    assert texts(tmp_path, encoding="utf-16") == texts(tmp_path, encoding="utf-16-be") == DOCS
+def test_a_named_format_outranks_the_suffix(tmp_path, format, form):
+    write(tmp_path, {"a.txt": FORMS[form], "b.csv": FORMS[form], "c.jsonl": FORMS["a.parquet"]})
+    assert texts(tmp_path, format=format) == DOCS * 3
 
 
 def test_the_real_corpus(shared):

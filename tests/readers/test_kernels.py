@@ -1,5 +1,6 @@
 """The compiled loops against plain Python."""
 
+import csv
 import json
 import os
 import random
@@ -9,14 +10,18 @@ import sys
 import numpy as np
 import pytest
 
-from corpusmill.readers import json_kernels, json_records, text_kernels
+from corpusmill.readers.batches import parse_lines
+from corpusmill.readers.csv import kernels as csv_kernels
+from corpusmill.readers.csv.rows import read_rows
 from corpusmill.readers.fields import USUAL, Fields
-from corpusmill.readers.layout import Block, Layout
-from corpusmill.readers.lines import json_lines
-from corpusmill.readers.parsing import parse_lines
+from corpusmill.readers.json import kernels as json_kernels
+from corpusmill.readers.json import values as json_records
+from corpusmill.readers.json.elements import array_lines
+from corpusmill.readers.layout import Dialect, Excerpt, Layout
+from corpusmill.readers.text import kernels as text_kernels
 from support.reading import jsonl, texts, write
 
-KEYS = ["text", "text", "content", "body", "Text", "id", "글", "", "tex", "texts"]
+KEYS = ["text", "text", "content", "body", "Text", "id", "글", "", "tex", "texts", "text.body", "text.text"]
 PIECES = [
     "a",
     " ",
@@ -66,16 +71,20 @@ def random_line(rng):
 
 
 def parsed(content, layout):
-    return parse_lines([Block(np.frombuffer(content, np.uint8), len(content), layout, "place")])[0]
+    return parse_lines([Excerpt(np.frombuffer(content, np.uint8), len(content), layout, "place")])[0]
 
 
 @pytest.mark.parametrize(
-    "fields", [Fields(USUAL, False), Fields(("글", *USUAL), False, 4), Fields(("text",))]
+    "fields",
+    [
+        *(Fields(USUAL, False), Fields(("글", *USUAL), False, 4), Fields(("text",))),
+        *(Fields(("text.text",)), Fields(("text.text.body",)), Fields(("content", "text.body", "text"))),
+    ],
 )
 def test_json_fast_path_equals_the_slow_path(fields):
     rng = random.Random(len(fields.names))
-    for _ in range(300):
-        lines = [random_line(rng) for _ in range(rng.choice([1, 60]))]
+    for _ in range(100):
+        lines = [random_line(rng) for _ in range(rng.choice([1, 90]))]
         found = parsed(b"\n".join([*lines, b""]), Layout("jsonl", 10**6, fields=fields))
         values = enumerate(map(json_records.parse, lines))
         expected = {
@@ -99,12 +108,52 @@ def test_only_an_odd_line_takes_the_slow_path(monkeypatch):
     assert slow == [b"odd"]
 
 
+def test_paths_lists_and_several_fields_take_the_fast_path(monkeypatch):
+    monkeypatch.delattr(json_records, "parse")
+    line = b'{"c": 1, "a": [{"b": {"c": ["x", null, "y"]}}, 7, {"b.c": "z"}], "b": {"c": "no"}, "d": "w"}\n'
+    found = parsed(line, Layout("jsonl", 10**6, fields=Fields(("d", "a.b.c"))))
+    assert found.texts.to_pylist() == [b"w\nx\ny\nz"]
+
+
+def strict_rows(lines, spaced):
+    """Each row's line and second cell by Python's parser, which starts again on the line after a fault."""
+    at = 0
+    while at < len(lines):
+        reader = csv.reader(lines[at:], strict=True, skipinitialspace=spaced)
+        try:
+            cells, count = next(reader), reader.line_num
+        except csv.Error:
+            cells, count = ["a fault"], 1
+        if len(cells) > 1 or "".join(cells).strip():
+            yield at, cells[1] if len(cells) > 1 and not "".join(cells[3:]).strip() else None
+        at += count
+
+
+def test_csv_rows_equal_pythons_wherever_the_pieces_end():
+    rng = random.Random(4)
+    signs = [*'",,\n \r\0a', '""', ',"', '"\n', "\r\n", "\n\ufeff", "가", "x" * 61]
+    for _ in range(400):
+        text, spaced = "a,b,c\n" + "".join(rng.choices(signs, k=rng.randrange(60))), rng.random() < 0.3
+        dialect = Dialect(",", spaced=spaced, header=("a", "b", "c"))
+        data, size, found, passed = text.encode(), rng.choice([9, 1000]), [], 0
+        pieces = (data[at : at + size] for at in range(0, len(data), size))
+        for excerpt in read_rows(
+            pieces, Layout("csv", 10**6, fields=Fields(("b",)), dialect=dialect), "place"
+        ):
+            cells, malformed, row, rows = excerpt.content
+            for cell, is_bad, line in zip(cells.to_pylist(), malformed, row, strict=True):
+                found.append((passed + line, None if is_bad else cell.decode()))
+            passed += rows
+        lines = [line.removesuffix("\r") + "\n" for line in text.removesuffix("\n").split("\n")]
+        assert found == list(strict_rows(lines, spaced))[1:], text
+
+
 def test_array_elements_become_lines_wherever_the_pieces_end():
     rng = random.Random(1)
     for _ in range(300):
         values = [random_value(rng) for _ in range(rng.randrange(8))]
         data, size = json.dumps(values, indent=rng.choice([None, 1])).encode(), rng.choice([1, 7, 64, 200])
-        lines = b"".join(json_lines((data[at : at + size] for at in range(0, len(data), size)), "place"))
+        lines = b"".join(array_lines((data[at : at + size] for at in range(0, len(data), size)), "place"))
         assert json.dumps([json.loads(line) for line in lines.splitlines()]) == json.dumps(values)
 
 
@@ -129,18 +178,19 @@ def test_utf8_check_equals_python():
 
 def test_each_kernel_is_compiled_for_one_signature(tmp_path):
     write(tmp_path, {"a.jsonl": jsonl("a"), "b.json": '["b"]', "c.txt": "c\n\nd", "d.txt": "", "e.jsonl": ""})
+    write(tmp_path, {"f.csv": "id,text\n1,f", "g.txt": "g\n<|endoftext|>\n"})
     for unit in ("line", "paragraph", "file"):
         assert "b" in texts(tmp_path, text_unit=unit) and "a" in texts(
             tmp_path, text_unit=unit, chunk_mb=1e-5
         )
-    kernels = [json_kernels.extract_texts, json_kernels.elements_to_lines]
+    kernels = [json_kernels.extract_texts, json_kernels.elements_to_lines, csv_kernels.find_rows]
     kernels += [
         text_kernels._follows_on,
         text_kernels.find_line_feeds,
         text_kernels.mark_blank,
         text_kernels.copy_texts,
     ]
-    assert [len(kernel.signatures) for kernel in kernels] == [1] * 6
+    assert [len(kernel.signatures) for kernel in kernels] == [1] * 7
 
 
 def test_kernels_stay_in_bounds(tmp_path):

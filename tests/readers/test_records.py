@@ -1,16 +1,12 @@
-"""Faulty records are counted and located; text files and CSV files are cut into the right ones."""
+"""Faulty records are counted and located; text files are cut into the right ones."""
 
 import pyarrow as pa
 import pytest
 
 from corpusmill.errors import DataError
-from support.reading import arrow, jsonl, parquet, plan, records, texts, write
+from support.reading import arrow, jsonl, outcomes, parquet, plan, records, texts, write
 
 DEEP = b"[" * 5000 + b"]" * 5000
-
-
-def outcomes(folder, **options):
-    return [(record.text, record.status, record.row) for record in records(folder, **options)]
 
 
 @pytest.mark.parametrize(
@@ -25,6 +21,7 @@ def outcomes(folder, **options):
         (b'{"text": "cut', "", "malformed"),
         (b'{"text": "a"}{"text": "b"}', "", "malformed"),
         (b'{"text": "a", "x": [1,]}', "", "malformed"),
+        (b"[" * 2000 + b'"' + b'\\"' * 400_000, "", "malformed"),  # Would take hours if it were quadratic.
         (b'{"text": 5}', "", "malformed"),
         (b'{"text": {"a": "b"}}', "", "malformed"),
         (b'["a"]', "", "malformed"),
@@ -123,46 +120,6 @@ def test_a_sample_decides_the_text_unit_and_says_so(tmp_path, files, unit):
     (note,) = plan(write(tmp_path, files)).notes
     assert f"a document for each {unit} " in note
     assert texts(tmp_path) == texts(tmp_path, text_unit=unit)
-
-
-@pytest.mark.parametrize(
-    ("content", "expected"),
-    [
-        ("text\nwith, comma; and more\nplain\n", ["with, comma; and more", "plain"]),
-        ('text\n"quoted, here"\n', ["quoted, here"]),
-        ('id, Text\n1, "a, b"\n2, c\n', ["a, b", "c"]),
-        ("n;review\n1,5;good, very\n2,5;bad\n", ["good, very", "bad"]),
-        ('id\ttext\n1\t"Hi," she said\n2\t"open\n3\tend\n', ['"Hi," she said', '"open', "end"]),
-        ("id,text\n1,a\nid,text\n2,b\n", ["a", "b"]),
-        ('id,text\r1,"a\nb"\r2,c\r', ["a\nb", "c"]),
-        ("day,note\n2024-03-10,a\n2024-03-11T09:30Z,b\n", ["a", "b"]),
-        ("id,text,\n1,a,\n2,b,,\n", ["a", "b"]),
-        ("id,text\n1," + "long " * 50_000 + "\n", ["long " * 50_000]),
-    ],
-    ids=range(10),
-)
-def test_csv_as_people_write_it(tmp_path, content, expected):
-    assert texts(write(tmp_path, {"a.csv": content})) == expected
-
-
-def test_a_faulty_csv_row_costs_only_itself(tmp_path):
-    write(tmp_path, {"a.csv": 'id,text\n1,a\n2,"open\n3,"b"\n4,too,many\n5,\n\n6\n7,c\n8,"cut\n'})
-    assert outcomes(tmp_path) == [
-        *[("a", "ok", 1), ("", "malformed", 2), ("b", "ok", 3), ("", "malformed", 4)],
-        *[("", "empty", 5), ("", "malformed", 7), ("c", "ok", 8), ("", "malformed", 9)],
-    ]
-
-
-def test_csv_columns_are_chosen_like_any_others(tmp_path):
-    write(tmp_path, {"a.csv": "q,a\nwhy,text\nhow,so\n"})
-    assert texts(tmp_path, text_column=["q", "a"]) == ["why\ntext", "how\nso"]
-    with pytest.raises(DataError, match="Its fields are: 'q', 'a'"):
-        plan(tmp_path)
-
-
-def test_a_csv_without_a_header_fails(tmp_path):
-    with pytest.raises(DataError, match="line 1 looks like data"):
-        plan(write(tmp_path, {"a.csv": "1,first\n2,second\n"}))
 
 
 @pytest.mark.parametrize("chunk_mb", [32, 0.0005])

@@ -9,15 +9,16 @@ import shutil
 import tempfile
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pyarrow as pa
 import pytest
-import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corpusmill.errors import DataError
 from corpusmill.readers.plan import plan_reading
+from corpusmill.readers.streams import zstd
 from corpusmill.readers.types import BATCH_BYTES
 from corpusmill.settings.model import ReadOptions
 from support.reading import arrow, jsonl, listing, parquet, plan, records, records_of, texts, write
@@ -36,7 +37,7 @@ def batches(spans, *size):
 @given(
     docs=st.lists(TEXTS.map("".join), min_size=1, max_size=20),
     noise=st.lists(st.sampled_from([b"\n", b" \n", b"{cut\n", b'"\xff"\n', b""]), max_size=4),
-    unit=st.sampled_from(["line", "paragraph", "file"]),
+    unit=st.sampled_from(["line", "paragraph", "file", None]),
     chunk_bytes=st.sampled_from([13, 100, 700, 30_000]),
     batch_bytes=st.sampled_from([1, 90, 1000]),
 )
@@ -47,6 +48,7 @@ def test_records_do_not_depend_on_chunks_or_batches(docs, noise, unit, chunk_byt
     files = {
         **{"a.jsonl": lines, "b.jsonl.gz": gzip.compress(lines), "c.json": json.dumps(docs, indent=1)},
         **{"d.txt": "\ufeff" + "\n".join(docs), "e.txt": "\n".join(docs).encode("utf-16"), "f.txt": ""},
+        "e2.txt": "<|endoftext|>\n" + "<|endoftext|>".join(docs),
         **{"g.csv": table.getvalue(), "h.parquet": parquet({"text": docs}, row_group_size=7)},
         **{"i.arrow": arrow({"text": docs}, 3), "j.arrow": arrow({"text": docs}, 5, pa.ipc.new_file)},
     }
@@ -113,13 +115,46 @@ def test_one_huge_row_group_is_streamed(tmp_path):
     assert rows == len(docs)
 
 
-def test_a_line_of_100_mb(tmp_path):
-    write(tmp_path, {"a.jsonl": b'"first"\n{"text": "' + b"0123456789" * 10**7 + b'"}\n"last"'})
-    found = [batch.texts for batch in batches(plan(tmp_path, text_column=["text"]).spans)]
-    assert [text.as_buffer().size for part in found for text in part] == [5, 10**8, 4]
+@pytest.mark.parametrize("is_dictionary", [False, True])
+def test_long_rows_after_short_ones_do_not_swell_a_batch(tmp_path, is_dictionary):
+    column = pa.DictionaryArray.from_arrays(
+        pa.array([0] * 5000 + [1] * 3000, pa.int32()), ["a", "x" * 30_000]
+    )
+    name, store = ("a.arrow", arrow) if is_dictionary else ("a.parquet", partial(parquet, store_schema=False))
+    write(tmp_path, {name: store({"text": column})})
+    before, rows = pa.total_allocated_bytes(), 0
+    for batch in batches(plan(tmp_path).spans, 4 * MB):
+        rows += len(batch.texts)
+        assert pa.total_allocated_bytes() - before < 30 * MB  # All the long rows are 90 MB.
+    assert rows == 8000
 
 
-@pytest.mark.parametrize("pack", [bytes, zstandard.compress, lambda data: gzip.compress(data, 1)])
+LONG = {
+    "a.jsonl": (b'"first"\n{"text": "%s"}\n"last"', {}),
+    "first.jsonl": (b'{"text": "%s"}\n', {}),
+    "path.jsonl": (b'{"a": [{"b": "%s"}]}\n', {"text_column": ["a.b"]}),
+    "a.json": (b'[{"text": "%s"}]', {}),
+    "a.txt": (b"first\n%s\nlast", {}),
+    "parted.txt": (b"first--%s--last", {"separator": "--"}),
+    "a.csv": (b'id,text\n1,"%s"\n2,last\n', {}),
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_a_long_record_takes_about_three_times_its_size(tmp_path, name):
+    form, options = LONG[name]
+    texts(write(tmp_path, {name: form % b"loads the kernels"}), **options)
+    write(tmp_path, {name: form % ("012345🙂".encode() * 2 * MB)})
+    tracemalloc.start()
+    try:
+        found = batches(plan(tmp_path, **options).spans, MB)
+        assert max(text.as_buffer().size for batch in found for text in batch.texts) == 20 * MB
+        assert tracemalloc.get_traced_memory()[1] < 3.5 * 20 * MB
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("pack", [bytes, zstd.compress, lambda data: gzip.compress(data, 1)])
 @pytest.mark.parametrize("start", [b"", b'{"text": "a"}\n'])
 def test_an_endless_record_is_refused_without_being_held(tmp_path, pack, start):
     texts(write(tmp_path, {"a.jsonl": jsonl("loads the kernels")}))
@@ -167,12 +202,19 @@ def test_identity_follows_what_changes_the_records(tmp_path):
     def identity(folder="here", **options):
         return [span.identity for span in plan(tmp_path / folder, **options).spans]
 
-    write(tmp_path / "here", {"a.jsonl": '{"text": "a", "title": "b"}', "b.txt": "c"})
+    write(tmp_path / "here", {"a.jsonl": '{"text": "a", "title": "b", "x": ["c"], "y": ["d"]}', "b.txt": "c"})
     shutil.copytree(tmp_path / "here", tmp_path / "moved")
     first = identity()
-    assert identity("moved") == identity(max_malformed=0.5, exclude=["*.csv"], text_unit="line") == first
-    for options in ({"text_column": ["title"]}, {"text_unit": "file"}, {"encoding": "cp949"}):
-        assert identity(**options) != first
+    assert identity("moved") == identity(max_malformed=0.5, exclude=["*.csv"]) == first
+    changes = [
+        {"text_column": ["title"]},
+        {"text_unit": "file"},
+        {"text_unit": "line"},
+        {"encoding": "cp949"},
+    ]
+    changes += [{"separator": "--"}, {"separator": "=="}, {"format": "text"}, {"format": "wikiextractor"}]
+    changes += [{"records": "x"}, {"records": "y"}]
+    assert len({str(first), *(str(identity(**options)) for options in changes)}) == len(changes) + 1
     os.utime(tmp_path / "here/b.txt", ns=(1, 1))
     assert identity() != first
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from corpusmill.readers.encoding import refuse_other_encoding
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.types import BATCH_BYTES, Status
 from corpusmill.settings.model import ReadOptions
@@ -66,6 +67,21 @@ def records_of(spans, batch_bytes=BATCH_BYTES):
 
 def records(location, batch_bytes=BATCH_BYTES, **options):
     return records_of(plan(location, **options).spans, batch_bytes)
+
+
+def judge_encodings(location, **options):
+    """Read every file to its end, and judge its encoding by the counts as a run does."""
+    found = plan(location, **options)
+    everything = records_of(found.spans)
+    for path, format in found.formats.items():
+        own = [record for record in everything if record.file == path]
+        if rows := [record.row for record in own if record.status == "garbled"]:
+            refuse_other_encoding(path, format, records=len(own), garbled=len(rows), first_row=rows[0])
+    return everything
+
+
+def outcomes(location, **options):
+    return [(record.text, record.status, record.row) for record in records(location, **options)]
 
 
 def texts(location, **options):

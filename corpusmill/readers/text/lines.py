@@ -1,58 +1,53 @@
-"""Cutting text, JSON and CSV files into blocks that end where a record does."""
+"""Cutting text, JSON and CSV files into excerpts that end where a record does."""
 
 import re
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
+from corpusmill.arrow import Bytes, Positions
 from corpusmill.readers import streams
-from corpusmill.readers.layout import Block, Layout, Part
+from corpusmill.readers.encoding import decoded
+from corpusmill.readers.layout import Extent, Layout
 
+PADDING = bytes(128)  # Kernels read and write whole vectors, so this follows the data that they get.
 _PARAGRAPH_END = re.compile(rb"\n[ \t\r]*\n")
 _LAST_PARAGRAPH_END = re.compile(rb"(?s).*" + _PARAGRAPH_END.pattern)
 _LINE_END = re.compile(rb"\n")
 _WINDOW = 64 << 10  # Read at a time while looking for a record's end; also the slack on its size.
 
 
-def read_lines(stream: BinaryIO, layout: Layout, part: Part | None, size: int, place: str) -> Iterator[Block]:
-    """The blocks of a file, or of a range of its bytes, each about `size` bytes long."""
-    if part is None:
-        pieces = text_pieces(stream, layout, size, place)
-    else:
-        start, stop = (_next_bound(stream, at, layout, place) for at in (part.start, part.stop))
-        if stop - start > layout.max_record and stop - part.stop > _WINDOW:  # Its last record is long.
-            refuse_large_records(streams.read_range(stream, start, stop, _WINDOW), layout, place)
-        pieces = streams.read_range(stream, start, stop, size)
-        pieces = streams.decoded(pieces, layout.encoding if start == 0 else "utf-8")
-    for content in whole_records(pieces, layout, place):
-        yield Block(content, len(content), layout, place)
+def text_pieces(stream: BinaryIO, layout: Layout, size: int, place: str) -> Iterable[bytes]:
+    """A whole file as UTF-8 with line feeds."""
+    pieces = decoded(streams.decompressed(stream, layout.compression, size, place), layout.encoding)
+    return (piece.replace(b"\r", b"\n") for piece in pieces) if layout.cr_lines else pieces
 
 
-def text_pieces(stream: BinaryIO, layout: Layout, size: int, place: str) -> Iterator[bytes]:
-    """A whole file as UTF-8 with line feeds. A JSON array comes as a line for each element."""
-    pieces = streams.decoded(streams.decompressed(stream, layout.compression, size, place), layout.encoding)
-    if layout.cr_lines:
-        pieces = (piece.replace(b"\r", b"\n") for piece in pieces)
-    return json_lines(pieces, place) if layout.format == "json" else pieces
+def range_pieces(stream: BinaryIO, layout: Layout, extent: Extent, size: int, place: str) -> Iterable[bytes]:
+    """The records that begin in a range of a file's bytes."""
+    start, stop = (_next_bound(stream, at, layout, place) for at in (extent.start, extent.stop))
+    if stop - start > layout.max_record and stop - extent.stop > _WINDOW:  # Its last record is long.
+        refuse_large_records(streams.read_range(stream, start, stop, _WINDOW), layout, place)
+    return decoded(streams.read_range(stream, start, stop, size), layout.encoding if start == 0 else "utf-8")
 
 
-def whole_records(pieces: Iterable[bytes], layout: Layout, place: str) -> Iterator[NDArray[np.uint8]]:
+def whole_records(pieces: Iterable[bytes], layout: Layout, place: str) -> Iterator[Bytes]:
     """Regroup pieces so that each ends with a record's line feed, which is added if the last lacks it."""
     held: list[bytes] = []
     size = 0
     for piece in pieces:
         if bound := _last_bound(piece, layout):
-            block, held, size = _joined([*held, memoryview(piece)[:bound]]), [], 0
-            yield block
+            whole, held, size = joined([*held, memoryview(piece)[:bound]]), [], 0
+            yield whole
         if bound < len(piece):
             held.append(piece[bound:])
             size += len(piece) - bound
             if size > layout.max_record + _WINDOW:
                 raise layout.too_large(place)
     if held or layout.unit == "file":
-        yield _joined(held if held and held[-1].endswith(b"\n") else [*held, b"\n"])
+        whole, held = joined(held if held and held[-1].endswith(b"\n") else [*held, b"\n"]), []
+        yield whole
 
 
 def refuse_large_records(pieces: Iterable[bytes], layout: Layout, place: str) -> None:
@@ -64,10 +59,20 @@ def refuse_large_records(pieces: Iterable[bytes], layout: Layout, place: str) ->
             raise layout.too_large(place)
 
 
-def _joined(pieces: Iterable[bytes | memoryview]) -> NDArray[np.uint8]:
+def joined(pieces: Iterable[bytes | memoryview | Bytes]) -> Bytes:
     """Unlike `bytes.join` on views, this copies outside the GIL."""
     arrays = [np.frombuffer(piece, np.uint8) for piece in pieces]
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def line_ends(data: Bytes) -> Positions:
+    """Where the line feeds are in padded data."""
+    from corpusmill.readers.text.kernels import find_line_feeds
+
+    ends = np.empty(len(data) // 32, np.int64)  # Lines are seldom shorter.
+    while (count := find_line_feeds(data, len(data) - len(PADDING), ends)) > len(ends):
+        ends = np.empty(count, np.int64)
+    return ends[:count]
 
 
 def _last_bound(piece: bytes, layout: Layout) -> int:
@@ -92,14 +97,3 @@ def _next_bound(stream: BinaryIO, position: int, layout: Layout, place: str) -> 
             raise layout.too_large(place)
         open_line = b"\n" if (open_line + piece).rstrip(b" \t\r").endswith(b"\n") else b""
     return position + passed
-
-
-def json_lines(pieces: Iterable[bytes], place: str) -> Iterator[bytes]:
-    from corpusmill.readers.json_kernels import elements_to_lines
-
-    state = np.zeros(5, np.int64)
-    for piece in pieces:
-        out = np.empty(2 * len(piece) + 64, np.uint8)
-        yield out[: elements_to_lines(np.frombuffer(piece, np.uint8), out, state)].tobytes()
-    if state[:3].any():
-        raise streams.damaged(place, "JSON", "a bracket or a quote is never closed")

@@ -1,25 +1,24 @@
 """Arrow columns of any type to records."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from corpusmill.arrow import string_buffers
-from corpusmill.readers.batches import cut_points
-from corpusmill.readers.fields import Fields, Kind
-from corpusmill.readers.layout import Block, Layout, Records
+from corpusmill.arrow import cut_points, string_buffers
+from corpusmill.readers.fields import Fields, Kind, Record
+from corpusmill.readers.layout import Excerpt, Layout, Records
 
 _AS_BINARY = {
     pa.string(): pa.binary(),
     pa.large_string(): pa.large_binary(),
     pa.string_view(): pa.binary_view(),
 }
-_ROWS = 1 << 16  # Converted at a time, which bounds what a dictionary can swell to.
+_ROWS = 1 << 16  # Converted at a time.
 
 
-def field_kinds(schema: pa.Schema | pa.StructType, prefix: str = "") -> dict[str, Kind]:
+def field_kinds(schema: Iterable[pa.Field], prefix: str = "") -> dict[str, Kind]:
     """What each field holds, nested ones by their path."""
     seen = {}
     for field in schema:
@@ -42,14 +41,13 @@ def column_names(schema: pa.Schema, fields: Fields) -> list[str]:
     )
 
 
-def column_blocks(batch: pa.RecordBatch, layout: Layout, size: int, place: str) -> Iterator[Block]:
-    """A record batch's texts, in blocks of about `size` bytes."""
+def column_excerpts(batch: pa.RecordBatch, layout: Layout, size: int, place: str) -> Iterator[Excerpt]:
+    """A record batch's texts, in excerpts of about `size` bytes."""
     names = column_names(batch.schema, layout.fields)
-    columns = {name: _as_bytes(batch.column(batch.schema.get_all_field_indices(name)[-1])) for name in names}
-    done, rows = 0, min(_ROWS, 16 + size * len(batch) // (batch.get_total_buffer_size() + 1))
-    if any(pa.types.is_dictionary(column.type) for column in columns.values()):
-        rows = 16
-    while done < len(batch):
+    columns = {name: _column(batch, name) for name in names}
+    row_bytes = batch.get_total_buffer_size() // (len(batch) + 1) + sum(map(_swelling, columns.values()))
+    rows = min(_ROWS, 1 + size // (row_bytes + 1))
+    for done in range(0, len(batch), rows):
         texts = _texts({name: column.slice(done, rows) for name, column in columns.items()}, layout.fields)
         bounds = string_buffers(texts)[1]
         if np.diff(bounds).max() > layout.max_record:
@@ -57,14 +55,27 @@ def column_blocks(batch: pa.RecordBatch, layout: Layout, size: int, place: str) 
         for start, stop in pairwise(cut_points(texts, size)):
             count = stop - start
             records = Records(texts[start:stop], np.zeros(count, np.bool_), np.arange(count), count)
-            yield Block(records, int(bounds[stop] - bounds[start]) + count, layout, place)
-        done += len(texts)
-        rows = rows_to_fill(size, len(texts), int(bounds[-1]))
+            yield Excerpt(records, int(bounds[stop] - bounds[start]) + count, layout, place)
 
 
-def rows_to_fill(size: int, rows: int, held: int) -> int:
-    """How many rows to take next, when the last `rows` held `held` bytes. It grows with care."""
-    return max(1, min(size * rows // (held + 1), rows * 8, _ROWS))
+def _swelling(column: pa.Array) -> int:
+    """The most that a row can grow by when a dictionary's values are put in its place."""
+    if pa.types.is_dictionary(column.type) and column.type.value_type in _AS_BINARY.values():
+        return int(np.diff(string_buffers(column.dictionary.cast(pa.large_binary()))[1]).max(initial=0))
+    if pa.types.is_struct(column.type):
+        return sum(map(_swelling, column.flatten()))
+    return _swelling(column.values) if hasattr(column.type, "value_field") else 0
+
+
+def python_rows(batch: pa.RecordBatch) -> list[Record]:
+    """The batch's rows, with only the columns that hold text at some depth, and that as bytes."""
+    names = [field.name for field in batch.schema if max(field_kinds([field]).values()) > Kind.NULL]
+    rows: list[Record] = pa.table({name: _column(batch, name) for name in names}).to_pylist()
+    return rows
+
+
+def _column(batch: pa.RecordBatch, name: str) -> pa.Array:
+    return _as_bytes(batch.column(batch.schema.get_all_field_indices(name)[-1]))
 
 
 def _texts(columns: dict[str, pa.Array], fields: Fields) -> pa.Array:

@@ -6,7 +6,7 @@ from statistics import median
 
 from corpusmill.readers import streams
 from corpusmill.readers.layout import MB, Layout
-from corpusmill.readers.lines import text_pieces
+from corpusmill.readers.text.lines import text_pieces
 from corpusmill.settings.model import TextUnit
 from corpusmill.sources import names
 from corpusmill.sources.locations import Storage

@@ -2,10 +2,12 @@
 
 `extract_texts` checks each line's grammar and unescapes its text straight into an Arrow buffer.
 Strings are copied 64 bytes at a time up to the next quote or backslash. Every string is copied,
-and only the wanted one is kept: one routine then serves keys, texts and the rest. It answers only
-where the text is a non-empty string, and is exactly as lenient as `json_records.parse`, which gets
-every other line. The line feed that ends each line stops every loop.
+and only the wanted ones are kept: one routine then serves keys, texts and the rest. It answers only
+where it finds text and nothing odd, and is exactly as lenient as `values.parse`, which gets every
+other line. The line feed that ends each line stops every loop.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,9 @@ OPEN_OBJECT, CLOSE_OBJECT, OPEN_ARRAY, CLOSE_ARRAY = b"{}[]"
 PLUS, MINUS, DOT, ZERO, NINE, LETTER_E, LETTER_N, LETTER_U = b"+-.09enu"
 UNSURE = -1
 DAMAGE = 0xFF
+# A value's place is the count of the path's bytes that lead to it, or one of these.
+ASIDE, WANTED = -1, -2
+_TAKEN = 1 << 32  # Added to an object's place once one of its keys has led along the path.
 
 _ESCAPED = np.zeros(256, np.uint8)
 _ESCAPED[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
@@ -26,6 +31,17 @@ _HEX[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
 _TRUE, _FALSE, _NULL, _NAN, _INFINITY = (
     int.from_bytes(word, "little") for word in (b"true", b"false", b"null", b"NaN", b"Infinity")
 )
+
+
+class Search(NamedTuple):
+    """What to look for in each line, and room to note the objects and arrays that are open."""
+
+    names: Bytes  # End to end.
+    name_bounds: Positions
+    is_path: bool  # There is one name, and its dots step into objects.
+    takes_strings: bool  # A line that is a bare string is a document.
+    closers: Bytes
+    places: Positions
 
 
 @inline
@@ -130,38 +146,68 @@ def _rank(out: Bytes, start: int, stop: int, names: Bytes, name_bounds: Position
 
 
 @step
-def _copy_text(
-    data: Bytes, at: int, names: Bytes, name_bounds: Positions, out: Bytes, start: int, closers: Bytes
-) -> int:
+def _follow(out: Bytes, start: int, stop: int, path: Bytes, place: int) -> int:
+    """The place of the value under the key `out[start:stop]`, in an object at `place`."""
+    end = place + stop - start
+    if end > len(path) or (end < len(path) and path[end] != DOT):
+        return ASIDE
+    is_one_step = True
+    for at in range(stop - start):
+        if out[start + at] != path[place + at]:
+            return ASIDE
+        is_one_step &= out[start + at] != DOT
+    return WANTED if end == len(path) else end + 1 if is_one_step else ASIDE
+
+
+@step
+def _copy_text(data: Bytes, at: int, search: Search, out: Bytes, start: int) -> int:
     """Copy one line's text to `out[start:]` and give its end; `start` if it is not sure of the line."""
-    stop, depth, best = start, 0, len(name_bounds)
+    closers, places = search.closers, search.places
+    stop, depth, best, strings, is_odd = start, 0, len(search.name_bounds), 0, False
     while True:
         at = _past_space(data, at)
-        wanted = depth == 0  # A bare string is a document.
-        if depth > 0 and closers[depth - 1] == CLOSE_OBJECT:
+        if depth == 0:
+            is_document = data[at] == QUOTE and search.takes_strings
+            place = WANTED if is_document else 0 if data[at] == OPEN_OBJECT else ASIDE
+        elif closers[depth - 1] == CLOSE_ARRAY:
+            place = places[depth - 1]
+        else:
             if data[at] != QUOTE:
                 return start
             at, key_stop = _copy_string(data, at, out, stop)
             if at == UNSURE:
                 return start
-            rank = _rank(out, stop, key_stop, names, name_bounds) if depth == 1 else UNSURE
-            if rank != UNSURE and rank <= best:  # Of equal keys, the last wins.
-                wanted, best, stop = True, rank, start
+            place, parent = ASIDE, places[depth - 1]
+            if search.is_path and parent >= 0:
+                place = _follow(out, stop, key_stop, search.names, parent & ~_TAKEN)
+                if place != ASIDE:
+                    is_odd |= parent >= _TAKEN
+                    places[depth - 1] |= _TAKEN
+            elif depth == 1:
+                rank = _rank(out, stop, key_stop, search.names, search.name_bounds)
+                if rank != UNSURE and rank <= best:  # Of equal keys, the last wins.
+                    place, best, stop, strings, is_odd = WANTED, rank, start, 0, False
             at = _past_space(data, at)
             if data[at] != COLON:
                 return start
             at = _past_space(data, at + 1)
 
         if data[at] == QUOTE:
-            at, copied = _copy_string(data, at, out, stop)
-            stop = copied if wanted else stop
+            out[stop] = LF  # It stays if a wanted string came before.
+            at, copied = _copy_string(data, at, out, stop + (1 if strings else 0))
+            if place == WANTED:
+                stop, strings = copied, strings + 1
         elif data[at] == OPEN_OBJECT or data[at] == OPEN_ARRAY:
-            closers[depth] = data[at] + 2
+            if depth == len(closers):
+                return start
+            is_odd |= place == WANTED and data[at] == OPEN_OBJECT
+            closers[depth], places[depth] = data[at] + 2, place
             depth += 1
             at = _past_space(data, at + 1)
             if data[at] != closers[depth - 1]:
                 continue
         else:
+            is_odd |= place == WANTED and data[at] != LETTER_N
             at = _past_scalar(data, at)
         if at == UNSURE:
             return start
@@ -171,23 +217,16 @@ def _copy_text(
             depth -= 1
             at = _past_space(data, at + 1)
         if depth == 0 or data[at] != COMMA:
-            return stop if depth == 0 and data[at] == LF else start
+            has_text = stop - start >= strings  # More than the line feeds between empty strings.
+            return stop if depth == 0 and data[at] == LF and has_text and not is_odd else start
         at += 1
 
 
 @kernel
-def extract_texts(
-    data: Bytes,
-    starts: Positions,
-    names: Bytes,
-    name_bounds: Positions,
-    out: Bytes,
-    bounds: Positions,
-    closers: Bytes,
-) -> None:
-    """Copy the text under the first of `names` that each line has. An empty one means: not sure."""
+def extract_texts(data: Bytes, starts: Positions, search: Search, out: Bytes, bounds: Positions) -> None:
+    """Copy the text under the first of the names that each line has. An empty one means: not sure."""
     for line in range(len(starts)):
-        bounds[line + 1] = _copy_text(data, starts[line], names, name_bounds, out, bounds[line], closers)
+        bounds[line + 1] = _copy_text(data, starts[line], search, out, bounds[line])
 
 
 @kernel

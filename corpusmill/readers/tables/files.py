@@ -1,66 +1,74 @@
-"""Parquet and Arrow files: their text field, their parts and their blocks."""
+"""Parquet and Arrow files: their text field, their extents and their excerpts."""
 
 import errno
 import struct
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from itertools import islice
 from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from corpusmill.errors import DataError
 from corpusmill.readers import streams
-from corpusmill.readers.columns import column_blocks, column_names, field_kinds, rows_to_fill
-from corpusmill.readers.encoding import invalid_share
-from corpusmill.readers.fields import Kind, pick_columns
-from corpusmill.readers.layout import MB, Block, Layout, Part, Records
+from corpusmill.readers.fields import Record, pick_columns
+from corpusmill.readers.layout import MB, Excerpt, Extent, Layout, Probe
+from corpusmill.readers.tables.columns import column_excerpts, column_names, field_kinds, python_rows
 from corpusmill.settings.model import ReadOptions
 
 Unit = tuple[int, int, int]  # A row group or record batch: its start, its stop and its bytes of text.
 _END_MARKER = b"\xff\xff\xff\xff\0\0\0\0"
 _RECORD_BATCH = 3
+_SAMPLE_ROWS = 64
+# Rows of Parquet to decode at a time. Nothing tells the size of the next rows, so this alone bounds
+# the memory where long rows follow short ones.
+_PARQUET_ROWS = 256
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
 
-def probe_table(
-    stream: BinaryIO, layout: Layout, options: ReadOptions, place: str, *, split: bool
-) -> tuple[Layout, list[Part] | None]:
-    """The layout with its text field, and the file's parts if it can be split and `split` asks for it."""
+def probe_table(stream: BinaryIO, layout: Layout, options: ReadOptions, place: str, *, split: bool) -> Probe:
+    """Choose the text field, and find the file's extents. Those of an Arrow stream only with `split`."""
+    warning = None
+    units: list[Unit] | None = None
     with _opened(stream, layout, place) as table:
         size = table.seek(0, 2)
-        units: list[Unit] | None
         if layout.format == "parquet":
             file = pq.ParquetFile(table)
-            schema = file.schema_arrow
-        else:
-            reader = _arrow_reader(table)
-            schema = reader.schema
-        seen = field_kinds(schema)
-        layout = replace(layout, fields=pick_columns(seen, options, place))
-        if layout.format == "parquet":
-            units = _row_groups(file.metadata)
-        elif isinstance(reader, pa.ipc.RecordBatchFileReader):
-            count = reader.num_record_batches
+            schema, units = file.schema_arrow, _row_groups(file.metadata)
+        elif isinstance(reader := _arrow_reader(table), pa.ipc.RecordBatchFileReader):
+            schema, count = reader.schema, reader.num_record_batches
             units = [(index, index + 1, size // count) for index in range(count)]
         else:
-            units = _stream_batches(table, size) if split else None
-    if any(seen[name] == Kind.BINARY for name in layout.fields.names):
-        _check_binary_is_text(stream, layout, place)
-    if units is None or layout.compression:
-        return layout, None
-    return layout, _parts(units, size, int(options.chunk_mb * MB))
+            schema, units = reader.schema, _stream_batches(table, size) if split else None
+            table.seek(size - len(_END_MARKER))
+            if table.read() != _END_MARKER:
+                warning = "the Arrow stream has no end marker, so it may have been cut short."
+        fields, example = pick_columns(field_kinds(schema), options, place, _first_rows(table, layout))
+    extents = (
+        None if units is None or layout.compression else _extents(units, size, int(options.chunk_mb * MB))
+    )
+    return Probe(layout._replace(fields=fields), fields.names, extents, example=example, warning=warning)
 
 
-def read_table(stream: BinaryIO, layout: Layout, part: Part | None, size: int, place: str) -> Iterator[Block]:
+def _first_rows(table: BinaryIO, layout: Layout) -> Iterator[Record]:
+    if layout.format == "parquet":
+        batches = _parquet_file(table).iter_batches(_SAMPLE_ROWS, use_threads=False)
+    else:
+        batches = _arrow_batches(table, None)
+    for batch in islice(filter(len, batches), 1):
+        yield from python_rows(batch.slice(0, _SAMPLE_ROWS))
+
+
+def read_table(
+    stream: BinaryIO, layout: Layout, extent: Extent | None, size: int, place: str
+) -> Iterator[Excerpt]:
     with _opened(stream, layout, place) as table:
         is_parquet = layout.format == "parquet"
         for batch in (
-            _parquet_batches(table, layout, part, size) if is_parquet else _arrow_batches(table, part)
+            _parquet_batches(table, layout, extent, size) if is_parquet else _arrow_batches(table, extent)
         ):
-            yield from column_blocks(batch, layout, size, place)
+            yield from column_excerpts(batch, layout, size, place)
 
 
 @contextmanager
@@ -79,20 +87,20 @@ def _opened(stream: BinaryIO, layout: Layout, place: str) -> Iterator[BinaryIO]:
             raise streams.damaged(place, layout.format.title(), error) from None
 
 
-def _parts(units: Iterable[Unit], size: int, chunk_bytes: int) -> list[Part]:
-    """Join neighbouring units into parts of about a chunk. One of several chunks stays by itself."""
+def _extents(units: Iterable[Unit], size: int, chunk_bytes: int) -> list[Extent]:
+    """Join neighbouring units into extents of about a chunk. One of several chunks stays by itself."""
     runs: list[Unit] = []
     for start, stop, text in units:
         if runs and runs[-1][2] + text <= chunk_bytes * 1.25:
             runs[-1] = runs[-1][0], stop, runs[-1][2] + text
         else:
             runs.append((start, stop, text))
-    total, passed, parts = sum(run[2] + 1 for run in runs), 0, []
+    total, passed, extents = sum(run[2] + 1 for run in runs), 0, []
     for start, stop, text in runs:
         share = size * (passed + text + 1) // total - size * passed // total
-        parts.append(Part(start, stop, share, sequential=text > 2 * chunk_bytes))
+        extents.append(Extent(start, stop, share, sequential=text > 2 * chunk_bytes))
         passed += text + 1
-    return parts or [Part(0, 0, size)]
+    return extents or [Extent(0, 0, size)]
 
 
 def _row_groups(metadata: pq.FileMetaData) -> list[Unit]:
@@ -101,20 +109,37 @@ def _row_groups(metadata: pq.FileMetaData) -> list[Unit]:
     return [(index, index + 1, max(size, 0)) for index, size in enumerate(sizes)]
 
 
-def _parquet_batches(
-    table: BinaryIO, layout: Layout, part: Part | None, size: int
-) -> Iterator[pa.RecordBatch]:
+def _parquet_file(table: BinaryIO) -> pq.ParquetFile:
     # With a buffer, pages are read as they are needed and not a row group at a time.
-    file = pq.ParquetFile(table, buffer_size=MB, pre_buffer=False, page_checksum_verification=True)
-    groups = range(part.start, part.stop) if part else range(file.num_row_groups)
+    return pq.ParquetFile(table, buffer_size=MB, pre_buffer=False, page_checksum_verification=True)
+
+
+def _parquet_batches(
+    table: BinaryIO, layout: Layout, extent: Extent | None, size: int
+) -> Iterator[pa.RecordBatch]:
+    file = _parquet_file(table)
+    groups = range(extent.start, extent.stop) if extent else range(file.num_row_groups)
     missing = sum(file.metadata.row_group(index).num_rows for index in groups)
     if missing:
         names = column_names(file.schema_arrow, layout.fields)
+        held: list[pa.RecordBatch] = []
+        held_bytes = 0
+        # Batches of short rows are joined, unless each has a dictionary of its own.
+        enough = 0 if "dictionary<" in str(file.schema_arrow.types) else min(size // 2, MB)
         for batch in file.iter_batches(4, list(groups), names, use_threads=False):
-            missing -= len(batch)
-            # The stored size says little: a dictionary page can stand for any amount of text.
-            file.reader.set_batch_size(min(rows_to_fill(size, len(batch), batch.nbytes), 8192))
-            yield batch
+            rows, batch_bytes = len(batch), batch.get_total_buffer_size()
+            file.reader.set_batch_size(max(1, min(size * rows // (batch_bytes + 1), rows * 8, _PARQUET_ROWS)))
+            if held and held_bytes + batch_bytes > enough:
+                yield pa.concat_batches(held)
+                held, held_bytes = [], 0
+            if batch_bytes >= enough:
+                yield batch
+            else:
+                held.append(batch)
+                held_bytes += batch_bytes
+            missing -= rows
+        if held:
+            yield pa.concat_batches(held)
     if missing:
         raise EOFError("its pages do not hold the number of rows that its footer states")
 
@@ -123,22 +148,19 @@ def _arrow_reader(table: BinaryIO) -> pa.ipc.RecordBatchFileReader | pa.ipc.Reco
     table.seek(0)
     if table.read(6) == b"ARROW1":
         return pa.ipc.open_file(table, options=_ONE_THREAD)
-    table.seek(max(0, table.seek(0, 2) - len(_END_MARKER)))
-    if table.read() != _END_MARKER:
-        raise EOFError("its end marker is missing")
     table.seek(0)
     return pa.ipc.open_stream(table, options=_ONE_THREAD)
 
 
-def _arrow_batches(table: BinaryIO, part: Part | None) -> Iterator[pa.RecordBatch]:
+def _arrow_batches(table: BinaryIO, extent: Extent | None) -> Iterator[pa.RecordBatch]:
     reader = _arrow_reader(table)
     if isinstance(reader, pa.ipc.RecordBatchFileReader):
         yield from map(
-            reader.get_batch, range(part.start, part.stop) if part else range(reader.num_record_batches)
+            reader.get_batch, range(extent.start, extent.stop) if extent else range(reader.num_record_batches)
         )
-    elif part:
-        table.seek(part.start)
-        while table.tell() < part.stop:
+    elif extent:
+        table.seek(extent.start)
+        while table.tell() < extent.stop:
             yield reader.read_next_batch()
     else:
         yield from reader
@@ -149,17 +171,17 @@ def _arrow_batches(table: BinaryIO, part: Part | None) -> Iterator[pa.RecordBatc
 def _stream_batches(table: BinaryIO, size: int) -> list[Unit] | None:
     """The byte ranges of a stream's batches, from their headers; None if they share dictionaries."""
     units, at = [], table.tell()
-    while (prefix := table.read(8)) != _END_MARKER:
+    while (prefix := table.read(8)) not in (_END_MARKER, b""):
         marker, length = struct.unpack("<ii", prefix)
         if marker != -1 or not 0 < length < size:
             raise EOFError(f"no record batch starts at byte {at}")
         kind, body = _message(table.read(length))
         if kind != _RECORD_BATCH:
             return None
-        if not 0 <= body < size:
-            raise EOFError(f"the record batch at byte {at} has an impossible length")
+        if not 0 <= body <= size - table.tell():
+            raise EOFError(f"the record batch at byte {at} does not end within the file")
         units.append((at, at := table.seek(body, 1), body))
-    if at + len(_END_MARKER) != size:
+    if at + len(prefix) != size:
         raise EOFError("more data follows its end marker")
     return units
 
@@ -171,16 +193,3 @@ def _message(header: bytes) -> tuple[int, int]:
     slots_size, _, _, kind, _, body = struct.unpack_from("<6H", header, slots)
     length = struct.unpack_from("<q", header, root + body)[0] if slots_size >= 12 and body else 0
     return struct.unpack_from("<B", header, root + kind)[0], length
-
-
-def _check_binary_is_text(stream: BinaryIO, layout: Layout, place: str) -> None:
-    contents = (block.content for block in read_table(stream, layout, None, 64 << 10, place))
-    texts = (
-        text + b"\n" for part in contents if isinstance(part, Records) for text in part.texts.to_pylist()
-    )
-    if (share := invalid_share(streams.to_text(streams.first_bytes(texts, 64 << 10)))) is not None:
-        raise DataError(
-            f"{place}: {share:.0%} of the lines sampled from the binary column {layout.fields.names[0]!r} "
-            "are not valid UTF-8. Name another with --text-column, or convert the file: --encoding does "
-            "not apply to tables."
-        )

@@ -1,0 +1,1 @@
+"""JSON lines, JSON arrays, and lists of records within a JSON document."""

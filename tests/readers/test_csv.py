@@ -1,0 +1,109 @@
+"""CSV and TSV files: their header, their quotes and their faulty rows."""
+
+import pytest
+
+from corpusmill.errors import DataError
+from support.reading import outcomes, plan, records, texts, write
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("text\nwith, comma; and more\nplain\n", ["with, comma; and more", "plain"]),
+        ('text\n"quoted, here"\n', ["quoted, here"]),
+        ('id, Text\n1, "a, b"\n2, c\n', ["a, b", "c"]),
+        ("n;review\n1,5;good, very\n2,5;bad\n", ["good, very", "bad"]),
+        ('id\ttext\n1\t"Hi," she said\n2\t"open\n3\tend\n', ['"Hi," she said', '"open', "end"]),
+        ("id,text\n1,a\nid,text\n2,b\n", ["a", "b"]),
+        ('id,text\r1,"a\nb"\r2,c\r', ["a\nb", "c"]),
+        ("day,note\n2024-03-10,a\n2024-03-11T09:30Z,b\n", ["a", "b"]),
+        ("id,text,\n1,a,\n2,b,,\n", ["a", "b"]),
+        ("id,text\n1," + "long " * 50_000 + "\n", ["long " * 50_000]),
+        ("text\nfirst\n\ufeffsecond\nnul\0\n", ["first", "\ufeffsecond", "nul\0"]),
+        ('id,text,more\n1,"a\r\nb"\r\r\n2,c,d\n', ["a\nb", "c"]),
+    ],
+    ids=range(12),
+)
+def test_csv_as_people_write_it(tmp_path, content, expected):
+    assert texts(write(tmp_path, {"a.csv": content})) == texts(tmp_path, chunk_mb=1e-6) == expected
+
+
+def test_a_faulty_csv_row_costs_only_itself(tmp_path):
+    write(tmp_path, {"a.csv": 'id,text\n1,a\n2,"open\n3,"b"\n4,too,many\n5,\n\n6\n7,c\n8,"cut\n'})
+    assert outcomes(tmp_path) == [
+        *[("a", "ok", 1), ("", "malformed", 2), ("b", "ok", 3), ("", "malformed", 4)],
+        *[("", "empty", 5), ("", "malformed", 7), ("c", "ok", 8), ("", "malformed", 9)],
+    ]
+
+
+def test_csv_columns_are_chosen_like_any_others(tmp_path):
+    write(tmp_path, {"a.csv": "q,a\nwhy,text\nhow,so\n"})
+    assert texts(tmp_path, text_column=["q", "a"]) == ["why\ntext", "how\nso"]
+    with pytest.raises(DataError, match="Its fields are: 'q', 'a'"):
+        plan(tmp_path)
+
+
+def test_a_csv_without_a_header_fails(tmp_path):
+    with pytest.raises(DataError, match="line 1 looks like data"):
+        plan(write(tmp_path, {"a.csv": "1,first\n2,second\n"}))
+
+
+@pytest.mark.parametrize(
+    ("content", "header"),
+    [
+        (",message,type\n0,hello,text\n1,bye,image\n", ("", "message", "type")),
+        ("message,type,\nhello,image,\nbye,text,\n", ("message", "type", "")),
+        ("message,type,note\nhello,text,new\n", ("message", "type", "note")),
+        ("message\nhello\ntext\nbye\n", ("message",)),
+        ("message,type\n\nhello,text\n\nbye,image\n", ("message", "type")),
+        ("Reviews,\nmessage,type\nhello,text\n", ("message", "type")),
+        ("Owner,Kim\nSite,Busan\n\nmessage,text\nhello,a\n", ("message", "text")),
+        ("Reviews of the last week\nmessage\nhello\n", ("message",)),
+    ],
+    ids=range(8),
+)
+def test_the_header_is_the_first_row_that_can_be_one(tmp_path, content, header):
+    (span,) = plan(write(tmp_path, {"a.csv": content}), text_column=["message"]).spans
+    assert span.layouts[0].dialect.header == header
+    assert texts(tmp_path, text_column=["message"])[0] == "hello"
+
+
+def test_a_cell_that_says_text_names_no_column(tmp_path):
+    with pytest.raises(DataError, match=r"several fields.*'message', 'type'"):
+        plan(write(tmp_path, {"a.csv": ",message,type\n0,hello,text\n1,bye,image\n"}))
+
+
+def test_a_late_quote_shows_that_a_whole_tsv_is_unquoted(tmp_path):
+    docs = ['"Quoted all through"', *["plain"] * 9000, '"Yes," I said.', '"Open', "last"]
+    write(tmp_path, {"a.tsv": "id\ttext\n" + "".join(f"1\t{doc}\n" for doc in docs)})
+    assert texts(tmp_path) == docs
+    assert plan(tmp_path).notes == ["Quotes are read as text in a.tsv (--format tsv changes it)."]
+
+
+def test_one_bad_row_does_not_make_a_quoted_tsv_unquoted(tmp_path):
+    write(tmp_path, {"a.tsv": 'id\ttext\n1\t"say ""a"""\n2\t"b\n3\tc"\n4\t"cut\n'})
+    assert outcomes(tmp_path) == [('say "a"', "ok", 1), ("b\n3\tc", "ok", 2), ("", "malformed", 4)]
+
+
+@pytest.mark.parametrize("plain", [0, 20_000])
+def test_quotes_that_fit_two_readings_are_asked_about(tmp_path, monkeypatch, plain):
+    monkeypatch.setattr("corpusmill.readers.csv.probe._QUOTING_BYTES", 1000)
+    write(tmp_path, {"a.tsv": "id\ttext\n" + "0\tplain\n" * plain + '1\t"a\n2\tb"\n3\tc\n'})
+    with pytest.raises(DataError, match=f"a.tsv: the quotes on line {plain + 2} .*--format tsv-unquoted"):
+        texts(tmp_path)
+    assert texts(tmp_path, format="tsv-unquoted")[plain:] == ['"a', 'b"', "c"]
+    assert texts(tmp_path, format="tsv")[plain:] == ["a\n2\tb", "c"]
+
+
+def test_rows_that_each_leave_a_quote_open_are_malformed_one_by_one(tmp_path):
+    write(tmp_path, {"a.csv": "id,text\n" + "1,a\n" * 300 + '12","screen size\n' * 50_000})
+    assert [record.status for record in records(tmp_path)] == ["ok"] * 300 + ["malformed"] * 50_000
+
+
+@pytest.mark.parametrize("end", ["", '"\n'])
+def test_a_quote_that_stays_open_past_the_limit_is_located(tmp_path, end):
+    write(tmp_path, {"a.csv": 'id,text\n1,a\n2,"b\n' + "3,c\n" * 50_000 + end})
+    with pytest.raises(
+        DataError, match=r"a.csv: a record is larger than 0.1 MB. It starts on line 3. If a quote"
+    ):
+        texts(tmp_path, max_record_mb=0.1, chunk_mb=0.01)
