@@ -1,0 +1,212 @@
+"""A text's letters: what near copies, repetition and benchmark overlap all look at.
+
+Letters, marks and digits are kept, and all else is dropped. Case is folded, and decomposed Hangul is
+composed. Each letter becomes one byte, so that a run of letters is hashed eight at a time. A wide
+character (Hangul, Han, kana) becomes two, and so counts as two letters. A byte tells the letters of
+one alphabet apart, but not those of all alphabets: two unrelated letters may share one, which is
+harmless in runs of dozens.
+
+Characters are classed by Unicode 3.2, the one version that every Python carries, so that no result
+depends on the interpreter. A later character counts as a letter unless it lies among the symbols.
+"""
+
+from functools import cache
+from typing import NamedTuple
+from unicodedata import ucd_3_2_0
+
+import numpy as np
+from numpy import uint64 as u64
+from numpy.typing import NDArray
+
+from corpusmill.arrow import Bytes, Positions
+from corpusmill.native.intrinsics import LANES, bytes_below, load64, pick, trailing_zeros
+from corpusmill.native.jit import inline, kernel, step
+from corpusmill.native.xxh64 import P1, P2, P3
+
+MEASURES_VERSION = 1  # For cache keys. Raise it when letters, sketches, repetition or matches would change.
+SHINGLE = 24  # Letters in a row.
+
+_WIDE = (
+    (0x1100, 0x11FF),
+    (0x2E80, 0x9FFF),
+    (0xA960, 0xA97F),
+    (0xAC00, 0xD7FF),
+    (0xF900, 0xFAFF),
+    (0xFF66, 0xFFDC),
+    (0x20000, 0x3FFFF),
+)
+# Stretches that hold letters without case and nothing else, and so need no look at each character.
+_PLAIN = ((0x3400, 0x4DBF), (0x4E00, 0x9FFF), (0xAC00, 0xD7FF), (0x10500, 0x1CFFF), (0x20000, 0x3FFFF))
+_LISTED = (
+    (0, 0x33FF),
+    (0xA000, 0xABFF),
+    (0xF900, 0xFDFF),
+    (0xFE20, 0xFFEF),
+    (0x10000, 0x104FF),
+    (0x1D400, 0x1EFFF),
+)
+_SYMBOLS = ((0x2000, 0x2BFF), (0x2E00, 0x303F), (0x31C0, 0x33FF), (0xFE30, 0xFE6F))
+_LATER_CAPITALS = ((0x1C90, 0x1CBA), (0x1CBD, 0x1CBF), (0x1E9E, 0x1E9E))  # Georgian, and German ẞ.
+
+# Hangul, as Unicode composes it: a leading consonant, a vowel and perhaps a trailing consonant.
+_LEAD, _VOWEL, _TRAIL, _SYLLABLE = 0x1100, 0x1161, 0x11A7, 0xAC00
+_LEADS, _VOWELS, _TRAILS = 19, 21, 28
+
+# An entry of the table holds up to three letters, lowest byte first, and above them their number.
+_COUNT_SHIFT = 24
+_MAY_COMPOSE = 1 << 26
+_UNUSUAL = 3 << _COUNT_SHIFT  # Entries from here up have three letters or may compose.
+_REACH = LANES + 8  # The bytes that one step reads.
+
+
+class Letters(NamedTuple):
+    """Document i has the letters `data[bounds[i]:bounds[i + 1]]`. Eight zero bytes follow the last."""
+
+    data: Bytes
+    bounds: Positions
+
+
+def fold_letters(text: Bytes, bounds: Positions) -> Letters:
+    """The letters of each document, from valid UTF-8 as `string_buffers` gives it."""
+    tail_start = max(len(text) - _REACH, 0)
+    tail = np.concatenate([text[tail_start:], np.zeros(_REACH, np.uint8)])
+    tail.flags.writeable = False
+    # Two bytes fold to three letters at most. Memory that is not written to is never taken.
+    data = np.empty(len(text) * 3 // 2 + 8, np.uint8)
+    letter_bounds = np.zeros(len(bounds), np.int64)
+    _fold(text, bounds, tail, tail_start, _table(), data, letter_bounds)
+    data = data[: letter_bounds[-1] + 8]
+    data[-8:] = 0
+    return Letters(data, letter_bounds)
+
+
+def _within(point: int, ranges: tuple[tuple[int, int], ...]) -> bool:
+    return any(first <= point <= last for first, last in ranges)
+
+
+@cache
+def _table() -> NDArray[np.int32]:
+    """An entry for each code point."""
+    kept = np.zeros(0x40000, np.bool_)
+    folds = {}
+    for first, last in _PLAIN:
+        kept[first : last + 1] = True
+    for first, last in _LISTED:
+        for point in range(first, last + 1):
+            character = chr(point)
+            category = ucd_3_2_0.category(character)
+            kept[point] = not _within(point, _SYMBOLS) if category == "Cn" else category[0] in "LMN"
+            folded = character.upper().casefold()
+            if folded != character and kept[point] and (category != "Cn" or _within(point, _LATER_CAPITALS)):
+                folds[point] = [ord(letter) for letter in folded]
+
+    points = np.arange(len(kept), dtype=np.int32)
+    narrow = np.where(points < 128, points, 128 + points % 127)
+    table = np.zeros(0x110000, np.int32)
+    table[: len(kept)] = narrow | 1 << _COUNT_SHIFT
+    for first, last in _WIDE:
+        table[first : last + 1] = points[first : last + 1] & 0xFFFF | 2 << _COUNT_SHIFT
+    table[: len(kept)] *= kept
+    for point, letters in folds.items():
+        table[point] = (
+            int.from_bytes(bytes(narrow[letters].tolist()), "little") | len(letters) << _COUNT_SHIFT
+        )
+    table[_VOWEL : _VOWEL + _VOWELS] |= _MAY_COMPOSE
+    table[_TRAIL + 1 : _TRAIL + _TRAILS] |= _MAY_COMPOSE
+    return table
+
+
+@inline
+def _decode(word: int) -> int:
+    """The code point that starts in the lowest byte. Text mixes lengths, so branches would be mispredicted."""
+    lead = word & 0xFF
+    two = (lead & 0x1F) << 6 | (word >> 8) & 0x3F
+    three = two << 6 | (word >> 16) & 0x3F
+    if lead >= 0xF0:
+        return (three & 0x7FFF) << 6 | (word >> 24) & 0x3F
+    point: int = pick(lead < 0x80, lead, pick(lead < 0xE0, two, three))
+    return point
+
+
+@inline
+def _compose(previous: int, point: int) -> int:
+    """The syllable that a vowel or a trailing consonant makes with the character before it, or 0."""
+    if point < _TRAIL:
+        if _LEAD <= previous < _LEAD + _LEADS:
+            return _SYLLABLE + ((previous - _LEAD) * _VOWELS + point - _VOWEL) * _TRAILS
+    elif 0 <= previous - _SYLLABLE < _LEADS * _VOWELS * _TRAILS and (previous - _SYLLABLE) % _TRAILS == 0:
+        return previous + point - _TRAIL
+    return 0
+
+
+@kernel
+def _fold(
+    text: Bytes,
+    bounds: Positions,
+    tail: Bytes,
+    tail_start: int,
+    table: NDArray[np.int32],
+    letters: Bytes,
+    letter_bounds: Positions,
+) -> None:
+    """Take 64 bytes at a time. Every character is written, and the count moves on by as much as it keeps."""
+    count = 0
+    for doc in range(len(bounds) - 1):
+        previous = 0
+        for start in range(bounds[doc], bounds[doc + 1], LANES):
+            source, at = (text, start) if start < tail_start else (tail, start - tail_start)
+            size = min(bounds[doc + 1] - start, LANES)
+            ascii_bytes = bytes_below(source, at, 0x80)
+            if ascii_bytes == -1:
+                for k in range(size):
+                    entry = table[source[u64(at + k)]]
+                    letters[u64(count)] = entry
+                    count += entry >> _COUNT_SHIFT
+                previous = 0
+                continue
+            leads = ascii_bytes | ~bytes_below(source, at, 0xC0)
+            if size < LANES:
+                leads &= (1 << size) - 1
+            while leads:
+                point = _decode(load64(source, at + trailing_zeros(leads)))
+                leads &= leads - 1
+                entry = table[u64(point)]
+                if entry >= _UNUSUAL:
+                    letters[count + 2] = entry >> 16
+                    syllable = _compose(previous, point) if entry & _MAY_COMPOSE else 0
+                    if syllable:
+                        point, entry, count = syllable, table[syllable], count - 2
+                letters[u64(count)], letters[u64(count + 1)] = entry, entry >> 8
+                count += entry >> _COUNT_SHIFT & 3
+                previous = point
+        letter_bounds[doc + 1] = count
+
+
+@inline
+def mix(value: u64) -> u64:
+    """Spread each bit over the others, without losing any."""
+    value = (value ^ value >> u64(32)) * P3
+    return value ^ value >> u64(29)
+
+
+@inline
+def _hash_shingle(data: Bytes, at: int) -> u64:
+    state = u64(load64(data, at)) * P1
+    state = (state ^ state >> u64(32) ^ u64(load64(data, at + 8))) * P2
+    state = (state ^ state >> u64(32) ^ u64(load64(data, at + 16))) * P1
+    return mix(state)
+
+
+@step
+def hash_shingles(data: Bytes, start: int, count: int, hashes: NDArray[np.uint64]) -> None:
+    """The hashes of `count` shingles from `start`, in no particular order.
+
+    Shingles eight letters apart are made of consecutive words, so the compiler hashes several of them
+    in one instruction. A rolling hash, in which each waits for the last, could not be.
+    """
+    rounds = count // 64 * 8
+    for offset in range(8):
+        for k in range(rounds):
+            hashes[u64(offset * rounds + k)] = _hash_shingle(data, start + offset + 8 * k)
+    for k in range(8 * rounds, count):
+        hashes[u64(k)] = _hash_shingle(data, start + k)

@@ -1,0 +1,100 @@
+"""Sorting the keys of all bands on disk, to link each document of a bucket to the next one in rank.
+
+An entry is a key with its document's number below it. The key's highest bits choose the piece of the
+sort, so those that do not fit into 64 bits are not missed. A link is a place, which is a band of
+one document in its window, with the number of another document below it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy import uint64 as u64
+from numpy.typing import NDArray
+
+from corpusmill.curation.near.bands import BAND_BITS, KEY_BITS
+from corpusmill.curation.near.spill import Bins, Records, Spill
+from corpusmill.native.intrinsics import prefetch
+from corpusmill.native.jit import inline, kernel
+
+WINDOW_RECORDS = 1 << 14
+_MOST_WINDOWS = 512  # Each window reads from every earlier one, so past this number they grow instead.
+PORTION_ENTRIES = 1 << 21
+_AHEAD = 32  # How many entries early a slot is asked for from memory.
+
+
+class Shape(NamedTuple):
+    """How the work is cut up. No verdict depends on it."""
+
+    number_bits: int
+    piece_bits: int
+    window: int  # The records that are decided at a time.
+
+
+def choose_shape(records: int) -> Shape:
+    """Pieces hold the bands of about 30,000 documents, until there would be too many to read well."""
+    number_bits = records.bit_length()
+    piece_bits = max(min(number_bits - 15, 10), KEY_BITS + number_bits - 64, 2)
+    return Shape(number_bits, piece_bits, max(WINDOW_RECORDS, records // _MOST_WINDOWS + 1))
+
+
+def add_entries(entries: Spill, keys: Records, owners: NDArray[np.uint32], shape: Shape, order: int) -> None:
+    """Store the keys of one run of documents. `keys` is overwritten."""
+    pieces = np.empty(len(keys), np.uint16)
+    _make_entries(keys, owners, shape, pieces)
+    entries.add(keys, pieces, order)
+
+
+def link_piece(entries: Spill, piece: int, shape: Shape, links: Spill) -> None:
+    """Link the buckets of one piece. One that a crowded bucket swells is taken in portions."""
+    table = np.empty(0, u64)  # A hash table of each bucket's last entry so far.
+    for portion in entries.portions(piece, PORTION_ENTRIES):
+        ranked = np.concatenate([table[table != 0], portion]) if len(table) else portion
+        table = np.zeros(2 << len(ranked).bit_length(), u64)
+        windows = np.empty(len(ranked), np.uint16)
+        count = _link(ranked, shape, table, windows)
+        links.add(ranked[:count], windows[:count])
+
+
+@inline
+def _signed(value: u64) -> int:
+    return int(np.int64(value))
+
+
+@inline
+def make_link(owner: int, band: int, other: int, window: int) -> u64:
+    return u64((owner % window) << BAND_BITS | band) << u64(32) | u64(other)
+
+
+@inline
+def read_link(link: u64) -> tuple[int, int, int]:
+    """The document within its window, the band, and the other document."""
+    place = _signed(link >> u64(32))
+    return place >> BAND_BITS, place % (1 << BAND_BITS), _signed(link & u64(0xFFFFFFFF))
+
+
+@kernel
+def _make_entries(keys: Records, owners: NDArray[np.uint32], shape: Shape, pieces: Bins) -> None:
+    for k in range(len(keys)):
+        pieces[k] = keys[k] >> u64(KEY_BITS - shape.piece_bits)
+        keys[k] = keys[k] << u64(shape.number_bits) | u64(owners[k])
+
+
+@kernel
+def _link(entries: Records, shape: Shape, table: Records, windows: Bins) -> int:
+    """Overwrite the first entries with links. Entries come in rank order, and none is 0."""
+    bits, last_slot = u64(shape.number_bits), u64(len(table) - 1)
+    number_mask, hash_shift = (u64(1) << bits) - u64(1), bits + u64(BAND_BITS)
+    count = 0
+    for k in range(len(entries)):
+        prefetch(table, entries[min(k + _AHEAD, len(entries) - 1)] >> hash_shift & last_slot)
+        entry = entries[k]
+        slot = entry >> hash_shift & last_slot
+        while table[slot] and (table[slot] ^ entry) >> bits:
+            slot = (slot + u64(1)) & last_slot
+        if table[slot]:
+            owner, band = _signed(table[slot] & number_mask), _signed(entry >> bits) % (1 << BAND_BITS)
+            entries[count] = make_link(owner, band, _signed(entry & number_mask), shape.window)
+            windows[count] = owner // shape.window
+            count += 1
+        table[slot] = entry
+    return count

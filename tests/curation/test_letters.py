@@ -1,0 +1,112 @@
+"""Letters, and what is measured on them document by document: sketches and repetition."""
+
+import random
+import string
+import unicodedata
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import xxhash
+from hypothesis import given
+from hypothesis import strategies as st
+
+from corpusmill.curation.letters import MEASURES_VERSION
+from corpusmill.curation.near import sketch
+from corpusmill.curation.repetition import EXACT_SHINGLES, measure_repetition
+
+
+def each(letters):
+    return [letters.data[start:end].tobytes() for start, end in pairwise(letters.bounds)]
+
+
+def noise(size, seed=0):
+    return "".join(random.Random(seed).choices(string.ascii_lowercase, k=size))
+
+
+def test_only_letters_marks_and_digits_count_and_wide_ones_twice(fold):
+    assert each(fold("Hello, World_42!", "", " \n…—“”。🙂❤️\u200b")) == [b"helloworld42", b"", b""]
+    assert np.diff(fold("한글", "漢字𠀀", "かなカ", "ㅋㅋ", "мир", "कि", "٣").bounds).tolist() == [
+        4,
+        6,
+        6,
+        4,
+        3,
+        2,
+        1,
+    ]
+
+
+def test_the_letters_of_an_alphabet_differ(fold):
+    for alphabet in ("абвгдеёжзийклмнопрстуфхцчшщъыьэюя", "".join(map(chr, range(0xAC00, 0xD7A4)))):
+        assert len(set(each(fold(*alphabet)))) == len(alphabet)
+
+
+@pytest.mark.parametrize("text", ["Straße ﬁn ﬃ", "Οδυσσεύς ΐ", "Привет", "Việt ılık", "საქართველო", "ＡＢｃ"])
+def test_case_is_folded(fold, text):
+    assert len(set(each(fold(text, text.upper(), text.lower(), text.title())))) == 1
+
+
+@given(st.lists(st.text("각가힣ᄀ하ᅵᆨᇂᆧ a𠀀" + "b" * 5, max_size=90)))
+def test_decomposed_hangul_is_composed_within_each_document(fold, texts):
+    composed = [each(fold(unicodedata.normalize("NFC", text)))[0] for text in texts]
+    assert (
+        each(fold(*texts)) == each(fold(*(unicodedata.normalize("NFD", text) for text in texts))) == composed
+    )
+
+
+@given(st.lists(st.text("aZ .éßΐ—ﬃ한漢𠀀🙂\U0010ffff\0")))
+def test_a_text_folds_as_its_characters_do(fold, pieces):
+    text = ("Plain text. " * 12).join(pieces)
+    assert each(fold(text)) == [b"".join(each(fold(*text)))]
+
+
+def test_every_machine_and_python_measures_the_same(fold):
+    """Cached parts hold these measures. If they must change, so must the version."""
+    everything = "".join(chr(point) for point in range(0x110000) if not 0xD800 <= point < 0xE000)
+    letters = fold(everything, noise(30), noise(500) * 3, "ab" * 5000)
+    measures = letters.data.tobytes(), sketch(letters).tobytes(), measure_repetition(letters).tobytes()
+    assert (MEASURES_VERSION, xxhash.xxh64_hexdigest(b"".join(measures))) == (1, "0d1a7eb615c8befe")
+
+
+def test_a_document_is_measured_alike_in_any_batch(fold):
+    texts = [noise(size, size) * repeats for size in (0, 24, 90, 2100, 9000) for repeats in (1, 40)]
+    for measure in (sketch, measure_repetition):
+        alone = np.concatenate([measure(fold(text)) for text in texts])
+        assert np.array_equal(measure(fold(*texts)), alone)
+        assert len(measure(fold())) == 0
+
+
+def test_a_sketch_depends_only_on_the_set_of_shingles(fold):
+    for size in (1, 5, 300):
+        sketches = sketch(fold(*(noise(size) * repeats for repeats in (30, 31, 9000 // size + 30))))
+        assert (sketches == sketches[0]).all()
+    assert np.array_equal(*sketch(fold(noise(300) * 2, noise(300) * 50)))
+
+
+@pytest.mark.parametrize("shingles", [2, 20, 200, 2000, 20000])
+def test_sketches_agree_as_often_as_shingles_are_shared_at_any_length(fold, shingles):
+    texts = [noise(23 + shingles, seed) for seed in range(40)]
+    whole, half = sketch(fold(*texts)), sketch(fold(*(text[: 23 + shingles // 2] for text in texts)))
+    agreement = (whole == half).mean(axis=1)
+    assert agreement.mean() == pytest.approx(0.5, abs=0.02)
+    assert agreement.std() < 0.045
+    assert (whole[1:] == whole[:-1]).mean() < 0.008
+
+
+def test_repetition_is_the_share_of_shingles_that_came_earlier(fold):
+    texts = ["", "short", "a" * 24, "a" * 27, noise(5000), noise(100) * 2, "ㅋ" * 5000]
+    expected = [0, 0, 0, 3 / 4, 0, 77 / 177, 1 - 2 / 9977]
+    assert measure_repetition(fold(*texts)).tolist() == np.float32(expected).tolist()
+
+
+def test_repetition_of_real_articles(fold, articles, true_shingles):
+    texts = [text[:5000] + text[200 : 200 + 5 * number] for number, text in enumerate(articles[:60])]
+    expected = [1 - len(set(shingles)) / len(shingles) for shingles in map(true_shingles, texts)]
+    assert measure_repetition(fold(*texts)) == pytest.approx(expected, abs=0.01)
+
+
+def test_repetition_of_long_documents_is_estimated_closely(fold):
+    text = noise(3 * EXACT_SHINGLES)
+    shares = measure_repetition(fold(text, text * 4, text + "z" * len(text), "z" * len(text)))
+    assert shares == pytest.approx([0, 0.75, 0.5, 1], abs=0.008)
