@@ -1,0 +1,213 @@
+"""Building the index of benchmarks' strings. It takes about 12 bytes a letter."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy import uint64 as u64
+from numpy.typing import NDArray
+
+from corpusmill.arrow import Bytes, Positions, string_buffers
+from corpusmill.curation.contamination.runs import (
+    Lengths,
+    Runs,
+    choose_lengths,
+    hash_run,
+    position_of,
+    same_run,
+    scale,
+    seed_bits,
+    string_at,
+)
+from corpusmill.curation.letters import MEASURES_VERSION, fold_letters
+from corpusmill.errors import SettingsError
+from corpusmill.native.jit import inline, kernel
+
+TEMPLATE_ITEMS = 10  # A run that more items than this share is their template.
+_MOST_LETTERS = 2**32 - 1
+# What is known of the run that starts at a letter.
+_UNSEEN, _SEARCHED, _TEMPLATE, _LEFT_OUT = range(4)
+
+
+@dataclass(frozen=True)
+class BenchmarkIndex:
+    """Strings are numbered in the order in which they were given. The arrays have a row for each."""
+
+    benchmark: NDArray[np.int64]
+    item: NDArray[np.int64]
+    field: NDArray[np.int64]  # An index into `fields`.
+    searched: NDArray[np.bool_]  # False for a string that is too short, or is nothing but template.
+    fields: tuple[str, ...]
+    fingerprint: str  # Indexes with the same one find the same string numbers in any text.
+    lengths: Lengths
+    runs: Runs
+
+    def count_items(self, strings: NDArray[np.bool_]) -> dict[int, int]:
+        """For each benchmark, how many of its items have a string among those marked."""
+        return {
+            benchmark: len(np.unique(self.item[strings & (self.benchmark == benchmark)]))
+            for benchmark in np.unique(self.benchmark).tolist()
+        }
+
+    def count_unsearched_items(self) -> dict[int, int]:
+        """For each benchmark, how many of its items have no string that could be found."""
+        searched = self.count_items(self.searched)
+        return {key: n - searched[key] for key, n in self.count_items(np.ones_like(self.searched)).items()}
+
+
+def build_index(strings: Iterable[tuple[int, int, str, str]], overlap: int = 60) -> BenchmarkIndex:
+    """Index each (benchmark, item, field, string), to be found by any `overlap` letters in a row."""
+    if overlap < 1:
+        raise ValueError(f"The overlap must be at least 1, not {overlap}.")
+    fields: dict[str, int] = {}
+    items: dict[tuple[int, int], int] = {}
+    rows, texts = [], []
+    for benchmark, item, field, string in strings:
+        owner = items.setdefault((benchmark, item), len(items))
+        rows.append((benchmark, item, fields.setdefault(field, len(fields)), owner))
+        texts.append(
+            string.encode(errors="ignore")
+        )  # JSON can hold half a surrogate pair, which is no letter.
+    benchmarks, item_numbers, field_numbers, owners = np.array(rows, np.int64).reshape(-1, 4).T.copy()
+    letters, bounds = fold_letters(*string_buffers(pa.array(texts, pa.large_binary())))
+    del rows, texts, items
+    if bounds[-1] > _MOST_LETTERS:
+        raise SettingsError(
+            f"The benchmarks have {bounds[-1]:,} letters, and {_MOST_LETTERS:,} is the most that can be "
+            "searched for. Give --decontaminate only their test files, or one field as PATH::FIELD."
+        )
+
+    lengths = choose_lengths(overlap)
+    runs, searched = _index_runs(letters, bounds, owners, lengths)
+    digest = xxhash.xxh3_128(f"{MEASURES_VERSION} {overlap} {len(owners)}".encode())
+    for array in (bounds, owners, letters):
+        digest.update(array.data)
+    return BenchmarkIndex(
+        benchmarks, item_numbers, field_numbers, searched, tuple(fields), digest.hexdigest(), lengths, runs
+    )
+
+
+def _index_runs(
+    letters: Bytes, bounds: Positions, owners: Positions, lengths: Lengths
+) -> tuple[Runs, NDArray[np.bool_]]:
+    sizes = np.diff(bounds)
+    count = int(np.maximum(sizes[sizes >= lengths.shortest] - lengths.overlap + 1, 1).sum())
+    seed_count = int((sizes[sizes >= lengths.shortest] - lengths.seed + 1).sum())
+    runs = Runs(
+        letters,
+        bounds,
+        np.empty(count, u64),
+        np.zeros(count // 4 + 2, np.uint32),
+        np.zeros(seed_count // 4 + 1, u64),
+    )
+    _list_runs(runs, lengths)
+    runs.entries.sort()
+    states, searched = np.zeros(len(letters), np.uint8), np.zeros(len(sizes), np.bool_)
+    _find_templates(runs, lengths, owners, states, np.empty(TEMPLATE_ITEMS + 1, np.int64))
+    _trim_templates(bounds, lengths, states, np.empty(sizes.max(initial=0) + 1, np.int64), searched)
+    return runs._replace(entries=runs.entries[: _keep_searched(runs, states)]), searched
+
+
+@kernel
+def _list_runs(runs: Runs, lengths: Lengths) -> None:
+    count = 0
+    for string in range(len(runs.bounds) - 1):
+        start, end = runs.bounds[string], runs.bounds[string + 1]
+        if end - start < lengths.shortest:
+            continue
+        size = lengths.overlap if end - start >= lengths.overlap else lengths.shortest
+        for at in range(start, max(end - lengths.overlap, start) + 1):
+            runs.entries[count] = hash_run(runs.letters, at, size) >> u64(32) << u64(32) | u64(at)
+            count += 1
+        for at in range(start, end - lengths.seed + 1):
+            hashed = hash_run(runs.letters, at, lengths.seed)
+            runs.seeds[scale(hashed, len(runs.seeds))] |= seed_bits(hashed)
+
+
+@inline
+def _mark_equal_runs(
+    runs: Runs, lengths: Lengths, owners: Positions, states: Bytes, sharers: Positions, first: int, end: int
+) -> None:
+    """Mark the runs among `entries[first:end]` that equal the first. Of those in one string, one is enough."""
+    model = position_of(runs.entries[first])
+    size = min(runs.bounds[string_at(runs.bounds, model) + 1] - model, lengths.overlap)
+    shared_by = 0
+    for marking in range(2):  # Count the items, then mark.
+        previous = -1
+        for k in range(first, end):
+            at = position_of(runs.entries[k])
+            if not same_run(runs.letters, model, runs.letters, min(at, len(runs.letters) - 8 - size), size):
+                continue
+            string = string_at(runs.bounds, at)
+            if min(runs.bounds[string + 1] - at, lengths.overlap) != size:
+                continue
+            if marking:
+                own = _SEARCHED if string != previous else _LEFT_OUT
+                states[at], previous = _TEMPLATE if shared_by > TEMPLATE_ITEMS else own, string
+                continue
+            sharers[shared_by], known = owners[string], 0
+            while sharers[known] != owners[string]:
+                known += 1
+            shared_by += known == shared_by
+            if shared_by > TEMPLATE_ITEMS:
+                break
+
+
+@kernel
+def _find_templates(
+    runs: Runs, lengths: Lengths, owners: Positions, states: Bytes, sharers: Positions
+) -> None:
+    entries, start = runs.entries, 0
+    for end in range(1, len(entries) + 1):
+        if end < len(entries) and entries[end] >> u64(32) == entries[start] >> u64(32):
+            continue
+        if end - start == 1:
+            states[position_of(entries[start])] = _SEARCHED
+        else:
+            for k in range(start, end):
+                if states[position_of(entries[k])] == _UNSEEN:
+                    _mark_equal_runs(runs, lengths, owners, states, sharers, k, end)
+        start = end
+
+
+@kernel
+def _trim_templates(
+    bounds: Positions, lengths: Lengths, states: Bytes, own: Positions, searched: NDArray[np.bool_]
+) -> None:
+    """Leave out runs that are more than half template, unless their string has none better.
+
+    The end of a template and an item's first letter make a run that few items share. Yet between them,
+    such runs would match nearly every document that holds the template.
+    """
+    for string in range(len(searched)):
+        start, size = bounds[string], bounds[string + 1] - bounds[string]
+        own[0] = template_end = 0
+        for k in range(size):  # own[k] counts the letters before k that lie in no template.
+            if states[start + k] == _TEMPLATE:
+                template_end = k + lengths.overlap
+            own[k + 1] = own[k] + (k >= template_end)
+        most = 0
+        for k in range(size):
+            if states[start + k] == _SEARCHED:
+                searched[string] = True
+                most = max(most, own[min(k + lengths.overlap, size)] - own[k])
+        for k in range(size - lengths.overlap + 1):
+            if own[k + lengths.overlap] - own[k] < min(most, lengths.overlap // 2):
+                states[start + k] = _LEFT_OUT
+
+
+@kernel
+def _keep_searched(runs: Runs, states: Bytes) -> int:
+    """Move the entries that are searched for to the front, and fill the directory."""
+    count = 0
+    for k in range(len(runs.entries)):
+        entry = runs.entries[k]
+        if states[position_of(entry)] == _SEARCHED:
+            runs.entries[count] = entry
+            runs.directory[scale(entry, len(runs.directory) - 1) + u64(1)] += 1
+            count += 1
+    for k in range(1, len(runs.directory)):
+        runs.directory[k] += runs.directory[k - 1]
+    return count
