@@ -58,6 +58,16 @@ class Locations(_Options):
         None, description="With one source: the exact name of its training file, in place of NAME_train.bin."
     )
 
+    @field_validator("output", "cache_dir", mode="before", check_fields=False)
+    @classmethod
+    def _not_a_url(cls, folder: Any) -> Any:
+        # A Path has already made s3://bucket into s3:/bucket, whose parent is s3:.
+        if re.match(r"\s*[A-Za-z][\w+.:-]+:(/|$)", str(folder)):
+            raise ValueError(
+                "a URL can be read but not written to; give a local folder, and upload it afterwards"
+            )
+        return folder
+
     @field_validator("name")
     @classmethod
     def _plain_pattern(cls, name: str) -> str:
