@@ -1,6 +1,7 @@
 """Reading options from TOML files, as people save and type them."""
 
-import codecs
+import io
+import math
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -28,16 +29,20 @@ def preset_path(preset: str) -> Path:
 
 def read_options(path: Path) -> dict[str, Any]:
     """A file's options by field name. Its relative paths start from its own folder."""
+    import charset_normalizer  # Slow to import, and `--help` does without it.
+
     try:
         raw = path.expanduser().read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_LE, codecs.BOM_BE)) else "utf-8-sig")
-        content = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        decoded = charset_normalizer.from_bytes(
+            raw, cp_isolation=["utf_8", "utf_16"], threshold=math.inf
+        ).best()
+        if decoded is None:
+            raise SettingsError(f"{path}: the file is not UTF-8. Save it as UTF-8.")
+        content = tomllib.loads(io.StringIO(str(decoded), newline=None).read())
     except OSError as error:
         raise SettingsError(f"{path}: {error.strerror}. Give the path of a TOML file.") from None
     except RuntimeError:
         raise SettingsError(f"{path}: there is no such user's home folder. Give the whole path.") from None
-    except UnicodeError:
-        raise SettingsError(f"{path}: the file is not UTF-8. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise SettingsError(
             f"{path}: not valid TOML: {error}. Write key = value once a key, with true and false in lower case, "

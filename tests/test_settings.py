@@ -1,5 +1,7 @@
 """The layers of settings, and config files as people save them."""
 
+from pathlib import Path
+
 import pytest
 
 from corpusmill.errors import SettingsError
@@ -47,6 +49,8 @@ def test_lists_in_variables():
         CONFIG.encode("utf-8-sig"),
         CONFIG.replace("\n", "\r\n").encode("utf-16"),
         CONFIG.replace("\n", "\r"),
+        b"\xfe\xff" + CONFIG.encode("utf-16-be"),
+        f'# encoding = "cp949"\n# {"§¤Ã©✓" * 99}\n{CONFIG}',
         CONFIG.replace("_", "-"),
         CONFIG.replace("val_fraction", "Val_Fraction")
         .replace("best-fit", "Best_Fit")
@@ -94,9 +98,58 @@ def test_a_bad_config_is_explained(tmp_path, content, message):
     assert message in str(caught.value) and "secret" not in str(caught.value)
 
 
-def test_a_misspelt_variable_is_not_ignored():
-    with pytest.raises(SettingsError, match=r"CORPUSMILL_WORKRS: .*Did you mean workers"):
-        load_settings(PLACES, environ={"CORPUSMILL_WORKRS": "2"})
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("WORKRS", "2", "Did you mean workers"),
+        ("NO_EOS", "1", "Set CORPUSMILL_EOS=false"),
+        ("DRY_RUN", "1", "Pass --dry-run on the command line"),
+        ("ONLY", '["a"', "this is not JSON"),
+        ("SEED", "x", "'x' will not do"),
+    ],
+)
+def test_a_bad_variable_is_explained(name, text, message):
+    with pytest.raises(SettingsError, match=f"^CORPUSMILL_{name}: .*{message}"):
+        load_settings(PLACES, environ={f"CORPUSMILL_{name}": text})
+
+
+def test_a_layer_replaces_a_table_whole_but_adds_to_the_sources(tmp_path):
+    (preset := tmp_path / "p.toml").write_text(
+        "keep_script = {hangul = 0.5}\nsources = {a = {skip = true}, b = {skip = true}}"
+    )
+    settings = from_file(tmp_path, "keep_script = {ascii = 0.1}\nsources.b.dedup = true", preset=str(preset))
+    assert settings.keep_script == {"ascii": 0.1}
+    assert settings.model_dump()["sources"] == {"a": {"skip": True}, "b": {"dedup": True}}
+
+
+def test_an_empty_config_sets_nothing_and_settings_alone_reads_no_variables(tmp_path, monkeypatch):
+    monkeypatch.setenv("CORPUSMILL_SEED", "7")
+    assert from_file(tmp_path, "").seed == Settings(**PLACES).seed == 42
+    assert load_settings(PLACES).seed == 7
+
+
+@pytest.mark.parametrize("key", ["output", "cache_dir"])
+@pytest.mark.parametrize("url", ["s3://key:secret@bucket/out", "file:///out", "simplecache::gs://bucket"])
+def test_a_url_is_refused_as_a_place_to_write(tmp_path, key, url):
+    others = {name: value for name, value in PLACES.items() if name != key}
+    for place, load in {
+        "--" + key.replace("_", "-"): lambda: load_settings(others | {key: url}),
+        f"CORPUSMILL_{key.upper()}": lambda: load_settings(
+            others, environ={f"CORPUSMILL_{key.upper()}": url}
+        ),
+        f"c.toml: {key}": lambda: from_file(tmp_path, f'{key} = "{url}"', others),
+    }.items():
+        with pytest.raises(SettingsError, match=f"{place}: .*not written to.*local folder") as caught:
+            load()
+        assert "secret" not in str(caught.value)
+    for value in (url, Path(url), Path(url).parent):
+        with pytest.raises(ValueError, match="not written to"):
+            Settings(**others, **{key: value})
+
+
+@pytest.mark.parametrize("folder", ["run-12:30/out", "/mnt/s3:/out", "s3"])
+def test_a_local_folder_is_not_taken_for_a_url(folder):
+    assert Settings(**PLACES | {"output": folder}).output == Path(folder)
 
 
 def test_a_source_table_survives_json_and_overrides_only_its_keys():
