@@ -1,11 +1,10 @@
 """From a folder of text and a transformers tokenizer to batches of `input_ids`, in one call."""
 
-import fcntl
 import hashlib
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -80,6 +79,8 @@ class _Blocks(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
 
 def _build(folder: Path, tokenizer: Any, cache: Path) -> TokenFile:
+    from filelock import FileLock
+
     from corpusmill.encoders.transformers import TransformersEncoder
     from corpusmill.settings import Settings
     from corpusmill.tasks.run import build_with
@@ -99,11 +100,10 @@ def _build(folder: Path, tokenizer: Any, cache: Path) -> TokenFile:
         eos=encoder.info.eos_id is not None,
         val_fraction=0,
     )
-    output.mkdir(parents=True, exist_ok=True)
-    with (output / ".turn").open("a") as turn:
+    with ExitStack() as turn:
         # The ranks of a training job all call at once: one builds, and the others wait for it.
         with suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(turn, fcntl.LOCK_EX)
+            turn.enter_context(FileLock(output / ".turn", fallback_to_soft=False))
         [source] = build_with(settings, encoder).sources
         if source.status == "failed":
             raise DataError(f"{folder}: {source.error}")
