@@ -86,13 +86,21 @@ def probe(patience_s: float = 0) -> Exception | None:
 
 
 def unreachable(api_url: str, error: Exception) -> ServerError:
-    cause, way_out = str(error) or type(error).__name__, "Start it, or change or unset PREFECT_API_URL"
-    if isinstance(error, httpx.HTTPStatusError):
-        cause, way_out = f"status {error.response.status_code}", "Check PREFECT_API_URL, which ends in /api"
-        if error.response.status_code in (401, 403):
+    in_cloud = api_url.startswith(get_current_settings().cloud.api_url)
+    status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
+    if isinstance(error, httpx.TransportError):
+        cause = str(error) or type(error).__name__
+        way_out = f"{'Check the network' if in_cloud else 'Start it'}, or change or unset PREFECT_API_URL"
+    else:
+        cause = f"status {status}" if status else "this is not Prefect's API"
+        if in_cloud:
+            way_out = (
+                "Run `prefect cloud login`, or check PREFECT_API_KEY and the workspace in PREFECT_API_URL"
+            )
+        elif status in (401, 403):
             way_out = "Set PREFECT_API_AUTH_STRING to its user:password"
-    elif not isinstance(error, httpx.TransportError):
-        cause, way_out = "this is not Prefect's API", "Check PREFECT_API_URL, which ends in /api"
+        else:
+            way_out = "Check PREFECT_API_URL, which ends in /api"
     return ServerError(f"Prefect's server at {public_location(api_url)} cannot be used ({cause}). {way_out}.")
 
 

@@ -15,7 +15,7 @@ _VARIABLE = "CORPUSMILL_SERVED_CREDENTIALS"
 
 
 def masked(settings: dict[str, Any]) -> dict[str, Any]:
-    return _replace_urls(settings, _mask)
+    return dict(_replace_urls(settings, _mask))
 
 
 def hand_to_runs(settings: dict[str, Any]) -> None:
@@ -28,21 +28,20 @@ def hand_to_runs(settings: dict[str, Any]) -> None:
 def unmasked(settings: dict[str, Any]) -> dict[str, Any]:
     """A URL that was changed in the form gets none of the original's credentials."""
     originals = json.loads(os.environ.get(_VARIABLE, "{}"))
-    return _replace_urls(settings, lambda place, url: originals.get(f"{place} {url}", url))
+    return dict(_replace_urls(settings, lambda place, url: originals.get(f"{place} {url}", url)))
 
 
 def _mask(place: str, url: str) -> str:
-    if place != "notify_url":
+    if place != "/notify_url":
         return public_location(url)
     parts = urlsplit(url)  # All that follows a webhook's host is its secret.
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/***"
 
 
-def _replace_urls(table: dict[str, Any], replace: Callable[[str, str], str], at: str = "") -> dict[str, Any]:
-    table = dict(table)
-    for key, value in table.items():
-        if isinstance(value, dict):
-            table[key] = _replace_urls(value, replace, f"{at}{key}.")
-        elif isinstance(value, str) and "://" in value:
-            table[key] = replace(f"{at}{key}", value)
-    return table
+def _replace_urls(value: Any, replace: Callable[[str, str], str], place: str = "") -> Any:
+    """A copy of the settings in which each URL, at any depth, is `replace(its place, it)`."""
+    if isinstance(value, dict):
+        return {key: _replace_urls(item, replace, f"{place}/{key}") for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replace_urls(item, replace, f"{place}/{index}") for index, item in enumerate(value)]
+    return replace(place, value) if isinstance(value, str) and "://" in value else value

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self, cast
 from uuid import UUID
 
 import httpx
@@ -15,9 +15,10 @@ from prefect import Flow
 from prefect.client.orchestration import get_client
 from prefect.context import FlowRunContext
 from prefect.events.clients import PrefectEventsClient
-from prefect.events.worker import EventsWorker, emit_events_to_cloud
+from prefect.events.worker import EventsWorker
 from prefect.exceptions import Abort
 from prefect.logging.handlers import APILogWorker
+from prefect.settings import get_current_settings
 from prefect.states import Completed, Failed
 
 from corpusmill.errors import CorpusmillError, SettingsError, Stopped
@@ -31,6 +32,7 @@ from corpusmill.flows.connection import (
 from corpusmill.flows.credentials import masked, unmasked
 from corpusmill.settings import Settings
 from corpusmill.settings.layers import load_settings
+from corpusmill.sources.locations import public_location
 from corpusmill.store.summary import Summary
 from corpusmill.tasks.run import notify_failure
 
@@ -71,6 +73,12 @@ def current_account() -> Account:
 
 
 class RecordedFlow(Flow[[Settings], Summary]):
+    def with_options(self, **options: Any) -> Self:
+        """Prefect makes the copy a plain Flow, which would store credentials and start a server of its own."""
+        copy = super().with_options(**options)
+        copy.__class__ = type(self)
+        return cast(Self, copy)
+
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         return {
             name: masked(value) if isinstance(value, dict) else value
@@ -86,7 +94,8 @@ class RecordedFlow(Flow[[Settings], Summary]):
         try:
             return {"settings": load_settings(given, environ={})}
         except SettingsError as error:
-            known: dict[str, Any] = {"output": given.get("output"), "notify_url": given.get("notify_url")}
+            output = public_location(str(given.get("output")))
+            known: dict[str, Any] = {"output": output, "notify_url": given.get("notify_url")}
             notify_failure(Settings.model_construct(**known), error)
             raise
 
@@ -132,8 +141,11 @@ def _without_server(
 
 @contextmanager
 def _delivering(api_url: str, account: Account) -> Iterator[None]:
-    """On leaving, the server has the run's logs and task runs, unless it is gone."""
-    if not emit_events_to_cloud():
+    """On leaving, the server has the run's logs and task runs, unless it is gone.
+
+    Prefect sends both in the background, and by itself waits for them only when the process ends.
+    """
+    if not get_current_settings().connected_to_cloud:
         # With more attempts Prefect sleeps between them: 7 s for each event that a dead server misses.
         # Such events are sent again if it comes back.
         EventsWorker.set_client_override(PrefectEventsClient, api_url=api_url, reconnection_attempts=2)
@@ -146,14 +158,23 @@ def _delivering(api_url: str, account: Account) -> Iterator[None]:
         patience_s = 1.2
         raise
     finally:
-        with suppress(queue.Empty):
-            while account.server_lost:  # Prefect would not let the process end before it has tried them all.
-                EventsWorker.instance()._queue.get_nowait()
+        if account.server_lost:
+            _discard_events()
         EventsWorker.drain_all(timeout=patience_s)
         APILogWorker.drain_all(timeout=patience_s)
         EventsWorker.set_client_override(None)
         if is_temporary() and account.task_runs:
             _await_task_runs(account, time.monotonic() + patience_s)
+
+
+def _discard_events() -> None:
+    """Prefect lets no process end before it has tried each event, which takes 30 s if the host is silent.
+
+    It has no public call to give up, and emits nothing through a client class of ours.
+    """
+    with suppress(queue.Empty):
+        while True:
+            EventsWorker.instance()._queue.get_nowait()
 
 
 def _await_task_runs(account: Account, deadline: float) -> None:

@@ -1,4 +1,9 @@
-"""Prefect's server as a child process on loopback, and the note by which other commands find it."""
+"""Prefect's server as a child process on loopback, and the note by which other commands find it.
+
+Prefect's own launchers (SubprocessASGIServer, `prefect server start`) leave their server running when the
+parent is killed, let Ctrl-C end it before the run is recorded as stopped, and cannot be told to stop
+waiting. So the process is started here, around Prefect's public `create_app`.
+"""
 
 import json
 import os

@@ -45,7 +45,9 @@ from prefect import Flow
 
 settings = Settings(input="in", tokenizer="binaryllm", output="out", val_fraction=0)
 print(isinstance(tokenize_corpus, Flow), [source.status for source in tokenize_corpus(settings).sources])
-print(tokenize_corpus(settings, return_state=True).result().sources[0].status)
+renamed = tokenize_corpus.with_options(name="renamed")
+state = renamed(settings.model_copy(update={"notify_url": sys.argv[1]}), return_state=True)
+print(state.result().sources[0].status)
 try:
     tokenize_corpus(settings.model_copy(update={"input": "absent"}))
 except CorpusmillError as error:
@@ -53,14 +55,20 @@ except CorpusmillError as error:
 """
 
 
-def test_the_flow_from_python(home, tmp_path):
+def test_the_flow_from_python(home, site, tmp_path):
     write_source(tmp_path / "in/news", 5)
     unset = {"DO_NOT_TRACK": None, "PREFECT_SERVER_ANALYTICS_ENABLED": None}
-    with Command([], program=["-c", FROM_PYTHON], cwd=tmp_path, PREFECT_HOME=home, **unset) as command:
+    with Command(
+        [site.webhook], program=["-c", FROM_PYTHON], cwd=tmp_path, PREFECT_HOME=home, **unset
+    ) as command:
         command.finish(0)
     assert command.stdout.splitlines() == ["1 false", "True ['built']", "cached", "SettingsError"]
     states = query(home, "select state_name from task_run where name = 'news' order by start_time")
     assert states == [("Completed",), ("Cached",)]
+    renamed = "select parameters from flow_run join flow on flow.id = flow_id where flow.name = 'renamed'"
+    ((parameters,),) = query(home, renamed)
+    assert json.loads(parameters)["settings"]["notify_url"] == site.webhook.replace("hook/sesame", "***")
+    assert [path for path, _ in site.posts] == ["/hook/sesame"]
 
 
 def test_the_manifest_decides_what_is_cached(served, tmp_path):
@@ -124,3 +132,21 @@ def test_a_configured_server_that_is_down_is_one_line(site, tmp_path):
     assert url in line
     assert "unset PREFECT_API_URL" in line
     assert [url in body["error"] for _, body in site.posts] == [True]
+
+
+def test_prefect_cloud_and_a_server_with_a_password_get_their_own_advice(site, tmp_path):
+    program = """
+import sys
+from corpusmill.flows.connection import probe, unreachable, using
+
+for url in sys.argv[1:]:
+    with using(url):
+        print(unreachable(url, probe()))
+"""
+    site.refuses, address = True, f"http://127.0.0.1:{site.server_port}"
+    urls = [f"{address}/cloud/api/accounts/1/workspaces/2", f"{address}/api"]
+    variables = {"PREFECT_HOME": tmp_path, "PREFECT_CLOUD_API_URL": f"{address}/cloud/api"}
+    with Command(urls, program=["-c", program], **variables) as command:
+        cloud, own = command.finish(0).stdout.splitlines()
+    assert "status 401" in cloud and "PREFECT_API_KEY" in cloud and "AUTH_STRING" not in cloud
+    assert "status 401" in own and "PREFECT_API_AUTH_STRING" in own

@@ -14,6 +14,13 @@ SLOW_FLAGS = ["--chunk-mb", "0.002", "--workers", "1"]
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def parse_request(self):
+        if (parsed := super().parse_request()) and self.server.refuses:
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self._answer(401, 0)
+            return False
+        return parsed
+
     def do_POST(self):
         self.server.posts.append(
             (self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
@@ -51,6 +58,7 @@ class _Handler(BaseHTTPRequestHandler):
 def running_site():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as site:
         site.posts, site.reads, site.faults, site.delay = [], 0, 0, 0
+        site.refuses = False
         site.source = f"http://reader:hunter2@127.0.0.1:{site.server_port}/remote.jsonl"
         site.webhook = f"http://127.0.0.1:{site.server_port}/hook/sesame"
         threading.Thread(target=site.serve_forever, args=[0.05], daemon=True).start()
