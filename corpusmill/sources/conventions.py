@@ -1,4 +1,4 @@
-"""Folders that programs lay out: saved datasets, the Hugging Face cache, and corpusmill's own output."""
+"""Folders that programs lay out: saved datasets, and corpusmill's own output."""
 
 import json
 from collections.abc import Collection
@@ -20,7 +20,7 @@ def saved_shards(storage: Storage, folder: str, names: Collection[str]) -> list[
         return None
     path = within(folder, "state.json")
     try:
-        return [str(shard["filename"]) for shard in _read_json(storage, path)["_data_files"]]
+        return [str(shard["filename"]) for shard in read_json(storage, path)["_data_files"]]
     except (KeyError, TypeError):
         if any(name.endswith(".arrow") for name in names):
             raise DataError(
@@ -34,24 +34,7 @@ def saved_splits(storage: Storage, folder: str, names: Collection[str]) -> list[
     """The splits of the `DatasetDict` saved in this folder, if it holds one."""
     if "dataset_dict.json" not in names:
         return []
-    return [str(name) for name in _read_json(storage, within(folder, "dataset_dict.json")).get("splits", [])]
-
-
-def cached_name(folder_name: str) -> str | None:
-    """`org_name` for the cache folder `datasets--org--name`."""
-    kind, *repository = folder_name.split("--")
-    return "_".join(repository) if kind == "datasets" and repository else None
-
-
-def current_snapshot(storage: Storage, folder: str) -> str | None:
-    """The path, from a cache folder, of the snapshot that `main` names, or else of its only one."""
-    if storage.entry(within(folder, "snapshots")) is None:
-        return None
-    found = [entry.name for entry in storage.entries(within(folder, "snapshots")) if entry.kind == "folder"]
-    if len(found) > 1 and storage.entry(within(folder, "refs/main")):
-        main = storage.read(within(folder, "refs/main")).decode(errors="replace").strip()
-        found = [name for name in found if name == main]
-    return f"snapshots/{found[0]}" if len(found) == 1 else None
+    return [str(name) for name in read_json(storage, within(folder, "dataset_dict.json")).get("splits", [])]
 
 
 def our_outputs(storage: Storage, folder: str, names: Collection[str], *, is_output: bool) -> set[str]:
@@ -59,7 +42,7 @@ def our_outputs(storage: Storage, folder: str, names: Collection[str], *, is_out
     ours: set[str] = set()
     for name in names:
         if name.endswith(".manifest.json"):
-            manifest = _read_json(storage, within(folder, name))
+            manifest = read_json(storage, within(folder, name))
             if "format_version" in manifest and isinstance(manifest.get("files"), dict):
                 ours.update([name], (path.partition("/")[0] for path in manifest["files"]))
     if ours or is_output:
@@ -67,7 +50,8 @@ def our_outputs(storage: Storage, folder: str, names: Collection[str], *, is_out
     return ours
 
 
-def _read_json(storage: Storage, path: str) -> dict[str, Any]:
+def read_json(storage: Storage, path: str) -> dict[str, Any]:
+    """A small file's JSON object, or an empty one if it holds none."""
     try:
         content = json.loads(storage.read(path))
     except (ValueError, FileNotFoundError, IsADirectoryError):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from corpusmill.errors import DataError, SettingsError
 from corpusmill.settings.model import ReadOptions
-from corpusmill.sources import conventions, names
-from corpusmill.sources.locations import Entry, Storage, absolute, child, location_parts
-from corpusmill.sources.types import Source
+from corpusmill.sources import cards, conventions, hub_cache, names, table_logs
+from corpusmill.sources.locations import Storage, absolute, child, location_parts, parent
+from corpusmill.sources.types import Entry, Source
 
 _SPLIT_FOLDERS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
 _DOWNLOAD_MARKS = {"README.md", ".cache", ".gitattributes"}
@@ -31,11 +31,6 @@ def find_sources(
             f"{storage.place()}: the input cannot be read ({error.strerror or error}). "
             "Check its address and your access to it."
         ) from None
-    if not found:
-        raise SettingsError(
-            f"{storage.place()}: there are no data files or folders here. "
-            "Give a folder of Parquet, Arrow, JSON, CSV or text files."
-        )
     return sorted(found, key=lambda source: source.name)
 
 
@@ -50,41 +45,51 @@ def _sources(
         raise SettingsError(f"{storage.place()}: a pipe or device cannot be read twice. Save it as a file.")
     if root.kind == "file":
         return [Source(names.stem(name).lstrip(".") or "data", location)]
-    if above[-1:] == ["snapshots"] and len(above) > 1 and (cached := conventions.cached_name(above[-2])):
+    if above[-1:] == ["snapshots"] and len(above) > 1 and (cached := hub_cache.cached_name(above[-2])):
         return [Source(cached, location)]
-    if single or conventions.cached_name(name):
+    if name in ("snapshots", "blobs") and above and hub_cache.cached_name(above[-1]):
+        return [_folder_source(above[-1], parent(location))]
+    if single or hub_cache.cached_name(name):
         return [_folder_source(name, location)]
 
     entries = storage.entries()
     present = {entry.name for entry in entries}
     ours = conventions.our_outputs(storage, "", present, is_output=storage.real_path() in ignore)
-    entries = [entry for entry in entries if entry.name not in ours and not names.is_hidden(entry.name)]
+    cache_parts = hub_cache.cache_parts(storage, "", present)
+    entries = [entry for entry in entries if entry.name not in ours and entry.name not in cache_parts]
     folders = [entry.name for entry in entries if _is_source_folder(storage, entry, ignore)]
-    if _is_one_dataset(storage, present, folders):
+    if _is_one_dataset(storage, entries, folders):
         return [Source(name, location)]
     found = [_folder_source(folder, child(location, folder)) for folder in folders]
-    included = names.matcher(options.include)
-    if any(
-        _is_loose_data(entry, alone=not folders) or (entry.kind == "file" and included(entry.name))
-        for entry in entries
-    ):
+    if hub_cache.holds_hub(storage, "", folders):
+        hub = child(location, "hub")
+        found = [source for source in found if source.location != hub]
+        found += _sources(Storage(hub), hub, False, ignore, options)
+    if _has_loose_data(entries, options, alone=not folders):
         found.append(Source(name, location, loose=True))
+    if not found:
+        reasons = cache_parts | {entry.name: names.why_not_data(entry.name) or "" for entry in entries}
+        left_out = [f"{name} ({why})" for name, why in reasons.items() if why and name in present]
+        raise SettingsError(
+            f"{storage.place()}: there are no data files or folders here"
+            + (f", only {names.some_of(left_out)}" if left_out else "")
+            + ". Give a folder of Parquet, Arrow, JSON, CSV or text files."
+        )
     return found
 
 
 def _folder_source(name: str, location: str) -> Source:
-    cached = conventions.cached_name(name)
-    snapshot = conventions.current_snapshot(Storage(location), "") if cached else None
+    cached = hub_cache.cached_name(name)
+    snapshot = hub_cache.current_snapshot(Storage(location), "") if cached else None
     return Source(cached or name, child(location, snapshot) if snapshot else location)
 
 
 def _is_source_folder(storage: Storage, entry: Entry, ignore: set[Path]) -> bool:
+    if names.is_hidden(entry.name):
+        return False
     if entry.kind == "broken link":  # Perhaps to a disk that is not mounted: let it fail by name.
         return not names.suffix(entry.name) and not names.why_not_data(entry.name)
-    if entry.kind != "folder" or _holds_only_ignored(storage, entry.name, ignore):
-        return False
-    is_model = entry.name.startswith(("models--", "spaces--"))
-    return not (is_model and storage.entry(f"{entry.name}/snapshots"))
+    return entry.kind == "folder" and not _holds_only_ignored(storage, entry.name, ignore)
 
 
 def _holds_only_ignored(storage: Storage, path: str, ignore: set[Path]) -> bool:
@@ -99,13 +104,20 @@ def _holds_only_ignored(storage: Storage, path: str, ignore: set[Path]) -> bool:
     )
 
 
-def _is_one_dataset(storage: Storage, present: set[str], folders: list[str]) -> bool:
-    """Whether the folder is a saved dataset, a folder of splits or a Hugging Face download."""
+def _is_one_dataset(storage: Storage, entries: list[Entry], folders: list[str]) -> bool:
+    """Whether the folder is a saved dataset, a folder of splits, a Hugging Face download or an Iceberg table."""
+    present = {entry.name for entry in entries}
     try:
         if "dataset_dict.json" in present or conventions.saved_shards(storage, "", present) is not None:
             return True
+        if cards.read_card(storage, "", [entry.name for entry in entries if entry.kind == "file"]):
+            return True
+        if log := table_logs.log_folder(storage, "", present):
+            table_logs.refuse_deleted_rows(storage, "", log)
+            if log in folders:
+                return True
     except DataError:
-        return True  # A damaged one, which fails when its files are listed.
+        return True  # It fails by name when its files are listed.
     lower = {folder.lower() for folder in folders}
     if "train" in lower and (len(lower) == 1 or len(lower & _SPLIT_FOLDERS) > 1):
         return True
@@ -114,8 +126,21 @@ def _is_one_dataset(storage: Storage, present: set[str], folders: list[str]) -> 
     return "data" in folders and storage.entry(".cache/huggingface") is not None
 
 
-def _is_loose_data(entry: Entry, *, alone: bool) -> bool:
-    if entry.kind not in ("file", "broken link") or names.why_not_data(entry.name):
-        return False
-    has_suffix = names.suffix(entry.name) not in ("", "md") or names.is_compressed(entry.name)
-    return alone or bool(has_suffix and not names.may_be_metadata(entry.name))
+def _has_loose_data(entries: list[Entry], options: ReadOptions, *, alone: bool) -> bool:
+    """Whether the files directly in the input make a source. Beside folders, they must plainly be data."""
+    included = names.matcher(options.include)
+    for entry in entries:
+        name, why = entry.name, names.why_not_data(entry.name)
+        if entry.kind not in ("file", "broken link"):
+            is_data = alone and "/" in name  # An object store's key with `//`, which the listing explains.
+        elif alone:
+            has_format = options.format and why == names.UNKNOWN_FORMAT and names.may_have_any_format(name)
+            is_data = bool(not why or has_format or included(name))
+        elif included(name):
+            is_data = why in (None, names.UNKNOWN_FORMAT) and not names.may_be_metadata(name)
+        else:
+            has_suffix = names.suffix(name) not in ("", "md") or names.is_compressed(name)
+            is_data = not why and has_suffix and not names.may_be_metadata(name)
+        if is_data:
+            return True
+    return False

@@ -1,160 +1,221 @@
-"""Which files of a source are read, in which order, and why the others are not."""
+"""Which files of a source are read, in which order, and why the others are not.
+
+What the user says comes first, then what the data declares, then conventions of naming.
+"""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from corpusmill.errors import DataError
 from corpusmill.settings.model import ReadOptions
-from corpusmill.sources import conventions, names
-from corpusmill.sources.conventions import within
-from corpusmill.sources.locations import Entry, Storage, absolute, location_parts
+from corpusmill.sources import cards, names, table_logs
+from corpusmill.sources.locations import Storage, absolute, location_parts
+from corpusmill.sources.splits import find_splits
 from corpusmill.sources.types import InputFile, Listing, Source
-
-
-class _Found(NamedTuple):
-    path: str  # A folder's ends with a slash.
-    entry: Entry
-    why: str | None  # The rule that leaves it out,
-    final: bool = False  # and whether that holds against --include.
-    shard: int | None = None  # Its place in a saved dataset.
+from corpusmill.sources.walk import HELD_OUT, Candidate, Walk
 
 
 def list_files(source: Source, options: ReadOptions, *, ignore: Sequence[Path]) -> Listing:
-    """List a source from names and sizes alone. Folders in `ignore` are not entered."""
+    """List a source without opening its data files. Folders in `ignore` are not entered."""
     location = absolute(source.location)
     storage = Storage(location)
     root = storage.entry()
     if root is None:
         raise DataError(f"{storage.place()}: it does not exist, or is a broken link. Check the path.")
     if root.kind == "file":
-        file = InputFile(location_parts(location)[-1], root.size, root.version, root.stamp)
-        return Listing(source, [file], [], is_file=True)
+        files = [InputFile(location_parts(location)[-1], root.size, root.version, root.stamp)]
+        return Listing(source, files, [], is_file=True, warnings=_warn_of_no_version(files))
     real = storage.real_path()
     if real and real in Path(location).parents:
         raise DataError(f"{storage.place()}: this link makes a loop, back to {real}. Remove it.")
+    table_logs.refuse_part_of_table(location)
 
     ignored = {Path(os.path.realpath(path)) for path in ignore}
-    walk = _Walk(storage, ignored, loose=source.loose, enter_all=bool(options.include))
-    found = list(walk.folder("", [real] if real else []))
-    found = _chosen_by_globs(found if options.include else _chosen_by_neighbours(found), options)
-    kept = sorted((item for item in found if item.why is None), key=_reading_order)
+    walk = Walk(storage, ignored, loose=source.loose, enter_all=bool(options.include))
+    rules = _Rules(list(walk.folder("", [real] if real else [])), options)
+    if options.include:
+        rules.apply_include()
+    else:
+        rules.apply_format()
+        declared = rules.apply_cards(storage, walk.card_names)
+        rules.apply_suffixes()
+        rules.apply_split_names(declared)
+    rules.apply_exclude()
+
+    kept = sorted(rules.kept(), key=_reading_order)
+    _refuse_unreadable(storage, kept, walk.table_logs)
+    files = [InputFile(item.path, item.entry.size, item.entry.version, item.entry.stamp) for item in kept]
+    left_out = sorted((item.path, item.excluded_because) for item in rules.found if item.excluded_because)
+    if held_out := [path for path, why in left_out if why == HELD_OUT]:
+        rules.notes.append(
+            f"Left out as test or validation data: {names.some_of(held_out)}. --include reads them."
+        )
+    warnings = [
+        *rules.warnings,
+        *names.warn_of_left_out(left_out),
+        *_warn_of_held_out_names(files),
+        *_warn_of_twins(files),
+        *_warn_of_no_version(files),
+    ]
+    return Listing(source, files, left_out, notes=rules.notes, warnings=warnings)
+
+
+@dataclass
+class _Rules:
+    """Each rule changes the candidates' `excluded_because`, and may add something to tell the user."""
+
+    found: list[Candidate]
+    options: ReadOptions
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def kept(self) -> list[Candidate]:
+        return [item for item in self.found if item.excluded_because is None]
+
+    def apply_include(self) -> None:
+        included = names.matcher(self.options.include)
+        for item in self.found:
+            if item.include_can_override:
+                item.excluded_because = None if included(item.path) else "not matched by --include"
+
+    def apply_exclude(self) -> None:
+        excluded = names.matcher(self.options.exclude)
+        for item in self.found:
+            if excluded(item.path):
+                item.excluded_because = "matched by --exclude"
+
+    def apply_format(self) -> None:
+        """With --format, unknown suffixes count where no file has a known one."""
+        if not self.options.format or _data_suffixes(self.kept()) - {"md"}:
+            return
+        unknown = [
+            item
+            for item in self.found
+            if item.excluded_because == names.UNKNOWN_FORMAT
+            and item.include_can_override
+            and names.may_have_any_format(item.path)
+        ]
+        for item in unknown:
+            item.excluded_because = None
+        if unknown:
+            self.notes.append(f"Read because of --format: {names.some_of(item.path for item in unknown)}.")
+
+    def apply_cards(self, storage: Storage, card_names: dict[str, list[str]]) -> set[str]:
+        """Keep what dataset cards declare to be training data, and return those paths."""
+        declared: set[str] = set()
+        decided: tuple[str, ...] = ()
+        for folder, present in card_names.items():
+            prefix = f"{folder}/" if folder else ""
+            if prefix.startswith(decided) or (card := cards.read_card(storage, folder, present)) is None:
+                continue
+            below = {
+                item.path: item for item in self.kept() if item.path.startswith(prefix) and item.shard is None
+            }
+            all_paths = sorted(item.path for item in self.found if item.include_can_override)
+            choice = cards.choose(card, sorted(below), all_paths, names.matcher(self.options.exclude))
+            if choice is None:
+                if below:
+                    self.warnings.append(
+                        f"{card.place} names none of the files that are here, so it is ignored."
+                    )
+                continue
+            decided += (prefix,)
+            declared |= choice.train
+            self.notes.append(choice.note)
+            if choice.missing:
+                self.warnings.append(
+                    f"{card.place} names training data that is not here: {names.some_of(choice.missing)}. "
+                    "The download may be incomplete."
+                )
+            for path in below.keys() - choice.train:
+                below[path].excluded_because = (
+                    HELD_OUT if path in choice.held_out
+                    else names.NOT_TRAIN_IN_CARD if path in choice.named
+                    else names.NOT_IN_CARD
+                )  # fmt: skip
+        return declared
+
+    def apply_suffixes(self) -> None:
+        """Leave out files without a suffix beside those with one, and Markdown beside a larger amount of tables."""
+        suffixes = _data_suffixes(self.kept())
+        for item in self.kept() if suffixes else []:
+            if not names.suffix(item.path) and not names.is_compressed(item.path):
+                item.excluded_because = names.NO_SUFFIX
+        formats = {self.options.format or names.FORMATS.get(suffix) for suffix in suffixes - {"md"}}
+        if "md" not in suffixes or formats <= {"text"}:
+            return
+        markdown = [item for item in self.kept() if names.suffix(item.path) == "md"]
+        if 2 * sum(item.entry.size for item in markdown) > sum(item.entry.size for item in self.kept()):
+            self.notes.append("Markdown files are read, since they are the larger part of the source.")
+        else:
+            for item in markdown:
+                item.excluded_because = names.MARKDOWN
+
+    def apply_split_names(self, declared: set[str]) -> None:
+        kept = self.kept()
+        held_out = find_splits([item.path for item in kept]).held_out - declared
+        for item in kept:
+            if item.path in held_out:
+                item.excluded_because = HELD_OUT
+
+
+def _data_suffixes(items: list[Candidate]) -> set[str]:
+    """The suffixes of known formats that these files have."""
+    suffixes = {names.suffix(item.path) for item in items if not names.may_be_metadata(item.path)}
+    return suffixes & names.FORMATS.keys()
+
+
+def _reading_order(item: Candidate) -> tuple[bool, list[str]]:
+    parts = item.path.split("/")
+    if item.shard is not None:
+        parts[-1] = f"{item.shard:09}"
+    return names.suffix(item.path) == "json", parts
+
+
+def _refuse_unreadable(storage: Storage, kept: list[Candidate], logs: dict[str, str]) -> None:
+    for folder, log in logs.items():
+        if not folder or any(item.path.startswith(f"{folder}/") for item in kept):
+            table_logs.refuse_deleted_rows(storage, folder, log)
     for item in kept:
         if item.entry.kind == "broken link":
             raise DataError(
                 f"{storage.place(item.path)}: the file is missing, or is a link that is broken or makes a "
                 "loop. Restore it, or leave it out with --exclude."
             )
-    files = [InputFile(item.path, item.entry.size, item.entry.version, item.entry.stamp) for item in kept]
-    left_out = sorted((item.path, item.why) for item in found if item.why)
-    return Listing(source, files, left_out, warnings=names.warn_of_left_out(left_out))
 
 
-class _Walk(NamedTuple):
-    storage: Storage
-    ignore: set[Path]
-    loose: bool
-    enter_all: bool  # Enter folders that a rule leaves out, since --include may want their files.
-
-    def folder(self, folder: str, trail: list[Path]) -> Iterator[_Found]:
-        """Everything below a folder. `trail` has the real paths of it and of the folders that led to it."""
-        entries = {entry.name: entry for entry in self.storage.entries(folder)}
-        is_output = bool(trail) and trail[-1] in self.ignore
-        ours = conventions.our_outputs(self.storage, folder, entries, is_output=is_output)
-        shards = conventions.saved_shards(self.storage, folder, entries)
-        unwanted = self._unwanted_folders(folder, entries)
-        for number, name in enumerate(shards or []):
-            entry = entries.pop(name, Entry(name, "broken link"))
-            yield _Found(within(folder, name), entry, None, shard=number)
-        for name, entry in entries.items():
-            path = within(folder, name)
-            if name in ours:
-                yield _Found(path, entry, "written by corpusmill", final=True)
-            elif entry.kind == "folder":
-                yield from self._subfolder(path, entry, trail, unwanted.get(name))
-            elif entry.kind == "special file":
-                yield _Found(path, entry, "not a regular file", final=True)
-            elif shards is not None:
-                why = "a description, not data" if name == "state.json" else names.why_not_data(name)
-                yield _Found(path, entry, why or "not listed in state.json", final=True)
-            elif entry.kind == "broken link" and not names.suffix(name):
-                yield _Found(path, entry, "a link that is broken or makes a loop", final=True)
-            else:
-                yield _Found(path, entry, names.why_not_data(name))
-
-    def _subfolder(self, path: str, entry: Entry, trail: list[Path], why: str | None) -> Iterator[_Found]:
-        real = self.storage.real_path(path)
-        why = "a hidden or tool folder" if names.is_hidden(entry.name) else why
-        if real in self.ignore:
-            yield _Found(f"{path}/", entry, "the output or cache folder", final=True)
-        elif why and (self.loose or not self.enter_all):
-            yield _Found(f"{path}/", entry, why, final=True)
-        elif self.loose:
-            return
-        elif real and entry.is_link and any(above.is_relative_to(real) for above in trail):
-            yield _Found(f"{path}/", entry, f"a link that makes a loop, back to {real}", final=True)
-        else:
-            yield from self.folder(path, [*trail, real] if real else [])
-
-    def _unwanted_folders(self, folder: str, entries: dict[str, Entry]) -> dict[str, str]:
-        """The subfolders that the layout of a `DatasetDict` or a Hugging Face cache leaves out."""
-        splits = conventions.saved_splits(self.storage, folder, entries)
-        if "train" in splits:
-            if "train" not in entries:
-                raise DataError(
-                    f"{self.storage.place(folder)}: the train split that dataset_dict.json lists is missing. "
-                    "Save or download the dataset again."
-                )
-            return {name: "a split beside train; --include reads it" for name in splits if name != "train"}
-        *_, parent, name = ["", "", *location_parts(self.storage.place(folder))]
-        if conventions.cached_name(name) and "snapshots" in entries:
-            return {name: "part of the Hugging Face cache" for name in entries if name != "snapshots"}
-        if conventions.cached_name(parent) and name == "snapshots" and folder:
-            current = conventions.current_snapshot(self.storage, folder.rpartition("/")[0])
-            if current is None:
-                raise DataError(
-                    f"{self.storage.place(folder)}: refs/main does not say which snapshot is current. "
-                    "Give the folder of one snapshot as the input."
-                )
-            return {name: "an older snapshot" for name in entries if f"snapshots/{name}" != current}
-        return {}
+def _warn_of_held_out_names(files: list[InputFile]) -> list[str]:
+    """Such files are read if --include or a card says so, or if their names are too unlike a split's."""
+    splits = find_splits([file.path for file in files])
+    if not (paths := splits.held_out | splits.doubtful):
+        return []
+    return [
+        f"read, though named like test or validation data: {names.some_of(paths)}. --exclude leaves them out."
+    ]
 
 
-def _chosen_by_neighbours(found: list[_Found]) -> list[_Found]:
-    """Leave out held-out splits beside train, and Markdown or files without a suffix beside plainer data."""
-    data = [item.path for item in found if item.why is None]
-    has_train = any(names.split_of(path) == "train" for path in data)
-    suffixes = {names.suffix(path) for path in data if not names.may_be_metadata(path)} - {""}
-    has_records = any(names.FORMATS.get(suffix) != "text" for suffix in suffixes)
-
-    def judged(item: _Found) -> _Found:
-        if item.why:
-            return item
-        if has_train and names.split_of(item.path) == "held out":
-            return item._replace(why="a test or validation split beside train; --include reads it")
-        if has_records and names.suffix(item.path) == "md":
-            return item._replace(why="a description, not data")
-        if suffixes and not names.suffix(item.path) and not names.is_compressed(item.path):
-            return item._replace(why=names.NO_SUFFIX)
-        return item
-
-    return [judged(item) for item in found]
+def _warn_of_twins(files: list[InputFile]) -> list[str]:
+    """Of files whose names differ only in format or compression, and of links to the same file."""
+    by_stem, by_target = defaultdict(list), defaultdict(list)
+    for file in files:
+        if not names.may_be_metadata(file.path):
+            by_stem[names.stem(file.path)].append(file.path)
+        by_target[file.stamp, file.size].append(file.path)
+    twins = {" and ".join(paths[:2]) for paths in (*by_stem.values(), *by_target.values()) if len(paths) > 1}
+    if not twins:
+        return []
+    return [
+        f"the same data may be read twice, from {names.some_of(twins, 1)}. If so, --exclude one of each pair."
+    ]
 
 
-def _chosen_by_globs(found: list[_Found], options: ReadOptions) -> list[_Found]:
-    included, excluded = names.matcher(options.include), names.matcher(options.exclude)
-
-    def judged(item: _Found) -> _Found:
-        if options.include and not item.final:
-            item = item._replace(why=None if included(item.path) else "not matched by --include")
-        return item._replace(why="matched by --exclude") if not item.final and excluded(item.path) else item
-
-    return [judged(item) for item in found]
-
-
-def _reading_order(item: _Found) -> tuple[bool, list[str]]:
-    parts = item.path.split("/")
-    if item.shard is not None:
-        parts[-1] = f"{item.shard:09}"
-    return names.suffix(item.path) == "json", parts
+def _warn_of_no_version(files: list[InputFile]) -> list[str]:
+    if not (paths := [file.path for file in files if not file.version]):
+        return []
+    return [
+        f"the server gives neither an ETag nor a time for {names.some_of(paths)}, so a change that keeps the "
+        "size goes unnoticed. --force reads it again."
+    ]

@@ -1,4 +1,4 @@
-"""The one place that knows a local path from a URL, and that keeps a URL's credentials out of sight."""
+"""Locations, and the files at them. The one place that knows a local path from a URL."""
 
 import errno
 import io
@@ -8,27 +8,17 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, cast
-from urllib.parse import unquote
+from typing import Any, BinaryIO, cast
 
-from corpusmill.errors import DataError, SettingsError, require
-from corpusmill.sources.types import InputFile
+from corpusmill.errors import DataError
+from corpusmill.sources import remote
+from corpusmill.sources.types import Entry, InputFile
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]*://")
-# A password may hold slashes, as AWS's secrets do; digits between the colon and a slash are a port.
-_USER = re.compile(r"(?<=://)([^/]*|[^/@:]*:(?!\d+/)[^@]*)@")
 _TINY = 16 << 10  # Such files are read at once: their cost is in the number of system calls.
 _LEAST_AHEAD, _MOST_AHEAD = 16 << 10, 8 << 20
-_VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "mtime", "updated", "created")
-
-
-class Entry(NamedTuple):
-    name: str
-    kind: Literal["file", "folder", "broken link", "special file"]
-    size: int = 0
-    version: str = ""
-    is_link: bool = False
-    stamp: str = ""
+# A server that ignores ranges sends the whole file each time that it is opened.
+_LARGEST_WITHOUT_RANGES = 64 << 20
 
 
 def is_url(location: str) -> bool:
@@ -37,7 +27,7 @@ def is_url(location: str) -> bool:
 
 def public_location(location: str) -> str:
     """The location without `user:password@` and without a query, fit to be shown and stored."""
-    return _USER.sub("", location).partition("?")[0] if is_url(location) else location
+    return remote.without_credentials(location) if is_url(location) else location
 
 
 def absolute(location: str) -> str:
@@ -52,6 +42,11 @@ def child(location: str, path: str) -> str:
     return f"{base.rstrip('/')}/{path}{mark}{query}"
 
 
+def parent(location: str) -> str:
+    base, mark, query = location.partition("?") if is_url(location) else (location, "", "")
+    return f"{base.rstrip('/').rpartition('/')[0] or '/'}{mark}{query}"
+
+
 def location_parts(location: str) -> list[str]:
     return [part for part in public_location(location).split("/") if part]
 
@@ -60,10 +55,10 @@ class Storage:
     """Files by their path from a location. With `is_file`, every path means the location itself."""
 
     def __init__(self, location: str, *, is_file: bool = False) -> None:
-        self._location = location
         self._is_file = is_file
         self.remote = is_url(location)
         self._public = public_location(location)
+        self._server = remote.Server(location)
 
     def place(self, path: str = "") -> str:
         """The file's name in messages; for a local file, also its real path."""
@@ -77,8 +72,9 @@ class Storage:
         try:
             if not self.remote:
                 return _local_entry(path, os.stat(self.place(path)))  # noqa: PTH116 - four times as fast
-            with self._remote(path) as (system, key):
-                return _remote_entry(path, system.info(key))
+            if not path:  # Every listing starts with this question, and must see the present state.
+                self._server.forget_listings()
+            return self._server.entry(self._within(path))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -87,17 +83,13 @@ class Storage:
         if not self.remote:
             with os.scandir(self.place(path)) as found:
                 return sorted(map(_scanned_entry, found))
-        with self._remote(path) as (system, key):
-            named = {info["name"].rstrip("/"): info for info in system.ls(key, detail=True)}
-        named.pop(key.rstrip("/"), None)  # Object stores may list a marker for the folder itself.
-        return sorted(_remote_entry(name.rpartition("/")[2], info) for name, info in named.items())
+        return self._server.entries(path)
 
     def read(self, path: str) -> bytes:
         """The whole of a small file that describes the data."""
         if not self.remote:
             return Path(self.place(path)).read_bytes()
-        with self._remote(path) as (system, key):
-            return cast(bytes, system.cat_file(key))
+        return self._server.read(path)
 
     @contextmanager
     def open(self, file: InputFile) -> Iterator[BinaryIO]:
@@ -124,6 +116,9 @@ class Storage:
 
     def _check_unchanged(self, file: InputFile) -> None:
         now = self.entry(file.path)
+        if self.remote and (now is None or now.version != file.version):
+            self._server.forget_listings()
+            now = self.entry(file.path)
         if now is None or (now.size, now.version) != (file.size, file.version):
             raise DataError(
                 f"{self.place(file.path)}: the file {'changed' if now else 'vanished'} while it was being "
@@ -131,30 +126,10 @@ class Storage:
             )
 
     def read_range(self, path: str, start: int, stop: int) -> bytes:
-        with self._remote(path) as (system, key):
-            return cast(bytes, system.cat_file(key, start=start, end=stop))
+        return self._server.read(self._within(path), start, stop)
 
-    @contextmanager
-    def _remote(self, path: str) -> Iterator[tuple[Any, str]]:
-        """A file system and the path's key in it. Its faults become `OSError`s free of credentials."""
-        try:
-            system, root = _file_system(self._location)
-            if path and not self._is_file:
-                base, mark, query = root.partition("?")
-                root = f"{base.rstrip('/')}/{path}{mark}{query}"
-            yield system, root
-        except SettingsError:
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            for secret in _secrets(self._location):
-                cause = cause.replace(secret, "***")
-            number = getattr(error, "errno", None)
-            if isinstance(error, FileNotFoundError | PermissionError):
-                number = errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EACCES
-            elif number in (None, errno.EINVAL):
-                number = errno.EIO
-            raise OSError(number, f"{self.place(path)}: {cause}") from None
+    def _within(self, path: str) -> str:
+        return "" if self._is_file else path
 
 
 class _Ranges(io.RawIOBase):
@@ -189,50 +164,20 @@ class _Ranges(io.RawIOBase):
         self._run = self._run + len(self._held) if start == self._held_from + len(self._held) else 0
         size = min(max(wanted + _LEAST_AHEAD, min(self._run // 2, _MOST_AHEAD)), self._file.size - start)
         self._held, self._held_from = memoryview(self._storage.read_range(path, start, start + size)), start
-        if len(self._held) != size:
-            raise OSError(
-                errno.EIO, f"{self._storage.place(path)}: the server did not send the range asked for"
-            )
-
-
-def _file_system(location: str) -> tuple[Any, str]:
-    import fsspec
-
-    options: dict[str, Any] = {"use_listings_cache": False}
-    if location.startswith(("s3://", "s3a://")):
-        require("s3fs", extra="s3", purpose="Reading from S3")
-        if user := _USER.search(location):
-            key, _, secret = user[1].partition(":")
-            options.update(key=unquote(key), secret=unquote(secret))
-        location = public_location(location)
-    try:
-        fsspec.get_filesystem_class(re.split("::|://", location)[0])
-    except (ImportError, ValueError) as error:
-        raise SettingsError(
-            f"{public_location(location)}: this kind of URL cannot be read: {error}"
-        ) from None
-    return cast(tuple[Any, str], fsspec.core.url_to_fs(location, **options))
-
-
-def _secrets(location: str) -> list[str]:
-    """The parts of a URL that no message may show, longest first."""
-    query = location.partition("?")[2]
-    found = [query, *(pair.partition("=")[2] for pair in query.split("&"))]
-    for user in _USER.findall(location):
-        found += [user, *user.split(":", 1)]
-    return sorted({form for text in found for form in (text, unquote(text)) if form}, key=len, reverse=True)
+        if len(self._held) == size:
+            return
+        place = self._storage.place(path)
+        if len(self._held) != self._file.size:
+            raise OSError(errno.EIO, f"{place}: the server did not send the range asked for")
+        if self._file.size > _LARGEST_WITHOUT_RANGES:
+            raise DataError(f"{place}: the server cannot send a part of a file. Download the file first.")
+        self._held_from = 0
 
 
 def _local_entry(name: str, found: os.stat_result, *, is_link: bool = False) -> Entry:
     if stat.S_ISREG(found.st_mode):
-        return Entry(
-            name,
-            "file",
-            found.st_size,
-            str(found.st_mtime_ns),
-            is_link,
-            f"{found.st_ino} {found.st_ctime_ns}",
-        )
+        stamp = f"{found.st_ino} {found.st_ctime_ns}"
+        return Entry(name, "file", found.st_size, str(found.st_mtime_ns), is_link, stamp)
     return Entry(name, "folder" if stat.S_ISDIR(found.st_mode) else "special file", is_link=is_link)
 
 
@@ -243,12 +188,3 @@ def _scanned_entry(found: os.DirEntry[str]) -> Entry:
         if error.errno not in (errno.ENOENT, errno.ELOOP, errno.ENOTDIR):
             raise
         return Entry(found.name, "broken link")
-
-
-def _remote_entry(name: str, info: dict[str, Any]) -> Entry:
-    if info["type"] == "directory":
-        return Entry(name, "folder")
-    if info.get("size") is None:
-        raise OSError("the server does not tell the file's size; download the file first")
-    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-    return Entry(name, "file", int(info["size"]), version.strip('"'), stamp=public_location(info["name"]))

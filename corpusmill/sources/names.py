@@ -3,8 +3,8 @@
 import fnmatch
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
 
 FORMATS = {
     "parquet": "parquet", "pq": "parquet", "parq": "parquet",
@@ -14,12 +14,36 @@ FORMATS = {
     "txt": "text", "text": "text", "md": "text",
 }  # fmt: skip
 _COMPRESSED = {"gz", "gzip", "zst", "zstd", "bz2", "bzip2", "xz"}
+
+# Reasons for leaving a file out. Files left out for those in `_MAY_HOLD_TEXT` get a warning.
+DESCRIPTION = "a description, not data"
 ARCHIVE = "an archive; unpack it to have it read"
 UNKNOWN_FORMAT = "not a known data format; --include reads it"
 NO_SUFFIX = "it has no suffix; --include reads it"
 NO_TEXT_FIELD = "it holds no text field"
 BESIDE_SOURCES = "it lies beside the sources; move it into one to have it read"
-_DOUBTFUL = {ARCHIVE, UNKNOWN_FORMAT, NO_SUFFIX, NO_TEXT_FIELD, BESIDE_SOURCES}
+LIKE_A_DESCRIPTION = "named as a description is; --include reads it"
+HIDDEN = "hidden; --include reads it"
+MARKDOWN = "Markdown beside a larger amount of other data; --include reads it"
+NOT_IN_CARD = "the dataset card does not name it; --include reads it"
+NOT_TRAIN_IN_CARD = "the dataset card gives it to another config or split; --include reads it"
+NOT_IN_STATE = "not listed in state.json"
+OTHER_SAVED_SPLIT = "a split beside train; --include reads it"
+PREPARED_BY_DATASETS = "what load_dataset has prepared; give this folder as the input to have it read"
+BROKEN_LINK = "a link that is broken or makes a loop"
+SPECIAL_FILE = "not a regular file"
+DOUBLE_SLASH = "its key holds //; copy it to a key without that to have it read"
+_MAY_HOLD_TEXT = {
+    ARCHIVE, UNKNOWN_FORMAT, NO_SUFFIX, NO_TEXT_FIELD, BESIDE_SOURCES, LIKE_A_DESCRIPTION, HIDDEN, MARKDOWN,
+    NOT_IN_CARD, NOT_TRAIN_IN_CARD, NOT_IN_STATE, OTHER_SAVED_SPLIT, PREPARED_BY_DATASETS, BROKEN_LINK,
+    SPECIAL_FILE, DOUBLE_SLASH,
+}  # fmt: skip
+
+# What often lies beside data, and is not data even where --format is given.
+_NEVER_DATA = {
+    "png", "jpg", "jpeg", "gif", "svg", "webp", "pdf", "mp3", "mp4", "wav", "flac", "py", "ipynb", "sh",
+    "yaml", "yml", "toml", "lock", "idx", "md5", "sha256", "part", "crdownload", "incomplete", "tmp",
+}  # fmt: skip
 _ARCHIVES = {"zip", "tar", "tgz", "7z", "rar"}
 _TOOL_NAMES = {"__macosx", "__pycache__", "lost+found", "_temporary", "_delta_log", "_spark_metadata"}
 _TOOL_NAMES |= {"_success", "_metadata", "_common_metadata", "thumbs.db", "desktop.ini"}
@@ -31,8 +55,18 @@ _DESCRIPTION = re.compile(
 _METADATA = re.compile(
     r"(.*[._-])?(meta|metadata|info|config|stats|statistics|manifest|index|schema|state|summary|croissant)\.json"
 )
-_TRAIN = re.compile(r"(?<![a-z])train(ing)?(set)?(?![a-z])")
-_HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?)(set)?(?![a-z])")
+# Unless they are in capitals, these names may as well be a document's title or a table's subject.
+_PLAIN_WORDS = (
+    "copying",
+    "notice",
+    "citation",
+    "changelog",
+    "contributing",
+    "authors",
+    "licenses",
+    "licences",
+)
+_LARGEST_DESCRIPTION = 1 << 20
 
 
 def is_compressed(name: str) -> bool:
@@ -55,6 +89,11 @@ def stem(name: str) -> str:
     return name.rpartition(".")[0] if suffix(name) in FORMATS else name
 
 
+def folders_above(path: str) -> list[str]:
+    """`a` and `a/b` for `a/b/c`."""
+    return [path[:at] for at, character in enumerate(path) if character == "/"]
+
+
 def is_hidden(name: str) -> bool:
     lower = name.lower()
     return (
@@ -69,42 +108,44 @@ def may_be_metadata(path: str) -> bool:
     return _METADATA.fullmatch(path.rpartition("/")[2].lower()) is not None
 
 
-def warn_of_left_out(left_out: Iterable[Sequence[str]]) -> list[str]:
-    """A warning if files were left out that may well hold text, as descriptions and tools' files do not."""
-    doubtful = [(path, why) for path, why in left_out if why in _DOUBTFUL and not _is_routine(path, why)]
-    if not doubtful:
-        return []
-    examples = ", ".join(f"{path} ({why})" for path, why in doubtful[:3])
-    return [
-        f"files not read: {len(doubtful):,}, such as {examples}. --exclude leaves them out without this warning."
-    ]
+def may_have_any_format(path: str) -> bool:
+    """Whether a file of unknown suffix can be what --format says, as a picture or a script cannot."""
+    return suffix(path) not in _NEVER_DATA
 
 
-def _is_routine(path: str, why: str) -> bool:
-    return why == NO_TEXT_FIELD and may_be_metadata(path)
-
-
-def why_not_data(name: str) -> str | None:
+def why_not_data(name: str, size: int = 0) -> str | None:
     """Why a file of this name is left out. One without a suffix is not: its neighbours decide."""
+    kind = suffix(name)
     if is_hidden(name):
-        return "a hidden or tool file"
+        is_users = name.startswith(".") and not name.startswith("._") and FORMATS.get(kind, "json") != "json"
+        return HIDDEN if is_users else "a hidden or tool file"
     if _DESCRIPTION.fullmatch(name.lower()):
-        return "a description, not data"
+        is_plain_word = kind in FORMATS and stem(name).lower() in _PLAIN_WORDS and not stem(name).isupper()
+        return LIKE_A_DESCRIPTION if is_plain_word or size > _LARGEST_DESCRIPTION else DESCRIPTION
     if name.startswith("cache-") and name.endswith(".arrow"):
         return "a cache file of the datasets library"
-    kind = suffix(name)
     if kind in _ARCHIVES:
         return ARCHIVE
     return UNKNOWN_FORMAT if kind and kind not in FORMATS else None
 
 
-def split_of(path: str) -> Literal["train", "held out"] | None:
-    """The split that the outermost telling name in a path stands for."""
-    for name in path.lower().split("/"):
-        train, held_out = _TRAIN.search(name), _HELD_OUT.search(name)
-        if bool(train) != bool(held_out):
-            return "train" if train else "held out"
-    return None
+def warn_of_left_out(left_out: Iterable[Sequence[str]]) -> list[str]:
+    """A warning if files were left out that may well hold text, as descriptions and tools' files do not."""
+    by_reason = defaultdict(list)
+    for path, why in left_out:
+        if why in _MAY_HOLD_TEXT and not (why in (NO_TEXT_FIELD, NOT_IN_CARD) and may_be_metadata(path)):
+            by_reason[why].append(path)
+    if not by_reason:
+        return []
+    count = sum(map(len, by_reason.values()))
+    examples = ", ".join(f"{some_of(paths)} ({why})" for why, paths in by_reason.items())
+    return [f"files not read: {count:,}, such as {examples}. --exclude leaves them out without this warning."]
+
+
+def some_of(items: Iterable[str], limit: int = 3) -> str:
+    """The first few, for a message: `a, b, c and 4 more`."""
+    listed = sorted(items)
+    return ", ".join(listed[:limit]) + (f" and {len(listed) - limit:,} more" if len(listed) > limit else "")
 
 
 def matcher(globs: Sequence[str]) -> Callable[[str], bool]:

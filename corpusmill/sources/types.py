@@ -1,6 +1,7 @@
 """A source, and the files that it holds."""
 
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -12,14 +13,24 @@ class Source:
     loose: bool = False  # Only the files directly in `location`; its folders are other sources.
 
 
+class Entry(NamedTuple):
+    """What lies under one name in a folder."""
+
+    name: str
+    kind: Literal["file", "folder", "broken link", "special file"]
+    size: int = 0
+    version: str = ""
+    is_link: bool = False
+    stamp: str = ""
+
+
 @dataclass(frozen=True, slots=True)
 class InputFile:
     path: str  # Within the source, with forward slashes.
     size: int
     version: str  # Changes when the content does: the mtime in nanoseconds, or an object's ETag.
-    stamp: str = (
-        ""  # Tells it from another file of the same name, size and version. Moving its folder keeps it.
-    )
+    # Tells it from another file of the same name, size and version. Moving its folder keeps it.
+    stamp: str = ""
 
 
 @dataclass(frozen=True)

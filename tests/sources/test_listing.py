@@ -57,29 +57,63 @@ def test_a_json_file_without_a_text_field_is_left_out(tmp_path, meta):
     assert plan(tmp_path).left_out == [("meta.json", "it holds no text field")]
 
 
-def test_markdown_is_data_only_among_text_files(tmp_path):
-    assert paths(touch(tmp_path, "a.md b.txt meta.json")) == ["a.md", "b.txt", "meta.json"]
-    assert paths(touch(tmp_path, "c.jsonl")) == ["b.txt", "c.jsonl", "meta.json"]
+def test_markdown_is_data_among_text_files_or_as_the_larger_part(tmp_path):
+    write(tmp_path, {"a.md": "x" * 50, "b.txt": "x" * 99, "meta.json": "{}", "README.md": "x" * 999})
+    assert paths(tmp_path) == ["a.md", "b.txt", "meta.json"]
+    assert paths(tmp_path, format="tsv") == ["b.txt", "meta.json"]
+    smaller = listing(write(tmp_path, {"links.csv": "text\nx\n"}))
+    assert [file.path for file in smaller.files] == ["b.txt", "links.csv", "meta.json"]
+    assert "files not read: 1, such as a.md (Markdown" in smaller.warnings[0]
+    larger = listing(write(tmp_path, {"c.md": "x" * 99}))
+    assert [file.path for file in larger.files] == ["a.md", "b.txt", "c.md", "links.csv", "meta.json"]
+    assert "Markdown files are read" in larger.notes[0] and not larger.warnings
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["b.raw", "b.zip", "part-0", "Notice.txt", "authors.md", ".b.jsonl", ".old/b.jsonl", "saved/b.jsonl"],
+)
+def test_what_may_hold_text_is_left_out_with_a_warning_that_exclude_silences(tmp_path, name):
+    write(touch(tmp_path, f"a.jsonl {name}"), saved_dataset("saved", x=["x"]))
+    shown = name.replace(".old/b.jsonl", ".old/")
+    (warning,) = listing(tmp_path).warnings
+    assert warning.startswith(f"files not read: 1, such as {shown} (")
+    assert not listing(tmp_path, exclude=[shown]).warnings
+
+
+def test_descriptions_and_tools_files_get_no_warning_unless_they_are_large(tmp_path):
+    touch(
+        tmp_path, "a.jsonl README.md NOTICE.txt LICENSE .git/x.txt .vscode/settings.json ._a.jsonl _SUCCESS"
+    )
+    assert not listing(tmp_path).warnings
+    assert "readme_all.txt" in listing(write(tmp_path, {"readme_all.txt": "x" * 2**21})).warnings[0]
+
+
+def test_the_warning_names_every_reason(tmp_path):
+    os.mkfifo(touch(tmp_path, "a.jsonl 1.png 2.png 3.png 4.png z.zip") / "pipe.jsonl")
+    (tmp_path / "unmounted").symlink_to("nowhere")
+    (warning,) = listing(tmp_path).warnings
+    assert all(part in warning for part in ("not read: 7", "3.png and 1 more", "z.zip", "pipe", "unmounted"))
+
+
+def test_with_a_format_unknown_suffixes_count_where_no_file_has_a_known_one(tmp_path):
+    touch(tmp_path, "a.dat wiki_00 README.md logo.png get.py b.zip")
+    assert paths(tmp_path, format="jsonl") == ["a.dat", "wiki_00"]
+    assert listing(tmp_path, format="jsonl").notes == ["Read because of --format: a.dat."]
+    assert paths(touch(tmp_path, "c.txt"), format="jsonl") == ["c.txt"]
+
+
+@pytest.mark.parametrize("twin", ["a.jsonl.gz", "a.parquet", "link.jsonl"])
+def test_one_file_twice_gets_a_warning(tmp_path, twin):
+    touch(tmp_path, "a.jsonl b.jsonl other/a.jsonl")
+    assert not listing(tmp_path).warnings
+    (tmp_path / twin).symlink_to("a.jsonl") if twin.startswith("link") else touch(tmp_path, twin)
+    assert f"read twice, from a.jsonl and {twin}" in listing(tmp_path).warnings[0]
+    assert not listing(tmp_path, exclude=[twin]).warnings
 
 
 def test_a_meta_json_with_text_is_read(tmp_path):
     assert texts(write(tmp_path, {"a.jsonl": jsonl("a"), "meta.json": jsonl("b")})) == ["a", "b"]
-
-
-@pytest.mark.parametrize(
-    ("names", "read"),
-    [
-        ("train.jsonl test.jsonl validation.jsonl", "train.jsonl"),
-        ("train-00000-of-00001.jsonl valid-00000-of-00001.jsonl Test_1.jsonl", "train-00000-of-00001.jsonl"),
-        ("wiki.train.txt wiki.dev.txt contest.txt latest.txt", "contest.txt latest.txt wiki.train.txt"),
-        ("ko/train/unit-test.jsonl ko/test/1.jsonl ko/val.jsonl", "ko/train/unit-test.jsonl"),
-        ("test.jsonl restraint.jsonl", "restraint.jsonl test.jsonl"),
-    ],
-)
-def test_held_out_splits_are_left_out_beside_train(tmp_path, names, read):
-    result = listing(touch(tmp_path, names))
-    assert [file.path for file in result.files] == read.split()
-    assert {path for path, _ in result.left_out} == set(names.split()) - set(read.split())
 
 
 @pytest.mark.parametrize(

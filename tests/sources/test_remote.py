@@ -24,6 +24,10 @@ DOCS = [f"문서 {number} " * 20 for number in range(200)]
         ("https://host:8443/a@b", "https://host:8443/a@b"),
         ("hf://datasets/org/name@main/data", "hf://datasets/org/name@main/data"),
         ("simplecache::sftp://me:pw@host/a", "simplecache::sftp://host/a"),
+        ("abfs://texts@account.dfs.core.windows.net/a?sig=1", "abfs://texts@account.dfs.core.windows.net/a"),
+        ("simplecache::az://texts@account/a", "simplecache::az://texts@account/a"),
+        ("abfs://me:pw@account/a", "abfs://account/a"),
+        ("https://token@host/a", "https://host/a"),
         ("/data/me:x@y/what?", "/data/me:x@y/what?"),
     ],
 )

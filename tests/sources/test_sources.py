@@ -12,11 +12,12 @@ from support.reading import jsonl, plan, saved_dataset, texts, write
 DOC = jsonl("a")
 
 
-def found(path, single=False, ignore=()):
+def found(path, single=False, ignore=(), **flags):
     """Each source's name, with its files."""
+    options = ReadOptions(**flags)
     return {
-        source.name: [file.path for file in list_files(source, ReadOptions(), ignore=ignore).files]
-        for source in find_sources(str(path), single=single, ignore=ignore)
+        source.name: [file.path for file in list_files(source, options, ignore=ignore).files]
+        for source in find_sources(str(path), single=single, ignore=ignore, options=options)
     }
 
 
@@ -47,6 +48,16 @@ def touch(folder, paths):
 )
 def test_sources_of_a_folder(tmp_path, paths, sources):
     assert list(found(touch(tmp_path / "in", paths)).items()) == list(sources.items())
+
+
+def test_flags_can_make_a_source_of_files_directly_in_the_input(tmp_path):
+    folder = touch(tmp_path / "in", "a.raw README.txt")
+    with pytest.raises(SettingsError, match=r"no data files.*a.raw .*--include"):
+        found(folder)
+    assert found(folder, include=["*.raw"]) == found(folder, format="text") == {"in": ["a.raw"]}
+    touch(folder, "b/1.raw b/2.txt")
+    assert found(folder, include=["*.raw"]) == {"b": ["1.raw"], "in": ["a.raw"]}
+    assert found(folder, include=["*.txt"]) == {"b": ["2.txt"]}
 
 
 def test_single_makes_one_source(tmp_path):
@@ -85,6 +96,24 @@ def test_a_hugging_face_cache_stands_for_its_current_snapshots(tmp_path):
     assert found(tmp_path) == {"org_news": ["train.jsonl"], "squad": ["a.jsonl"]}
     assert found(repository) == found(repository / "snapshots/new") == {"org_news": ["train.jsonl"]}
     assert texts(repository) == ["now"]
+
+
+def test_blobs_and_models_of_a_cache_are_never_read(tmp_path):
+    hub, snapshot = tmp_path / "home/hub", "datasets--org--set/snapshots/1"
+    touch(hub, f"{snapshot}/a.txt datasets--org--set/blobs/1f blobs/ab/abab version.txt CACHEDIR.TAG")
+    touch(hub, "models--org--gpt/snapshots/2/merges.txt models--org--gone/refs/main")
+    touch(hub.parent, "xet/chunks/1.txt modules/a.txt datasets/set/train.arrow")
+    for place in (hub.parent, hub, hub / "datasets--org--set/snapshots", hub / "datasets--org--set/blobs"):
+        assert found(place) == {"org_set": ["a.txt"]}
+    assert found(hub, single=True) == found(hub, single=True, include=["*"]) == {"hub": [f"{snapshot}/a.txt"]}
+    assert found(hub.parent, single=True) == {"home": [f"hub/{snapshot}/a.txt"]}
+    with pytest.raises(SettingsError, match=r"no data files.*part of the Hugging Face cache"):
+        found(hub / "models--org--gpt")
+    assert found(touch(tmp_path / "datasets--org--begun", "refs/main blobs/1f")) == {"org_begun": []}
+
+
+def test_a_folder_named_blobs_outside_a_cache_is_a_source(tmp_path):
+    assert found(touch(tmp_path, "blobs/1.txt hub/2.txt")) == {"blobs": ["1.txt"], "hub": ["2.txt"]}
 
 
 @pytest.mark.parametrize("output", ["out", "build/tokens"])
@@ -132,7 +161,7 @@ from corpusmill.sources.listing import ReadOptions, list_files
 from corpusmill.sources.find import find_sources
 (source,) = find_sources(sys.argv[1], single=False, ignore=[])
 files = list_files(source, ReadOptions(), ignore=[]).files
-print(len(files), {"pyarrow", "numba", "numpy", "fsspec"} & {*sys.modules})
+print(len(files), {"pyarrow", "numba", "numpy", "fsspec", "yaml"} & {*sys.modules})
 """
     command = [sys.executable, "-c", script, touch(tmp_path, "a/1.jsonl")]
     assert subprocess.check_output(command, text=True) == "1 set()\n"

@@ -89,15 +89,14 @@ def _accepts(port):
         return client.connect_ex(("127.0.0.1", port)) == 0
 
 
-@pytest.fixture
-def s3(s3_server, monkeypatch):
-    """A new bucket. The AWS variables lead to it, in this process and in its children."""
+def use_endpoint(url, monkeypatch):
+    """Make the AWS variables lead to this server and no other, in this process and in its children."""
     import s3fs
 
     for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
         monkeypatch.delenv(name)
     for name, value in {
-        "AWS_ENDPOINT_URL": s3_server,
+        "AWS_ENDPOINT_URL": url,
         "AWS_ACCESS_KEY_ID": KEY,
         "AWS_SECRET_ACCESS_KEY": SECRET,
         "AWS_DEFAULT_REGION": "us-east-1",
@@ -107,9 +106,16 @@ def s3(s3_server, monkeypatch):
         "no_proxy": "127.0.0.1",
     }.items():
         monkeypatch.setenv(name, value)
-    s3fs.S3FileSystem.clear_instance_cache()
+    monkeypatch.setattr(s3fs.S3FileSystem, "_cache", {})
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """A new bucket, to which the AWS variables lead."""
+    import s3fs
+
+    use_endpoint(s3_server, monkeypatch)
     system = s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=s3_server, use_listings_cache=False)
     bucket = Bucket(f"corpus-{uuid.uuid4().hex[:12]}", system)
     system.call_s3("create_bucket", Bucket=bucket.name)
-    yield bucket
-    s3fs.S3FileSystem.clear_instance_cache()
+    return bucket

@@ -1,0 +1,106 @@
+"""Which files are test or validation data, judged by their names and those of their neighbours."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Literal, NamedTuple
+
+from corpusmill.sources import names
+
+Role = Literal["train", "held out"]
+
+_TRAIN = re.compile(r"(?<![a-z])train(ing)?(set)?(?![a-z])")
+_HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?)(set)?(?![a-z])")
+_SHARD_NUMBER = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?")  # Hugging Face once added a hash to it.
+_WORD = re.compile(r"[^\W\d_]+")
+_FILLERS = {"data", "dataset", "set", "split", "part", "shard", "chunk", "v"}
+
+
+class Splits(NamedTuple):
+    held_out: set[str]
+    doubtful: set[str]  # These hold a split's word and are no titles, but no rule holds them out.
+
+
+class _Name(NamedTuple):
+    """A file's or folder's name, taken apart."""
+
+    role: Role | None
+    subject: tuple[str, ...]  # Its other words: ("news",) for news_test-01.jsonl.
+    is_shard: bool
+    may_be_title: bool
+
+
+def role_of(name: str) -> Role | None:
+    """What a name's words say, whatever else it holds. A name with words of both kinds says nothing."""
+    train, held_out = _TRAIN.search(name.lower()), _HELD_OUT.search(name.lower())
+    return None if bool(train) == bool(held_out) else "train" if train else "held out"
+
+
+def find_splits(paths: Collection[str]) -> Splits:
+    """Sort out the held-out files among a source's data files. There are none if they are all it has."""
+    suspects = [path for path in paths if _HELD_OUT.search(path.lower())]
+    if not suspects:
+        return Splits(set(), set())
+    tree = _Tree(paths)
+    held_out = {path for path in suspects if tree.is_held_out(path)}
+    if all(path in held_out or names.may_be_metadata(path) for path in paths):
+        return Splits(set(), set())
+    return Splits(held_out, {path for path in suspects if path not in held_out and tree.is_doubtful(path)})
+
+
+class _Tree:
+    """The names in each folder of a source."""
+
+    def __init__(self, paths: Collection[str]) -> None:
+        self._names: dict[str, _Name] = {}
+        self._in_folder: dict[str, set[tuple[Role | None, tuple[str, ...]]]] = defaultdict(set)
+        for path in paths:
+            while path and path not in self._names:
+                folder, _, last = path.rpartition("/")
+                name = self._names[path] = _parse(last)
+                self._in_folder[folder].add((name.role, name.subject))
+                path = folder
+        trained = [name for name in self._names.values() if name.role == "train"]
+        self._trained_subjects = {name.subject for name in trained}
+        self._has_train = any(not name.subject or not name.may_be_title for name in trained)
+
+    def is_held_out(self, path: str) -> bool:
+        """Whether the path itself, or a folder above it, names a held-out split."""
+        folder, _, last = path.rpartition("/")
+        if folder and self.is_held_out(folder):
+            return True
+        name, beside = self._names[path], self._in_folder[folder]
+        if name.role != "held out":
+            return False
+        if self._lies_in_train(path):
+            return ("train", name.subject) in beside
+        if not name.subject or name.is_shard:
+            return True
+        if name.subject in self._trained_subjects:
+            # Among other titles, "Road test" is no split of "Road train".
+            return not (name.may_be_title and " " in last and any(role is None for role, _ in beside))
+        return not name.may_be_title and ((None, name.subject) in beside or ("train", ()) in beside)
+
+    def is_doubtful(self, path: str) -> bool:
+        named = (self._names[step] for step in (path, *names.folders_above(path)))
+        has_word = any(name.role == "held out" and not name.may_be_title for name in named)
+        return has_word and self._has_train and not self._lies_in_train(path)
+
+    def _lies_in_train(self, path: str) -> bool:
+        for folder in names.folders_above(path):
+            name, beside = self._names[folder], self._in_folder[folder.rpartition("/")[0]]
+            if name.role == "train" and (not name.subject or ("held out", name.subject) in beside):
+                return True
+        return False
+
+
+def _parse(name: str) -> _Name:
+    role = role_of(stem := names.stem(name).lower())
+    rest, shard_numbers = _SHARD_NUMBER.subn(" ", stem)
+    if role:
+        rest = (_TRAIN if role == "train" else _HELD_OUT).sub(" ", rest)
+    subject = tuple(word for word in _WORD.findall(rest) if word not in _FILLERS)
+    may_be_one_document = names.FORMATS.get(names.suffix(name), "text") in ("text", "json")
+    return _Name(
+        role, subject, shard_numbers > 0, may_be_one_document and (" " in name or name[:2].istitle())
+    )

@@ -1,0 +1,49 @@
+import pytest
+
+from corpusmill.sources.splits import find_splits
+from support.reading import jsonl, listing, write
+
+
+@pytest.mark.parametrize(
+    ("read", "held_out"),
+    [
+        # Named as a split is.
+        ("train.jsonl", "test.jsonl|validation.jsonl|Test_1.jsonl|dev-v2.0.json|test data.csv"),
+        ("restraint.jsonl|contest.txt|latest.txt", "test.jsonl"),
+        ("data/train-00000-of-00002-9a7e11b0.parquet", "data/test-00000-of-00001-cafe01ab.parquet"),
+        ("ko/train/unit-test.jsonl|ko/train/test.jsonl", "ko/test/1.jsonl|ko/val.jsonl"),
+        ("1.Training/a.json", "2.Validation/a.json"),
+        ("split=train/0.parquet", "split=test/0.parquet"),
+        ("training_data/train.jsonl", "training_data/test.jsonl"),
+        # Named as a neighbour is, but for that word.
+        ("news_train.jsonl|other.jsonl", "news_test.jsonl"),
+        ("뉴스_train.txt", "뉴스_test.txt"),
+        ("TinyStories-train.txt|vocab.txt", "TinyStories-valid.txt"),
+        ("news train.txt", "news test.txt"),
+        ("wiki.train.txt", "wiki.dev.txt"),
+        ("c4-ko.tfrecord-00000-of-01024.json.gz", "c4-ko-validation.tfrecord-00000-of-00001.json.gz"),
+        ("c4-ko/0.json|web.txt", "c4-ko-validation/0.json|web-test.txt"),
+        ("train.tsv", "dev_matched.tsv|public_test.tsv"),
+        # Titles.
+        ("Bullet train.txt|Turing test.txt|Val d'Aosta.txt|Turing.txt", ""),
+        ("Road train.txt|Road test.txt|Ferry.txt", ""),
+        ("Train.txt|Blood_test.txt|Blood.txt|Test pilot.md", ""),
+        ("Night train/1.txt|Blood test/1.txt", ""),
+        # No other data.
+        ("test.jsonl|validation.jsonl|meta.json", ""),
+        ("train_test.jsonl|a.jsonl", ""),
+    ],
+)
+def test_what_is_held_out(read, held_out):
+    held_out = set(filter(None, held_out.split("|")))
+    assert find_splits([*read.split("|"), *held_out]) == (held_out, set())
+
+
+def test_the_terminal_says_what_is_held_out_and_what_may_be(tmp_path):
+    write(tmp_path, dict.fromkeys(["mnli.train.tsv", "mnli.dev.tsv", "xnli.test.tsv"], jsonl("a")))
+    found = listing(tmp_path)
+    assert [file.path for file in found.files] == ["mnli.train.tsv", "xnli.test.tsv"]
+    assert found.notes == ["Left out as test or validation data: mnli.dev.tsv. --include reads them."]
+    assert "read, though named like test or validation data: xnli.test.tsv." in found.warnings[0]
+    assert "mnli.dev.tsv" in listing(tmp_path, include=["mnli*"]).warnings[0]
+    assert not listing(tmp_path, include=["*.dev.*"]).warnings
