@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-Export = Literal["megatron", "datatrove", "olmo", "nanogpt", "llmc"]
+Export = Literal["megatron", "datatrove", "olmo", "nanogpt", "llmc", "nanotron"]
 Pack = Literal["stream", "blocks", "best-fit"]
 Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "text", "wikiextractor"]
 TextUnit = Literal["file", "paragraph", "line"]

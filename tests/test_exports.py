@@ -11,14 +11,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from corpusmill.encoders.load import load_encoder
 from corpusmill.errors import SettingsError, Stopped
 from corpusmill.exports import check_exports, export_bytes, formats, trainer_lines, write_exports
 from corpusmill.store.checksums import record_file
-from corpusmill.store.manifest import read_manifest
+from corpusmill.store.manifest import TokenizerRecord, read_manifest
 from support import unavailable
+from support.building import MODEL
 from support.token_sets import PAD, make_set
+from support.tokenizers import rows
 
-ALL = ["megatron", "datatrove", "olmo", "nanogpt", "llmc"]
+ALL = ["megatron", "datatrove", "olmo", "nanotron", "nanogpt", "llmc"]
 DOCS = [[10, 11, 2], [40000, 2], [13, 14, 15, 16, 17, 18, 2]]
 # As `merge` leaves files that were packed in blocks: padding also in the middle.
 PADDED = {
@@ -42,27 +45,34 @@ def shards(folder, dtype):
     return [(np.fromfile(f, "<i4", 3).tolist(), np.fromfile(f, dtype, offset=1024).tolist()) for f in files]
 
 
-def test_megatron_and_datatrove_read_the_exports(tmp_path):
+def test_the_trainers_own_readers_read_the_exports(tmp_path):
     if not (python := os.environ.get("PEERS_PYTHON")):
         unavailable("PEERS_PYTHON does not name an interpreter with tests/requirements-peers.txt")
     wide = [DOCS[0], [250000, 2], DOCS[2]]
     paths = [
-        make_set(tmp_path, "narrow", DOCS, exports=ALL),
-        make_set(tmp_path, "wide", wide, dtype="uint32", file="wide.tokens", exports=ALL[:2]),
+        make_set(tmp_path / "narrow", "narrow", DOCS, val=[[9, 9, 9, 9, 2]], exports=ALL),
+        make_set(tmp_path, "wide", wide, dtype="uint32", file="wide.tokens", exports=ALL[:4]),
         make_set(tmp_path, "padded", **PADDED, exports=["megatron"]),
     ]
     script = Path(__file__).parent / "support/read_with_peers.py"
     output = subprocess.check_output(
-        [python, "-I", script, *(path.with_suffix("") for path in paths)], text=True
+        [python, "-I", script, *(path.with_suffix("") for path in paths)],
+        text=True,
+        env=os.environ
+        | {"OLMO_DISABLE_PER_RANK_TRITON_CACHE": "1"},  # Or importing it makes folders in /tmp.
     )
     *streams, padded = json.loads(output.splitlines()[-1])
     for found, docs in zip(streams, (DOCS, wide), strict=True):
+        windows = np.concatenate(docs).reshape(3, 4).tolist()
+        positions = [[0, 1, 2, 0], [0, 0, 1, 2], [0, 1, 2, 3]]
         assert found == {
             "sequences": docs,
             "document_indices": [0, 1, 2, 3],
-            "input_ids": np.concatenate(docs).reshape(3, 4).tolist(),
-            "positions": [[0, 1, 2, 0], [0, 0, 1, 2], [0, 1, 2, 3]],
+            "input_ids": windows,
+            "positions": positions,
             "words_as_its_own": True,
+            "nanotron": {"input_ids": windows, "positions": positions},
+            "olmo": {"input_ids": windows, "documents": [[0, 3], [3, 5], [5, 12]]},
         }
     assert padded == {"sequences": [[10, 11, 2], [12, 13, 14, 15, 2]], "document_indices": [0, 1, 2]}
 
@@ -82,7 +92,12 @@ def test_the_layouts(tmp_path):
     assert pickle.loads(files["nanogpt/wiki/meta.pkl"]) == {"vocab_size": 60000}
     assert files["llmc/wiki_val_000000.bin"] == struct.pack("<256i2H", 20240520, 1, 2, *[0] * 253, 9, 2)
     for role in ("train", "val"):
-        for name in (f"datatrove/wiki_{role}.ds", f"olmo/wiki_{role}.npy", f"nanogpt/wiki/{role}.bin"):
+        for name in (
+            f"datatrove/wiki_{role}.ds",
+            f"olmo/wiki_{role}.npy",
+            f"nanogpt/wiki/{role}.bin",
+            f"nanotron/{role}/wiki_{role}.ds",
+        ):
             assert (tmp_path / name).samefile(tmp_path / f"wiki_{role}.bin")
 
 
@@ -141,7 +156,7 @@ def test_an_export_can_be_stopped(tmp_path):
     ("name", "options", "message"),
     [
         *((name, {"pack": "best-fit"}, "cannot express --pack best-fit") for name in ALL),
-        *((name, {"pack": "blocks"}, "would train on the padding") for name in ALL[1:4]),
+        *((name, {"pack": "blocks"}, "would train on the padding") for name in ALL[1:5]),
         ("nanogpt", {"dtype": "uint32"}, "uint16 only"),
         ("megatron", {"train_file": "wiki.idx"}, "writes its index to wiki.idx"),
     ],
@@ -155,16 +170,66 @@ def test_what_a_format_cannot_express_is_refused(name, options, message):
 
 def test_the_lines_for_trainers(tmp_path):
     make_set(tmp_path, "wiki", DOCS, val=[[9, 2]], exports=ALL)
-    make_set(tmp_path, "my news", DOCS, val=[], exports=["megatron", "nanogpt"])
+    make_set(tmp_path, "my news", DOCS, val=[], exports=["megatron", "nanogpt", "nanotron"])
     make_set(tmp_path, "plain", DOCS)
     manifests = [manifest_of(tmp_path, name) for name in ("wiki", "my news", "plain")]
-    assert trainer_lines(Path("/out"), manifests) == [
+    *lines, sampling = trainer_lines(Path("/out"), manifests)
+    assert sampling.startswith("nanoGPT, in sample.py")
+    assert lines == [
         "Megatron: --data-path /out/wiki_train '/out/my news_train'",
         "Megatron, with this split: --train-data-path /out/wiki_train '/out/my news_train'"
         " --valid-data-path /out/wiki_val",
         "datatrove: /out/datatrove/wiki_train.ds",
         "OLMo: /out/olmo/wiki_train.npy",
         "nanoGPT: --dataset=/out/nanogpt/wiki",
-        "llm.c: -i '/out/llmc/wiki_train_??????.bin' -j '/out/llmc/wiki_val_??????.bin'",
         "nanoGPT: --dataset='/out/nanogpt/my news' (it also needs a val.bin with tokens there)",
+        "llm.c: -i '/out/llmc/wiki_train_??????.bin' -j '/out/llmc/wiki_val_??????.bin'",
+        "nanotron: dataset_folder: /out/nanotron/train",
+        "nanotron, for validation: dataset_folder: /out/nanotron/val",
     ]
+
+
+def test_wide_llmc_shards_name_the_one_program_that_reads_them(tmp_path):
+    make_set(tmp_path, "wiki", DOCS, dtype="uint32", exports=["llmc"])
+    assert trainer_lines(Path("/out"), [manifest_of(tmp_path)]) == [
+        "llm.c's train_llama3.py (its C trainers read uint16 only): --input_bin '/out/llmc/wiki_train_??????.bin'"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "library", "first_line"),
+    [
+        ("org/model", "tokenizers", "org/model|2"),
+        ("/models/gpt/tokenizer.json", "tokenizers", "/models/gpt|2"),
+        ("/models/llama/tokenizer.model", "sentencepiece", "/models/llama|2"),
+        ("/models/llama", "transformers", "/models/llama|2"),
+        ("/models/korean.model", "sentencepiece", "2 bytes a token"),
+        ("org/model@v1", "tokenizers", "2 bytes a token"),
+        ("LlamaTokenizer", "transformers", "2 bytes a token"),
+        ("binaryllm", "", "2 bytes a token"),
+    ],
+)
+def test_nanotron_is_given_a_tokenizer_only_if_it_can_load_it(tmp_path, name, library, first_line):
+    tokenizer = TokenizerRecord(name=name, fingerprint="ab", vocab_size=50, versions={library: "1"})
+    make_set(tmp_path, "wiki", DOCS, val=[], exports=["nanotron"], tokenizer=tokenizer)
+    assert (tmp_path / "nanotron/train/wiki_train.ds.metadata").read_text().splitlines()[0] == first_line
+    assert not (tmp_path / "nanotron/val").exists()
+    last_line = trainer_lines(tmp_path, [manifest_of(tmp_path)])[-1]
+    assert ("token_size_in_bytes: 2, vocab_size: 50" in last_line) == ("|" not in first_line)
+
+
+@pytest.mark.parametrize("kind", ["model", "json"])
+def test_the_line_for_sampling_in_nanogpt_gives_our_ids(tmp_path, kind):
+    path = MODEL
+    if kind == "json":
+        from tokenizers import ByteLevelBPETokenizer
+
+        trained = ByteLevelBPETokenizer()
+        trained.train_from_iterator(["the mill, the mill"], show_progress=False)
+        trained.save(str(path := tmp_path / "it's.json"))
+    encoder, text = load_encoder(path), "the mill 강물"
+    tokenizer = TokenizerRecord.model_validate(encoder.info, from_attributes=True)
+    make_set(tmp_path, "wiki", DOCS, exports=["nanogpt"], tokenizer=tokenizer)
+    exec(trainer_lines(tmp_path, [manifest_of(tmp_path)])[-1].partition(" with: ")[2], sample := {})
+    (ids,) = rows(encoder.encode_reference([text]))
+    assert sample["encode"](text) == ids and sample["decode"](ids) == text

@@ -1,17 +1,18 @@
 """The files that other trainers read: mostly a small index, and a hard link to the same tokens."""
 
-import re
-import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from corpusmill.errors import SettingsError
+from corpusmill.exports.trainers import trainer_lines
 from corpusmill.settings.model import Export, Pack
-from corpusmill.store.manifest import FileRecord, Manifest, TokenSet
+from corpusmill.store.manifest import FileRecord, Manifest
+
+__all__ = ["check_exports", "export_bytes", "trainer_lines", "write_exports"]
 
 # The formats whose readers can be kept from the padding that ends `--pack blocks`.
 _SKIP_PADDING = ("megatron", "llmc")
-_INDEX_BYTES_PER_SEGMENT = {"megatron": 20, "datatrove": 8, "olmo": 24}
+_INDEX_BYTES_PER_SEGMENT = {"megatron": 20, "datatrove": 8, "nanotron": 8, "olmo": 24}
 
 
 def check_exports(
@@ -59,53 +60,10 @@ def write_exports(
     """
     if not formats:
         return {}
-    from corpusmill.exports.formats import WRITERS, Job
+    from corpusmill.exports.formats import WRITERS, Exporter
 
     records: dict[str, FileRecord] = {}
     for name in sorted(set(formats)):
         for role in manifest.sides:
-            WRITERS[name](Job(folder, manifest, role, records, check_stop))
+            WRITERS[name](Exporter(folder, manifest, role, records, check_stop))
     return records
-
-
-def nanogpt_folder(manifest: Manifest) -> str:
-    """Merged files have a manifest each, and all_train.bin and all_val.bin share a folder."""
-    return "nanogpt/" + (manifest.name if manifest.key else re.sub("_(train|val)$", "", manifest.name))
-
-
-def trainer_lines(output: Path, manifests: Sequence[Manifest]) -> list[str]:
-    """What to give each trainer that the manifests were exported for. Empty token files are left out."""
-
-    def paths(name: Export, role: str, pattern: str) -> str:
-        sides = (_filled(manifest, role) for manifest in manifests if name in manifest.exports)
-        return shlex.join(str(output.absolute() / pattern.format(side.stem)) for side in sides if side)
-
-    lines = []
-    if train := paths("megatron", "train", "{}"):
-        lines.append(f"Megatron: --data-path {train}")
-        if val := paths("megatron", "val", "{}"):
-            lines.append(f"Megatron, with this split: --train-data-path {train} --valid-data-path {val}")
-    elif val := paths("megatron", "val", "{}"):
-        lines.append(f"Megatron: --valid-data-path {val}")
-    if train := paths("datatrove", "train", "datatrove/{}.ds"):
-        lines.append(f"datatrove: {train}")
-    if train := paths("olmo", "train", "olmo/{}.npy"):
-        lines.append(f"OLMo: {train}")
-    for manifest in manifests:
-        if "nanogpt" in manifest.exports and _filled(manifest, "train"):
-            folder = shlex.quote(str(output.absolute() / nanogpt_folder(manifest)))
-            note = "" if _filled(manifest, "val") else " (it also needs a val.bin with tokens there)"
-            lines.append(f"nanoGPT: --dataset={folder}{note}")
-        if "llmc" in manifest.exports:
-            flags = [
-                f"{flag} {shlex.quote(str(output.absolute() / 'llmc' / f'{side.stem}_??????.bin'))}"
-                for flag, role in (("-i", "train"), ("-j", "val"))
-                if (side := _filled(manifest, role))
-            ]
-            lines += [f"llm.c: {' '.join(flags)}"] if flags else []
-    return lines
-
-
-def _filled(manifest: Manifest, role: str) -> TokenSet | None:
-    side = manifest.sides.get(role)
-    return side if side and side.tokens else None

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from corpusmill.errors import OutputError
-from corpusmill.exports import nanogpt_folder
+from corpusmill.exports.trainers import nanogpt_folder, pretrained_name
 from corpusmill.settings.model import Export
 from corpusmill.store.checksums import BLOCK_BYTES, read_array, record_file
 from corpusmill.store.manifest import FileRecord, Manifest, TokenSet
@@ -32,8 +32,8 @@ _NO_HARD_LINKS = {errno.EPERM, errno.EACCES, errno.EOPNOTSUPP, errno.ENOSYS, err
 
 
 @dataclass(frozen=True)
-class Job:
-    """One staged token file to export, and the records of the files made so far."""
+class Exporter:
+    """Reads one staged token file for a format's writer, and records the files that the writer makes."""
 
     folder: Path
     manifest: Manifest
@@ -88,14 +88,14 @@ class Job:
                 yield batch.append_column("end", pa.array(ends)).filter(pc.not_equal(batch["doc"], PADDING))
 
 
-def _megatron(job: Job) -> None:
-    side, count = job.side, job.side.documents  # Without best-fit, a document is one sequence.
+def _megatron(exporter: Exporter) -> None:
+    side, count = exporter.side, exporter.side.documents  # Without best-fit, a document is one sequence.
     if side.file != f"{side.stem}.bin":
-        job.link_tokens(f"{side.stem}.bin")
-    with job.create(f"{side.stem}.idx") as file:
-        code = _MEGATRON_DTYPE_CODE[job.manifest.dtype]
+        exporter.link_tokens(f"{side.stem}.bin")
+    with exporter.create(f"{side.stem}.idx") as file:
+        code = _MEGATRON_DTYPE_CODE[exporter.manifest.dtype]
         file.write(struct.pack("<9sQBQQ", b"MMIDIDX\0\0", 1, code, count, count + 1))
-        for batch in job.segments():
+        for batch in exporter.segments():
             lengths = batch["length"].to_numpy()
             if lengths.max(initial=0) >= 2**31:
                 raise OutputError(
@@ -103,22 +103,39 @@ def _megatron(job: Job) -> None:
                     "Cut it with --max-doc-tokens, or give merge the id that ends documents."
                 )
             file.write(lengths.astype("<i4").data)
-        for batch in job.segments():
-            file.write((batch["start"].to_numpy() * job.dtype.itemsize).astype("<i8").data)
+        for batch in exporter.segments():
+            file.write((batch["start"].to_numpy() * exporter.dtype.itemsize).astype("<i8").data)
         for first in range(0, count + 1, 1 << 20):
             file.write(np.arange(first, min(first + (1 << 20), count + 1), dtype="<i8").data)
 
 
-def _datatrove(job: Job) -> None:
-    name = f"datatrove/{job.side.stem}.ds"
-    job.link_tokens(name)
-    with job.create(f"{name}.index") as file:
-        file.writelines(batch["end"].to_numpy().astype("<u8").data for batch in job.segments())
-    # Its readers split the first line at "|".
-    tokenizer = job.manifest.tokenizer.name.replace("|", "_") if job.manifest.tokenizer else "unknown"
-    with job.create(f"{name}.metadata") as file:
-        lines = [f"{tokenizer}|{job.dtype.itemsize}", str(job.side.tokens), _in_words(job.side.tokens)]
-        file.write("\n".join(lines).encode(errors="backslashreplace"))
+def _datatrove(exporter: Exporter) -> None:
+    tokenizer = exporter.manifest.tokenizer
+    name = tokenizer.name.replace("|", "_") if tokenizer else "unknown"  # Its readers split the line at "|".
+    _write_ds(exporter, "datatrove", f"{name}|{exporter.dtype.itemsize}")
+
+
+def _nanotron(exporter: Exporter) -> None:
+    """nanotron trains on every file in a folder, and loads the tokenizer that the metadata names.
+
+    If the metadata's first line has no "|", it takes the tokenizer from its own config.
+    """
+    if exporter.side.tokens:
+        name = pretrained_name(exporter.manifest.tokenizer)
+        first_line = (
+            f"{name}|{exporter.dtype.itemsize}" if name else f"{exporter.dtype.itemsize} bytes a token"
+        )
+        _write_ds(exporter, f"nanotron/{exporter.role}", first_line)
+
+
+def _write_ds(exporter: Exporter, folder: str, first_line: str) -> None:
+    side = exporter.side
+    name = f"{folder}/{side.stem}.ds"
+    exporter.link_tokens(name)
+    with exporter.create(f"{name}.index") as file:
+        file.writelines(batch["end"].to_numpy().astype("<u8").data for batch in exporter.segments())
+    with exporter.create(f"{name}.metadata") as file:
+        file.write(f"{first_line}\n{side.tokens}\n{_in_words(side.tokens)}".encode(errors="backslashreplace"))
 
 
 def _in_words(tokens: int) -> str:
@@ -128,17 +145,17 @@ def _in_words(tokens: int) -> str:
     return f"{rounded / 1000**thousands:.{2 - spare_digits}f} {' kMGTP'[thousands].strip()}T"
 
 
-def _olmo(job: Job) -> None:
-    job.link_tokens(f"olmo/{job.side.stem}.npy")
+def _olmo(exporter: Exporter) -> None:
+    exporter.link_tokens(f"olmo/{exporter.side.stem}.npy")
     with (
-        job.create(f"olmo/{job.side.stem}.csv.gz") as file,
+        exporter.create(f"olmo/{exporter.side.stem}.csv.gz") as file,
         gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as table,
     ):
-        for batch in job.segments("source", "file", "row"):
+        for batch in exporter.segments("source", "file", "row"):
             columns = {
                 "start": batch["start"],
                 "end": batch["end"],
-                "id": pc.binary_join_element_wise(job.side.stem, batch["doc"].cast(pa.string()), "-"),
+                "id": pc.binary_join_element_wise(exporter.side.stem, batch["doc"].cast(pa.string()), "-"),
                 "path": pc.binary_join_element_wise(batch["source"], batch["file"], "/"),
                 "line": pc.add(batch["row"], 1),
             }
@@ -147,28 +164,30 @@ def _olmo(job: Job) -> None:
             table.write(text.getvalue())
 
 
-def _nanogpt(job: Job) -> None:
-    folder = nanogpt_folder(job.manifest)
-    job.link_tokens(f"{folder}/{job.role}.bin")
-    if job.role == "train":
-        if job.manifest.tokenizer:
-            vocab_size = job.manifest.tokenizer.vocab_size
+def _nanogpt(exporter: Exporter) -> None:
+    folder = nanogpt_folder(exporter.manifest)
+    exporter.link_tokens(f"{folder}/{exporter.role}.bin")
+    if exporter.role == "train":
+        if exporter.manifest.tokenizer:
+            vocab_size = exporter.manifest.tokenizer.vocab_size
         else:
-            vocab_size = 1 + max((int(ids.max()) for ids in job.tokens(0, job.side.tokens)), default=0)
-        with job.create(f"{folder}/meta.pkl") as file:
+            vocab_size = 1 + max(
+                (int(ids.max()) for ids in exporter.tokens(0, exporter.side.tokens)), default=0
+            )
+        with exporter.create(f"{folder}/meta.pkl") as file:
             pickle.dump({"vocab_size": vocab_size}, file, protocol=4)
 
 
-def _llmc(job: Job) -> None:
+def _llmc(exporter: Exporter) -> None:
     # Shards are of even size, because llm.c stops at one that is shorter than a batch.
-    total = job.side.tokens - job.side.padding
+    total = exporter.side.tokens - exporter.side.padding
     shards = -(-total // LLMC_SHARD_TOKENS)
-    blocks = (ids for start, end in _unpadded_ranges(job) for ids in job.tokens(start, end))
-    ids = np.empty(0, job.dtype)
+    blocks = (ids for start, end in _unpadded_ranges(exporter) for ids in exporter.tokens(start, end))
+    ids = np.empty(0, exporter.dtype)
     for shard in range(shards):
         wanted = total * (shard + 1) // shards - total * shard // shards
-        with job.create(f"llmc/{job.side.stem}_{shard:06}.bin") as file:
-            file.write(struct.pack("<3i1012x", *_LLMC_MAGIC_AND_VERSION[job.manifest.dtype], wanted))
+        with exporter.create(f"llmc/{exporter.side.stem}_{shard:06}.bin") as file:
+            file.write(struct.pack("<3i1012x", *_LLMC_MAGIC_AND_VERSION[exporter.manifest.dtype], wanted))
             while wanted:
                 ids = ids if len(ids) else next(blocks)
                 head, ids = ids[:wanted], ids[wanted:]
@@ -176,21 +195,22 @@ def _llmc(job: Job) -> None:
                 wanted -= len(head)
 
 
-def _unpadded_ranges(job: Job) -> Iterator[tuple[int, int]]:
-    if not job.side.padding:
-        yield 0, job.side.tokens
+def _unpadded_ranges(exporter: Exporter) -> Iterator[tuple[int, int]]:
+    if not exporter.side.padding:
+        yield 0, exporter.side.tokens
         return
-    for batch in job.segments():
+    for batch in exporter.segments():
         starts, ends = batch["start"].to_numpy(), batch["end"].to_numpy()
         gaps = starts[1:] != ends[:-1]
         if len(batch):
             yield from zip(starts[np.r_[True, gaps]].tolist(), ends[np.r_[gaps, True]].tolist(), strict=True)
 
 
-WRITERS: dict[Export, Callable[[Job], None]] = {
+WRITERS: dict[Export, Callable[[Exporter], None]] = {
     "megatron": _megatron,
     "datatrove": _datatrove,
     "olmo": _olmo,
     "nanogpt": _nanogpt,
     "llmc": _llmc,
+    "nanotron": _nanotron,
 }

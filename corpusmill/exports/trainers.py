@@ -1,0 +1,128 @@
+"""What to give each trainer, so that it reads its export."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+from corpusmill.settings.model import Export
+from corpusmill.store.manifest import Manifest, TokenizerRecord, TokenSet
+
+_ROLES = ("train", "val")
+
+
+def trainer_lines(output: Path, manifests: Sequence[Manifest]) -> list[str]:
+    """What to give each trainer that the manifests were exported for. Empty token files are left out."""
+    output = output.absolute()
+
+    def paths(name: Export, role: str, pattern: str) -> str:
+        sides = (_filled(manifest, name, role) for manifest in manifests)
+        return shlex.join(str(output / pattern.format(side.stem)) for side in sides if side)
+
+    lines = []
+    if train := paths("megatron", "train", "{}"):
+        lines.append(f"Megatron: --data-path {train}")
+        if val := paths("megatron", "val", "{}"):
+            lines.append(f"Megatron, with this split: --train-data-path {train} --valid-data-path {val}")
+    elif val := paths("megatron", "val", "{}"):
+        lines.append(f"Megatron: --valid-data-path {val}")
+    if train := paths("datatrove", "train", "datatrove/{}.ds"):
+        lines.append(f"datatrove: {train}")
+    if train := paths("olmo", "train", "olmo/{}.npy"):
+        lines.append(f"OLMo: {train}")
+    for lines_of in (_nanogpt, _llmc, _nanotron, _nanogpt_sampling):
+        lines += (line for manifest in manifests for line in lines_of(output, manifest))
+    return list(dict.fromkeys(lines))  # Sources share nanotron's folders, and a tokenizer.
+
+
+def nanogpt_folder(manifest: Manifest) -> str:
+    """Merged files have a manifest each, and all_train.bin and all_val.bin share a folder."""
+    return "nanogpt/" + (manifest.name if manifest.key else re.sub("_(train|val)$", "", manifest.name))
+
+
+def pretrained_name(tokenizer: TokenizerRecord | None) -> str | None:
+    """The name by which `AutoTokenizer.from_pretrained` alone finds the tokenizer, if there is one.
+
+    It takes a folder or a Hugging Face name, but neither a file nor our `name@revision`.
+    """
+    if tokenizer is None or tokenizer.name == "binaryllm" or "|" in tokenizer.name:
+        return None
+    path = PurePosixPath(tokenizer.name)
+    if not path.is_absolute():
+        is_class_name = re.fullmatch(
+            r"\w*Tokenizer\w*", tokenizer.name
+        )  # An object that was built in memory.
+        return None if "@" in tokenizer.name or is_class_name else tokenizer.name
+    if "transformers" in tokenizer.versions:
+        return tokenizer.name
+    return str(path.parent) if path.name in ("tokenizer.json", "tokenizer.model") else None
+
+
+def _filled(manifest: Manifest, name: Export, role: str) -> TokenSet | None:
+    side = manifest.sides.get(role)
+    return side if name in manifest.exports and side and side.tokens else None
+
+
+def _nanogpt(output: Path, manifest: Manifest) -> Iterator[str]:
+    if _filled(manifest, "nanogpt", "train"):
+        note = "" if _filled(manifest, "nanogpt", "val") else " (it also needs a val.bin with tokens there)"
+        yield f"nanoGPT: --dataset={shlex.quote(str(output / nanogpt_folder(manifest)))}{note}"
+
+
+def _nanogpt_sampling(_: Path, manifest: Manifest) -> Iterator[str]:
+    """Given a meta.pkl, sample.py maps single characters to ids, which cannot express a subword tokenizer."""
+    if not _filled(manifest, "nanogpt", "train"):
+        return
+    code = _sampling_code(manifest.tokenizer) if manifest.tokenizer else "your tokenizer's encode and decode"
+    yield f"nanoGPT, in sample.py replace the three lines that name stoi or itos with: {code}"
+
+
+def _sampling_code(tokenizer: TokenizerRecord) -> str:
+    name = tokenizer.name
+    if not PurePosixPath(name).is_absolute():
+        repository, _, revision = name.partition("@")
+        load = (
+            f"AutoTokenizer.from_pretrained({repository!r}{f', revision={revision!r}' if revision else ''})"
+        )
+    elif "transformers" in tokenizer.versions:
+        load = f"AutoTokenizer.from_pretrained({name!r})"
+    elif "sentencepiece" in tokenizer.versions:
+        return (
+            f"import sentencepiece; tok = sentencepiece.SentencePieceProcessor(model_file={name!r}); "
+            "encode, decode = tok.encode, tok.decode"
+        )
+    else:
+        load = f"PreTrainedTokenizerFast(tokenizer_file={name!r})"
+    return (
+        f"import transformers; tok = transformers.{load}; "
+        "encode = lambda s: tok.encode(s, add_special_tokens=False); decode = tok.decode"
+    )
+
+
+def _llmc(output: Path, manifest: Manifest) -> Iterator[str]:
+    if manifest.dtype == "uint16":
+        program, names = "llm.c", ("-i", "-j")
+    else:
+        program, names = (
+            "llm.c's train_llama3.py (its C trainers read uint16 only)",
+            ("--input_bin", "--input_val_bin"),
+        )
+    flags = [
+        f"{flag} {shlex.quote(str(output / 'llmc' / f'{side.stem}_??????.bin'))}"
+        for flag, role in zip(names, _ROLES, strict=True)
+        if (side := _filled(manifest, "llmc", role))
+    ]
+    if flags:
+        yield f"{program}: {' '.join(flags)}"
+
+
+def _nanotron(output: Path, manifest: Manifest) -> Iterator[str]:
+    roles = [role for role in _ROLES if _filled(manifest, "nanotron", role)]
+    for role in roles:
+        yield f"nanotron{', for validation' if role == 'val' else ''}: dataset_folder: {output / 'nanotron' / role}"
+    if roles and not pretrained_name(manifest.tokenizer):
+        vocab_size = manifest.tokenizer.vocab_size if manifest.tokenizer else "N"
+        yield (
+            f"nanotron, beside dataset_folder: token_size_in_bytes: {2 if manifest.dtype == 'uint16' else 4}, "
+            f"vocab_size: {vocab_size}, tokenizer_name: a folder from which AutoTokenizer loads your tokenizer"
+        )
