@@ -18,8 +18,8 @@ def find(request, tmp_path, monkeypatch):
     if request.param == "on disk":
         monkeypatch.setattr(search, "HEAD_RECORDS", 1)
         monkeypatch.setattr(search, "RUN_RECORDS", 70)
-        monkeypatch.setattr(links, "WINDOW_RECORDS", 50)
-        monkeypatch.setattr(links, "PORTION_ENTRIES", 900)
+        shape = links.Shape(number_bits=21, piece_bits=3, portion=900, window=50)
+        monkeypatch.setattr(search, "choose_shape", lambda *_: shape)
 
     def find(sketches, similarity=0.8, *, cuts=(), mask=None, protected=()):
         sketches, folder = np.asarray(sketches, np.uint8), Path(tempfile.mkdtemp(dir=tmp_path))
@@ -124,6 +124,16 @@ def test_drifting_versions_are_decided_by_the_rule_whatever_follows(find):
     assert 300 < len(expected) < 630
     assert find(versions) == find(versions, cuts=[7, 300, 301]) == expected
     assert find(versions[:333]) == {number: match for number, match in expected.items() if number < 333}
+
+
+def test_more_documents_than_one_run_or_window_holds(tmp_path):
+    originals = distinct(20_000)
+    (tmp_path / "part").write_bytes(originals.tobytes())
+    masks = np.ones(20_000, bool), np.arange(20_000) % 50 == 0, np.ones(20_000, bool)
+    pages = [SketchPage(tmp_path / "part", 0, 20_000, mask.copy) for mask in masks]
+    copies = find_near_copies(pages, 0.8, tmp_path, map)
+    assert copies.dropped.tolist() == [*range(20_000, 40_000, 50), *range(40_000, 60_000)]
+    assert np.array_equal(copies.match, copies.dropped % 20_000)
 
 
 def test_what_cannot_be_searched_is_refused(tmp_path):

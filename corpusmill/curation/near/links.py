@@ -16,9 +16,8 @@ from corpusmill.curation.near.spill import Bins, Records, Spill
 from corpusmill.native.intrinsics import prefetch
 from corpusmill.native.jit import inline, kernel
 
-WINDOW_RECORDS = 1 << 14
+_WINDOW_RECORDS = 1 << 14
 _MOST_WINDOWS = 512  # Each window reads from every earlier one, so past this number they grow instead.
-PORTION_ENTRIES = 1 << 21
 _AHEAD = 32  # How many entries early a slot is asked for from memory.
 
 
@@ -27,14 +26,16 @@ class Shape(NamedTuple):
 
     number_bits: int
     piece_bits: int
+    portion: int  # The entries of a piece that are linked at a time: all, unless a crowded bucket swells it.
     window: int  # The records that are decided at a time.
 
 
-def choose_shape(records: int) -> Shape:
-    """Pieces hold the bands of about 30,000 documents, until there would be too many to read well."""
+def choose_shape(records: int, bands: int) -> Shape:
+    """A piece holds the entries of up to 32,768 documents, until there would be too many to read well."""
     number_bits = records.bit_length()
     piece_bits = max(min(number_bits - 15, 10), KEY_BITS + number_bits - 64, 2)
-    return Shape(number_bits, piece_bits, max(WINDOW_RECORDS, records // _MOST_WINDOWS + 1))
+    portion = (records * bands >> piece_bits) * 5 // 4 + 1
+    return Shape(number_bits, piece_bits, portion, max(_WINDOW_RECORDS, records // _MOST_WINDOWS + 1))
 
 
 def add_entries(entries: Spill, keys: Records, owners: NDArray[np.uint32], shape: Shape, order: int) -> None:
@@ -45,9 +46,9 @@ def add_entries(entries: Spill, keys: Records, owners: NDArray[np.uint32], shape
 
 
 def link_piece(entries: Spill, piece: int, shape: Shape, links: Spill) -> None:
-    """Link the buckets of one piece. One that a crowded bucket swells is taken in portions."""
+    """Link the documents of each bucket in one piece."""
     table = np.empty(0, u64)  # A hash table of each bucket's last entry so far.
-    for portion in entries.portions(piece, PORTION_ENTRIES):
+    for portion in entries.portions(piece, shape.portion):
         ranked = np.concatenate([table[table != 0], portion]) if len(table) else portion
         table = np.zeros(2 << len(ranked).bit_length(), u64)
         windows = np.empty(len(ranked), np.uint16)

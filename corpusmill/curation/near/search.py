@@ -66,7 +66,7 @@ def _decide(reader: SketchReader, banding: Banding, verdicts: Verdicts, scratch:
         add_entries(entries, keys, owners, shape, order=start)
 
     head = decide_head(read(0, HEAD_RECORDS), banding, verdicts)
-    shape = choose_shape(reader.records)
+    shape = choose_shape(reader.records, banding.bands)
     windows = reader.records // shape.window + 1
     with closing(Spill(scratch, windows)) as links:
         with closing(Spill(scratch, 1 << shape.piece_bits)) as entries:
