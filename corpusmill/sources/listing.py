@@ -38,11 +38,12 @@ def list_files(source: Source, options: ReadOptions, *, ignore: Sequence[Path]) 
     rules = _Rules(list(walk.folder("", [real] if real else [])), options)
     if options.include:
         rules.apply_include()
+        declared = {item.path for item in rules.kept()}
     else:
         rules.apply_format()
         declared = rules.apply_cards(storage, walk.card_names)
         rules.apply_suffixes()
-        rules.apply_split_names(declared)
+    suspects = rules.apply_split_names(declared)
     rules.apply_exclude()
 
     kept = sorted(rules.kept(), key=_reading_order)
@@ -56,7 +57,7 @@ def list_files(source: Source, options: ReadOptions, *, ignore: Sequence[Path]) 
     warnings = [
         *rules.warnings,
         *names.warn_of_left_out(left_out),
-        *_warn_of_held_out_names(files),
+        *_warn_of_held_out_names([file.path for file in files if file.path in suspects]),
         *_warn_of_twins(files),
         *_warn_of_no_version(files),
     ]
@@ -141,8 +142,8 @@ class _Rules:
     def apply_suffixes(self) -> None:
         """Leave out files without a suffix beside those with one, and Markdown beside a larger amount of tables."""
         suffixes = _data_suffixes(self.kept())
-        for item in self.kept() if suffixes else []:
-            if not names.suffix(item.path) and not names.is_compressed(item.path):
+        for item in self.kept():
+            if suffixes and not names.suffix(item.path) and not names.is_compressed(item.path):
                 item.excluded_because = names.NO_SUFFIX
         formats = {self.options.format or names.FORMATS.get(suffix) for suffix in suffixes - {"md"}}
         if "md" not in suffixes or formats <= {"text"}:
@@ -154,12 +155,14 @@ class _Rules:
             for item in markdown:
                 item.excluded_because = names.MARKDOWN
 
-    def apply_split_names(self, declared: set[str]) -> None:
+    def apply_split_names(self, declared: set[str]) -> set[str]:
+        """Leave out held-out splits, unless --include or a card declares them. Return all that may be such."""
         kept = self.kept()
-        held_out = find_splits([item.path for item in kept]).held_out - declared
+        splits = find_splits([item.path for item in kept])
         for item in kept:
-            if item.path in held_out:
+            if item.path in splits.held_out and item.path not in declared:
                 item.excluded_because = HELD_OUT
+        return splits.held_out | splits.doubtful
 
 
 def _data_suffixes(items: list[Candidate]) -> set[str]:
@@ -187,10 +190,8 @@ def _refuse_unreadable(storage: Storage, kept: list[Candidate], logs: dict[str, 
             )
 
 
-def _warn_of_held_out_names(files: list[InputFile]) -> list[str]:
-    """Such files are read if --include or a card says so, or if their names are too unlike a split's."""
-    splits = find_splits([file.path for file in files])
-    if not (paths := splits.held_out | splits.doubtful):
+def _warn_of_held_out_names(paths: list[str]) -> list[str]:
+    if not paths:
         return []
     return [
         f"read, though named like test or validation data: {names.some_of(paths)}. --exclude leaves them out."
