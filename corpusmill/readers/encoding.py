@@ -6,6 +6,7 @@ up on a file with one stray byte, which must still be read.
 """
 
 import codecs
+import io
 import re
 from collections.abc import Iterable, Iterator
 
@@ -61,7 +62,9 @@ def choose_encoding(sample: bytes, given: str | None, place: str) -> str:
     """A byte order mark decides. Otherwise it is UTF-8, unless another is given and the sample is not."""
     if sample.startswith(_ANY_MARK):
         return next(name for mark, name in _MARKS.items() if sample.startswith(mark))
-    has_nuls = b"\0" in sample
+    has_nuls = 0 in sample
+    if given is None and not has_nuls:
+        return "utf-8"
     byte_order = "be" if has_nuls and sample[::2].count(0) > sample[1::2].count(0) else "le"
     encoding = f"{given}-{byte_order}" if given in ("utf-16", "utf-32") else given
     if encoding is None or encoding == "utf-8-sig":
@@ -107,7 +110,7 @@ def refuse_other_encoding(place: str, format: str, *, records: int, garbled: int
 
 def refuse_garbled_start(head: bytes, place: str) -> None:
     """Fail at once where most of a file's first lines are garbled, since its field names would be too."""
-    if head.isascii() or to_text(head).count("\udcff") <= 5:
+    if head.isascii() or head.decode(errors="replace").count("\ufffd") <= 5:
         return
     statuses = [repair(line)[1] for line in head.split(b"\n") if line.strip()]
     if (share := statuses.count(Status.GARBLED) / len(statuses)) > 0.5:
@@ -126,9 +129,9 @@ def _without_first(count: int, pieces: Iterable[bytes]) -> Iterator[bytes]:
 def _mend(data: bytes) -> tuple[bytes, int, int]:
     """The data as valid UTF-8, the count of replacements, and the count of characters beyond ASCII."""
     slices = (data[at : at + _SLICE] for at in range(0, len(data), _SLICE))  # A str takes up to 4 times more.
-    mended, beyond_ascii = [], 0
+    mended, beyond_ascii = io.BytesIO(), 0
     for text in codecs.iterdecode(slices, "utf-8", "replace"):
-        mended.append(text.encode())
+        mended.write(text.encode())
         beyond_ascii += len(text) - len(text.encode("ascii", "ignore"))
-    whole = b"".join(mended)
+    whole = mended.getvalue()
     return whole, whole.count(_REPLACEMENT) - data.count(_REPLACEMENT), beyond_ascii

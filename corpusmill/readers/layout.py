@@ -93,7 +93,7 @@ class Records(NamedTuple):
 class Excerpt(NamedTuple):
     """Whole records of one file: lines that are still to be parsed, or records that already are."""
 
-    content: Bytes | Records
+    content: bytes | Bytes | Records
     size: int
     layout: Layout
     place: str

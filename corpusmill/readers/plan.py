@@ -43,15 +43,15 @@ def plan_reading(
     left_out = [(file.path, NO_TEXT_FIELD) for file, probe in probed if probe.no_data]
 
     notes = []
-    if texts := [(file, layout) for file, (layout, *_) in data if _needs_unit(layout)]:
-        unit = options.text_unit or choose_unit(storage, texts)
+    if texts := [(file, probe) for file, probe in data if _needs_unit(probe.layout)]:
+        unit = options.text_unit or choose_unit(storage, [(file, probe.layout) for file, probe in texts])
         how = "" if options.text_unit else " (judged from a sample; --text-unit changes it)"
         notes.append(f"Text files give a document for each {unit}{how}.")
         with_unit = {
-            layout: layout._replace(unit=unit, unit_is_guessed=not options.text_unit)
-            for layout in {layout for _, layout in texts}
+            layout: Probe(layout._replace(unit=unit, unit_is_guessed=not options.text_unit))
+            for layout in {probe.layout for _, probe in texts}
         }
-        data = [(file, Probe(with_unit.get(probe.layout, probe.layout), *probe[1:])) for file, probe in data]
+        data = [(file, with_unit.get(probe.layout, probe)) for file, probe in data]
     return ReadPlan(
         spans=list(_spans(storage, data, max(1, int(options.chunk_mb * MB)))),
         formats={file.path: probe.layout.format for file, probe in data},
@@ -106,8 +106,12 @@ def _first_of(paths: Sequence[str]) -> str:
 
 def _probe_files(storage: Storage, options: ReadOptions, files: Sequence[InputFile]) -> list[Probe]:
     shared: dict[Layout, Layout] = {}  # Equal layouts become one object, to keep spans small.
-    probes = (probe_file(storage, file, options) for file in files)
-    return [Probe(shared.setdefault(probe.layout, probe.layout), *probe[1:]) for probe in probes]
+    probes = []
+    for file in files:
+        probe = probe_file(storage, file, options)
+        layout = shared.setdefault(probe.layout, probe.layout)
+        probes.append(probe if layout is probe.layout else probe._replace(layout=layout))
+    return probes
 
 
 def _spans(storage: Storage, data: Iterable[Probed], chunk_bytes: int) -> Iterator[Span]:
@@ -117,7 +121,7 @@ def _spans(storage: Storage, data: Iterable[Probed], chunk_bytes: int) -> Iterat
     for file, probe in data:
         is_packed = probe.layout.compression or probe.layout.format == "parquet"
         share = file.size * (_SWELLING if is_packed else 1) / chunk_bytes
-        is_small = share <= _SMALL and not any(extent.sequential for extent in probe.extents or [])
+        is_small = share <= _SMALL and not (probe.extents and any(e.sequential for e in probe.extents))
         if is_small:
             bundle.append((file, probe))
         draw = xxh3_64_intdigest(os.fsencode(file.path)) / 2**64

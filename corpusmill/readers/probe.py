@@ -1,5 +1,7 @@
 """Looking into one file to learn how to read it."""
 
+import io
+from functools import lru_cache
 from typing import BinaryIO
 
 from corpusmill.errors import DataError
@@ -16,6 +18,7 @@ from corpusmill.sources.locations import Storage
 from corpusmill.sources.types import InputFile
 
 _HEAD = 64 << 10
+_CR = ord("\r")
 _TABLES = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _REFUSED = {
     b"version https://git-lfs.github.com/spec/": "a Git LFS pointer. Fetch the data with `git lfs pull`",
@@ -30,43 +33,58 @@ _READERS = {"tsv": "csv", "tsv-unquoted": "csv", "wikiextractor": "text"}  # For
 
 
 def probe_file(storage: Storage, file: InputFile, options: ReadOptions) -> Probe:
+    if (content := streams.read_tiny(storage, file)) is not None:
+        return _probe(io.BytesIO(content), storage, file, options)
+    with storage.open(file) as stream:
+        return _probe(stream, storage, file, options)
+
+
+def _probe(stream: BinaryIO, storage: Storage, file: InputFile, options: ReadOptions) -> Probe:
     """Magic bytes decide the compression and the format, then `--format`, then the suffix and the text."""
     place, given = storage.place(file.path), options.format and _READERS.get(options.format, options.format)
     named = names.FORMATS.get(names.suffix(file.path))
-    with storage.open(file) as stream:
-        head = stream.read(min(_HEAD, file.size))
-        if compression := streams.compression_of(head):
-            head = streams.first_bytes(streams.decompressed(stream, compression, _HEAD, place), 16 * _HEAD)
-        elif not head and names.is_compressed(file.path):
-            raise streams.damaged(place, "compressed", "it is empty")
-        kind = _format_by_magic(head, place) or given or named
-        max_record = int(options.max_record_mb * MB)
-        if kind in ("parquet", "arrow"):
-            layout = Layout(kind, max_record, compression)
-            return probe_table(stream, layout, options, place, split=not storage.remote)
+    head = stream.read(min(_HEAD, file.size))
+    if compression := streams.compression_of(head):
+        head = streams.first_bytes(streams.decompressed(stream, compression, _HEAD, place), 16 * _HEAD)
+    elif not head and names.is_compressed(file.path):
+        raise streams.damaged(place, "compressed", "it is empty")
+    kind = _format_by_magic(head, place) or given or named
+    max_record = int(options.max_record_mb * MB)
+    if kind in ("parquet", "arrow"):
+        layout = Layout(kind, max_record, compression)
+        return probe_table(stream, layout, options, place, split=not storage.remote)
 
-        is_whole = len(head) < _HEAD
-        later = b"" if compression or is_whole else _later_samples(stream, file.size)
-        encoding = choose_encoding(head + later, options.encoding, place)
+    is_whole = len(head) < _HEAD
+    later = b"" if compression or is_whole else _later_samples(stream, file.size)
+    if (encoding := choose_encoding(head + later, options.encoding, place)) != "utf-8":
         head = b"".join(decoded([head], encoding))
-        refuse_garbled_start(head, place)
-        cr_lines = b"\r" in head and _has_cr_lines(head, later, kind)
-        head = head.replace(b"\r", b"\n") if cr_lines else head
-        warning = None
-        if not given and kind not in ("text", "csv"):
-            kind = json_format(head, kind)
-        if not given and kind == "text":
-            found, warning = true_format(head, options)
-            kind = found or kind
-        layout = Layout(str(kind), max_record, compression, encoding, cr_lines)
-        if kind == "text":
-            separator = choose_separator(head + later, options)
-            return Probe(layout._replace(separator=separator) if separator else layout, warning=warning)
-        if kind == "csv":
-            return probe_csv(stream, layout, options, place)
-        return probe_json(
-            stream, layout, options, place, whole=head if is_whole else None, dot_json=named == "json"
+    cr_lines = _CR in head and _has_cr_lines(head, later, kind)
+    head = head.replace(b"\r", b"\n") if cr_lines else head
+    refuse_garbled_start(head, place)
+    warning = None
+    if not given and kind not in ("text", "csv"):
+        kind = json_format(head, kind)
+    if not given and kind == "text":
+        found, warning = true_format(head, options)
+        kind = found or kind
+    plain = _plain_probe(kind, max_record, compression, encoding, cr_lines)
+    if kind == "text":
+        separator = choose_separator(head + later, options)
+        return (
+            Probe(plain.layout._replace(separator=separator), warning=warning)
+            if separator or warning
+            else plain
         )
+    if kind == "csv":
+        return probe_csv(stream, plain.layout, options, place)
+    whole = head if is_whole else None
+    return probe_json(stream, plain.layout, options, place, whole=whole, dot_json=named == "json")
+
+
+@lru_cache(64)
+def _plain_probe(kind: str, max_record: int, compression: str | None, encoding: str, cr_lines: bool) -> Probe:
+    """Files that are alike share one object, which is quicker to find than to make."""
+    return Probe(Layout(kind, max_record, compression, encoding, cr_lines))
 
 
 def _format_by_magic(head: bytes, place: str) -> str | None:

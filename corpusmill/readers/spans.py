@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import BinaryIO
 
 from xxhash import xxh3_64
@@ -13,6 +13,7 @@ from corpusmill.readers.batches import assemble
 from corpusmill.readers.csv.rows import read_rows
 from corpusmill.readers.json.elements import json_pieces
 from corpusmill.readers.layout import Excerpt, Extent, Layout, Records
+from corpusmill.readers.streams import read_tiny
 from corpusmill.readers.tables.files import read_table
 from corpusmill.readers.text.lines import range_pieces, text_pieces, whole_records
 from corpusmill.readers.text.records import read_separated
@@ -60,10 +61,21 @@ class FileSpan:
         return assemble(self._all_excerpts(batch_bytes), batch_bytes)
 
     def _all_excerpts(self, size: int) -> Iterator[Excerpt]:
-        for index, file in enumerate(self.files):
+        is_plain = cache(_is_plain)
+        for index, (file, layout) in enumerate(zip(self.files, self.layouts, strict=True)):
+            if not self.extent and is_plain(layout) and (lines := self._tiny_lines(file)):
+                yield Excerpt(lines, len(lines), layout, self.storage.place(file.path), index)
+                continue
             with self.storage.open(file) as stream:
                 for excerpt in self._excerpts(stream, index, size):
                     yield excerpt._replace(file=index) if index else excerpt
+
+    def _tiny_lines(self, file: InputFile) -> bytes | None:
+        """A shortcut for sources of very many files, whose time goes to what is done for each file."""
+        content = read_tiny(self.storage, file)
+        if not content or (now := self.storage.entry(file.path)) is None or now.version != file.version:
+            return None
+        return content if content.endswith(b"\n") else content + b"\n"
 
     def _held_chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
         excerpts: list[Excerpt] = []
@@ -86,6 +98,11 @@ class FileSpan:
         if layout.compression is None and layout.format not in ("parquet", "arrow"):
             size = min(size, max(self.files[index].size, _SMALLEST_READ))  # A read allocates all it asks for.
         return read_excerpts(stream, layout, self.extent, size, place)
+
+
+def _is_plain(layout: Layout) -> bool:
+    """Whether a file's bytes are its lines, just as they are."""
+    return layout.encoding == "utf-8" and layout._replace(unit="line").splits_by_bytes
 
 
 def read_excerpts(
@@ -115,7 +132,7 @@ class _HeldChunk:
         state = xxh3_64()
         for content in (excerpt.content for excerpt in self.excerpts):
             for array in string_buffers(content.texts) if isinstance(content, Records) else [content]:
-                state.update(array.data)
+                state.update(array if isinstance(array, bytes) else array.data)
         return state.hexdigest()
 
     def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]:

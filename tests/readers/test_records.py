@@ -22,6 +22,7 @@ DEEP = b"[" * 5000 + b"]" * 5000
         (b'{"text": "a"}{"text": "b"}', "", "malformed"),
         (b'{"text": "a", "x": [1,]}', "", "malformed"),
         (b"[" * 2000 + b'"' + b'\\"' * 400_000, "", "malformed"),  # Would take hours if it were quadratic.
+        (b'{"text": ["a"], "long": "%s", "b": [[]]}' % (rb"\u00e9" * 200_000), "a", "ok"),
         (b'{"text": 5}', "", "malformed"),
         (b'{"text": {"a": "b"}}', "", "malformed"),
         (b'["a"]', "", "malformed"),

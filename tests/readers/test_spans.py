@@ -247,6 +247,16 @@ def test_a_file_that_changes_or_vanishes_fails(tmp_path, name, started, fault):
         list(reading)
 
 
+@pytest.mark.parametrize("content", [None, "ab", "abcd", "xyz"])
+def test_a_tiny_file_that_changes_or_vanishes_fails(tmp_path, content):
+    path = write(tmp_path, {"a.txt": "abc"}) / "a.txt"
+    os.utime(path, ns=(1, 1))
+    spans = plan(tmp_path).spans
+    path.write_text(content) if content else path.unlink()
+    with pytest.raises(DataError, match=f"a.txt: the file {'changed' if content else 'vanished'}"):
+        records_of(spans)
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet", "a.arrow"])
 def test_an_io_fault_stays_an_os_error(tmp_path, name, monkeypatch):
     class Failing(io.BufferedReader):

@@ -15,6 +15,8 @@ from corpusmill.settings.model import ReadOptions
 from corpusmill.sources.listing import list_files
 from corpusmill.sources.types import Source
 
+STATUSES = {status.value: status.name.lower() for status in Status}
+
 
 class Record(NamedTuple):
     text: str
@@ -55,11 +57,11 @@ def records_of(spans, batch_bytes=BATCH_BYTES):
             for batch in batches:
                 assert batch.texts.type == pa.large_string()
                 batch.texts.validate(full=True)
-                columns = batch.texts.to_pylist(), batch.status, batch.file, batch.row.tolist()
-                for text, status, file, row in zip(*columns, strict=True):
-                    assert (text == "") == (status in (Status.EMPTY, Status.MALFORMED))
-                    path = span.files[file].path
-                    found.append(Record(text, Status(status).name.lower(), path, row + passed.get(path, 0)))
+                numbers = (column.tolist() for column in (batch.status, batch.file, batch.row))
+                for text, number, file, row in zip(batch.texts.to_pylist(), *numbers, strict=True):
+                    status, path = STATUSES[number], span.files[file].path
+                    assert (text == "") == (status in ("empty", "malformed"))
+                    found.append(Record(text, status, path, row + passed.get(path, 0)))
             last = span.files[-1].path
             passed[last] = passed.get(last, 0) + batches[-1].next_row
     return found

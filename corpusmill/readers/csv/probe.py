@@ -40,7 +40,8 @@ class _Trial(NamedTuple):
 def probe_csv(stream: BinaryIO, layout: Layout, options: ReadOptions, place: str) -> Probe:
     wanted = {*(name.lower() for name in options.text_column), *USUAL}
     sample, is_whole = _sample(stream, layout, place, _DIALECT_BYTES)
-    dialects = _GIVEN.get(options.format or "", _DIALECTS)
+    present = b"".join(lines.data for lines in sample) + _NO_DELIMITER.encode()
+    dialects = _GIVEN.get(options.format or "") or [d for d in _DIALECTS if ord(d.delimiter) in present]
     trials = [trial for dialect in dialects if (trial := _try(sample, is_whole, dialect, wanted))]
     if not trials:
         return Probe(

@@ -13,13 +13,14 @@ from corpusmill.arrow import Bytes, Positions, binary_array, join_columns, strin
 from corpusmill.errors import DataError
 from corpusmill.readers.encoding import to_text, to_utf8
 from corpusmill.readers.layout import MB, Dialect, Excerpt, Layout, Records
-from corpusmill.readers.text.lines import PADDING, joined, line_ends, whole_records
+from corpusmill.readers.text.lines import PADDING, joined, line_ends
 
 
 class Rows(NamedTuple):
-    """Whole lines, cut into rows. Row 0 is a blank line of our own, at line -1.
+    """Text cut into rows, up to the last that is finished.
 
-    It keeps pyarrow from taking a byte order mark off whichever row happens to come first.
+    Row 0 is a blank line of our own, at line -1. It keeps pyarrow from taking a byte order mark off
+    whichever row happens to come first.
     """
 
     data: Bytes
@@ -31,14 +32,14 @@ class Rows(NamedTuple):
         return self.data[self.bounds[index] : self.bounds[index + 1]].tobytes()
 
 
-def split_rows(lines: Iterable[Bytes], dialect: Dialect, *, is_last: bool) -> Rows:
+def split_rows(pieces: Iterable[bytes | Bytes], dialect: Dialect, *, is_last: bool) -> Rows:
     from corpusmill.readers.csv.kernels import Grammar, find_rows
 
-    data = joined([b"\n", *lines, PADDING])
+    data = joined([b"\n", *pieces, PADDING])
     feeds = line_ends(data)
     grammar = Grammar(ord(dialect.delimiter), dialect.quoted, dialect.spaced, len(dialect.header))
     bounds, cells = np.zeros(len(feeds) + 1, np.int64), np.empty(len(feeds), np.int64)
-    count = find_rows(data, len(data) - len(PADDING), grammar, is_last, bounds, cells)
+    count = find_rows(data, feeds[-1] + 1, grammar, is_last, bounds, cells)
     return Rows(data, bounds[: count + 1], cells[:count], feeds.searchsorted(bounds[: count + 1]) - 1)
 
 
@@ -68,31 +69,34 @@ def ask_about_quotes(place: str, line: int) -> DataError:
 
 
 def read_rows(pieces: Iterable[bytes], layout: Layout, place: str) -> Iterator[Excerpt]:
-    held: list[Bytes] = []
+    held: list[bytes] = []
     size = unfinished = line = 0
-    for lines in whole_records(pieces, layout, place):
-        held.append(lines)
-        size += len(lines)
-        # A row that is still open is scanned again only when there is twice as much, to stay linear.
-        if size >= 2 * unfinished or size > layout.max_record:
+    for piece in pieces:
+        held.append(piece)
+        size += len(piece)
+        # A row that is not finished is scanned again only when there is twice as much, to stay linear.
+        if size > 2 * unfinished or size > layout.max_record:
             records = _take_records(held, line, layout, place, is_last=False)
             unfinished = len(held[0])
-            yield Excerpt(records, size - unfinished, layout, place)
+            if records.rows:
+                yield Excerpt(records, size - unfinished, layout, place)
             size, line = unfinished, line + records.rows
     if size:
+        held += [] if next(filter(None, reversed(held))).endswith(b"\n") else [b"\n"]
         yield Excerpt(_take_records(held, line, layout, place, is_last=True), size, layout, place)
 
 
-def _take_records(held: list[Bytes], line: int, layout: Layout, place: str, *, is_last: bool) -> Records:
-    """The records of the finished rows in `held`, which start at `line`. Only an open row stays there."""
+def _take_records(held: list[bytes], line: int, layout: Layout, place: str, *, is_last: bool) -> Records:
+    """The records of the finished rows in `held`, which start at `line`. Only the rest stays there."""
     rows = split_rows(held, layout.dialect, is_last=is_last)
-    held[:] = [rows.data[rows.bounds[-1] : -len(PADDING)]]
-    _refuse_unreadable(rows, len(held[0]), line, layout, place)
+    held.clear()
+    _refuse_unreadable(rows, line, layout, place)
+    held.append(rows.data[rows.bounds[-1] : -len(PADDING)].tobytes())
     return _records(rows, layout, layout.dialect.header_line - line)
 
 
-def _refuse_unreadable(rows: Rows, unfinished: int, line: int, layout: Layout, place: str) -> None:
-    sizes = np.append(np.diff(rows.bounds), unfinished)
+def _refuse_unreadable(rows: Rows, line: int, layout: Layout, place: str) -> None:
+    sizes = np.diff(rows.bounds, append=len(rows.data) - len(PADDING))
     if len(large := np.flatnonzero(sizes > layout.max_record + 2)):
         raise DataError(
             f"{place}: a record is larger than {round(layout.max_record / MB, 5):g} MB. It starts on line "

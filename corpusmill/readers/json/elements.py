@@ -86,7 +86,7 @@ def _parse(pieces: Iterable[bytes], layout: Layout, place: str, *, prefix: str |
         for piece in pieces:
             held += piece
             # ijson scans an unfinished string again with every piece, so pieces grow while nothing ends.
-            if held and len(held) * 4 >= fed and not held.endswith(b"\\"):
+            if held and len(held) >= fed and not held.endswith(b"\\"):
                 parser.send(_disguised(held))
                 fed = 0 if found else fed + len(held)
                 held.clear()

@@ -3,7 +3,8 @@
 import re
 import shlex
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from functools import lru_cache
+from itertools import chain, takewhile
 from typing import Any, BinaryIO
 
 from corpusmill.readers.fields import (
@@ -61,10 +62,14 @@ def probe_json(
                 return Probe(layout, no_data=str(error))
             raise
     if whole is not None and layout.format == "jsonl" and not layout.cr_lines:
-        sample: Iterable[Any] = map(values.parse, whole.split(b"\n"))
+        sample: Iterator[Any] = map(values.parse, whole.split(b"\n"))
     else:
         sample = _sample(stream, layout, place)
-    seen, objects, strings = _survey(sample, options)
+    first = next(sample, None)
+    is_usual = isinstance(first, dict) and isinstance(first.get("text"), str)
+    if is_usual and not options.text_column and not options.text_fallback:
+        return _usual_probe(layout)
+    seen, objects, strings = _survey(chain([first], sample), options)
 
     # A lone object is most often a description, so its only string is not taken for a document.
     is_lone = len(objects) + strings <= 1 and not options.records
@@ -91,6 +96,12 @@ def probe_json(
     may_be_joined = is_lone and (seen[own[0]] != Kind.STRING or "." in own[0])
     joined = _warn_if_joined(objects[0], own[0]) if may_be_joined else None
     return Probe(layout._replace(fields=fields), own, example=example, warning=joined)
+
+
+@lru_cache(64)
+def _usual_probe(layout: Layout) -> Probe:
+    """What a survey would find where the first record has a `text`. Most files need no more."""
+    return Probe(layout._replace(fields=Fields(USUAL, joined=False)), USUAL[:1])
 
 
 def _is_whole(first: bytes, rest: bytes) -> bool:
@@ -126,8 +137,7 @@ def _survey(sample: Iterable[Any], options: ReadOptions) -> tuple[dict[str, Kind
             note_fields(value, seen, depth)
         strings += isinstance(value, str)
         is_found = all(seen.get(name, Kind.OTHER) > Kind.NULL for name in wanted or USUAL[:1])
-        # Where the text can be several strings, one more record tells whether this one is the only one.
-        if is_found and (strings or len(objects) > 1 or (not wanted and seen["text"] == Kind.STRING)):
+        if is_found and (strings or len(objects) > 1):  # A second record shows that the first is not alone.
             break
         may_stop = number >= _RECORDS_IF_USUAL and (not wanted or options.text_fallback)
         if may_stop and (number >= _RECORDS_FOR_GUESS or any(key.lower() in USUAL for key in seen)):

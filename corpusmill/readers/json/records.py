@@ -24,7 +24,7 @@ def json_records(lines: Lines, fields: Fields) -> Records:
 
     parsed, is_record = [], np.ones(len(texts), np.bool_)
     for index in unsure.tolist():
-        value = values.parse(lines.data[lines.starts[index] : lines.ends[index]].tobytes())
+        value = values.parse_view(lines.data[lines.starts[index] : lines.ends[index]].data)
         text = values.text_of(value, fields)
         parsed.append(text or b"")
         malformed[index], is_record[index] = text is None, value is not values.BLANK

@@ -41,6 +41,12 @@ def outline(line: bytes | memoryview) -> Any:
     return parse(bytes(line) if len(line) <= _OUTLINE_BYTES else _pruned(line, outline=True))
 
 
+def parse_view(line: memoryview) -> Any:
+    """As `parse`, but a long line that was cut is found out before it takes many times its size."""
+    is_faulty = len(line) > _OUTLINE_BYTES and outline(line) is NOT_JSON
+    return NOT_JSON if is_faulty else parse(bytes(line))
+
+
 def text_of(value: Any, fields: Fields) -> bytes | None:
     """A parsed line's text, or None if it is malformed."""
     if isinstance(value, str):

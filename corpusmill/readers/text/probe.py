@@ -13,6 +13,7 @@ _MARKER_LINE = re.compile(rb"^[ \t]*%s[ \t\r]*$" % re.escape(_MARKER), re.MULTIL
 _ARTICLE = re.compile(rb'\s*<doc id="[^\n]*>\r?\n')
 _OBJECT = re.compile(rb'\s*(\{\s*"[^\n]*)')
 _COLUMN_NAME = re.compile(r"[\w .#()/-]{0,40}")
+_MAY_BE_HEADER = re.compile(rb"[^\n\t]*+\t|[^\n,;|]*+[,;|](?! )")
 _LINES = 10
 
 
@@ -26,7 +27,9 @@ def choose_separator(sample: bytes, options: ReadOptions) -> str | None:
         return None
     if not options.format and _ARTICLE.match(sample):
         return ARTICLE_TAGS
-    return separator_pattern(END_OF_TEXT) if _MARKER in sample and _MARKER_LINE.search(sample) else None
+    return (
+        separator_pattern(END_OF_TEXT) if sample.find(_MARKER) >= 0 and _MARKER_LINE.search(sample) else None
+    )
 
 
 def true_format(head: bytes, options: ReadOptions) -> tuple[str | None, str | None]:
@@ -41,6 +44,8 @@ def true_format(head: bytes, options: ReadOptions) -> tuple[str | None, str | No
             None,
             "it looks like JSON lines but is read as plain text. Pass --format jsonl, or --format text.",
         )
+    if not _MAY_BE_HEADER.match(head) and not wanted:
+        return None, None
     first, *rest = head.split(b"\n", _LINES)[:_LINES]
     for delimiter in (b"\t", b",", b";", b"|"):
         if delimiter not in first:

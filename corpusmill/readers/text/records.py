@@ -34,7 +34,7 @@ class Lines(NamedTuple):
 def split_lines(excerpts: Sequence[Excerpt]) -> Lines:
     """Find the records in excerpts of one layout, with no Python object for a record."""
     layout = excerpts[0].layout
-    data = np.concatenate([*(cast(Bytes, excerpt.content) for excerpt in excerpts), joined([PADDING])])
+    data = joined([*(cast(Bytes, excerpt.content) for excerpt in excerpts), PADDING])
     ends = line_ends(data)
     starts = np.concatenate([[0], ends + 1])[:-1]
     bounds = np.searchsorted(ends, np.cumsum([0, *(excerpt.size for excerpt in excerpts)]))
