@@ -60,11 +60,11 @@ def test_a_file_that_is_joined_into_one_document_gets_a_warning(tmp_path):
 
 
 def test_records_are_streamed_from_documents_over_the_limit(tmp_path):
-    document = json.dumps({"data": [{"text": A}] * 7000}) + "\n"
+    document = json.dumps({"data": [{"text": A}] * 10_000}) + "\n"
     write(tmp_path, {"a.jsonl.gz": gzip.compress(document.encode() * 2, 1), "stats.json": '{"n": 1}'})
     with pytest.raises(DataError, match="--records"):
         texts(tmp_path, max_record_mb=0.2)
-    assert texts(tmp_path, records="data", max_record_mb=0.2) == [A] * 14_000
+    assert texts(tmp_path, records="data", max_record_mb=0.2) == [A] * 20_000
 
 
 def test_faults_among_records_cost_only_themselves(tmp_path):
