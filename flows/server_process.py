@@ -37,9 +37,8 @@ def _create_database() -> None:
         whole = draft.with_suffix(".whole")
         with closing(sqlite3.connect(draft)) as database:
             database.execute("VACUUM INTO ?", [str(whole)])  # With what is still in its write-ahead log.
-        with suppress(
-            OSError
-        ):  # Another run was first, or there are no links here and Prefect makes its own.
+        # This fails if another run was first, or if there are no links here. Prefect then makes its own.
+        with suppress(OSError):
             path.hardlink_to(whole)
 
 

@@ -45,9 +45,8 @@ def load_settings(
         f"preset {preset}: {{key}}": read_options(preset_path(str(preset))) if preset else {},
     }
     values = dict(ChainMap(*layers.values()))
-    if isinstance(
-        values.get("sources"), dict
-    ):  # Each source's table comes from the first layer that has one.
+    if isinstance(values.get("sources"), dict):
+        # Each source's table comes from the first layer that has one.
         tables = [layer["sources"] for layer in layers.values() if isinstance(layer.get("sources"), dict)]
         values["sources"] = dict(ChainMap(*tables))
     try:
