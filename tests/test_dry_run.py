@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import zstandard
 
 from corpusmill import build
 from corpusmill.cli import main
+from corpusmill.readers.streams import zstd
 from corpusmill.tasks import estimate as estimating
 from corpusmill.tasks.estimate import estimate
 from support.inspecting import EXAMPLES, TOKENIZER, build_files, jsonl, settings_for, write_files
@@ -63,7 +63,7 @@ def arrow(texts, new=pa.ipc.new_stream, **options):
 FORMS = {
     "a.jsonl": lambda texts: jsonl(*texts),
     "a.jsonl.gz": lambda texts: gzip.compress(jsonl(*texts), 1),
-    "a.jsonl.zst": lambda texts: zstandard.compress(jsonl(*texts)),
+    "a.jsonl.zst": lambda texts: zstd.compress(jsonl(*texts)),
     "a.jsonl.bz2": lambda texts: bz2.compress(jsonl(*texts), 1),
     "a.jsonl.xz": lambda texts: lzma.compress(jsonl(*texts), preset=0),
     "utf16.jsonl": lambda texts: jsonl(*texts).decode().encode("utf-16"),
