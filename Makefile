@@ -11,7 +11,7 @@ example: $(VENV)/.installed
 	$(BIN)/corpusmill verify out
 
 test: $(VENV)/.installed-for-tests
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 lint: $(VENV)/.installed-for-tests
 	$(BIN)/ruff check

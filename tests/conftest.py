@@ -29,3 +29,14 @@ def shared():
     if not (folder / "corpus").is_dir():
         unavailable("../shared, with the real corpus and the reference programs, is not here")
     return folder
+
+
+def pytest_collection_modifyitems(items):
+    """Give a worker whole files, and tests/flows as one, so that its servers start once.
+
+    That group is by far the longest, so it goes first.
+    """
+    items.sort(key=lambda item: item.path.parent.name != "flows")
+    for item in items:
+        group = "flows" if item.path.parent.name == "flows" else f"{item.path.parent.name}.{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))

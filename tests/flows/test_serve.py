@@ -13,7 +13,7 @@ from support.prefect import Api, Command, eventually, free_port, run_arguments, 
 from support.prefect_site import DOCUMENTS, SLOW, SLOW_FLAGS
 
 
-def test_a_run_through_the_api(served):
+def test_a_run_through_the_api_gets_the_credentials_and_the_server_does_not(served):
     api, posted = served.api, len(served.site.posts)
     run = api.trigger(force=True)
     assert api.final_state(run)["name"] == "Completed"
@@ -30,12 +30,9 @@ def test_a_run_through_the_api(served):
     assert [(path, body["ok"]) for path, body in served.site.posts[posted:]] == [("/hook/sesame", True)]
     served.command.says("Completed. Sources: 3 built")
 
-
-def test_credentials_reach_the_runs_but_not_the_server(served):
-    settings = served.api.deployment()["parameters"]["settings"]
+    settings = api.deployment()["parameters"]["settings"]
     assert settings["input"] == str(served.folder / "in")
     assert settings["notify_url"].endswith("/***")
-    assert served.api.final_state(served.api.trigger(only=["remote"], force=True))["name"] == "Completed"
     assert served.site.authorization == "Basic cmVhZGVyOmh1bnRlcjI="  # reader:hunter2
     stored = b"".join(path.read_bytes() for path in served.home.rglob("*") if path.is_file())
     assert b"/remote.jsonl" in stored
