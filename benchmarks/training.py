@@ -12,9 +12,8 @@ import numpy as np
 
 from benchmarks import corpora, loading
 from benchmarks.harness import PEERS, Bench, Figure, ratio
-from corpusmill.settings.model import LayoutOptions
-from corpusmill.tasks.layout import lay_out
-from corpusmill.tasks.pack import SEGMENT
+from corpusmill.packing.order import in_best_fit_blocks
+from corpusmill.packing.segments import SEGMENT
 
 _PLANNED = 10_000_000
 _TEXT_BYTES = 100_000_000
@@ -53,7 +52,7 @@ def _planning(bench: Bench, lengths: np.ndarray) -> Figure:
 
     def plan() -> float:
         started = time.perf_counter()
-        lay_out(documents, LayoutOptions(pack="best-fit", seq_len=2048))
+        in_best_fit_blocks(documents, 2048, None)
         return time.perf_counter() - started
 
     (times,) = bench.alternate({"plan": plan}).values()

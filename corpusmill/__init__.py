@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from corpusmill.errors import CorpusmillError
     from corpusmill.settings import Settings
     from corpusmill.store.summary import Summary
-    from corpusmill.tasks.run import build
+    from corpusmill.tasks.corpus import build
 
 __version__ = "0.1.0"
 __all__ = ["CorpusmillError", "Settings", "Summary", "build"]
@@ -17,7 +17,7 @@ _HOMES = {
     "CorpusmillError": "errors",
     "Settings": "settings",
     "Summary": "store.summary",
-    "build": "tasks.run",
+    "build": "tasks.corpus",
 }
 
 

@@ -1,7 +1,6 @@
-"""The flow: a task for each source, then the summary."""
+"""The flow: the steps of `tasks.corpus` as Prefect tasks, then the summary."""
 
-import logging
-from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, cast
 from uuid import UUID
 
@@ -9,20 +8,23 @@ from prefect import State
 from prefect.exceptions import Abort
 from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled, Completed, Failed
-from prefect.task_runners import ThreadPoolTaskRunner
 
 from corpusmill.errors import CorpusmillError, Stopped
 from corpusmill.flows.artifacts import headline, publish_summary
 from corpusmill.flows.connection import is_temporary, probe
 from corpusmill.flows.recording import RecordedFlow, RunFailed, current_account
 from corpusmill.flows.watch import forward_logs, watched
+from corpusmill.runs.plan import RunPlan
+from corpusmill.runs.run import Run, checked_plan, open_run
 from corpusmill.settings import Settings
 from corpusmill.store.summary import Summary
-from corpusmill.tasks.prefect_tasks import Assignment, tokenize_source
-from corpusmill.tasks.run import Run, open_run
+from corpusmill.tasks.corpus import build_corpus
+from corpusmill.tasks.prefect_tasks import TaskRecorder
 from corpusmill.text import printable
+from corpusmill.workers.progress import stage_log
 
-log = logging.getLogger("corpusmill.tasks.stages")  # What the terminal has in its bar and table.
+# Set by a caller that has checked the settings already, so that the tokenizer is loaded once.
+ready_plan: ContextVar[RunPlan | None] = ContextVar("ready_plan", default=None)
 forward_logs()
 
 
@@ -41,9 +43,8 @@ def _final_state(settings: Settings) -> State[Any]:
     account = current_account()
     account.flow_run_id = UUID(flow_run.id)
     try:
-        with open_run(settings) as run:
-            works = _run_tasks(run, account.flow_run_id)
-            summary = account.summary = run.finish([work.result() for work in works])
+        with open_run(ready_plan.get() or checked_plan(settings)) as run:
+            summary = account.summary = _build(run, account.flow_run_id)
     except Stopped as stop:
         account.stopped = True
         return Cancelled(message=str(stop), data=stop)
@@ -55,35 +56,22 @@ def _final_state(settings: Settings) -> State[Any]:
     return Failed(message=printable(str(RunFailed(summary))), data=RunFailed(summary))
 
 
-def _run_tasks(run: Run, flow_run_id: UUID) -> list[Assignment]:
-    works = [Assignment(run, job) for job in run.jobs]
-    task = tokenize_source.with_options(retries=run.settings.retries)
-    runner: ThreadPoolTaskRunner[Any] = ThreadPoolTaskRunner(max_workers=run.concurrency)
+def _build(run: Run, flow_run_id: UUID) -> Summary:
+    recorder = TaskRecorder(run.scheduler)
     try:
-        with watched(run, flow_run_id, works), runner, ThreadPoolExecutor(run.concurrency) as lookups:
-            try:
-                for work, found in zip(works, lookups.map(run.lookup, run.jobs), strict=True):
-                    work.outcome = found
-                tasks = [runner.submit(task, {"source": printable(w.job.label), "work": w}) for w in works]
-                for future in tasks:
-                    future.wait()
-                    if run.stop.is_set():
-                        raise Stopped
-            except BaseException:
-                run.stop.set()  # Before the threads are waited for.
-                raise
+        with watched(run, flow_run_id, recorder):
+            return build_corpus(run)
     finally:
-        current_account().task_runs = sum(work.task_run_id is not None for work in works)
-    return works
+        current_account().task_runs = len(recorder.task_runs)
 
 
 def _report(summary: Summary) -> None:
     """Give the server the warnings and the artifact. If it is gone, spare the run Prefect's many retries."""
     for source in summary.sources:
         for warning in source.warnings:
-            log.info("warning: %s: %s", source.source, warning)
+            stage_log.info("warning: %s: %s", source.source, warning)
     for warning in summary.warnings:
-        log.info("warning: %s", warning)
+        stage_log.info("warning: %s", warning)
     if probe(patience_s=0 if is_temporary() else 60 if deployment.id else 5):
         raise Abort("The server is gone.")
     publish_summary(summary)

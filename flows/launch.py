@@ -7,21 +7,21 @@ from concurrent.futures import Future, wait
 from importlib import import_module
 
 from corpusmill.flows.environment import silence_console
-from corpusmill.settings import Settings
+from corpusmill.runs.plan import RunPlan
+from corpusmill.runs.run import active_runs
 from corpusmill.store.summary import Summary
-from corpusmill.tasks.run import active_runs
 
 _STOP_S = 0.8  # For the workers to stop and the server to hear of it.
 
 
-def run_flow(settings: Settings) -> Summary:
+def run_flow(plan: RunPlan) -> Summary:
     """Returns the summary also when sources failed. Raises `CorpusmillError` if there is none."""
     silence_console()
     outcome: Future[Summary] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(_call_flow(settings))
+            outcome.set_result(_call_flow(plan))
         except BaseException as error:
             outcome.set_exception(error)
 
@@ -40,17 +40,18 @@ def run_flow(settings: Settings) -> Summary:
     return outcome.result()
 
 
-def _call_flow(settings: Settings) -> Summary:
+def _call_flow(plan: RunPlan) -> Summary:
     from corpusmill.flows.connection import find_server
 
     if not isinstance(find_server(), str):  # The temporary server starts while the rest is imported.
-        import_module("corpusmill.tasks.stages")
-    from corpusmill.flows.corpus import tokenize_corpus
+        import_module("corpusmill.tasks.source")
+    from corpusmill.flows.corpus import ready_plan, tokenize_corpus
     from corpusmill.flows.recording import RunFailed
 
+    ready_plan.set(plan)
     gc.freeze()  # Prefect's objects need not be searched again, during the work or at exit.
     try:
-        summary: Summary = tokenize_corpus(settings)
+        summary: Summary = tokenize_corpus(plan.settings)
     except RunFailed as failure:
         return failure.summary
     return summary

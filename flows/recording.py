@@ -30,11 +30,11 @@ from corpusmill.flows.connection import (
     unreachable,
 )
 from corpusmill.flows.credentials import masked, unmasked
+from corpusmill.report.notify import notify_failure
 from corpusmill.settings import Settings
 from corpusmill.settings.layers import load_settings
 from corpusmill.sources.locations import public_location
 from corpusmill.store.summary import Summary
-from corpusmill.tasks.run import notify_failure
 
 log = logging.getLogger(__package__)
 

@@ -22,9 +22,9 @@ from corpusmill.errors import CorpusmillError, Stopped
 from corpusmill.flows.connection import impatiently, probe, unreachable, using
 from corpusmill.flows.deployment import Journal, describe, skip_missed_ticks
 from corpusmill.flows.server import Server, ServerError, announced
+from corpusmill.report.notify import notify_failure
 from corpusmill.settings import Settings
 from corpusmill.sources.locations import public_location
-from corpusmill.tasks.run import notify_failure
 
 log = logging.getLogger(__package__)
 _POLL_S = 2

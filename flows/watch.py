@@ -18,8 +18,8 @@ from prefect.runtime import deployment
 
 from corpusmill.flows.artifacts import literal
 from corpusmill.flows.connection import impatiently, is_temporary
-from corpusmill.tasks.prefect_tasks import Assignment
-from corpusmill.tasks.run import Run
+from corpusmill.runs.run import Run
+from corpusmill.tasks.prefect_tasks import TaskRecorder
 from corpusmill.text import format_bytes
 
 _EVERY_S = 2.0
@@ -36,19 +36,23 @@ def forward_logs() -> None:
 class _Bars:
     """A progress artifact for the run, and one for each source that is seen at work."""
 
-    def __init__(self, flow_run_id: UUID, works: list[Assignment]) -> None:
-        self._flow_run_id, self._works = flow_run_id, works
+    def __init__(self, flow_run_id: UUID, run: Run, recorder: TaskRecorder) -> None:
+        self._flow_run_id, self._recorder = flow_run_id, recorder
+        self._sources = {at.source: at for at in run.progress.values()}
         self._shown: dict[UUID | None, tuple[UUID, float, str]] = {}  # By task run.
 
     def update(self, client: SyncPrefectClient) -> None:
-        standings = [work.run.progress[work.job.name] for work in self._works]
-        over = [at.stage in ("done", "failed") for at in standings]
-        done, total = sum(at.done for at in standings), sum(at.total for at in standings)
-        self._show(client, None, f"{sum(over)} of {len(over)} sources", done, total, over=all(over))
-        for work, at, is_over in zip(self._works, standings, over, strict=True):
-            if work.task_run_id and (not is_over or work.task_run_id in self._shown):
-                label = f"{literal(work.job.label)} {at.stage}"
-                self._show(client, work.task_run_id, label, at.done, at.total, over=at.stage == "done")
+        sources = self._sources.values()
+        ended = sum(at.has_ended for at in sources)
+        done, total = sum(at.done_bytes for at in sources), sum(at.total_bytes for at in sources)
+        self._show(
+            client, None, f"{ended} of {len(sources)} sources", done, total, over=ended == len(sources)
+        )
+        for step, task in self._recorder.task_runs.copy().items():
+            at = self._sources.get(step.subject) if step.kind != "compare-sources" else None
+            if at and (not at.has_ended or task in self._shown):
+                label = f"{literal(at.source)} {at.stage}"
+                self._show(client, task, label, at.done_bytes, at.total_bytes, over=at.stage == "done")
 
     def _show(
         self, client: SyncPrefectClient, task: UUID | None, stage: str, done: int, total: int, *, over: bool
@@ -70,11 +74,11 @@ class _Bars:
 
 
 @contextmanager
-def watched(run: Run, flow_run_id: UUID, works: list[Assignment]) -> Iterator[None]:
+def watched(run: Run, flow_run_id: UUID, recorder: TaskRecorder) -> Iterator[None]:
     if is_temporary():
         yield
         return
-    bars, over = _Bars(flow_run_id, works), threading.Event()
+    bars, over = _Bars(flow_run_id, run, recorder), threading.Event()
     served_by = os.getppid() if deployment.id else None
 
     def watch() -> None:

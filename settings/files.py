@@ -10,7 +10,7 @@ from corpusmill.errors import SettingsError
 from corpusmill.settings.model import Settings
 
 _PRESETS = Path(__file__).parent / "presets"
-_CHOICES = {"format", "text_unit", "split", "pack", "export"}
+_CHOICES = {"dedup_scope", "format", "text_unit", "split", "pack", "export"}
 
 
 def preset_names() -> list[str]:

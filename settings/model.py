@@ -145,7 +145,7 @@ class FilterOptions(_Options):
     max_doc_tokens: int | None = Field(
         None, ge=1, description="Cut documents to this many tokens, before BOS and EOS."
     )
-    dedup: bool = Field(False, description="Keep only the first of identical documents within a source.")
+    dedup: bool = Field(False, description="Keep only the first of identical documents.")
 
     @field_validator("keep_script", mode="before")
     @classmethod
@@ -173,6 +173,17 @@ class SourceTable(SourceOptions):
     @model_serializer(mode="wrap")
     def _given_only(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
+
+
+class CompareOptions(_Options):
+    """Copies across sources"""
+
+    dedup_scope: Literal["source", "corpus"] = Field(
+        "source", description="Look for copies within each source, or among all sources."
+    )
+    prefer: Names = Field(
+        [], description="The sources whose copy stays, best first. The others follow, by name."
+    )
 
 
 class LayoutOptions(_Options):
@@ -219,7 +230,7 @@ class RunOptions(_Options):
     )
 
 
-class Settings(RunOptions, LayoutOptions, SourceOptions, Locations):
+class Settings(RunOptions, LayoutOptions, CompareOptions, SourceOptions, Locations):
     """Everything that a run needs to know."""
 
     sources: dict[str, SourceTable] = Field(
@@ -234,6 +245,12 @@ class Settings(RunOptions, LayoutOptions, SourceOptions, Locations):
             raise ValueError("--seq-len has no effect on a stream: pass --pack blocks or --pack best-fit")
         if self.bos_token is not None and not self.bos:
             raise ValueError("--bos-token has no effect unless BOS is written: pass --bos")
+        if self.dedup_scope == "corpus" and not any(
+            self._options_for(n).dedup for n in (None, *self.sources)
+        ):
+            raise ValueError("--dedup-scope corpus has no effect unless copies are dropped: pass --dedup")
+        if self.prefer and self.dedup_scope != "corpus":
+            raise ValueError("--prefer has no effect within a source: pass --dedup-scope corpus")
         for name in (None, *self.sources):
             options = self._options_for(name)
             if options.max_doc_tokens is not None and options.max_doc_tokens < options.min_doc_tokens:

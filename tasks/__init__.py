@@ -1,4 +1,13 @@
-"""The work for one source, a module a stage: detect, tokenize, pack, split, write, validate.
+"""The pipeline. Read `corpus` for a whole run, then `source` for one source, then the stages in this order:
 
-`source` strings the stages together, and `run` does that for every source.
+detect     how each file is read
+tokenize   text to ids, and a row that describes each record
+select     one verdict a record: kept, or the reason why not
+compare    which documents are copies
+split      training or validation
+pack       order, blocks and padding
+write      token files and their companions
+validate   whether they may be published
+
+docs/architecture.md says where a new filter, format or export goes, and has a glossary.
 """

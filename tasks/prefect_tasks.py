@@ -1,14 +1,13 @@
-"""The Prefect task for one source.
+"""The scheduler's steps as Prefect tasks.
 
 Prefect stores no results: its cache would know nothing of output that was deleted, or built without it.
-The manifest decides, and the task ends in the state Cached when that says the output is current.
+The manifest decides, and a task ends in the state Cached when that says that there is nothing to do.
 """
 
-import logging
 from typing import Any
 from uuid import UUID
 
-from prefect import State, Task, task
+from prefect import State, Task, allow_failure, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import TaskRun
 from prefect.runtime import task_run
@@ -16,55 +15,54 @@ from prefect.states import Cancelled, Completed
 
 from corpusmill.errors import Stopped
 from corpusmill.store.summary import SourceSummary
-from corpusmill.tasks.jobs import Job
-from corpusmill.tasks.run import Run, retry_delays
-from corpusmill.tasks.source import explain, is_passing
+from corpusmill.text import printable
+from corpusmill.workers.scheduler import Scheduler, Step
 
-log = logging.getLogger(__name__)
-
-
-class Assignment:
-    """A source's share of a run. Not a dataclass, which Prefect would search and copy for every task."""
-
-    def __init__(self, run: Run, job: Job) -> None:
-        self.run, self.job = run, job
-        self.delays = retry_delays(run.settings)
-        self.task_run_id: UUID | None = None
-        self.outcome: SourceSummary | None = None  # Known beforehand if the output is current.
-        self.error: Exception | None = None
-
-    def result(self) -> SourceSummary:
-        return self.outcome or self.run.failure(self.job, self.error or Stopped())
+_RUN_NAMES = {
+    "tokenize-source": "{source}",
+    "encode-source": "encode {source}",
+    "compare-sources": "compare",
+    "write-source": "write {source}",
+}
 
 
-def _retry_after_backoff(_task: Task[..., Any], _run: TaskRun, _state: State[Any]) -> bool:
-    """The wait is here because Prefect's own sleeps through Ctrl-C and Cancel."""
-    work: Assignment = task_run.parameters["work"]
-    if work.error is None or not is_passing(work.error):
-        return False
-    delay = work.delays.pop(0)
-    log.warning("%s Trying again in %g s.", explain(work.error, work.job.label), delay)
-    return not work.run.stop.wait(delay)
+class TaskRecorder:
+    """Makes a scheduler perform each of its steps as a task of the running flow."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler, scheduler.perform = scheduler, self._perform
+        self.task_runs: dict[Step[Any], UUID] = {}
+        self._states: dict[Step[Any], State[Any]] = {}
+        self._tasks = {
+            kind: _run_step.with_options(name=kind, task_run_name=name, retries=len(scheduler.delays))
+            for kind, name in _RUN_NAMES.items()
+        }
+
+    def _perform(self, step: Step[Any]) -> None:
+        # The earlier steps have ended by now. Naming them draws the edges of the graph in the UI.
+        earlier: Any = [allow_failure(self._states[before]) for before in step.after]
+        self._states[step] = self._tasks[step.kind](
+            printable(step.subject), step, self, wait_for=earlier, return_state=True
+        )
 
 
-@task(
-    name="tokenize-source",
-    task_run_name="{source}",
-    retry_delay_seconds=0,
-    retry_condition_fn=_retry_after_backoff,
-    cache_policy=NO_CACHE,
-    persist_result=False,
-)
-def tokenize_source(source: str, work: Assignment) -> State[Any]:
-    """Bring one source's token files up to date."""
-    work.task_run_id = UUID(task_run.id)
-    try:
-        outcome = work.outcome = work.outcome or work.run.attempt(work.job)
-    except Stopped as stop:
-        return Cancelled(message=str(stop))
-    except Exception as error:
-        work.error = error
-        raise
+def _wait_to_retry(_task: Task[..., Any], _run: TaskRun, _state: State[Any]) -> bool:
+    """The wait is the scheduler's, because Prefect's own sleeps through Ctrl-C and Cancel."""
+    parameters = task_run.parameters
+    return bool(parameters["recorder"].scheduler.wait_to_retry(parameters["step"]))
+
+
+@task(retry_delay_seconds=0, retry_condition_fn=_wait_to_retry, cache_policy=NO_CACHE, persist_result=False)
+def _run_step(source: str, step: Step[Any], recorder: TaskRecorder) -> State[Any]:
+    """One step towards a source's token files."""
+    recorder.task_runs[step] = UUID(task_run.id)
+    step.attempt()
+    if isinstance(step.error, Stopped):
+        return Cancelled(message=str(step.error))
+    if step.error:
+        raise step.error
+    if not isinstance(outcome := step.result, SourceSummary):
+        return Completed(name="Cached" if outcome is None else "Completed")
     return Completed(
         name="Cached" if outcome.status == "cached" else "Completed",
         message=f"{outcome.train_tokens:,} train and {outcome.val_tokens:,} validation tokens",

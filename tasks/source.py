@@ -1,102 +1,110 @@
-"""One attempt at one source: take its locks, and build it unless its output is current."""
+"""One source through the stages. There are two halves, since other sources may be compared between them."""
 
-import errno
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from pathlib import Path
 
-from corpusmill.encoders.base import Encoder
-from corpusmill.errors import CorpusmillError, OutputError
-from corpusmill.store.lock import locked
-from corpusmill.store.manifest import DamagedManifest, Manifest, find_manifest, manifest_path
-from corpusmill.store.publish import STATE_FOLDER, finish_publishing, write_atomically
+from corpusmill.curation.copies import Copies
+from corpusmill.curation.measures import Measures
+from corpusmill.exports import write_exports
+from corpusmill.readers.types import ReadPlan
+from corpusmill.report.accounts import count_records
+from corpusmill.report.findings import gather_findings
+from corpusmill.runs.output import part_cache
+from corpusmill.runs.run import Attempt
+from corpusmill.runs.state import Inputs
+from corpusmill.store.checksums import record_file
+from corpusmill.store.manifest import Manifest
+from corpusmill.store.publish import staging
+from corpusmill.store.records import join_parts
+from corpusmill.store.space import require_space
 from corpusmill.store.summary import SourceSummary
-from corpusmill.tasks.detect import detect, refreshed
-from corpusmill.tasks.jobs import Job
-from corpusmill.tasks.pool import Team
-from corpusmill.tasks.progress import Progress
-from corpusmill.text import storable
-
-if TYPE_CHECKING:
-    from corpusmill.tasks.cluster import Cluster
-
-# Faults that waiting does not mend, each with its way out.
-_FULL = "Free some space, or move --output or --cache-dir; finished parts are kept."
-_FORBIDDEN = "Change the permissions, or use another folder."
-_LASTING = {
-    errno.ENOSPC: _FULL,
-    errno.EDQUOT: _FULL,
-    errno.EFBIG: "Raise the limit on file size, or write to another file system.",
-    errno.EACCES: _FORBIDDEN,
-    errno.EPERM: _FORBIDDEN,
-    errno.EROFS: "Use a folder that can be written to.",
-    errno.ENAMETOOLONG: "Use a shorter name.",
-    errno.ENOTDIR: "Move the file that is in the way.",
-    errno.EEXIST: "Move the file that is in the way.",
-}
+from corpusmill.tasks.compare import Filtered, compare
+from corpusmill.tasks.detect import detect
+from corpusmill.tasks.pack import pack
+from corpusmill.tasks.select import apply_filters, select
+from corpusmill.tasks.split import advise_fraction, split
+from corpusmill.tasks.tokenize import Recipe, tokenize
+from corpusmill.tasks.validate import validate
+from corpusmill.tasks.write import write
 
 
-def attempt_source(
-    job: Job, encoder: Encoder, team: Team, cluster: "Cluster | None", progress: Progress
-) -> SourceSummary:
-    with _locks(job):
-        finish_publishing(job.output, job.name)
-        detected = detect(job, encoder.info, map=team.map)
-        previous = detected.previous
-        if previous and detected.current:
-            if (manifest := refreshed(previous, job, detected.listing)) != previous:
-                write_atomically(manifest_path(job.output, job.name), manifest.model_dump_json(indent=1))
-            return SourceSummary.of(manifest)
-        _refuse_others_files(job, previous)
-        from corpusmill.tasks.stages import build_source  # Loads Numba, which a current output does not need.
+@dataclass(frozen=True)
+class EncodedSource:
+    """What the first half hands to the second."""
 
-        try:
-            return build_source(job, detected, encoder, team, cluster, progress)
-        finally:
-            team.close()  # Before the locks go.
+    inputs: Inputs
+    reading: ReadPlan
+    filtered: Filtered
 
 
-def _refuse_others_files(job: Job, previous: Manifest | None) -> None:
-    """A build replaces only its own earlier output: not a merged file, or one that another name made."""
-    owners: list[Manifest] = []
-    for file in job.token_files.values():
-        if (not previous or file not in previous.files) and (job.output / file).exists():
-            with suppress(DamagedManifest):  # Building again is the cure for that.
-                owners += (find_manifest(job.output / file) or ())[:1]
-    if previous and (not previous.key or previous.sides["train"].file != job.token_files["train"]):
-        owners.append(previous)
-    if owners:
-        raise OutputError(
-            f"{job.output / next(iter(owners[0].files))}, which this source did not make, would be harmed. "
-            "Move it away with the files of its manifest, or choose another --name."
-        )
+def build_source(attempt: Attempt) -> SourceSummary:
+    """Both halves, for a source that is compared with no other."""
+    encoded = encode_source(attempt)
+    (copies,) = compare([encoded.filtered], attempt.plan.cache, attempt.workers)
+    return write_source(attempt, encoded, copies, rivals="")
 
 
-@contextmanager
-def _locks(job: Job) -> Iterator[None]:
-    """The output's lock, and the cache's if it lies elsewhere: runs with other outputs may share it."""
-    with ExitStack() as stack:
-        for folder in dict.fromkeys(path.resolve() for path in (job.output / STATE_FOLDER, job.cache)):
-            stack.enter_context(locked(folder, job.name))
-        yield
-
-
-def is_passing(error: BaseException) -> bool:
-    """Whether trying again may help: after an I/O fault, but never for bad data or settings."""
-    return (
-        isinstance(error, OSError) and error.errno not in _LASTING and not isinstance(error, PermissionError)
+def encode_source(attempt: Attempt) -> EncodedSource:
+    job, plan, inputs, workers = attempt.job, attempt.plan, attempt.output.inputs, attempt.workers
+    reading, files = detect(inputs.listing, job.options, workers)
+    attempt.start_encoding(sum(span.size for span in reading.spans), len(files))
+    recipe = Recipe(
+        part_cache(job, plan), Measures.for_filters(job.options), attempt.trust, plan.settings.force
     )
+    parts = tokenize(reading.spans, job.source.location, recipe, plan.encoder, workers, attempt.advance)
+    records = join_parts(job.label, files, reading.spans, parts)
+    attempt.enter("select", f"{len(records.parts):,} chunks, of which {records.reused:,} were reused")
+    verdicts = apply_filters(records, job.options, workers)
+    return EncodedSource(inputs, reading, Filtered(records, verdicts, job.options))
 
 
-def explain(error: BaseException, place: object) -> str:
-    """A fault as one message that names place, cause and way out."""
-    if isinstance(error, CorpusmillError):
-        message = str(error)
-    elif isinstance(error, OSError):
-        way_out = _LASTING.get(error.errno or 0, "Check the storage and run again; finished parts are kept.")
-        message = f"{error.filename or place}: {str(error.strerror or error).rstrip('.')}. {way_out}"
-    elif isinstance(error, MemoryError):
-        message = f"{place}: out of memory. Lower --workers, or leave out --dedup, --shuffle and best-fit."
+def write_source(
+    attempt: Attempt, encoded: EncodedSource, copies: Copies | None, rivals: str
+) -> SourceSummary:
+    """Publish a new set, unless the present one was made from the same text and has the same verdicts."""
+    output, records = attempt.output, encoded.filtered.records
+    digests = {"text_digest": records.text_digest, "copies_digest": copies.digest if copies else ""}
+    if previous := output.previous_with(digests, attempt.workers):
+        outcome = output.keep(previous, rivals)
     else:
-        message = f"{place}: {type(error).__name__}: {error}. Please report this bug."
-    return storable(message)
+        with staging(attempt.plan.output, attempt.job.name) as staged:
+            manifest = _stage(attempt, encoded, copies, staged).model_copy(update=digests)
+            attempt.raise_if_stopped()
+            outcome = output.replace(staged, manifest, rivals)
+    part_cache(attempt.job, attempt.plan).keep_only([part.path for part in records.parts])
+    return outcome.model_copy(update={"chunks_reused": records.reused})
+
+
+def _stage(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, staged: Path) -> Manifest:
+    job, plan, workers, (records, filtered, _) = attempt.job, attempt.plan, attempt.workers, encoded.filtered
+    layout, dtype, limit = plan.settings, plan.encoder.info.dtype, job.options.max_doc_tokens
+
+    selection = select(records, filtered, copies, limit, plan.specials)
+    dropped_file = staged / f"{job.name}.dropped.parquet"
+    tally = count_records(records, selection.verdicts, copies, limit, dropped_file, workers)
+    counts = tally.accounts(copies)
+
+    attempt.enter("write", f"splitting {counts.documents:,} documents; dropped: {counts.dropped or 'none'}")
+    require_space(plan.output, plan.bytes_needed(counts))
+    packed = pack(split(selection, layout, workers), layout)
+    paths = {side: staged / name for side, name in job.token_files.items()}
+    sides, files = write(packed, records, paths, dtype, layout.seq_len, plan.specials, workers)
+
+    tokens = {name: side.tokens - side.padding for name, side in sides.items()}
+    warnings = advise_fraction(selection, tokens, layout) + attempt.trust.warnings()
+    findings = gather_findings(encoded.reading, records.parts, tally, job.options, warnings)
+    manifest = attempt.output.draft(
+        inputs=records.inputs,
+        chunks=len(records.parts),
+        counts=counts,
+        findings=findings,
+        sides=sides,
+        files=files,
+    )
+    files = files | write_exports(staged, manifest, layout.export, check_stop=workers.raise_if_stopped)
+    files |= {dropped_file.name: record_file(dropped_file)} if counts.dropped else {}
+    manifest = manifest.model_copy(update={"files": files})
+
+    attempt.enter("validate", ", ".join(f"{side.tokens:,} {name} tokens" for name, side in sides.items()))
+    validate(staged, manifest, selection, plan.encoder, workers)
+    return manifest

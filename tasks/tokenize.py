@@ -1,133 +1,138 @@
 """Tokenize: turn each chunk into a cached part. Text is read here, and nowhere later but for a sample."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+import xxhash
 
 from corpusmill.arrow import string_buffers
-from corpusmill.encoders.base import Encoded, Encoder
-from corpusmill.native.counting import count_characters
-from corpusmill.native.xxh64 import hash_slices
+from corpusmill.curation.measures import Measures, identify_records, measure_records
+from corpusmill.encoders.base import Encoder
+from corpusmill.readers import types as readers
 from corpusmill.readers.types import Chunk, Span, TextBatch
+from corpusmill.report.unknown import UnknownCharacters
+from corpusmill.runs.trust import EngineCaught, EngineTrust, SpotCheck
+from corpusmill.sources.locations import is_url
+from corpusmill.store import parts
+from corpusmill.store.cache import PartCache, read_chunk_list, write_chunk_list
 from corpusmill.store.checksums import fingerprint
-from corpusmill.store.parts import PART_VERSION, Part, PartWriter, open_part, row_dtype
-from corpusmill.tasks.pool import Team
-from corpusmill.tasks.sampling import SpotCheck, UnknownCharacters
-from corpusmill.text import Ranges
+from corpusmill.store.parts import Part, PartWriter, Rows, open_part, restamp
+from corpusmill.workers.threads import Advance, Workers, completed
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a source's parts are made, and where they go. It travels to cluster workers."""
+    """How a source's parts are made, and where they go. It travels to a cluster's workers."""
 
-    folder: Path
-    scripts: tuple[Ranges, ...]
-    force: bool
+    cache: PartCache
+    measures: Measures
+    trust: EngineTrust
+    force: bool  # Use no cached part.
+
+    def key(self, span: Span, encoder: Encoder) -> str:
+        """Of all that decides a span's parts, but for its text: a part's stamp and digest answer for that."""
+        tokenizer = encoder.info.fingerprint, encoder.info.versions, self.trust.key
+        return fingerprint(
+            parts.PART_VERSION, readers.READER_VERSION, span.identity, tokenizer, astuple(self.measures)
+        )
 
 
 def tokenize(
-    spans: list[Span], recipe: Recipe, encoder: Encoder, team: Team, advance: Callable[[int], None]
+    spans: list[Span], location: str, recipe: Recipe, encoder: Encoder, workers: Workers, advance: Advance
 ) -> list[list[Part]]:
     """The parts of each span, from the cache where they are there."""
-    started = team.gather(lambda span: _start_span(span, recipe, encoder, team, advance), spans)
-    return [[part.result() for part in parts] for parts in started]
+    recipe.cache.claim([recipe.key(span, encoder) for span in spans])
+    shared = [recipe.cache.folder] if is_url(location) else [recipe.cache.folder, Path(location)]
+    return workers.distribute(partial(_tokenize_here, recipe), spans, encoder, advance, shared=shared)
+
+
+def _tokenize_here(
+    recipe: Recipe, spans: list[Span], encoder: Encoder, workers: Workers, advance: Advance
+) -> list[list[Part]]:
+    started = workers.gather(lambda span: _start_span(span, recipe, encoder, workers, advance), spans)
+    return [[part.result() for part in its_parts] for its_parts in started]
 
 
 def _start_span(
-    span: Span, recipe: Recipe, encoder: Encoder, team: Team, advance: Callable[[int], None]
+    span: Span, recipe: Recipe, encoder: Encoder, workers: Workers, advance: Advance
 ) -> list[Future[Part]]:
     """Read a span's chunks in turn. Those of an unsplittable file go to any thread that is free."""
-    info = encoder.info
-    key = fingerprint(PART_VERSION, span.identity, info.fingerprint, info.versions, recipe.scripts)
-    list_file = recipe.folder / f"{key}.list"  # Spares a finished file from being decompressed again.
+    key, stamp = recipe.key(span, encoder), fingerprint([file.stamp for file in span.files])
+    folder = recipe.cache.folder
 
     def cached(name: str) -> Part | None:
-        team.check()
-        return None if recipe.force else open_part(recipe.folder / f"{key}.{name}.part")
+        workers.raise_if_stopped()
+        return None if recipe.force else open_part(folder / f"{key}.{name}.part")
 
     def make(name: str, chunk: Chunk) -> Part:
-        path = recipe.folder / f"{key}.{name}.part"
-        part = cached(name) or _encode_chunk(chunk, path, recipe, encoder, team.check)
+        part = cached(name)
+        if part and part.stamp != stamp:  # It was made from files of the same names, sizes and times.
+            part = restamp(part, stamp) if _read_digest(chunk, recipe, workers) == part.text_digest else None
+        part = part or _encode_chunk(chunk, folder / f"{key}.{name}.part", stamp, recipe, encoder, workers)
         advance(chunk.size)
         return part
 
     if not span.sequential:
-        return [_finished(make("0", chunk)) for chunk in span.chunks()]
-    if names := _read_list(list_file):
-        parts = [part for name in names if (part := cached(name))]
-        if len(parts) == len(names):
+        return [completed(make("0", chunk)) for chunk in span.chunks()]
+    if names := read_chunk_list(folder, key):  # It spares a finished file from being decompressed again.
+        found = [part for name in names if (part := cached(name)) and part.stamp == stamp]
+        if len(found) == len(names):
             advance(span.size)
-            return [_finished(part) for part in parts]
+            return list(map(completed, found))
     names, futures = [], []
     for number, chunk in enumerate(span.chunks()):
         names.append(f"{number}-{chunk.digest}")
-        futures.append(team.offer(make, names[-1], chunk))
-    list_file.write_text(" ".join([*names, fingerprint(names)]))
+        futures.append(workers.offer(make, names[-1], chunk))
+    write_chunk_list(folder, key, names)
     return futures
 
 
-def _read_list(path: Path) -> list[str]:
-    try:
-        *names, check = path.read_text().split()
-    except (FileNotFoundError, ValueError):
-        return []
-    return names if check == fingerprint(names) else []
-
-
-def _finished(part: Part) -> Future[Part]:
-    future: Future[Part] = Future()
-    future.set_result(part)
-    return future
-
-
 def _encode_chunk(
-    chunk: Chunk,
-    path: Path,
-    recipe: Recipe,
-    encoder: Encoder,
-    check: Callable[[], None],
-    *,
-    redo: bool = False,
+    chunk: Chunk, path: Path, stamp: str, recipe: Recipe, encoder: Encoder, workers: Workers
 ) -> Part:
-    """Encode by the fast engine under a spot check, and on a difference once more by the reference."""
+    """Raises `EngineCaught` if the reference gives other ids for a sample."""
     encoder.forget()  # Speed then depends on a chunk's own text, not on what this thread met before.
-    spot_check, unknowns, next_row = SpotCheck(encoder), UnknownCharacters(encoder), 0
-    with PartWriter(path, encoder.info.dtype, len(recipe.scripts)) as writer:
-        for batch in chunk.batches():
-            check()
+    spot_check, unknowns = SpotCheck(encoder), UnknownCharacters(encoder)
+    digest, next_row = xxhash.xxh3_128(), 0
+    with PartWriter(path, encoder.info.dtype, len(recipe.measures.scripts)) as writer:
+        for batch, rows in _identified(chunk, recipe, digest, workers):
             next_row = batch.next_row
-            if not len(batch.texts):
+            if not len(rows):
                 continue
             text, bounds = string_buffers(batch.texts)
-            encoded = encoder.encode_reference(batch.texts) if redo else encoder.encode(batch.texts)
-            if not redo and not spot_check.passes(batch.texts, bounds, encoded):
-                break
-            rows = describe_records(batch, encoded, encoder.info.unk_id, recipe.scripts)
+            if recipe.trust.needs_reference:
+                encoded = encoder.encode_reference(batch.texts)
+            elif not spot_check.passes(batch.texts, bounds, encoded := encoder.encode(batch.texts)):
+                raise EngineCaught
+            measure_records(rows, batch, encoded, encoder.info.unk_id, recipe.measures)
             if rows["unknown"].any():
                 unknowns.sample(text)
             writer.add(encoded[0], rows)
-        else:
-            return writer.commit(next_row=next_row, unknown_characters=unknowns.commonest(), redone=redo)
-    return _encode_chunk(chunk, path, recipe, encoder, check, redo=True)
+        return writer.commit(
+            next_row=next_row,
+            unknown_characters=unknowns.commonest(),
+            text_digest=digest.hexdigest(),
+            stamp=stamp,
+        )
 
 
-def describe_records(
-    batch: TextBatch, encoded: Encoded, unk_id: int | None, scripts: tuple[Ranges, ...]
-) -> NDArray[np.void]:
-    """A row for each record: all that the later stages need to know of its text."""
-    (text, bounds), (ids, offsets) = string_buffers(batch.texts), encoded
-    rows = np.zeros(len(batch.texts), row_dtype(len(scripts)))
-    rows["status"], rows["file"], rows["row"] = batch.status, batch.file, batch.row
-    rows["length"], rows["bytes"] = offsets[1:] - offsets[:-1], bounds[1:] - bounds[:-1]
-    rows["hash"], rows["ids_hash"] = hash_slices(text, bounds), hash_slices(ids, offsets)
-    if unk_id is not None:
-        before = np.flatnonzero(ids == unk_id).searchsorted(offsets)
-        rows["unknown"] = before[1:] - before[:-1]
-    if scripts:
-        counts = count_characters(text, bounds, scripts)
-        rows["characters"], rows["scripts"] = counts[:, 0], counts[:, 1:]
-    return rows
+def _read_digest(chunk: Chunk, recipe: Recipe, workers: Workers) -> str:
+    digest = xxhash.xxh3_128()
+    for _ in _identified(chunk, recipe, digest, workers):
+        pass
+    return digest.hexdigest()
+
+
+def _identified(
+    chunk: Chunk, recipe: Recipe, digest: xxhash.xxh3_128, workers: Workers
+) -> Iterator[tuple[TextBatch, Rows]]:
+    """Each batch with its rows, which are added to the digest."""
+    for batch in chunk.batches():
+        workers.raise_if_stopped()
+        rows = identify_records(batch, recipe.measures)
+        digest.update(rows.view(np.uint8).data)
+        yield batch, rows

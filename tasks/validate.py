@@ -11,17 +11,18 @@ import pyarrow.parquet as pq
 import xxhash
 from numpy.typing import NDArray
 
+from corpusmill.curation.verdicts import Verdict
 from corpusmill.encoders.base import Encoder, Ids
 from corpusmill.errors import OutputError
 from corpusmill.store.checksums import read_array
 from corpusmill.store.manifest import Manifest, TokenSet
+from corpusmill.store.records import SourcePage
 from corpusmill.store.tables import describe_place
 from corpusmill.store.verify import find_faults
-from corpusmill.tasks.jobs import Job
-from corpusmill.tasks.pack import Fate, Sheet, judge
-from corpusmill.tasks.pool import Team
+from corpusmill.tasks.select import Selection
+from corpusmill.workers.threads import Workers
 
-_SHEETS, _DOCUMENTS, _BYTES = 4, 16, 16 << 10  # The sample: at most so many sheets, and so much of each.
+_PAGES, _DOCUMENTS, _BYTES = 4, 16, 16 << 10  # The sample: at most so many pages, and so much of each.
 
 
 @dataclass(frozen=True)
@@ -32,68 +33,72 @@ class _Sample:
 
 
 def validate(
-    job: Job, manifest: Manifest, sheets: list[Sheet], encoder: Encoder, folder: Path, team: Team
+    folder: Path, manifest: Manifest, selection: Selection, encoder: Encoder, workers: Workers
 ) -> None:
-    faults = [*_account_faults(job, manifest), *find_faults(folder, manifest, map=team.map)]
-    faults = faults or list(_sample_faults(job, manifest, sheets, encoder, folder, team))
+    """Raises `OutputError` unless the staged set is fit to be published."""
+    faults = [*_account_faults(manifest), *find_faults(folder, manifest, map=workers.map)]
+    faults = faults or list(_sample_faults(folder, manifest, selection, encoder, workers))
     if faults:
         raise OutputError(
-            f"{job.label}: validation failed, so nothing was published: {faults[0]} "
+            f"{manifest.source}: validation failed, so nothing was published: {faults[0]} "
             "Try --force; if that fails too, check the disk and report a bug."
         )
 
 
-def _account_faults(job: Job, manifest: Manifest) -> Iterator[str]:
+def _account_faults(manifest: Manifest) -> Iterator[str]:
     counts, sides = manifest.counts, manifest.sides.values()
     documents = sum(side.documents for side in sides)
     if counts.records != documents + sum(counts.dropped.values()):
         yield f"{counts.records:,} records were read, but {documents:,} written and {counts.dropped} dropped."
-    expected = counts.text_tokens - counts.truncated_tokens + documents * job.specials.per_document
+    expected = counts.text_tokens - counts.truncated_tokens + documents * manifest.specials.per_document
     if expected != (written := sum(side.tokens - side.padding for side in sides)):
         yield f"{expected:,} tokens were kept, but {written:,} written."
 
 
 def _sample_faults(
-    job: Job, manifest: Manifest, sheets: list[Sheet], encoder: Encoder, folder: Path, team: Team
+    folder: Path, manifest: Manifest, selection: Selection, encoder: Encoder, workers: Workers
 ) -> Iterator[str]:
-    # A sheet that opens its span can be read again without reading anything before it.
-    chosen = sorted(sheets, key=lambda sheet: (sheet.chunk, sheet.first_record, sheet.page.rows_checksum))
-    reread = team.map(lambda sheet: _read_again(sheet, job), chosen[: min(_SHEETS, 1 + len(sheets) // 16)])
+    # A page that opens its span can be read again without reading anything before it.
+    pages = list(filter(selection.count, selection.records.pages))
+    pages.sort(key=lambda page: (page.chunk, page.first_in_chunk, page.stored.rows_checksum))
+    reread = workers.map(
+        lambda page: _read_again(page, selection), pages[: min(_PAGES, 1 + len(pages) // 16)]
+    )
     samples = [sample for samples in reread for sample in samples]
     hashes = np.array([xxhash.xxh64_intdigest(sample.text) for sample in samples], np.uint64)
     places = {(manifest.inputs[sample.file].path, sample.row): sample for sample in samples}
     found: dict[tuple[str, int], list[Ids]] = {place: [] for place in places}
     for side in manifest.sides.values():
-        for segment, file, row in _look_up(folder / side.index_file, hashes, team):
+        for segment, file, row in _look_up(folder / side.index_file, hashes, workers):
             if (file, row) in found:
                 found[file, row].append(_read_segment(folder, manifest, side, segment))
     for place, sample in places.items():
-        if not found[place] or not _is_encoded(sample.text, np.concatenate(found[place]), job, encoder):
+        if not found[place] or not _is_encoded(sample.text, np.concatenate(found[place]), selection, encoder):
             where = describe_place(place[0], manifest.inputs[sample.file].format, sample.row)
             yield f"{where} is not as the reference encodes it."
 
 
-def _is_encoded(text: bytes, tokens: Ids, job: Job, encoder: Encoder) -> bool:
+def _is_encoded(text: bytes, tokens: Ids, selection: Selection, encoder: Encoder) -> bool:
     """The reference needs 30 times a document's size in memory, so a long one's opening is tried first.
 
     Text further on can change how an opening is split, so a difference there proves nothing.
     """
-    ids = tokens[job.specials.bos is not None : len(tokens) - (job.specials.eos is not None)]
+    ids = tokens[selection.specials.bos is not None : len(tokens) - (selection.specials.eos is not None)]
     if len(text) > _BYTES:
         opening = encoder.encode_reference([text[:_BYTES].decode(errors="ignore")])[0]
         shared = min(len(opening) // 2, len(ids))
         if shared and np.array_equal(opening[:shared], ids[:shared]):
             return True
-    return np.array_equal(encoder.encode_reference([text.decode()])[0][: job.options.max_doc_tokens], ids)
+    return np.array_equal(encoder.encode_reference([text.decode()])[0][: selection.max_doc_tokens], ids)
 
 
-def _read_again(sheet: Sheet, job: Job) -> list[_Sample]:
-    """A sheet's first documents, from the source."""
-    rows = sheet.read_rows()
-    kept = np.flatnonzero(judge(rows, job.options, sheet.duplicates) == Fate.kept)[:_DOCUMENTS]
+def _read_again(page: SourcePage, selection: Selection) -> list[_Sample]:
+    """A page's first documents, from the source."""
+    rows = page.read_rows()
+    kept = np.flatnonzero(selection.verdicts[page.records] == Verdict.kept)[:_DOCUMENTS]
     kept = kept[: max(1, np.cumsum(rows["bytes"][kept]).searchsorted(_BYTES))]
-    wanted, texts, passed = (sheet.first_record + kept).tolist(), [], 0
-    chunk = next(islice(sheet.span.chunks(), sheet.chunk, None))
+    wanted, texts, passed = (page.first_in_chunk + kept).tolist(), [], 0
+    chunk = next(islice(page.span.chunks(), page.chunk, None))
     for batch in chunk.batches(max(4 * _BYTES, min(64 * wanted[0], 1 << 21))):
         here = [i - passed for i in wanted if passed <= i < passed + len(batch.texts)]
         texts += [batch.texts[i].as_buffer().to_pybytes() for i in here]
@@ -103,7 +108,7 @@ def _read_again(sheet: Sheet, job: Job) -> list[_Sample]:
     return list(map(_Sample, rows["file"][kept].tolist(), rows["row"][kept].tolist(), texts))
 
 
-def _look_up(index: Path, hashes: NDArray[np.uint64], team: Team) -> Iterator[tuple[int, str, int]]:
+def _look_up(index: Path, hashes: NDArray[np.uint64], workers: Workers) -> Iterator[tuple[int, str, int]]:
     """The number, file and row of the segments with these hashes, in order."""
     metadata = pq.read_metadata(index)
     firsts = np.cumsum([0, *(metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))])
@@ -117,7 +122,7 @@ def _look_up(index: Path, hashes: NDArray[np.uint64], team: Team) -> Iterator[tu
             table = file.read_row_group(group, ["file", "row"], use_threads=False).take(pa.array(hits))
         return list(zip((firsts[group] + hits).tolist(), *table.to_pydict().values(), strict=True))
 
-    for hits in team.map(search, range(metadata.num_row_groups)):
+    for hits in workers.map(search, range(metadata.num_row_groups)):
         yield from hits
 
 

@@ -12,9 +12,9 @@ import pytest
 
 from corpusmill import build
 from corpusmill.cli import main
+from corpusmill.estimate import dry_run as estimating
+from corpusmill.estimate.dry_run import estimate
 from corpusmill.readers.streams import zstd
-from corpusmill.tasks import estimate as estimating
-from corpusmill.tasks.estimate import estimate
 from support.inspecting import EXAMPLES, TOKENIZER, build_files, jsonl, settings_for, write_files
 
 

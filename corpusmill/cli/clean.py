@@ -4,7 +4,7 @@ import argparse
 
 from corpusmill.cli.exits import say
 from corpusmill.errors import OutputError, SettingsError
-from corpusmill.store.parts import cached_names, remove_parts
+from corpusmill.store.cache import cached_names, remove_parts
 from corpusmill.store.publish import STATE_FOLDER, remove_abandoned_staging
 from corpusmill.text import format_bytes, printable
 

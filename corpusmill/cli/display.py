@@ -14,12 +14,13 @@ from rich.table import Table
 from rich.text import Text
 
 from corpusmill.cli.exits import say
+from corpusmill.runs.run import active_runs
 from corpusmill.store.summary import SourceSummary, Summary
-from corpusmill.tasks.run import active_runs
 from corpusmill.text import format_bytes, printable
+from corpusmill.workers.progress import stage_log
 
 if TYPE_CHECKING:
-    from corpusmill.tasks.estimate import Estimate
+    from corpusmill.estimate.dry_run import Estimate
 
 _LINE_EVERY_S = 30  # In place of the bar, when standard error is a file.
 
@@ -33,7 +34,7 @@ class _Messages(logging.Handler):
     """Shows warnings and what a run waits for. A source's stages are on the bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING or record.name != "corpusmill.tasks.stages":
+        if record.levelno >= logging.WARNING or record.name != stage_log.name:
             say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
         if record.exc_info:
             for line in logging.Formatter().formatException(record.exc_info).splitlines():
@@ -60,13 +61,12 @@ def showing_progress() -> Iterator[None]:
 
 def _standing() -> tuple[str, int, int] | None:
     """What is going on, and the bytes done of all bytes."""
-    sources = [(job.label, run.progress[job.name]) for run in active_runs() for job in run.jobs]
-    busy = [f"{label}: {at.stage}" for label, at in sources if at.stage not in ("waiting", "done", "failed")]
+    sources = [at for run in active_runs() for at in run.progress.values()]
+    busy = [f"{at.source}: {at.stage}" for at in sources if at.stage != "waiting" and not at.has_ended]
     if not busy:
         return None
-    finished = sum(at.stage in ("done", "failed") for _, at in sources)
-    label = printable(f"{finished}/{len(sources)} sources, {busy[0]}")
-    return label, sum(at.done for _, at in sources), sum(at.total for _, at in sources)
+    label = printable(f"{sum(at.has_ended for at in sources)}/{len(sources)} sources, {busy[0]}")
+    return label, sum(at.done_bytes for at in sources), sum(at.total_bytes for at in sources)
 
 
 def _draw_bar(wait: Callable[[float], bool]) -> None:

@@ -8,9 +8,9 @@ from rich.table import Table
 from rich.text import Text
 
 from corpusmill.cli.display import plain_console, say_problems
+from corpusmill.estimate.dry_run import Estimate, SourceEstimate, estimate
 from corpusmill.report.figures import counted, format_count, format_seconds, group_left_out
 from corpusmill.settings import Settings
-from corpusmill.tasks.estimate import Estimate, SourceEstimate, estimate
 from corpusmill.text import format_bytes, printable
 
 _REASONS, _EXAMPLES = 8, 3

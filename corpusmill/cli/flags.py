@@ -11,11 +11,19 @@ from corpusmill.settings import model
 from corpusmill.settings.files import preset_names
 from corpusmill.settings.layers import flag_of, load_settings
 
-_GROUPS = (model.Locations, model.ReadOptions, model.FilterOptions, model.LayoutOptions, model.RunOptions)
+_GROUPS = (
+    model.Locations,
+    model.ReadOptions,
+    model.FilterOptions,
+    model.CompareOptions,
+    model.LayoutOptions,
+    model.RunOptions,
+)
 _PLACEHOLDERS = {
     "tokenizer": "T",
     "output": "OUT",
     "only": "NAME",
+    "prefer": "NAME",
     "name": "PATTERN",
     "train_file": "FILE",
     "text_column": "FIELD",

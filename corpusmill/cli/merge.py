@@ -4,7 +4,7 @@ import argparse
 
 from corpusmill.cli.exits import say
 from corpusmill.exports import trainer_lines
-from corpusmill.store.merge import merge
+from corpusmill.merging.merge import merge
 from corpusmill.text import printable
 
 

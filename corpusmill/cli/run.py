@@ -5,12 +5,11 @@ import argparse
 from corpusmill.cli.display import print_summary, showing_progress
 from corpusmill.cli.exits import stop_on_signals
 from corpusmill.cli.flags import settings_from
-from corpusmill.errors import SettingsError
 from corpusmill.process import keep_pandas_out
+from corpusmill.runs.run import active_runs, checked_plan
 from corpusmill.settings import Settings
 from corpusmill.store.summary import Summary
-from corpusmill.tasks.jobs import plan_jobs
-from corpusmill.tasks.run import active_runs, build, notify_failure
+from corpusmill.tasks.corpus import build
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -37,11 +36,7 @@ def _stop_runs() -> None:
 
 
 def _through_prefect(settings: Settings) -> Summary:
-    try:
-        plan_jobs(settings)  # Bad settings should not wait for Prefect to start.
-    except SettingsError as error:
-        notify_failure(settings, error)
-        raise
+    plan = checked_plan(settings)  # Bad settings should not wait for Prefect to start.
     from corpusmill.flows.launch import run_flow
 
-    return run_flow(settings)
+    return run_flow(plan)

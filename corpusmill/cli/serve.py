@@ -10,7 +10,7 @@ from corpusmill.cli.display import showing_progress
 from corpusmill.cli.exits import say
 from corpusmill.cli.flags import settings_from
 from corpusmill.errors import SettingsError, Stopped
-from corpusmill.tasks.jobs import plan_jobs
+from corpusmill.runs.plan import plan_run
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -19,7 +19,7 @@ def main(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
     if not 0 < arguments.port < 65536:
         raise SettingsError(f"--port {arguments.port}: no such port. Give one from 1 to 65535.")
-    plan_jobs(settings)
+    plan_run(settings)
     stop = _stop_on_signal()
     with suppress(Stopped), showing_progress():
         from corpusmill.flows.environment import silence_console

@@ -4,16 +4,16 @@ import argparse
 
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.store.verify import verify_folder
-from corpusmill.tasks.pool import Pool, Team
 from corpusmill.text import printable
+from corpusmill.workers.threads import ThreadPool, Workers
 
 
 def main(arguments: argparse.Namespace) -> int:
     if not arguments.output.is_dir():
         raise SettingsError(f"{arguments.output} is not a folder. Give the --output folder of a run.")
     verdicts = []
-    with Pool() as pool, Team(pool) as team:
-        for name, faults in verify_folder(arguments.output, map=team.map):
+    with ThreadPool() as pool, Workers(pool) as workers:
+        for name, faults in verify_folder(arguments.output, map=workers.map):
             verdicts.append(not faults)
             for line in [f"FAILED: {fault}" for fault in faults] or ["ok"]:
                 print(printable(f"{name}: {line}"), flush=True)

@@ -83,7 +83,7 @@ def _build(folder: Path, tokenizer: Any, cache: Path) -> TokenFile:
 
     from corpusmill.encoders.transformers import TransformersEncoder
     from corpusmill.settings import Settings
-    from corpusmill.tasks.run import build_with
+    from corpusmill.tasks.corpus import build_with
 
     if not folder.exists():
         raise SettingsError(f"{folder}: no such folder. Pass the path of a folder of text files.")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from corpusmill import __version__
+from corpusmill.curation.verdicts import REASONS
 from corpusmill.report import figures
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.publish import write_atomically
@@ -16,13 +17,6 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
 _EXAMPLES = 8  # Of the files that were left out for one reason.
-_DROPS = {
-    "empty": "The record has no text.",
-    "malformed": "The record cannot be parsed, or its text is of the wrong type.",
-    "script": "It has too little of the scripts in --keep-script.",
-    "too_short": "It has fewer tokens than --min-doc-tokens.",
-    "duplicate": "An earlier document has the same text.",
-}
 
 
 class Totals(NamedTuple):
@@ -111,7 +105,9 @@ def _template() -> "Template":
         lstrip_blocks=True,
         optimized=False,  # It is rendered once, so compiling is most of the cost.
     )
-    environment.globals.update(version=__version__, drops=_DROPS)
+    environment.globals.update(
+        version=__version__, drops={reason: meaning for reason, (meaning, _) in REASONS.items()}
+    )
     environment.filters.update(
         n="{:,}".format,
         bytes=format_bytes,

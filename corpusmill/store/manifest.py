@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -20,6 +20,18 @@ class DamagedManifest(OutputError):
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class SpecialIds(NamedTuple):
+    """The ids that are written before a document, after it, and as padding. None where none is written."""
+
+    bos: int | None
+    eos: int | None
+    pad: int | None
+
+    @property
+    def per_document(self) -> int:
+        return (self.bos is not None) + (self.eos is not None)
 
 
 class FileRecord(Record):
@@ -83,8 +95,10 @@ class Accounts(Record):
     documents: int = 0
     dropped: dict[str, int] = {}
     repaired: int = 0  # Records in which invalid bytes were replaced.
-    truncated: int = 0  # Documents shortened by max_doc_tokens,
-    truncated_tokens: int = 0  # and the tokens that they lost.
+    truncated: int = 0  # Documents shortened by max_doc_tokens.
+    truncated_tokens: int = 0
+    dropped_tokens: dict[str, int] = {}  # By reason.
+    copies_of: dict[str, int] = {}  # The dropped copies, by the source of the document that stayed.
     # The next three describe the kept documents whole: before truncation, BOS and EOS.
     text_bytes: int = 0
     text_tokens: int = 0
@@ -110,7 +124,10 @@ class Manifest(Record):
     source: str
     location: str = ""  # Where the source lay, without credentials.
     input: str = ""  # The run's input, likewise.
-    key: str = ""  # Of everything that decides the output; equal keys mean that it is current.
+    key: str = ""  # Of the settings, the tokenizer, and the names, sizes and times of the input files.
+    stamp: str = ""  # Of which very files those were. If it differs, their text is read and compared.
+    text_digest: str = ""  # Of every record's text and place.
+    copies_digest: str = ""  # Of which records were dropped as copies, and of what.
     stale: str | None = None  # Why it no longer stands for its source, if so.
     dtype: Literal["uint16", "uint32"]
     tokenizer: TokenizerRecord | None  # None when merged from bare files alone.
@@ -127,6 +144,10 @@ class Manifest(Record):
     sides: dict[str, TokenSet]  # "train", and "val" unless the fraction was 0. A merge has one of them.
     exports: list[str] = []
     files: dict[str, FileRecord]  # Every file of the set but the manifest, by path from its folder.
+
+    @property
+    def specials(self) -> SpecialIds:
+        return SpecialIds(self.bos_id, self.eos_id, self.pad_id)
 
 
 def manifest_path(folder: Path, name: str) -> Path:

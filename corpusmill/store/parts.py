@@ -1,4 +1,4 @@
-"""The part cache: each chunk's bare token ids, and a row for each of its records.
+"""Parts: the cached ids of one chunk, without BOS or EOS, and a row for each of its records.
 
 A part is a run of pages (ids, then rows), a JSON footer, and the footer's size and checksum. Later
 stages take one page at a time, which bounds their memory whatever the documents' size. Parts are
@@ -7,10 +7,8 @@ not synced: one that a crash damaged fails its checksums and is encoded again.
 
 import json
 import os
-import re
-from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,12 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill.store.checksums import checksum, read_array
-from corpusmill.store.lock import locked
 
-PART_VERSION = 1  # In every part's key. Raise it when a part would come out differently.
+PART_VERSION = 2  # In the key of every part and output. Raise it when a part would come out differently.
 _PAGE_TOKENS, _PAGE_ROWS = 1 << 22, 1 << 16
-_OUR_NAME = re.compile(r"[0-9a-f]{32}\.(.+\.)?(part|list|draft|beacon)")
 _TAIL = 8 + 16
+
+
+Rows = NDArray[np.void]
 
 
 def row_dtype(scripts: int) -> np.dtype[np.void]:
@@ -44,7 +43,7 @@ def row_dtype(scripts: int) -> np.dtype[np.void]:
 
 
 class DamagedPart(OSError):
-    """A passing fault: the next attempt encodes the part again."""
+    """A transient fault: the next attempt encodes the part again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,12 +77,13 @@ class Part:
     pages: list[Page]
     next_row: int  # Where the next chunk of the same file takes up.
     unknown_characters: dict[str, int]
-    redone: bool  # The fast engine disagreed with the reference, which then encoded the chunk.
+    text_digest: str  # Of its records' text and places.
+    stamp: str  # Of the files that it was read from.
     reused: bool = False
 
 
 class PartWriter:
-    """Writes a part under a passing name, so that it is either whole or absent."""
+    """Writes a part under a temporary name, so that it is either whole or absent."""
 
     def __init__(self, path: Path, dtype: np.dtype[Any], scripts: int) -> None:
         self._path, self._dtype, self._scripts = path, dtype.str, scripts
@@ -109,7 +109,9 @@ class PartWriter:
             self._file.writelines(piece.data for piece in (*self._ids, *self._rows))
         self._ids, self._rows, self._tokens, self._records = [], [], 0, 0
 
-    def commit(self, *, next_row: int, unknown_characters: dict[str, int], redone: bool) -> Part:
+    def commit(
+        self, *, next_row: int, unknown_characters: dict[str, int], text_digest: str, stamp: str
+    ) -> Part:
         self._end_page()
         footer = {
             "dtype": self._dtype,
@@ -117,10 +119,10 @@ class PartWriter:
             "pages": self._pages,
             "next_row": next_row,
             "unknown_characters": unknown_characters,
-            "redone": redone,
+            "text_digest": text_digest,
+            "stamp": stamp,
         }
-        encoded = json.dumps(footer).encode()
-        self._file.write(encoded + len(encoded).to_bytes(8, "little") + checksum(encoded).encode())
+        self._file.write(_footer_bytes(footer))
         self._file.close()
         self._draft.replace(self._path)
         return _part(self._path, **footer)  # type: ignore[arg-type]
@@ -138,18 +140,27 @@ def _part(path: Path, *, dtype: str, scripts: int, pages: list[list[Any]], **fac
     return Part(path, [Page(path, dtype, scripts, *page) for page in pages], **facts)
 
 
+def _footer_bytes(footer: dict[str, Any]) -> bytes:
+    encoded = json.dumps(footer).encode()
+    return encoded + len(encoded).to_bytes(8, "little") + checksum(encoded).encode()
+
+
+def _read_footer(path: Path) -> dict[str, Any] | None:
+    size = path.stat().st_size
+    tail = read_array(path, "u1", max(size - _TAIL, 0), _TAIL).tobytes()
+    length = int.from_bytes(tail[:8], "little")
+    if length > size - _TAIL:
+        return None
+    footer = read_array(path, "u1", size - _TAIL - length, length).tobytes()
+    return json.loads(footer) if checksum(footer).encode() == tail[8:] else None
+
+
 def open_part(path: Path) -> Part | None:
     """A cached part, checked in full. None if it is absent or damaged."""
     try:
-        size = path.stat().st_size
-        tail = read_array(path, "u1", max(size - _TAIL, 0), _TAIL).tobytes()
-        length = int.from_bytes(tail[:8], "little")
-        if length > size - _TAIL:
+        if (footer := _read_footer(path)) is None:
             return None
-        footer = read_array(path, "u1", size - _TAIL - length, length).tobytes()
-        if checksum(footer).encode() != tail[8:]:
-            return None
-        part = _part(path, reused=True, **json.loads(footer))
+        part = _part(path, reused=True, **footer)
         for page in part.pages:
             page.read_ids()
             page.read_rows()
@@ -158,35 +169,9 @@ def open_part(path: Path) -> Part | None:
     return part
 
 
-def parts_folder(cache: Path, name: str) -> Path:
-    return cache / "parts" / name
-
-
-def cached_names(cache: Path) -> list[str]:
-    return sorted(folder.name for folder in (cache / "parts").glob("*") if _our_files(folder))
-
-
-def _our_files(folder: Path) -> list[Path]:
-    """Nothing else is ever deleted: the cache folder may be one that the user keeps other things in."""
-    return [path for path in folder.glob("*") if _OUR_NAME.fullmatch(path.name)]
-
-
-def remove_stale_parts(folder: Path, keep: Collection[Path]) -> None:
-    """Delete all but these parts and the lists that name them. Hold the lock."""
-    names = {name for path in keep for name in (path.name, f"{path.name.partition('.')[0]}.list")}
-    for path in _our_files(folder):
-        if path.name not in names:
-            path.unlink(missing_ok=True)
-
-
-def remove_parts(cache: Path, name: str) -> int:
-    """Delete one output's parts, unless a run is using them. Returns the bytes freed."""
-    folder = parts_folder(cache, name)
-    if not folder.is_dir():
-        return 0
-    with locked(cache, name):
-        freed = sum(path.stat().st_size for path in _our_files(folder))
-        remove_stale_parts(folder, [])
-        with suppress(OSError):
-            folder.rmdir()
-    return freed
+def restamp(part: Part, stamp: str) -> Part:
+    """Note that a part also stands for other files, whose text was found to be the same."""
+    footer = (_read_footer(part.path) or {}) | {"stamp": stamp}
+    with part.path.open("ab") as file:
+        file.write(_footer_bytes(footer))
+    return replace(part, stamp=stamp)

@@ -22,6 +22,7 @@ class SourceSummary(Record):
     unknown_tokens: int = 0
     padding_tokens: int = 0
     documents_cut: int = 0
+    copied_share: float | None = None  # Of its tokens, what --dedup --dedup-scope corpus would still drop.
     chunks: int = 0
     chunks_reused: int = 0
     elapsed_s: float = 0

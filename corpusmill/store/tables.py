@@ -19,7 +19,17 @@ INDEX_SCHEMA = pa.schema(
         "hash": pa.uint64(),
     }
 )
-DROPPED_SCHEMA = pa.schema({"reason": pa.string(), "file": pa.string(), "row": pa.int64()})
+DROPPED_SCHEMA = pa.schema(
+    {
+        "reason": pa.string(),
+        "file": pa.string(),
+        "row": pa.int64(),
+        "match_source": pa.string(),
+        "match_file": pa.string(),
+        "match_row": pa.int64(),
+        "similarity": pa.float32(),
+    }
+)
 
 _GROUP_ROWS = 1 << 17
 _LINE_FORMATS = {"jsonl", "csv", "text"}

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from corpusmill import Settings
+from corpusmill.runs.plan import plan_run
 from corpusmill.settings.layers import load_settings
-from corpusmill.tasks.jobs import plan_jobs
 from support.browser import browser_page
 from support.prefect import Api, Command, eventually, free_port, run_arguments, write_bad_source, write_source
 from support.prefect_site import DOCUMENTS, SLOW, SLOW_FLAGS
@@ -183,4 +183,4 @@ def test_serve_refuses_bad_settings(flags, message, site, tmp_path):
 
 def test_the_nightly_example_is_valid():
     settings = load_settings({}, config=Path(__file__).parents[2] / "examples/nightly.toml")
-    assert [job.name for job in plan_jobs(settings).jobs] == ["en_recipes", "ko_weather", "walks"]
+    assert [job.name for job in plan_run(settings).jobs] == ["en_recipes", "ko_weather", "walks"]

@@ -12,7 +12,7 @@ from corpusmill import Settings, build
 from corpusmill.encoders import load_encoder
 from corpusmill.errors import SettingsError
 from corpusmill.loader import TokenFile, TokenLoader
-from corpusmill.store.merge import merge
+from corpusmill.merging.merge import merge
 from corpusmill.store.verify import verify_folder
 
 BOS, EOS, SEQ_LEN = 65536, 65537, 16

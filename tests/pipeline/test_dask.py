@@ -7,14 +7,16 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import pytest
 from distributed import Client
 
 from corpusmill import CorpusmillError, build
-from corpusmill.tasks import cluster
+from corpusmill.workers import dask as cluster
 from support.building import MODEL, built, command, contents, prose, settings_in, write_jsonl
+from support.copies import ACROSS, plant_copies
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 OPTIONS = {"tokenizer": MODEL, "chunk_mb": 0.02, "val_fraction": 0.1}
@@ -81,6 +83,11 @@ def test_a_cluster_gives_the_local_bytes_through_faults(tmp_path, local, monkeyp
         executed = client.run(lambda dask_worker: dask_worker.state.executed_count)
         assert len(executed) == 2 and min(executed.values()) > 0
 
+        plant_copies(tmp_path / "planted/in")
+        for name, where in (("here", {}), ("there", {"dask": address})):
+            assert build(settings_in(tmp_path / "planted", **ACROSS, **where, output=tmp_path / name)).ok
+        assert contents(tmp_path / "there") == contents(tmp_path / "here")
+
         # This path leads to another folder in a process with another working folder, as on another machine.
         monkeypatch.chdir(tmp_path / "local")
         blind = settings_in(
@@ -100,6 +107,28 @@ def test_a_cluster_gives_the_local_bytes_through_faults(tmp_path, local, monkeyp
             scheduler.send_signal(signal.SIGKILL)
             errors = process.communicate(timeout=100)[1]
         assert process.returncode == 1 and "the Dask scheduler has gone" in errors
+
+
+def test_paused_and_frozen_workers_never_hang_a_run(tmp_path, local, monkeypatch):
+    for name, seconds in {"_PAUSED_S": 1, "_SILENT_S": 4, "_ROLL_CALL_S": 0.2, "_CONNECT_S": 3}.items():
+        monkeypatch.setattr(cluster, name, seconds)
+    with started(tmp_path, 2) as (client, _, workers):
+        options = OPTIONS | {"dask": client.scheduler.address}
+        with ThreadPoolExecutor(1) as thread:
+            run = thread.submit(built, tmp_path, **options)
+            until(lambda: len(list(tmp_path.glob("out/.corpusmill/parts/s/*.part"))) > 10)
+            workers[0].send_signal(signal.SIGSTOP)
+            run.result()
+        assert contents(tmp_path / "out") == local
+
+        workers[0].send_signal(signal.SIGCONT)
+        # Every worker is now past its share of the memory limit, at which Dask pauses it.
+        client.run(lambda dask_worker: setattr(dask_worker.memory_manager, "memory_pause_fraction", 1e-9))
+        until(
+            lambda: {worker["status"] for worker in client.scheduler_info()["workers"].values()} == {"paused"}
+        )
+        (outcome,) = build(settings_in(tmp_path, **options, force=True)).sources
+        assert "Every Dask worker is paused" in outcome.error and "--memory-limit" in outcome.error
 
 
 def test_a_worker_with_another_version_is_refused(tmp_path):

@@ -11,9 +11,10 @@ import pyarrow.parquet as pq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from corpusmill.curation import exact
+from corpusmill.packing import reorder
 from corpusmill.store import parts
 from corpusmill.store.verify import verify_folder
-from corpusmill.tasks import reorder
 from support.building import BOS, EOS, built, contents, pairs, segments, write_jsonl
 
 TEXTS = st.lists(
@@ -112,6 +113,8 @@ def test_every_kept_token_is_written_once_however_the_work_is_divided(
 
         with (
             mock.patch.object(reorder, "_BUCKET_TOKENS", (30, 30)),
+            mock.patch.object(reorder, "_WRITE_TOKENS", 10),
+            mock.patch.object(exact, "_PIECE", 4),
             mock.patch.object(parts, "_PAGE_ROWS", 1),
         ):
             built(folder, output=folder / "other", workers=workers, chunk_mb=chunk_mb, **options)

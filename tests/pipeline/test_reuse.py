@@ -10,9 +10,12 @@ import pytest
 
 from corpusmill import build
 from corpusmill.encoders.binaryllm import BinaryLLMEncoder
+from corpusmill.runs import output
 from corpusmill.store.manifest import read_manifest
 from corpusmill.store.verify import verify_folder
-from corpusmill.tasks import run, stages
+from corpusmill.tasks import tokenize
+from corpusmill.tasks.corpus import build_with
+from corpusmill.workers import scheduler
 from support.building import MODEL, built, contents, documents, prose, segments, settings_in, write_jsonl
 
 SMALL = {"chunk_mb": 0.005, "val_fraction": 0.2}
@@ -79,6 +82,62 @@ def test_another_tokenizer_encodes_anew_and_stale_parts_go(tmp_path, first):
     old = parts(tmp_path)
     assert built(tmp_path, **SMALL, tokenizer=MODEL).chunks_reused == 0
     assert len(parts(tmp_path)) == len(old) and not set(old) & set(parts(tmp_path))
+
+
+@pytest.mark.parametrize("version", ["readers.types.READER_VERSION", "store.parts.PART_VERSION"])
+def test_a_new_reader_or_part_version_reaches_finished_outputs(tmp_path, first, monkeypatch, version):
+    monkeypatch.setattr(f"corpusmill.{version}", 1000)
+    again = built(tmp_path, **SMALL)
+    assert (again.status, again.chunks_reused) == ("built", 0)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+@pytest.mark.parametrize("place", ["other", "in"])
+def test_a_look_alike_input_gets_its_own_tokens(tmp_path, name, place):
+    def put(folder, middle):
+        path = write_jsonl(tmp_path / folder / "s" / name, [*prose(3000), middle, *prose(3000, seed=1)])
+        if name.endswith(".gz"):
+            path.write_bytes(gzip.compress(path.read_bytes(), compresslevel=0))
+        os.utime(path, (1, 1))
+
+    put("in", "ab")
+    built(tmp_path)
+    shutil.rmtree(tmp_path / "in")
+    time.sleep(0.02)  # File times tick coarsely.
+    put(place, "cd")
+    assert built(tmp_path, input=tmp_path / place).status == "built"
+    assert documents(tmp_path / "out/s_train.bin")[3000][0] == 0x6364
+
+
+@pytest.mark.parametrize("move", [os.rename, shutil.copytree], ids=["renamed", "to another disk"])
+def test_a_moved_corpus_is_cached_and_never_encoded_again(tmp_path, first, monkeypatch, move):
+    move(tmp_path / "in", tmp_path / "moved")
+    monkeypatch.setattr(tokenize, "_encode_chunk", None)
+    assert built(tmp_path, **SMALL, input=tmp_path / "moved").status == "cached"
+    monkeypatch.setattr(tokenize, "_read_digest", None)
+    assert built(tmp_path, **SMALL, input=tmp_path / "moved").status == "cached"
+    assert built(tmp_path, **SMALL, input=tmp_path / "moved", seed=1).status == "built"
+
+
+@pytest.mark.parametrize(
+    "other", [{"tokenizer": MODEL}, {"output": "two", "text_column": "text", "keep_parts": False}]
+)
+def test_users_of_one_cache_keep_each_others_parts(tmp_path, monkeypatch, other):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "in/s/a.jsonl", prose(20))
+    built(tmp_path, cache_dir="cache")
+    built(tmp_path, cache_dir="cache", **other)
+    assert built(tmp_path, cache_dir="cache", seed=1).chunks_reused == 1
+
+
+@pytest.mark.parametrize("globs", [{"include": "*.josnl"}, {"exclude": "*"}])
+@pytest.mark.parametrize("file", ["s/a.jsonl", "loose.jsonl"])
+def test_a_mistyped_glob_leaves_the_output_good(tmp_path, globs, file):
+    write_jsonl(tmp_path / "in" / file, prose(5))
+    write_jsonl(tmp_path / "in/t/a.jsonl", prose(5, seed=1))
+    assert build(settings_in(tmp_path)).ok
+    assert not build(settings_in(tmp_path, **globs)).ok
+    assert [faults for _, faults in verify_folder(tmp_path / "out")] == [[], []]
 
 
 def test_only_an_added_file_is_encoded_and_no_document_changes_side(tmp_path, first):
@@ -158,9 +217,9 @@ def test_an_output_inside_the_input_is_not_read(tmp_path):
 @pytest.mark.parametrize(
     ("code", "attempts", "status"), [(errno.EIO, 3, "built"), (errno.ENOSPC, 1, "failed")]
 )
-def test_only_passing_faults_are_retried(tmp_path, monkeypatch, code, attempts, status):
+def test_only_transient_faults_are_retried(tmp_path, monkeypatch, code, attempts, status):
     write_jsonl(tmp_path / "in/s/a.jsonl", prose(5))
-    calls, publish = [], stages.publish
+    calls, publish = [], output.publish
 
     def flaky(*arguments):
         calls.append(1)
@@ -168,9 +227,9 @@ def test_only_passing_faults_are_retried(tmp_path, monkeypatch, code, attempts, 
             raise OSError(code, os.strerror(code))
         return publish(*arguments)
 
-    assert run.retry_delays(settings_in(tmp_path, retries=3)) == [1, 4, 16]
-    monkeypatch.setattr(stages, "publish", flaky)
-    monkeypatch.setattr(run, "retry_delays", lambda _: [0, 0, 0])
+    assert scheduler.retry_delays(3) == [1, 4, 16]
+    monkeypatch.setattr(output, "publish", flaky)
+    monkeypatch.setattr(scheduler, "retry_delays", lambda _: [0, 0, 0])
     (outcome,) = build(settings_in(tmp_path)).sources
     assert (len(calls), outcome.status) == (attempts, status)
 
@@ -184,12 +243,38 @@ class Wrong(BinaryLLMEncoder):
 
 
 @pytest.mark.parametrize("texts", [prose(50), ["long " * 20_000]], ids=["short", "long"])
-def test_a_chunk_that_fails_the_spot_check_is_redone_by_the_reference(tmp_path, texts):
+def test_an_engine_that_fails_the_spot_check_gives_way_to_the_reference(tmp_path, texts):
     write_jsonl(tmp_path / "in/s/a.jsonl", texts)
-    (outcome,) = run.build_with(settings_in(tmp_path), Wrong()).sources
-    assert "disagreed with the reference tokenizer in 1 chunks" in outcome.warnings[0]
+    (outcome,) = build_with(settings_in(tmp_path), Wrong()).sources
+    assert "disagreed with the reference tokenizer" in outcome.warnings[0]
     built(tmp_path, output=tmp_path / "right")
     assert documents(tmp_path / "out/s_train.bin") == documents(tmp_path / "right/s_train.bin")
+
+
+class Sly(BinaryLLMEncoder):
+    """Wrong in the middle of each large batch, where no check looks, and wherever a text says so."""
+
+    def _encode(self, texts):
+        ids, offsets = super()._encode(texts)
+        ids = ids.copy()
+        if len(texts) > 150:
+            ids[offsets[40]] ^= 1
+        return ids ^ ("caught" in texts.to_pylist()), offsets
+
+
+@pytest.mark.parametrize("scope", [{}, {"dedup": True, "dedup_scope": "corpus"}])
+def test_an_engine_that_is_caught_once_is_distrusted_in_every_source_and_part(tmp_path, scope):
+    def run(name, encoder):
+        return build_with(settings_in(tmp_path, **scope, output=tmp_path / name), encoder)
+
+    write_jsonl(tmp_path / "in/a/a.jsonl", prose(200))
+    assert run("out", Sly()).ok and run("right", None).ok
+    assert contents(tmp_path / "out") != contents(tmp_path / "right")
+    write_jsonl(tmp_path / "in/b/a.jsonl", prose(200, seed=1))
+    write_jsonl(tmp_path / "in/c/a.jsonl", ["caught"])
+    assert [source.status for source in run("out", Sly()).sources] == ["built"] * 3
+    assert run("right", None).ok and contents(tmp_path / "out") == contents(tmp_path / "right")
+    assert [source.status for source in run("out", Sly()).sources] == ["cached"] * 3
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import pytest
 import xxhash
 
 from corpusmill import build
+from corpusmill.merging.merge import merge
 from corpusmill.settings.model import LayoutOptions
-from corpusmill.store.merge import merge
 from corpusmill.tasks.split import draw
 from support.building import (
     BOS,
@@ -210,3 +210,16 @@ def test_merged_validation_files_are_exported_as_validation(tmp_path):
         assert (tmp_path / f"m/nanogpt/all/{side}.bin").read_bytes() == (
             tmp_path / f"out/s_{side}.bin"
         ).read_bytes()
+
+
+def test_another_encoding_anywhere_in_a_file_fails_it_and_stray_bytes_do_not(tmp_path):
+    path, plain = tmp_path / "in/s/a.txt", b"The tide came in early.\n" * 50_000
+    path.parent.mkdir(parents=True)
+    path.write_bytes(plain + "버스가 늦게 왔다.\n".encode("cp949") * 1200 + plain * 9)
+    (outcome,) = build(settings_in(tmp_path, text_unit="line", chunk_mb=1)).sources
+    assert (
+        "a.txt: 1,200 of 501,200 records, first at line 50001" in outcome.error
+        and "--encoding" in outcome.error
+    )
+    path.write_bytes(plain + b"a stray \xff byte\n" * 3 + plain)
+    assert built(tmp_path, text_unit="line").repaired == 3

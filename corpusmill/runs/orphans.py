@@ -1,38 +1,39 @@
 """Outputs whose source has gone."""
 
 import os
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from corpusmill.errors import OutputError
+from corpusmill.errors import CorpusmillError
+from corpusmill.runs.output import input_label
+from corpusmill.runs.plan import RunPlan
+from corpusmill.runs.state import Inputs
+from corpusmill.sources.locations import Storage
 from corpusmill.store.lock import locked
 from corpusmill.store.manifest import SUFFIX, Manifest, manifest_paths, read_manifest
 from corpusmill.store.publish import STATE_FOLDER, write_atomically
-from corpusmill.tasks.detect import input_label
-from corpusmill.tasks.jobs import Agenda
 
 
-def mark_orphans(agenda: Agenda, emptied: Collection[str]) -> list[str]:
-    """Mark as stale what was built from a source that had gone or been emptied when the run began.
+def mark_orphans(plan: RunPlan, listed: dict[str, Inputs]) -> list[str]:
+    """Mark as stale what was built from a source that has gone or been emptied.
 
     Nothing is deleted, and a source that fails in any other way keeps its previous output as it was.
     """
-    ours, warnings = {job.name for job in agenda.jobs}, []
-    for path in manifest_paths(agenda.output):
+    ours, warnings = {job.name: job.source.location for job in plan.jobs}, []
+    for path in manifest_paths(plan.output):
         name = path.name.removesuffix(SUFFIX)
-        if name in ours and name not in emptied:
+        if name in ours and name in listed and listed[name].listing.files:
             continue
-        with suppress(OutputError, FileNotFoundError):  # Another run's business, or for `verify` to name.
+        with suppress(CorpusmillError, OSError):  # Another run's business, or for `verify` to name.
             manifest = read_manifest(path)
-            if name not in ours and not _has_gone(manifest, agenda):
+            if _has_its_files(manifest, ours[name]) if name in ours else not _has_gone(manifest, plan):
                 continue
             stale = (
                 f"{path.name}: its source {manifest.source} is no longer in {manifest.location}, so its files "
                 "are not current. Put the source back, or delete the manifest and the files that it lists."
             )
             warnings.append(stale)
-            with locked(agenda.output / STATE_FOLDER, name):
+            with locked(plan.output / STATE_FOLDER, name):
                 if manifest.stale != stale and read_manifest(path) == manifest:
                     write_atomically(
                         path, manifest.model_copy(update={"stale": stale}).model_dump_json(indent=1)
@@ -40,13 +41,25 @@ def mark_orphans(agenda: Agenda, emptied: Collection[str]) -> list[str]:
     return warnings
 
 
-def _has_gone(manifest: Manifest, agenda: Agenda) -> bool:
+def _has_its_files(manifest: Manifest, location: str) -> bool:
+    """Whether a file that it was made from is still there, as when only a mistyped glob hides them."""
+    storage = Storage(location)
+    root = storage.entry()
+    return root is not None and (
+        root.kind == "file" or any(storage.entry(file.path) for file in manifest.inputs)
+    )
+
+
+def _has_gone(manifest: Manifest, plan: RunPlan) -> bool:
     """Whether it came from this run's input, seen the same way, and that has no such source now."""
-    settings = agenda.jobs[0].settings
+    settings = plan.settings
     if manifest.input != input_label(settings) or manifest.settings["single"] != settings.single:
         return False
     # A source that lies elsewhere is known only to the config that gave its path.
     is_loose = "://" not in manifest.location and os.path.realpath(manifest.location) == manifest.input
     is_here = is_loose or manifest.location.startswith(manifest.input.rstrip("/") + "/")
     is_there = "://" in manifest.location or Path(manifest.location).exists()
-    return manifest.source not in agenda.present and (is_here or not is_there)
+    if manifest.source in plan.present or (is_there and not is_here):
+        return False
+    # Which files directly in the input are a source depends on the globs.
+    return not (is_loose and _has_its_files(manifest, manifest.location))

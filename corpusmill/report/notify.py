@@ -2,8 +2,11 @@
 
 import logging
 import time
+from datetime import datetime
 from urllib.parse import urlsplit
 
+from corpusmill.errors import explain
+from corpusmill.settings import Settings
 from corpusmill.store.summary import Summary
 
 log = logging.getLogger(__name__)
@@ -23,16 +26,26 @@ def notify(url: str | None, summary: Summary) -> None:
             response = httpx.post(url, json=body, timeout=5)
             if response.is_success:
                 return
-            cause, passing = f"status {response.status_code}", response.is_server_error
+            cause, is_transient = f"status {response.status_code}", response.is_server_error
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            cause, passing = type(error).__name__, True
-        if delay is None or not passing:
+            cause, is_transient = type(error).__name__, True
+        if delay is None or not is_transient:
             break
         time.sleep(delay)
     # Only the host is named, since the rest of a webhook's address is its secret.
     log.warning(
         "The summary could not be posted to %s (%s). Check --notify-url.", urlsplit(url).hostname, cause
     )
+
+
+def notify_failure(settings: Settings, error: BaseException) -> None:
+    """Tell the monitor of a run that could not start or finish."""
+    message = explain(error, settings.output) if isinstance(error, Exception) else "The run was stopped."
+    notify(settings.notify_url, Summary(output=str(settings.output), finished=now(), error=message))
+
+
+def now() -> str:
+    return datetime.now().astimezone().isoformat(timespec="seconds")
 
 
 def _headline(summary: Summary) -> str:

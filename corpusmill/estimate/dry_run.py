@@ -1,26 +1,28 @@
 """What a run would do, judged from a sample of each source. Nothing is written."""
 
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from corpusmill.encoders.base import Encoder
-from corpusmill.errors import CorpusmillError
+from corpusmill.errors import CorpusmillError, explain
+from corpusmill.estimate.extrapolate import extrapolate
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.sample import Spot, choose_files, choose_spots
+from corpusmill.runs.output import refreshed
+from corpusmill.runs.plan import Job, RunPlan, plan_run
+from corpusmill.runs.state import Inputs, identify_inputs, is_made_from, published_manifest, rivals_keys
+from corpusmill.runs.trust import EngineTrust
 from corpusmill.settings import Settings
+from corpusmill.sources.listing import list_files
 from corpusmill.sources.types import Listing
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.summary import SourceSummary
-from corpusmill.tasks.detect import detect, refreshed
-from corpusmill.tasks.extrapolate import extrapolate
-from corpusmill.tasks.jobs import Agenda, Job, plan_jobs
-from corpusmill.tasks.pool import Pool, Team, usable_cores
-from corpusmill.tasks.source import explain
 from corpusmill.text import format_bytes, storable
+from corpusmill.workers.threads import ThreadPool, Workers, usable_cores
 
 # For all sources together, then the least and the most for one.
 _SAMPLE_BYTES = 24 << 20, 128 << 10, 4 << 20
@@ -66,55 +68,78 @@ class Estimate(BaseModel, frozen=True):
 
 def estimate(settings: Settings) -> Estimate:
     """Raises `CorpusmillError` for bad settings. A source that would fail does not raise."""
-    agenda = plan_jobs(settings)
+    plan = plan_run(settings)
     budget, files = (
-        min(max(total // len(agenda.jobs), least), most)
+        min(max(total // len(plan.jobs), least), most)
         for total, least, most in (_SAMPLE_BYTES, _FILES_OPENED)
     )
     # More threads than cores would wait for each other, and the wait would be timed.
-    with Pool(min(settings.workers or usable_cores(), usable_cores())) as pool:
-        sources = [_estimate_source(job, agenda.encoder, pool, budget, files) for job in agenda.jobs]
-    disks = _disks(agenda, sources)
+    with ThreadPool(min(settings.workers or usable_cores(), usable_cores())) as pool:
+        rivals = _rivals(plan)
+        sources = [
+            _estimate_source(job, plan, rivals.get(job.name), pool, budget, files) for job in plan.jobs
+        ]
+    disks = _disks(plan, sources)
     too_full = [
         f"{disk.folder}: the run needs about {format_bytes(disk.needed_bytes)} and "
         f"{format_bytes(disk.free_bytes)} is free. Free some space, or move --output or --cache-dir."
         for disk in disks
         if disk.needed_bytes > disk.free_bytes
     ]
-    seconds = sum(source.core_seconds for source in sources) / pool.workers
+    seconds = sum(source.core_seconds for source in sources) / pool.size
     seconds += sum(disk.needed_bytes for disk in disks) / _COPY_BYTES_PER_S
     return Estimate(
         sources=sources,
         disks=disks,
-        workers=pool.workers,
+        workers=pool.size,
         seconds=round(seconds, 3),
-        warnings=agenda.warnings + too_full,
+        warnings=plan.warnings + too_full,
     )
 
 
-def _estimate_source(job: Job, encoder: Encoder, pool: Pool, budget: int, files: int) -> SourceEstimate:
+def _inputs(job: Job, plan: RunPlan) -> Inputs:
+    listing = list_files(job.source, job.options, ignore=plan.ignore)
+    return identify_inputs(listing, job, plan, EngineTrust.read(plan.cache, plan.encoder.info))
+
+
+def _rivals(plan: RunPlan) -> dict[str, str]:
+    """As `rivals_keys`. Sources below one that cannot be listed have none, and so are not current."""
+    if not plan.compares_sources:
+        return {job.name: "" for job in plan.jobs}
+    listed = []
+    with suppress(CorpusmillError, OSError):
+        for job in plan.ranked:
+            listed.append((job, _inputs(job, plan)))
+    return rivals_keys(listed)
+
+
+def _estimate_source(
+    job: Job, plan: RunPlan, rivals: str | None, pool: ThreadPool, budget: int, files: int
+) -> SourceEstimate:
     facts: dict[str, Any] = {"source": job.label}  # What is learned before a fault is still shown.
     try:
-        with Team(pool) as team:
-            # Forced, since otherwise it may read the whole output to check it, and note that it did.
-            forced = replace(job, settings=job.settings.model_copy(update={"force": True}))
-            found = detect(forced, encoder.info, map=team.map)
-            listing, previous = found.listing, found.previous
+        with Workers(pool) as workers:
+            inputs, previous = _inputs(job, plan), published_manifest(plan.output, job.name)
+            listing = inputs.listing
             facts.update(files=len(listing.files), input_bytes=sum(file.size for file in listing.files))
             facts["left_out"] = [(storable(path), storable(why)) for path, why in listing.left_out]
-            if previous and previous.key == found.key and not job.settings.force and _is_there(job, previous):
-                return SourceEstimate(status="current", **facts | _built(refreshed(previous, job, listing)))
-            spots = _plan(job, listing, team, budget, files, facts)
-            counts = extrapolate(job, spots, encoder, team)
+            is_same = previous and rivals is not None and is_made_from(previous, inputs, rivals, plan.output)
+            if previous and is_same and not plan.settings.force and _is_there(plan.output, previous):
+                return SourceEstimate(
+                    status="current", **facts | _built(refreshed(previous, inputs, plan.settings))
+                )
+            spots = _choose_spots(job, listing, workers, budget, files, facts)
+            counts = extrapolate(job, plan, spots, workers)
             counts["warnings"] += facts["warnings"]
             return SourceEstimate(status="to build", **facts | counts)
     except (CorpusmillError, OSError, MemoryError) as error:
         return SourceEstimate(status="would fail", error=explain(error, job.label), **facts)
 
 
-def _is_there(job: Job, manifest: Manifest) -> bool:
+def _is_there(output: Path, manifest: Manifest) -> bool:
+    """Judged by sizes alone, since a dry run neither reads the whole output nor notes that it did."""
     return all(
-        (path := job.output / name).is_file() and path.stat().st_size == record.size
+        (path := output / name).is_file() and path.stat().st_size == record.size
         for name, record in manifest.files.items()
     )
 
@@ -129,35 +154,35 @@ def _built(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def _plan(
-    job: Job, listing: Listing, team: Team, budget: int, files: int, facts: dict[str, Any]
+def _choose_spots(
+    job: Job, listing: Listing, workers: Workers, budget: int, files: int, facts: dict[str, Any]
 ) -> list[Spot]:
     """Choose where to read, and add to `facts` how the source would be read."""
     chosen = choose_files(listing.files, files)
     # Chunks never change the output. At this size, a file that can be read whole is one span.
     options = job.options.model_copy(update={"chunk_mb": 64})
-    plan = plan_reading(replace(listing, files=list(chosen)), options, map=team.map)
-    notes = [storable(note) for note in plan.notes + listing.notes]
+    reading = plan_reading(replace(listing, files=list(chosen)), options, map=workers.map)
+    notes = [storable(note) for note in reading.notes + listing.notes]
     if len(chosen) < len(listing.files):
         notes.append(
             f"{len(chosen):,} of {len(listing.files):,} files were opened; the others are unchecked."
         )
     facts.update(
-        files=len(listing.files) - len(chosen) + len(plan.formats),
-        format="+".join(sorted(set(plan.formats.values()))),
-        text_fields=[storable(name) for name in plan.text_fields],
-        left_out=[(storable(path), storable(why)) for path, why in plan.left_out],
+        files=len(listing.files) - len(chosen) + len(reading.formats),
+        format="+".join(sorted(set(reading.formats.values()))),
+        text_fields=[storable(name) for name in reading.text_fields],
+        left_out=[(storable(path), storable(why)) for path, why in reading.left_out],
         notes=notes,
-        warnings=[storable(text) for text in plan.warnings + listing.warnings],
+        warnings=[storable(text) for text in reading.warnings + listing.warnings],
     )
-    return choose_spots(plan.spans, chosen, budget)
+    return choose_spots(reading.spans, chosen, budget)
 
 
-def _disks(agenda: Agenda, sources: list[SourceEstimate]) -> list[Disk]:
+def _disks(plan: RunPlan, sources: list[SourceEstimate]) -> list[Disk]:
     disks: dict[int, Disk] = {}
     needs: list[tuple[Path, int]] = [
-        (agenda.output, sum(source.output_bytes for source in sources)),
-        (agenda.jobs[0].cache, sum(source.cache_bytes for source in sources)),
+        (plan.output, sum(source.output_bytes for source in sources)),
+        (plan.cache, sum(source.cache_bytes for source in sources)),
     ]
     for folder, needed in needs:
         nearest = next(path for path in (folder, *folder.parents) if path.exists())

@@ -3,24 +3,25 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.native.best_fit import best_fit
-from corpusmill.settings.model import LayoutOptions
-from corpusmill.store.tables import PADDING
-from corpusmill.tasks.pack import SEGMENT, Segments
-from corpusmill.tasks.split import mix
+from corpusmill.packing.best_fit import best_fit
+from corpusmill.packing.segments import SEGMENT, Segments, padding
+
+
+def scramble(values: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
+    """SplitMix64's output function of `value + (seed + 1) * 0x9E3779B97F4A7C15`.
+
+    Stored splits and orders rest on this formula, so it can never change.
+    """
+    z: NDArray[np.uint64] = values + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    z ^= z >> np.uint64(31)
+    return z
 
 
 def shuffled(count: int, seed: int) -> NDArray[np.intp]:
     """A permutation that no release of NumPy can change."""
-    return np.argsort(mix(np.arange(count, dtype=np.uint64), seed))
-
-
-def padding(lengths: NDArray[np.int64] | list[int]) -> Segments:
-    segments = np.zeros(len(lengths), SEGMENT)
-    segments["length"] = lengths
-    for column in ("doc", "row", "file", "sheet"):
-        segments[column] = PADDING
-    return segments
+    return np.argsort(scramble(np.arange(count, dtype=np.uint64), seed))
 
 
 def last_padding(tokens: int, seq_len: int | None) -> Segments:
@@ -36,20 +37,17 @@ def count_cut(lengths: NDArray[np.int64], first: int, seq_len: int | None) -> in
     return int(np.count_nonzero((ends - lengths) // seq_len != (ends - 1) // seq_len))
 
 
-def lay_out(documents: Segments, layout: LayoutOptions) -> tuple[Segments, int]:
-    """A whole side's segments in their final order, numbered, and how many documents were cut."""
-    if layout.pack == "best-fit" and layout.seq_len:
-        cut = int(np.count_nonzero(documents["length"] > layout.seq_len))
-        return _best_fit_blocks(documents, layout.seq_len, layout.seed if layout.shuffle else None), cut
-    tail = last_padding(int(documents["length"].sum()), layout.seq_len)
+def in_shuffled_order(documents: Segments, seq_len: int | None, seed: int) -> Segments:
+    """The documents shuffled and numbered, and the padding of the last block."""
+    tail = last_padding(int(documents["length"].sum()), seq_len)
     segments = np.empty(len(documents) + len(tail), SEGMENT)
     body = segments[: len(documents)]
-    np.take(documents, shuffled(len(documents), layout.seed), out=body, mode="clip")
+    np.take(documents, shuffled(len(documents), seed), out=body, mode="clip")
     body["doc"], segments[len(documents) :] = np.arange(len(documents)), tail
-    return segments, count_cut(body["length"], 0, layout.seq_len)
+    return segments
 
 
-def _best_fit_blocks(documents: Segments, seq_len: int, seed: int | None) -> Segments:
+def in_best_fit_blocks(documents: Segments, seq_len: int, seed: int | None) -> Segments:
     """Cut long documents into full blocks and a last piece, and pack the last pieces by best fit.
 
     A packed block comes right after the full blocks of its documents, so that a document's pieces
@@ -78,8 +76,8 @@ def _best_fit_blocks(documents: Segments, seq_len: int, seed: int | None) -> Seg
     pads: NDArray[np.int64] = np.cumsum(room > 0)
     pads_before = pads - (room > 0)
     last_at = np.arange(count) + (np.cumsum(leading) + pads_before)[block]
-    owner = np.repeat(np.arange(count), full)  # Of each full block,
-    piece = np.arange(len(owner)) - (np.cumsum(full) - full)[owner]  # and which of its owner's it is.
+    owner = np.repeat(np.arange(count), full)  # The document that each full block comes from.
+    piece = np.arange(len(owner)) - (np.cumsum(full) - full)[owner]  # Its number in that document.
     full_at = np.arange(len(owner)) + (np.cumsum(members) - members + pads_before)[block[owner]]
     pad_at = (np.cumsum(members + leading) + pads - 1)[room > 0]
 

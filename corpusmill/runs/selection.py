@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from corpusmill.errors import DataError, SettingsError
+from corpusmill.runs.naming import composed, output_name, refuse_shared_names
 from corpusmill.settings import Settings
 from corpusmill.sources.find import find_sources
 from corpusmill.sources.listing import list_files
@@ -13,20 +14,23 @@ from corpusmill.sources.locations import absolute
 from corpusmill.sources.names import BESIDE_SOURCES, may_be_metadata, warn_of_left_out
 from corpusmill.sources.types import Source
 from corpusmill.store.manifest import manifest_path
-from corpusmill.tasks.naming import composed, output_name, refuse_shared_names
 from corpusmill.text import storable
 
 Ignored = tuple[Path, ...]
 
 
 @dataclass(frozen=True)
-class Selection:
-    chosen: list[tuple[Source, str | None]]  # Each with the name of its table in the settings.
-    present: set[str]  # The labels of all sources, also those that this run leaves alone.
+class Choice:
+    """All by their composed names."""
+
+    wanted: dict[str, Source]  # The sources that are not skipped, by name.
+    chosen: set[str]  # Those of them that this run writes.
+    tables: dict[str, str]  # The spelling of each table's name in the settings.
+    present: set[str]  # The labels of all sources, also those that are skipped.
     warnings: list[str]
 
 
-def select_sources(settings: Settings, output: Path, ignore: Ignored) -> Selection:
+def choose_sources(settings: Settings, output: Path, ignore: Ignored) -> Choice:
     found = find_sources(settings.input, single=settings.single, ignore=ignore, options=settings)
     if twins := [name for name, count in Counter(composed(s.name) for s in found).items() if count > 1]:
         raise SettingsError(
@@ -35,8 +39,11 @@ def select_sources(settings: Settings, output: Path, ignore: Ignored) -> Selecti
         )
     sources = _with_tables({composed(source.name): source for source in found}, settings, output, ignore)
     tables, only = {composed(name): name for name in settings.sources}, set(map(composed, settings.only))
-    if unknown := only - sources.keys():
-        raise SettingsError(f"--only {min(unknown)}: there is no such source. Use one of: {_list(sources)}.")
+    for flag, names in (("--only", only), ("--prefer", set(map(composed, settings.prefer)))):
+        if unknown := names - sources.keys():
+            raise SettingsError(
+                f"{flag} {min(unknown)}: there is no such source. Use one of: {_list(sources)}."
+            )
     wanted = {
         key
         for key, source in sources.items()
@@ -49,10 +56,13 @@ def select_sources(settings: Settings, output: Path, ignore: Ignored) -> Selecti
             "No source is left to build: the input has no folders, or all of them are skipped."
         )
     # Sources that another `--only` would write to this folder must have other names too.
-    rivals = wanted if "{source}" in settings.name and not settings.train_file else chosen
-    refuse_shared_names((sources[key].name for key in rivals), settings)
-    return Selection(
-        [(sources[key], tables.get(key)) for key in sorted(chosen)],
+    is_named_by_source = "{source}" in settings.name and not settings.train_file
+    named = wanted if is_named_by_source or settings.dedup_scope == "corpus" else chosen
+    refuse_shared_names((sources[key].name for key in named), settings)
+    return Choice(
+        {key: sources[key] for key in sorted(wanted)},
+        chosen,
+        tables,
         {storable(source.name) for source in sources.values()},
         _unread_beside(found, settings, ignore),
     )

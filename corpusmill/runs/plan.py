@@ -6,65 +6,64 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from corpusmill.curation.scripts import script_ranges
 from corpusmill.encoders import Encoder, load_encoder
 from corpusmill.errors import SettingsError, require
-from corpusmill.exports import check_exports
+from corpusmill.exports import check_exports, export_bytes
+from corpusmill.runs.naming import composed, output_name, token_files
+from corpusmill.runs.selection import choose_sources
 from corpusmill.settings.model import Settings, SourceOptions
 from corpusmill.sources.types import Source
+from corpusmill.store.manifest import Accounts, SpecialIds
 from corpusmill.store.publish import STATE_FOLDER
-from corpusmill.tasks.naming import output_name, token_files
-from corpusmill.tasks.scripts import script_ranges
-from corpusmill.tasks.selection import select_sources
-from corpusmill.text import Ranges, storable
-
-
-@dataclass(frozen=True)
-class Specials:
-    """The ids to write before a document, after it, and as padding. None where none is written."""
-
-    bos: int | None
-    eos: int | None
-    pad: int | None
-
-    @property
-    def per_document(self) -> int:
-        return (self.bos is not None) + (self.eos is not None)
+from corpusmill.store.space import BYTES_PER_SEGMENT
+from corpusmill.text import storable
 
 
 @dataclass(frozen=True)
 class Job:
-    """One source, and all that is needed to build it."""
+    """One source's work in a run."""
 
     source: Source
     name: str  # Of its output.
     token_files: dict[str, str]  # By side.
     options: SourceOptions
-    settings: Settings
-    specials: Specials
-    output: Path
-    cache: Path
-    ignore: tuple[Path, ...]  # Our own folders, should they lie inside the input.
+    keeps_copies: bool  # Deduplication across sources takes nothing from it.
 
     @property
     def label(self) -> str:
         return storable(self.source.name)
 
-    @property
-    def scripts(self) -> tuple[Ranges, ...]:
-        return tuple(script_ranges(name) for name in sorted(self.options.keep_script))
-
 
 @dataclass(frozen=True)
-class Agenda:
-    jobs: list[Job]
+class RunPlan:
+    """The settings, checked against the world."""
+
+    settings: Settings
+    jobs: list[Job]  # The sources that this run writes, by name.
+    ranked: list[Job]  # All that are not skipped. Of copies, the one in the earliest source stays.
     encoder: Encoder
+    specials: SpecialIds
     output: Path
-    present: set[str]  # The labels of all sources, also those that this run leaves alone.
+    cache: Path
+    ignore: tuple[Path, ...]  # Our own folders, should they lie inside the input.
+    present: set[str]  # The labels of all sources, also those that are skipped.
     warnings: list[str]
 
+    @property
+    def compares_sources(self) -> bool:
+        return self.settings.dedup_scope == "corpus"
 
-def plan_jobs(settings: Settings, encoder: Encoder | None = None) -> Agenda:
-    """Check the settings against the world and list the work. Writes nothing."""
+    def bytes_needed(self, counts: Accounts) -> int:
+        """Roughly the disk that a set takes, with its index and exports."""
+        tokens = counts.text_tokens - counts.truncated_tokens + counts.documents * self.specials.per_document
+        size = tokens * self.encoder.info.dtype.itemsize
+        exports = export_bytes(self.settings.export, token_bytes=size, segments=counts.documents)
+        return size + counts.documents * BYTES_PER_SEGMENT + exports
+
+
+def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
+    """Raises `SettingsError` for whatever is wrong with the settings. Writes nothing."""
     pattern = str(_expanded(settings.output))
     output = Path(pattern.replace("{date}", time.strftime("%Y-%m-%d")))
     cache = _expanded(settings.cache_dir) if settings.cache_dir else output / STATE_FOLDER
@@ -72,22 +71,33 @@ def plan_jobs(settings: Settings, encoder: Encoder | None = None) -> Agenda:
     ignore = tuple(dict.fromkeys([output, cache, *map(Path, earlier)]))
     _check_folder(output, "--output")
     _check_folder(cache, "--cache-dir")
-    selection = select_sources(settings, output, ignore)
+    choice = choose_sources(settings, output, ignore)
     if settings.dask:
         require("distributed", extra="dask", purpose="--dask")
     encoder = encoder or load_encoder(settings.tokenizer)
-    specials = _specials(settings, encoder)
+    specials = _special_ids(settings, encoder)
     check_exports(
         settings.export, dtype=encoder.info.dtype.name, pack=settings.pack, train_file=settings.train_file
     )
-    jobs = []
-    for source, table in selection.chosen:
-        options, name = settings._options_for(table), output_name(source.name, settings)
-        for script in options.keep_script:
-            script_ranges(script)
-        files = token_files(name, settings)
-        jobs.append(Job(source, name, files, options, settings, specials, output, cache, ignore))
-    return Agenda(jobs, encoder, output, selection.present, selection.warnings)
+    jobs = {key: _job(source, choice.tables.get(key), settings) for key, source in choice.wanted.items()}
+    preferred = [key for key in map(composed, settings.prefer) if key in jobs]
+    ranked = sorted(
+        map(jobs.__getitem__, dict.fromkeys([*preferred, *jobs])), key=lambda job: not job.keeps_copies
+    )
+    chosen = [job for key, job in jobs.items() if key in choice.chosen]
+    return RunPlan(
+        settings, chosen, ranked, encoder, specials, output, cache, ignore, choice.present, choice.warnings
+    )
+
+
+def _job(source: Source, table: str | None, settings: Settings) -> Job:
+    options, name = settings._options_for(table), output_name(source.name, settings)
+    for script in options.keep_script:
+        script_ranges(script)
+    # Without the corpus scope, this says what would happen with it, for the estimate of overlap.
+    is_switched_off = table is not None and "dedup" in settings.sources[table].model_fields_set
+    keeps_copies = not options.dedup and (is_switched_off or settings.dedup_scope == "corpus")
+    return Job(source, name, token_files(name, settings), options, keeps_copies)
 
 
 def _expanded(path: Path) -> Path:
@@ -105,7 +115,7 @@ def _check_folder(folder: Path, flag: str) -> None:
         raise SettingsError(f"{nearest} is not writable. Change its permissions, or choose another {flag}.")
 
 
-def _specials(settings: Settings, encoder: Encoder) -> Specials:
+def _special_ids(settings: Settings, encoder: Encoder) -> SpecialIds:
     def resolve(kind: str, token: str | None, own: int | None, otherwise: str) -> int:
         found = own if token is None else encoder.token_id(token)
         if found is None:
@@ -119,4 +129,4 @@ def _specials(settings: Settings, encoder: Encoder) -> Specials:
     pad = None if settings.pack == "stream" else info.pad_id
     if settings.pack != "stream" and pad is None:
         pad = resolve("eos", settings.eos_token, info.eos_id, "use --pack stream, which needs no padding")
-    return Specials(bos, eos, pad)
+    return SpecialIds(bos, eos, pad)

@@ -13,17 +13,17 @@ from numpy.typing import NDArray
 
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.exports import check_exports, export_bytes, write_exports
-from corpusmill.settings.model import Export
-from corpusmill.store.checksums import BLOCK_BYTES, checksum, read_array
-from corpusmill.store.lock import locked
-from corpusmill.store.manifest import SUFFIX, Accounts, Findings, InputRecord, Manifest
-from corpusmill.store.merge_checks import (
+from corpusmill.merging.checks import (
     MERGED,
     check_compatible,
     check_destination,
     input_warnings,
     overlap_warnings,
 )
+from corpusmill.settings.model import Export
+from corpusmill.store.checksums import BLOCK_BYTES, checksum, read_array
+from corpusmill.store.lock import locked
+from corpusmill.store.manifest import SUFFIX, Accounts, Findings, InputRecord, Manifest
 from corpusmill.store.opening import StoredFile, describe, document_ends, mismatch
 from corpusmill.store.publish import STATE_FOLDER, finish_publishing, publish, staging
 from corpusmill.store.space import BYTES_PER_SEGMENT, require_space

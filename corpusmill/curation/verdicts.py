@@ -1,0 +1,59 @@
+"""What can become of a record, and the filters that decide it from its row."""
+
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corpusmill.readers.types import Status
+from corpusmill.settings.model import FilterOptions
+from corpusmill.store.parts import Rows
+
+Verdicts = NDArray[np.uint8]  # A `Verdict` for each record.
+
+
+class Verdict(IntEnum):
+    """A record is kept, or dropped for the first of these reasons that applies."""
+
+    kept = 0
+    empty = 1
+    malformed = 2
+    script = 3
+    too_short = 4
+    duplicate = 5
+
+
+# What each reason means, and the option behind it.
+REASONS = {
+    "empty": ("The record has no text.", "no text in the field read; see --text-column"),
+    "malformed": (
+        "The record cannot be parsed, or its text is of the wrong type.",
+        "see --text-column and --encoding",
+    ),
+    "script": ("It has too little of the scripts in --keep-script.", "--keep-script"),
+    "too_short": ("It has fewer tokens than --min-doc-tokens.", "--min-doc-tokens"),
+    "duplicate": ("A document that stays has the same text.", "--dedup"),
+}
+
+
+def judge(rows: Rows, filters: FilterOptions) -> Verdicts:
+    """Each record's verdict, as far as it does not depend on other records."""
+    fails = {
+        Verdict.empty: rows["status"] == Status.EMPTY,
+        Verdict.malformed: rows["status"] == Status.MALFORMED,
+        Verdict.too_short: rows["length"] < filters.min_doc_tokens,
+    }
+    if filters.keep_script:
+        shares = rows["scripts"] / np.maximum(rows["characters"], 1)[:, None]
+        wanted = [share for _, share in sorted(filters.keep_script.items())]
+        fails[Verdict.script] = ~(shares >= wanted).any(axis=1)
+    verdicts = np.zeros(len(rows), np.uint8)
+    for verdict in sorted(fails, reverse=True):
+        verdicts[fails[verdict]] = verdict
+    return verdicts
+
+
+def count_reasons(verdicts: Verdicts, weights: NDArray[np.number] | None = None) -> dict[str, int]:
+    """The dropped records by reason, or the sum of their weights."""
+    sums = np.bincount(verdicts, weights, len(Verdict)).round().astype(int).tolist()
+    return {verdict.name: sums[verdict] for verdict in Verdict if verdict != Verdict.kept and sums[verdict]}

@@ -1,0 +1,1 @@
+"""What a run would do, judged from a sample of each source."""

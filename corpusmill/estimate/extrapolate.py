@@ -1,0 +1,131 @@
+"""Encoding a sample of a source, and scaling its counts and time to the whole."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corpusmill.curation.exact import ENTRY, pair_with_first
+from corpusmill.curation.measures import Measures, identify_records, measure_records
+from corpusmill.curation.verdicts import Verdict, Verdicts, count_reasons, judge
+from corpusmill.encoders.base import Encoder
+from corpusmill.errors import DataError
+from corpusmill.readers.batches import assemble
+from corpusmill.readers.encoding import refuse_other_encoding
+from corpusmill.readers.sample import SPOT_BYTES, Spot, read_spot
+from corpusmill.readers.types import BATCH_BYTES, Status
+from corpusmill.report.accounts import refuse_losses
+from corpusmill.report.findings import NOTABLE_UNKNOWN_RATE
+from corpusmill.runs.plan import Job, RunPlan
+from corpusmill.store.manifest import Accounts
+from corpusmill.store.parts import Rows
+from corpusmill.store.tables import describe_place
+from corpusmill.text import storable
+from corpusmill.workers.threads import Workers
+
+
+class _Measured(NamedTuple):
+    rows: Rows  # Their `file` is the number of their spot.
+    factors: list[tuple[float, float]]  # For each spot: per record and per byte.
+    seconds: float  # For all that the spots stand for.
+
+
+def extrapolate(job: Job, plan: RunPlan, spots: list[Spot], workers: Workers) -> dict[str, Any]:
+    """Fields of a `SourceEstimate`. Raises as a run would if the records are not fit to build."""
+    encoder, measures = plan.encoder, Measures.for_filters(job.options)
+    for spot in {spot.span.layouts: spot for spot in spots}.values():
+        _measure({0: replace(spot, limit=1)}, measures, encoder)  # Loads or compiles the kernels, untimed.
+    samples = workers.gather(lambda group: _measure(group, measures, encoder), _groups(spots))
+    rows = np.concatenate([sample.rows for sample in samples])
+    factors = np.concatenate([sample.factors for sample in samples])
+    exact = bool((factors == 1).all())
+    per_record, per_byte = factors[rows["file"]].T
+    verdicts = judge(rows, job.options)
+    _refuse_losses(job, spots, rows, verdicts, exact=exact)
+    exact &= not plan.compares_sources or job.keeps_copies
+    if job.options.dedup and exact:
+        verdicts[_duplicates(rows, verdicts)] = Verdict.duplicate
+
+    kept, longest = verdicts == Verdict.kept, job.options.max_doc_tokens or np.inf
+    lengths = np.where(rows["length"] > longest, per_record * min(longest, 2**62), per_byte * rows["length"])
+    counts = Accounts(documents=round(per_record[kept].sum()), text_tokens=round(lengths[kept].sum()))
+    dropped = count_reasons(verdicts, per_record)
+    records = counts.documents + sum(dropped.values())
+    ids_bytes = per_byte @ rows["length"] * encoder.info.dtype.itemsize
+    warnings = []
+    if (
+        rate := per_byte[kept] @ rows["unknown"][kept] / (per_byte[kept] @ rows["length"][kept])
+    ) > NOTABLE_UNKNOWN_RATE:
+        warnings.append(f"{'' if exact else 'about '}{rate:.1%} of tokens are unknown to the tokenizer.")
+    if job.options.dedup and not exact:
+        warnings.append("a sample cannot tell how much --dedup drops, so duplicates are counted as kept.")
+    return {
+        "exact": exact,
+        "records": records,
+        "documents": counts.documents,
+        "dropped": dropped,
+        "tokens": counts.text_tokens + counts.documents * plan.specials.per_document,
+        "output_bytes": plan.bytes_needed(counts),
+        "cache_bytes": round(ids_bytes) + records * rows.dtype.itemsize,
+        "core_seconds": round(sum(sample.seconds for sample in samples), 3),
+        "warnings": warnings,
+    }
+
+
+def _groups(spots: list[Spot]) -> Iterator[dict[int, Spot]]:
+    """The spots by number. Small files are encoded together, as in a run."""
+    group, size = {}, 0
+    for number, spot in enumerate(spots):
+        group[number] = spot
+        size += min(spot.span.size, spot.limit)
+        if size >= SPOT_BYTES or number == len(spots) - 1:
+            yield group
+            group, size = {}, 0
+
+
+def _measure(group: dict[int, Spot], measures: Measures, encoder: Encoder) -> _Measured:
+    encoder.encode(["A thread sets up its engine on first use."])
+    readings = [read_spot(spot) for spot in group.values()]
+    blocks = [b._replace(file=number) for number, r in zip(group, readings, strict=True) for b in r.blocks]
+    started = time.perf_counter()
+    rows = []
+    for batch in assemble(blocks, BATCH_BYTES):
+        rows.append(identify_records(batch, measures))
+        measure_records(rows[-1], batch, encoder.encode(batch.texts), encoder.info.unk_id, measures)
+    pace = (time.perf_counter() - started) / max(sum(block.size for block in blocks), 1)
+    seconds = sum(r.seconds + pace * r.per_byte * sum(block.size for block in r.blocks) for r in readings)
+    return _Measured(np.concatenate(rows), [(r.per_record, r.per_byte) for r in readings], seconds)
+
+
+def _duplicates(rows: Rows, verdicts: Verdicts) -> NDArray[np.int64]:
+    entries = np.empty(len(rows), ENTRY)
+    entries["hash"], entries["ids_hash"], entries["number"] = (
+        rows["hash"],
+        rows["ids_hash"],
+        np.arange(len(rows)),
+    )
+    return pair_with_first(entries[verdicts == Verdict.kept])[0]
+
+
+def _refuse_losses(job: Job, spots: list[Spot], rows: Rows, verdicts: Verdicts, *, exact: bool) -> None:
+    """Fail as a run would on these records."""
+    files = [(storable(spot.span.files[0].path), spot.span.layouts[0].format) for spot in spots]
+    malformed = rows[verdicts == Verdict.malformed][["file", "row"]][:3].tolist()
+    places = [
+        describe_place(files[spot][0], files[spot][1], row) if exact else files[spot][0]
+        for spot, row in malformed
+    ]
+    garbled = rows[rows["status"] == Status.GARBLED]
+    try:
+        for spot in np.unique(garbled["file"]).tolist():
+            its, records = garbled["row"][garbled["file"] == spot], int((rows["file"] == spot).sum())
+            refuse_other_encoding(*files[spot], records=records, garbled=len(its), first_row=int(its[0]))
+        dropped = count_reasons(verdicts)
+        refuse_losses(job.label, len(rows), dropped, list(dict.fromkeys(places)), job.options.max_malformed)
+    except DataError as error:
+        if exact:
+            raise
+        raise DataError(f"{job.label}: in a sample, {str(error).removeprefix(f'{job.label}: ')}") from None

@@ -1,0 +1,1 @@
+"""Joining whole token files into one."""

@@ -1,0 +1,1 @@
+"""The order of documents and their blocks, as arithmetic on lengths, and the copying that follows it."""

@@ -1,0 +1,52 @@
+"""What a build says of itself beyond its counts: its notes and its warnings."""
+
+from collections import Counter
+
+import numpy as np
+
+from corpusmill.readers.types import ReadPlan
+from corpusmill.report.accounts import Tally
+from corpusmill.settings.model import ReadOptions
+from corpusmill.store.manifest import Findings
+from corpusmill.store.parts import Part
+from corpusmill.text import storable
+
+NOTABLE_UNKNOWN_RATE = 0.01
+
+
+def gather_findings(
+    plan: ReadPlan, parts: list[Part], tally: Tally, options: ReadOptions, more_warnings: list[str]
+) -> Findings:
+    unknown: Counter[str] = Counter()
+    for part in parts:
+        unknown.update(part.unknown_characters)
+    commonest = sorted(unknown.items(), key=lambda item: (-item[1], item[0]))[:20]
+    warnings = [*map(storable, plan.warnings), *more_warnings]
+    if (rate := tally.sums["unknown_tokens"] / max(tally.sums["text_tokens"], 1)) > NOTABLE_UNKNOWN_RATE:
+        examples = " ".join(repr(character) for character, _ in commonest[:3])
+        warnings.append(
+            f"{rate:.1%} of tokens are unknown to the tokenizer{f', most often {examples}' if examples else ''}. "
+            "report.html lists the characters."
+        )
+    for reason, count, what in (
+        ("malformed", tally.dropped["malformed"], "malformed records dropped"),
+        ("repaired", tally.sums["repaired"], "records with invalid bytes, now U+FFFD"),
+    ):
+        if count:
+            warnings.append(f"{what}: {count:,}, first at {tally.places[reason][0]}.")
+    if len({name.lower() for name in plan.text_fields}) > 1 and not options.text_column:
+        warnings.append(
+            f"its files give their text in different fields: {storable(', '.join(plan.text_fields))}. "
+            "If one of them is not text, pass --exclude or --text-column."
+        )
+    if not tally.sums["documents"]:
+        warnings.append("its set is empty: all its documents are copies. --prefer ranks it higher.")
+    return Findings(
+        text_fields=[storable(name) for name in plan.text_fields],
+        notes=[storable(note) for note in plan.notes],
+        warnings=warnings,
+        left_out=[(storable(path), storable(why)) for path, why in plan.left_out],
+        places=tally.places,
+        lengths=np.trim_zeros(tally.lengths, "b").tolist(),
+        unknown_characters=commonest,
+    )

@@ -1,0 +1,67 @@
+"""The end of a run: summary.json, report.html and the posted summary."""
+
+import logging
+import time
+from contextlib import suppress
+
+from corpusmill.errors import CorpusmillError, OutputError, Stopped, explain
+from corpusmill.exports import trainer_lines
+from corpusmill.report import write_report
+from corpusmill.report.notify import notify, now
+from corpusmill.runs.orphans import mark_orphans
+from corpusmill.runs.output import part_cache
+from corpusmill.runs.overlap import with_overlap
+from corpusmill.runs.plan import Job, RunPlan
+from corpusmill.runs.run import Run
+from corpusmill.runs.state import published_manifest
+from corpusmill.store.lock import locked
+from corpusmill.store.publish import write_atomically
+from corpusmill.store.summary import SourceSummary, Summary
+from corpusmill.workers.scheduler import Step
+
+log = logging.getLogger(__name__)
+
+
+def finish(run: Run, last_steps: list[Step[SourceSummary]]) -> Summary:
+    """Takes the last step of each of the plan's jobs."""
+    plan, output = run.plan, run.plan.output
+    outcomes = [_outcome(run, job, step) for job, step in zip(plan.jobs, last_steps, strict=True)]
+    summary = Summary(output=str(output), finished=now(), sources=outcomes)
+    try:
+        done = [job for job, outcome in zip(plan.jobs, outcomes, strict=True) if outcome.status != "failed"]
+        manifests = {job.name: found for job in done if (found := published_manifest(output, job.name))}
+        # While one source is undecided, the next run needs the parts of all to compare them.
+        if not plan.settings.keep_parts and (summary.ok or not plan.compares_sources):
+            _give_up_parts(plan, plan.ranked if plan.compares_sources else done)
+        with run.workers() as workers:
+            outcomes = with_overlap(outcomes, plan, workers)
+        summary = summary.model_copy(
+            update={
+                "sources": outcomes,
+                "warnings": [*run.warnings, *mark_orphans(plan, run.listed)],
+                "trainer_lines": trainer_lines(output, list(manifests.values())),
+                "elapsed_s": round(time.monotonic() - run.started, 3),
+            }
+        )
+        write_atomically(output / "summary.json", summary.model_dump_json(indent=1))
+        write_report(output / "report.html", summary, manifests)
+    except OSError as error:
+        summary = summary.model_copy(update={"error": explain(error, output)})
+    run.summary = summary
+    notify(plan.settings.notify_url, summary)
+    return summary
+
+
+def _outcome(run: Run, job: Job, step: Step[SourceSummary]) -> SourceSummary:
+    if step.result:
+        return step.result.model_copy(update={"elapsed_s": round(run.seconds[job.name], 3)})
+    error = step.error or Stopped()
+    if not isinstance(error, CorpusmillError | OSError | MemoryError):
+        log.error("%s: unexpected fault", job.label, exc_info=error)
+    return SourceSummary(source=job.label, name=job.name, status="failed", error=explain(error, job.label))
+
+
+def _give_up_parts(plan: RunPlan, jobs: list[Job]) -> None:
+    for job in jobs:
+        with suppress(OutputError), locked(plan.cache, job.name):  # Another run may have the source by now.
+            part_cache(job, plan).keep_only([])

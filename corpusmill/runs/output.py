@@ -1,0 +1,144 @@
+"""One source's output while a run holds its locks: keeping it as it is, or replacing it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from corpusmill.errors import OutputError
+from corpusmill.runs.plan import Job, RunPlan
+from corpusmill.runs.state import Inputs, may_keep, note_rivals, published_manifest, recorded_settings
+from corpusmill.settings import Settings
+from corpusmill.sources.locations import public_location
+from corpusmill.store.cache import PartCache, parts_folder
+from corpusmill.store.checksums import fingerprint
+from corpusmill.store.lock import locked
+from corpusmill.store.manifest import DamagedManifest, Manifest, TokenizerRecord, find_manifest, manifest_path
+from corpusmill.store.publish import STATE_FOLDER, finish_publishing, publish, write_atomically
+from corpusmill.store.summary import SourceSummary
+from corpusmill.store.verify import leftovers, note_intact
+from corpusmill.text import storable
+from corpusmill.workers.threads import Workers
+
+
+@dataclass(frozen=True)
+class Output:
+    job: Job
+    plan: RunPlan
+    inputs: Inputs
+    previous: Manifest | None  # What is published now.
+
+    def draft(self, **facts: Any) -> Manifest:
+        """The manifest of a new set, from what the stages found."""
+        job, plan, tokenizer = self.job, self.plan, self.plan.encoder.info
+        manifest = Manifest(
+            name=job.name,
+            source=job.label,
+            key=self.inputs.key,
+            dtype="uint16" if tokenizer.dtype.itemsize == 2 else "uint32",
+            tokenizer=TokenizerRecord.model_validate(tokenizer, from_attributes=True),
+            bos_id=plan.specials.bos,
+            eos_id=plan.specials.eos,
+            pad_id=plan.specials.pad,
+            pack=plan.settings.pack,
+            seq_len=plan.settings.seq_len,
+            settings=recorded_settings(job, plan.settings),
+            exports=list(plan.settings.export),
+            **facts,
+        )
+        return refreshed(manifest, self.inputs, plan.settings)
+
+    def previous_with(self, digests: dict[str, str], workers: Workers) -> Manifest | None:
+        """The published manifest, if it has this key and these digests and its set may be kept."""
+        previous, wanted = self.previous, {"key": self.inputs.key, **digests}
+        is_same = previous and previous.model_dump(include=set(wanted)) == wanted
+        return previous if previous and is_same and may_keep(previous, self.plan, workers) else None
+
+    def keep(self, previous: Manifest, rivals: str) -> SourceSummary:
+        """Leave the token files as they are, and bring the manifest up to date if it has to be."""
+        if (manifest := refreshed(previous, self.inputs, self.plan.settings)) != previous:
+            write_atomically(
+                manifest_path(self.plan.output, manifest.name), manifest.model_dump_json(indent=1)
+            )
+        note_rivals(self.plan.output, manifest, rivals)
+        return SourceSummary.of(manifest)
+
+    def replace(self, staged: Path, manifest: Manifest, rivals: str) -> SourceSummary:
+        """Publish a staged set."""
+        folder, warnings = self.plan.output, list(manifest.findings.warnings)
+        removed = publish(staged, folder, manifest)
+        note_intact(folder, manifest)
+        note_rivals(folder, manifest, rivals)
+        if gone := [name for name in removed if not name.endswith(".dropped.parquet")]:
+            warnings.append(f"removed what these settings no longer make: {', '.join(gone)}.")
+        if self.previous and self.previous.location != manifest.location:
+            warnings.append(f"replaced an output that was built from {self.previous.location}.")
+        warnings += leftovers(folder, manifest)
+        return SourceSummary.of(manifest).model_copy(update={"status": "built", "warnings": warnings})
+
+    def refuse_others_files(self) -> None:
+        """A build replaces only its own earlier output: not a merged file, or one that another name made."""
+        folder, files, previous = self.plan.output, self.job.token_files, self.previous
+        owners: list[Manifest] = []
+        for file in files.values():
+            if (not previous or file not in previous.files) and (folder / file).exists():
+                with suppress(DamagedManifest):  # Building again is the cure for that.
+                    owners += (find_manifest(folder / file) or ())[:1]
+        if previous and (not previous.key or previous.sides["train"].file != files["train"]):
+            owners.append(previous)
+        if owners:
+            raise OutputError(
+                f"{folder / next(iter(owners[0].files))}, which this source did not make, would be harmed. "
+                "Move it away with the files of its manifest, or choose another --name."
+            )
+
+
+@contextmanager
+def locked_output(job: Job, plan: RunPlan, inputs: Inputs) -> Iterator[Output]:
+    """Take the output's lock, and the cache's if it lies elsewhere: runs with other outputs may share it."""
+    with ExitStack() as stack:
+        for folder in dict.fromkeys(path.resolve() for path in (plan.output / STATE_FOLDER, plan.cache)):
+            stack.enter_context(locked(folder, job.name))
+        finish_publishing(plan.output, job.name)
+        output = Output(job, plan, inputs, published_manifest(plan.output, job.name))
+        output.refuse_others_files()
+        yield output
+
+
+def part_cache(job: Job, plan: RunPlan) -> PartCache:
+    """An output's own cache has one user. In a shared one, each output and tokenizer is another."""
+    output = plan.settings.output.expanduser().resolve()  # With {date} in it, so all days are one user.
+    user = [str(output), plan.encoder.info.fingerprint] if plan.settings.cache_dir else []
+    return PartCache(parts_folder(plan.cache, job.name), fingerprint(user))
+
+
+def refreshed(manifest: Manifest, inputs: Inputs, settings: Settings) -> Manifest:
+    """The manifest with what can change while the tokens stay: where the source lies, what it leaves out."""
+    listing = inputs.listing
+    read = {storable(file.path) for file in listing.files}
+    left_out = [(storable(path), storable(why)) for path, why in listing.left_out]
+    left_out += [(path, why) for path, why in manifest.findings.left_out if path in read]
+    old = manifest.findings
+    notes, warnings = list(map(storable, listing.notes)), list(map(storable, listing.warnings))
+    findings = {
+        "left_out": left_out,
+        "notes": [text for text in old.notes if text not in old.from_listing] + notes,
+        "warnings": [text for text in old.warnings if text not in old.from_listing] + warnings,
+        "from_listing": notes + warnings,
+    }
+    return manifest.model_copy(
+        update={
+            "location": storable(public_location(listing.source.location)),
+            "input": input_label(settings),
+            "stamp": inputs.stamp,
+            "stale": None,
+            "findings": old.model_copy(update=findings),
+        }
+    )
+
+
+def input_label(settings: Settings) -> str:
+    """The run's input, the same from any working folder."""
+    given = settings.input
+    return storable(public_location(given) if "://" in given else str(Path(given).expanduser().resolve()))

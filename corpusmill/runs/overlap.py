@@ -1,0 +1,60 @@
+"""Telling the user, unasked, how much of each source is copies."""
+
+import json
+from contextlib import suppress
+
+from corpusmill.runs.plan import RunPlan
+from corpusmill.runs.state import published_manifest
+from corpusmill.store.checksums import fingerprint
+from corpusmill.store.manifest import Manifest
+from corpusmill.store.publish import STATE_FOLDER, write_atomically
+from corpusmill.store.summary import SourceSummary
+from corpusmill.workers.threads import Workers
+
+NOTABLE_SHARE = 0.02
+Shares = dict[
+    str, tuple[float, str | None]
+]  # By source: its copied share, and who has most of the originals.
+
+
+def with_overlap(outcomes: list[SourceSummary], plan: RunPlan, workers: Workers) -> list[SourceSummary]:
+    """The outcomes with their `copied_share`, and a warning where it is notable."""
+    spared = {job.label for job in plan.ranked if job.keeps_copies or plan.compares_sources}
+    shares = {} if plan.compares_sources else _shares(plan, workers)
+    shares |= dict.fromkeys(spared, (0.0, None))
+
+    def completed(outcome: SourceSummary) -> SourceSummary:
+        if outcome.status == "failed" or outcome.source not in shares:
+            return outcome
+        (share, mostly_of), warnings = shares[outcome.source], list(outcome.warnings)
+        if share > NOTABLE_SHARE:
+            whose = "its own documents" if mostly_of == outcome.source else f"documents in {mostly_of}"
+            warnings.append(
+                f"about {share:.0%} of its tokens are copies, mostly of {whose}. "
+                "--dedup --dedup-scope corpus drops them."
+            )
+        return outcome.model_copy(update={"copied_share": share, "warnings": warnings})
+
+    return list(map(completed, outcomes))
+
+
+def _shares(plan: RunPlan, workers: Workers) -> Shares:
+    """Of every source that has a set in the output. The result is kept for as long as the sets stay."""
+    found = ((job, published_manifest(plan.output, job.name)) for job in plan.ranked)
+    ranked: list[Manifest] = [made for job, made in found if made and made.key and made.source == job.label]
+    indexes = [
+        (made.source, [made.files[side.index_file].blocks for side in made.sides.values()]) for made in ranked
+    ]
+    key, note = fingerprint(indexes), plan.output / STATE_FOLDER / "overlap.json"
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return {source: (share, mostly_of) for source, share, mostly_of in json.loads(note.read_text())[key]}
+    from corpusmill.curation.overlap import estimate_overlap
+
+    # A set that this run did not check may be damaged, or another run may be replacing it.
+    with suppress(OSError, ValueError, IndexError):
+        overlaps = estimate_overlap(plan.output, ranked, workers)
+        rows = [(made.source, *overlap) for made, overlap in zip(ranked, overlaps, strict=True)]
+        note.parent.mkdir(exist_ok=True)
+        write_atomically(note, json.dumps({key: rows}))
+        return {source: (share, mostly_of) for source, share, mostly_of in rows}
+    return {}

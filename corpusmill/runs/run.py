@@ -1,0 +1,197 @@
+"""A run in progress: its threads, its scheduler, and what it knows of each source."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from corpusmill.encoders.base import Encoder
+from corpusmill.errors import CorpusmillError, OutputError
+from corpusmill.report.notify import notify_failure
+from corpusmill.runs.output import Output, locked_output, refreshed
+from corpusmill.runs.plan import Job, RunPlan, plan_run
+from corpusmill.runs.state import Inputs, identify_inputs, is_made_from, may_keep, published_manifest
+from corpusmill.runs.trust import EngineCaught, EngineTrust
+from corpusmill.settings import Settings
+from corpusmill.sources.listing import list_files
+from corpusmill.store.manifest import Manifest
+from corpusmill.store.summary import SourceSummary, Summary
+from corpusmill.text import format_bytes
+from corpusmill.workers.progress import Progress
+from corpusmill.workers.scheduler import Scheduler, Step, StepKind, T
+from corpusmill.workers.threads import ThreadPool, Workers
+
+_FRESH_S = 60  # A source whose turn comes later than this is listed again.
+_active: list["Run"] = []
+
+
+def active_runs() -> list["Run"]:
+    """The runs of this process, for whoever shows their progress or stops them."""
+    return list(_active)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One attempt at a source, with its locks held."""
+
+    job: Job
+    plan: RunPlan
+    output: Output
+    workers: Workers
+    progress: Progress
+    trust: EngineTrust
+    engine_caught: threading.Event
+
+    def enter(self, stage: str, detail: str) -> None:
+        self.raise_if_stopped()
+        self.progress.enter(stage, detail)
+
+    def start_encoding(self, size: int, files: int) -> None:
+        self.progress.total_bytes, self.progress.done_bytes = size, 0
+        engine = "the reference" if self.trust.needs_reference else self.plan.encoder.engine
+        self.enter("tokenize", f"{format_bytes(size)} in {files:,} files, by {engine}")
+
+    def advance(self, size: int) -> None:
+        self.raise_if_stopped()
+        self.progress.advance(size)
+
+    def raise_if_stopped(self) -> None:
+        self.workers.raise_if_stopped()
+        if self.engine_caught.is_set():
+            raise EngineCaught
+
+
+class Run:
+    def __init__(self, plan: RunPlan, pool: ThreadPool, workers: Callable[[], Workers]) -> None:
+        self.plan, self.stop, self.workers = plan, pool.stop, workers
+        # Two more sources than threads, so that those syncing to disk leave no core idle.
+        self.scheduler = Scheduler(pool.size + 2, plan.settings.retries, pool.stop)
+        self.jobs = plan.ranked if plan.compares_sources else plan.jobs  # All that may be read.
+        self.progress = {job.name: Progress(job.label) for job in self.jobs}
+        self.started = time.monotonic()
+        self.seconds = dict.fromkeys(self.progress, 0.0)
+        self.warnings = list(plan.warnings)
+        self.summary: Summary | None = None
+        self.trust, self.engine_caught = EngineTrust.read(plan.cache, plan.encoder.info), threading.Event()
+        self.listed: dict[str, Inputs] = {}  # By output name, as the run found them at its start.
+        self._fresh_until: dict[str, float] = {}
+
+    def list_sources(self) -> None:
+        """Fill `listed`. A source that cannot be listed is left for its attempt to fail on."""
+
+        def list_source(job: Job) -> None:
+            try:
+                inputs = self.listed[job.name] = self._list(job)
+            except (CorpusmillError, OSError):
+                self.listed.pop(job.name, None)
+                return
+            self._fresh_until[job.name] = time.monotonic() + _FRESH_S
+            self.progress[job.name].total_bytes = sum(file.size for file in inputs.listing.files)
+
+        self.scheduler.map(list_source, self.jobs)
+
+    def current_manifest(self, job: Job, rivals: str = "") -> Manifest | None:
+        """The source's manifest, if its output is current. This takes no lock."""
+        folder, inputs = self.plan.output, self.listed.get(job.name)
+        manifest = published_manifest(folder, job.name)
+        if not manifest or not inputs or not is_made_from(manifest, inputs, rivals, folder):
+            return None
+        with self.workers() as workers:
+            return manifest if may_keep(manifest, self.plan, workers) else None
+
+    def keep(self, job: Job, manifest: Manifest, rivals: str = "") -> SourceSummary:
+        """The outcome of a current source. A lock is needed only if its manifest has to be brought up to date."""
+        inputs = self.listed[job.name]
+        if refreshed(manifest, inputs, self.plan.settings) == manifest:
+            return SourceSummary.of(manifest)
+        with self.attempt(job, inputs) as attempt:
+            if attempt.output.previous != manifest:
+                raise OutputError(f"{job.label}: another run has just replaced its output. Run again.")
+            return attempt.output.keep(manifest, rivals)
+
+    @contextmanager
+    def attempt(self, job: Job, inputs: Inputs | None = None) -> Iterator[Attempt]:
+        """Work on these inputs, or on the source's files as they are now."""
+        started = time.monotonic()
+        if inputs is None:
+            self.progress[job.name].stage = "detect"
+            is_fresh = started < self._fresh_until.pop(job.name, 0)
+            inputs = self.listed[job.name] if is_fresh else self._list(job)
+        try:
+            # The workers end before the locks go.
+            with locked_output(job, self.plan, inputs) as output, self.workers() as workers:
+                attempt = Attempt(
+                    job, self.plan, output, workers, self.progress[job.name], self.trust, self.engine_caught
+                )
+                attempt.raise_if_stopped()
+                yield attempt
+        except EngineCaught:
+            self.trust.withdraw()
+            self.engine_caught.set()
+            raise
+        finally:
+            self.seconds[job.name] += time.monotonic() - started
+
+    def step(
+        self, kind: StepKind, job: Job, work: Callable[[], T], after: Sequence[Step[Any]] = ()
+    ) -> Step[T]:
+        """A step of one source, whose end shows in its progress."""
+
+        def shown() -> T:
+            progress = self.progress[job.name]
+            try:
+                result = work()
+            except Exception:
+                progress.fail()
+                raise
+            progress.finish("waiting" if kind == "encode-source" and job in self.plan.jobs else "done")
+            return result
+
+        return Step(kind, job.label, shown, after)
+
+    def turn_to_reference(self) -> None:
+        """Go on without the engine that was caught."""
+        self.trust = EngineTrust.read(self.plan.cache, self.plan.encoder.info)
+        self.engine_caught.clear()
+
+    def _list(self, job: Job) -> Inputs:
+        listing = list_files(job.source, job.options, ignore=self.plan.ignore)
+        return identify_inputs(listing, job, self.plan, self.trust)
+
+
+def checked_plan(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
+    """As `plan_run`, and the monitor hears of a failure."""
+    try:
+        return plan_run(settings, encoder)
+    except BaseException as error:
+        notify_failure(settings, error)
+        raise
+
+
+@contextmanager
+def open_run(plan: RunPlan) -> Iterator[Run]:
+    """Start the workers. Leaving stops whatever still runs."""
+    run, settings = None, plan.settings
+    try:
+        with ExitStack() as stack:
+            make_workers: Callable[[ThreadPool], Workers] = Workers
+            if settings.dask:
+                from corpusmill.workers.dask import DaskWorkers, connect
+
+                make_workers = partial(
+                    DaskWorkers, client=stack.enter_context(connect(settings.dask, settings.workers))
+                )
+            plan.output.mkdir(parents=True, exist_ok=True)
+            pool = stack.enter_context(ThreadPool(settings.workers))
+            run = Run(plan, pool, partial(make_workers, pool))
+            _active.append(run)
+            stack.callback(_active.remove, run)
+            stack.callback(run.stop.set)
+            yield run
+    except BaseException as error:
+        if run is None or run.summary is None:
+            notify_failure(settings, error)
+        raise

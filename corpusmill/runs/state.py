@@ -1,0 +1,104 @@
+"""Whether a source's output is current: whole, and made from these very files with these settings."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from corpusmill import __version__
+from corpusmill.errors import OutputError
+from corpusmill.readers import types as readers
+from corpusmill.runs.plan import Job, RunPlan
+from corpusmill.runs.trust import EngineTrust
+from corpusmill.settings.model import LayoutOptions, Settings
+from corpusmill.sources.types import Listing
+from corpusmill.store import parts
+from corpusmill.store.checksums import fingerprint
+from corpusmill.store.manifest import Manifest, manifest_path, read_manifest
+from corpusmill.store.publish import STATE_FOLDER, refuse_unfinished, write_atomically
+from corpusmill.store.verify import is_intact
+from corpusmill.workers.threads import Workers
+
+# These act through the listing, or not at all, so they are no part of the key.
+_IMMATERIAL = {"include", "exclude", "chunk_mb", "single", "loose_files"}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A source's files, and the digests by which a manifest tells whether it was made from them."""
+
+    listing: Listing
+    key: str
+    stamp: str
+
+
+def identify_inputs(listing: Listing, job: Job, plan: RunPlan, trust: EngineTrust) -> Inputs:
+    tokenizer = plan.encoder.info
+    key = fingerprint(
+        [__version__, readers.READER_VERSION, parts.PART_VERSION],
+        job.label,
+        job.token_files,
+        {
+            name: value
+            for name, value in recorded_settings(job, plan.settings).items()
+            if name not in _IMMATERIAL
+        },
+        [tokenizer.fingerprint, tokenizer.versions, plan.specials, trust.key],
+        [(file.path, file.size, file.version) for file in listing.files],
+    )
+    return Inputs(listing, key, fingerprint([file.stamp for file in listing.files]))
+
+
+def recorded_settings(job: Job, settings: Settings) -> dict[str, Any]:
+    """The settings that a manifest keeps: none that says how the run went, none that can hold a secret."""
+    shared = settings.model_dump(mode="json", include={*LayoutOptions.model_fields, "single", "loose_files"})
+    return job.options.model_dump(mode="json") | shared
+
+
+def published_manifest(output: Path, name: str) -> Manifest | None:
+    """None if there is no such set, or if it is damaged or half published."""
+    try:
+        refuse_unfinished(output, name)
+        return read_manifest(manifest_path(output, name))
+    except (FileNotFoundError, OutputError):
+        return None
+
+
+def rivals_keys(ranked: list[tuple[Job, Inputs]]) -> dict[str, str]:
+    """By output name, a digest of the better-ranked sources. It is empty for one that loses nothing to them."""
+    keys, better = {}, ""
+    for job, inputs in ranked:
+        keys[job.name] = "" if job.keeps_copies else better
+        better = fingerprint(better, inputs.key, inputs.stamp)
+    return keys
+
+
+def is_made_from(manifest: Manifest, inputs: Inputs, rivals: str, output: Path) -> bool:
+    """Whether it is known, without reading any text, that building again would give the same set."""
+    if (manifest.key, manifest.stamp) != (inputs.key, inputs.stamp):
+        return False
+    if not rivals:
+        return manifest.counts.copies_of.keys() <= {manifest.source}
+    with suppress(FileNotFoundError):
+        return _rivals_note(output, manifest).read_bytes() == _rivals_text(manifest, rivals).encode()
+    return False
+
+
+def may_keep(manifest: Manifest, plan: RunPlan, workers: Workers) -> bool:
+    """Whether its files are whole, and the user has not asked for new ones."""
+    return not plan.settings.force and is_intact(plan.output, manifest, map=workers.map)
+
+
+def note_rivals(output: Path, manifest: Manifest, rivals: str) -> None:
+    """Remember what a set was compared with. Not in its manifest, which a new source must leave untouched."""
+    if rivals:
+        _rivals_note(output, manifest).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(_rivals_note(output, manifest), _rivals_text(manifest, rivals))
+
+
+def _rivals_note(output: Path, manifest: Manifest) -> Path:
+    return output / STATE_FOLDER / "compared" / manifest.name
+
+
+def _rivals_text(manifest: Manifest, rivals: str) -> str:
+    return fingerprint(rivals, manifest.key, manifest.text_digest, manifest.copies_digest)

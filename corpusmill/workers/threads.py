@@ -1,0 +1,144 @@
+"""The threads that all sources share, and the interface through which the stages use them."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from corpusmill.errors import Stopped
+
+if TYPE_CHECKING:
+    from corpusmill.encoders.base import Encoder
+    from corpusmill.readers.types import Span
+
+T = TypeVar("T")
+R = TypeVar("R")
+Advance = Callable[[int], None]  # Told of each amount of input that is done, in stored bytes.
+SpanWork = Callable[["list[Span]", "Encoder", "Workers", Advance], list[R]]  # Gives a result for each span.
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, -(-int(quota) // int(period)))
+    except (OSError, ValueError):
+        return cores
+
+
+def completed(result: R) -> Future[R]:
+    future: Future[R] = Future()
+    future.set_result(result)
+    return future
+
+
+class ThreadPool:
+    def __init__(self, size: int | None = None) -> None:
+        self.size = size or usable_cores()
+        self.depth = 2 * self.size  # Calls under way: one running and one waiting for each thread.
+        self.stop = threading.Event()
+        self.pending: set[Future[Any]] = set()
+        self.executor = ThreadPoolExecutor(self.size, thread_name_prefix="corpusmill")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.executor.shutdown()
+
+
+class Workers:
+    """One attempt's use of the pool. When it is closed, none of its calls is still running.
+
+    `DaskWorkers` has the same interface, and differs only in where `distribute` runs.
+    """
+
+    def __init__(self, pool: ThreadPool) -> None:
+        self._pool = pool
+        self.depth = pool.depth
+        self._closed = False
+        self._pending: set[Future[Any]] = set()
+
+    def raise_if_stopped(self) -> None:
+        """Long work calls this now and then."""
+        if self._closed or self._pool.stop.is_set():
+            raise Stopped
+
+    def submit(self, function: Callable[..., R], *args: Any) -> Future[R]:
+        def run() -> R:
+            self.raise_if_stopped()
+            return function(*args)
+
+        self.raise_if_stopped()
+        future = self._pool.executor.submit(run)
+        for pending in (self._pending, self._pool.pending):
+            pending.add(future)
+            future.add_done_callback(pending.discard)
+        return future
+
+    def offer(self, function: Callable[..., R], *args: Any) -> Future[R]:
+        """From a worker thread: hand work to another thread if one will soon be free, else do it here."""
+        if self._pool.size > 1 and len(self._pool.pending) < self.depth:
+            return self.submit(function, *args)
+        return completed(function(*args))
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """Results in order, of which only a few are held at a time. Never call it from a worker thread."""
+        window: deque[Future[R]] = deque()
+        for item in items:
+            window.append(self.submit(function, item))
+            if len(window) >= self.depth:
+                yield window.popleft().result()
+        while window:
+            yield window.popleft().result()
+
+    def gather(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """All results in order. A slow call holds up no other, and the first fault is raised at once."""
+        futures: list[Future[R]] = []
+        running: set[Future[R]] = set()
+
+        def drain(keep: int) -> None:
+            while len(running) > keep:
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    running.remove(future)
+                    future.result()
+
+        for item in items:
+            drain(self.depth - 1)
+            futures.append(self.submit(function, item))
+            running.add(futures[-1])
+        drain(0)
+        return [future.result() for future in futures]
+
+    def distribute(
+        self,
+        work: SpanWork[R],
+        spans: "list[Span]",
+        encoder: "Encoder",
+        advance: Advance,
+        *,
+        shared: list[Path],
+    ) -> list[R]:
+        """Do work that other machines could do too, if they see the paths in `shared`. It writes to the first."""
+        return work(spans, encoder, self, advance)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self.cancel_and_wait()
+
+    def cancel_and_wait(self) -> None:
+        """Drop the calls that have not begun, and wait for the others."""
+        while running := [
+            future for future in self._pending.copy() if not future.cancel() and not future.done()
+        ]:
+            wait(running)

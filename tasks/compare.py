@@ -1,0 +1,87 @@
+"""Compare: find the copies among the documents that passed the filters, in one source or in all."""
+
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from corpusmill.curation.copies import NO_ORIGINAL, Copies, Places
+from corpusmill.curation.exact import ENTRY, Entries, find_exact_copies
+from corpusmill.curation.verdicts import Verdict, Verdicts
+from corpusmill.settings.model import FilterOptions
+from corpusmill.store.records import SourcePage, SourceRecords
+from corpusmill.workers.threads import Workers
+
+
+class Filtered(NamedTuple):
+    """A source after its filters."""
+
+    records: SourceRecords
+    verdicts: Verdicts
+    options: FilterOptions
+
+
+class _RankedPage(NamedTuple):
+    """A page among those of all sources."""
+
+    page: SourcePage
+    source: Filtered
+    first_record: int
+    first_file: int  # Of its source.
+
+    @property
+    def is_kept(self) -> NDArray[np.bool_]:
+        return np.asarray(self.source.verdicts[self.page.records] == Verdict.kept)
+
+    def entries(self) -> Entries:
+        rows, kept = self.page.stored.read_rows(), np.flatnonzero(self.is_kept)
+        entries = np.empty(len(kept), ENTRY)
+        entries["hash"], entries["ids_hash"] = rows["hash"][kept], rows["ids_hash"][kept]
+        entries["number"] = self.first_record + kept
+        return entries
+
+
+def compare(sources: list[Filtered], scratch: Path, workers: Workers) -> list[Copies | None]:
+    """The copies in each source; None for one that keeps them. Sources come best first.
+
+    Records are numbered through all sources, so the copy with the lowest number is the one that stays.
+    """
+    if not any(source.options.dedup for source in sources):
+        return [None] * len(sources)
+    starts = [0, *accumulate(len(source.records) for source in sources)]
+    first_files = accumulate((len(source.records.inputs) for source in sources), initial=0)
+    pages = [
+        _RankedPage(page, source, start + page.records.start, first_file)
+        for source, start, first_file in zip(sources, starts, first_files, strict=False)
+        for page in source.records.pages
+    ]
+    originals = np.full(starts[-1], NO_ORIGINAL, np.min_scalar_type(-starts[-1] - 1))
+    page_starts = [*(page.first_record for page in pages), starts[-1]]
+    find_exact_copies(lambda number: pages[number].entries(), page_starts, originals, scratch, workers)
+    last_original = originals.max()
+    places = _locate(
+        sources, [page for page in pages if page.first_record <= last_original], starts[-1], workers
+    )
+    return [
+        Copies(originals[start:stop], places) if source.options.dedup else None
+        for source, (start, stop) in zip(sources, pairwise(starts), strict=True)
+    ]
+
+
+def _locate(sources: list[Filtered], pages: list[_RankedPage], count: int, workers: Workers) -> Places:
+    """The file and row of the records of these pages."""
+    files = [(source.records.source, file.path) for source in sources for file in source.records.inputs]
+    places = Places(
+        np.zeros(count, np.int32), np.zeros(count, np.int64), *map(pa.array, zip(*files, strict=True))
+    )
+
+    def locate(ranked: _RankedPage) -> None:
+        rows = ranked.page.read_rows()
+        records = slice(ranked.first_record, ranked.first_record + len(rows))
+        places.file[records], places.row[records] = rows["file"] + ranked.first_file, rows["row"]
+
+    workers.gather(locate, pages)
+    return places
