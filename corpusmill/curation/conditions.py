@@ -50,7 +50,7 @@ class Condition:
             tree = _parse(sql)
             if tree.get("alias"):
                 raise _Refused(f"{tree['alias']} follows it without an operator. {_TYPICAL}")
-            #: The top-level fields that it names, as it spells them.
+            # The top-level fields that it names, as it spells them.
             self.fields = tuple(dict.fromkeys(_check(tree, frozenset())))
         except duckdb.Error as error:
             raise SettingsError(f"{self._flag} cannot be read: {_cause(error)}. {_TYPICAL}") from None
@@ -107,16 +107,7 @@ class Condition:
                 f"{place}: {self._flag} gives {printable(kind)}, not true or false. "
                 "Compare it with something, as in: int_score >= 3"
             )
-        return _true_bits(verdicts.combine_chunks())
-
-
-def _true_bits(verdicts: pa.Array) -> NDArray[np.bool_]:
-    """Read from the buffers, since Arrow's own conversion would import pandas."""
-    keeps = np.ones(len(verdicts), np.bool_)
-    for buffer in filter(None, verdicts.buffers()):  # Whether each value is there, and the values.
-        bits = np.unpackbits(np.frombuffer(buffer, np.uint8), bitorder="little")
-        keeps &= bits[verdicts.offset :][: len(keeps)].view(np.bool_)
-    return keeps
+        return np.array(verdicts.fill_null(False), np.bool_)
 
 
 class _Refused(Exception):

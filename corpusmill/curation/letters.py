@@ -46,7 +46,17 @@ _LISTED = (
     (0x1D400, 0x1EFFF),
 )
 _SYMBOLS = ((0x2000, 0x2BFF), (0x2E00, 0x303F), (0x31C0, 0x33FF), (0xFE30, 0xFE6F))
-_LATER_CAPITALS = ((0x1C90, 0x1CBA), (0x1CBD, 0x1CBF), (0x1E9E, 0x1E9E))  # Georgian, and German ẞ.
+# Alphabets that gained letters with case up to Unicode 14, whose case folding later versions keep.
+_LATER_CASED = (
+    (0x180, 0x52F),
+    (0x10A0, 0x10CD),
+    (0x13F8, 0x13FD),
+    (0x1C80, 0x1C88),
+    (0x1C90, 0x1EFF),
+    (0x2C00, 0x2CF3),
+    (0xA640, 0xA7CA),
+    (0xAB70, 0xABBF),
+)
 
 # Hangul, as Unicode composes it: a leading consonant, a vowel and perhaps a trailing consonant.
 _LEAD, _VOWEL, _TRAIL, _SYLLABLE = 0x1100, 0x1161, 0x11A7, 0xAC00
@@ -97,7 +107,7 @@ def _table() -> NDArray[np.int32]:
             category = ucd_3_2_0.category(character)
             kept[point] = not _within(point, _SYMBOLS) if category == "Cn" else category[0] in "LMN"
             folded = character.upper().casefold()
-            if folded != character and kept[point] and (category != "Cn" or _within(point, _LATER_CAPITALS)):
+            if folded != character and kept[point] and (category != "Cn" or _within(point, _LATER_CASED)):
                 folds[point] = [ord(letter) for letter in folded]
 
     points = np.arange(len(kept), dtype=np.int32)

@@ -47,6 +47,11 @@ def test_case_is_folded(fold, text):
     assert len(set(each(fold(text, text.upper(), text.lower(), text.title())))) == 1
 
 
+def test_every_letter_folds_as_its_capital_does(fold):
+    old = [c for c in map(chr, range(0x1100)) if unicodedata.ucd_3_2_0.category(c) == "Ll" and c not in "ƛɤ"]
+    assert each(fold(*old)) == each(fold(*map(str.upper, old)))  # Those two got capitals in Unicode 16.
+
+
 @given(st.lists(st.text("각가힣ᄀ하ᅵᆨᇂᆧ a𠀀" + "b" * 5, max_size=90)))
 def test_decomposed_hangul_is_composed_within_each_document(fold, texts):
     composed = [each(fold(unicodedata.normalize("NFC", text)))[0] for text in texts]
@@ -66,7 +71,7 @@ def test_every_machine_and_python_measures_the_same(fold):
     everything = "".join(chr(point) for point in range(0x110000) if not 0xD800 <= point < 0xE000)
     letters = fold(everything, noise(30), noise(500) * 3, "ab" * 5000)
     measures = letters.data.tobytes(), sketch(letters).tobytes(), measure_repetition(letters).tobytes()
-    assert (MEASURES_VERSION, xxhash.xxh64_hexdigest(b"".join(measures))) == (1, "0d1a7eb615c8befe")
+    assert (MEASURES_VERSION, xxhash.xxh64_hexdigest(b"".join(measures))) == (1, "a2fe608a9ea2f33d")
 
 
 def test_a_document_is_measured_alike_in_any_batch(fold):

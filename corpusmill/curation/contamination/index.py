@@ -19,9 +19,9 @@ from corpusmill.curation.contamination.runs import (
     same_run,
     scale,
     seed_bits,
-    string_at,
 )
 from corpusmill.curation.letters import MEASURES_VERSION, fold_letters
+from corpusmill.curation.sorted_arrays import last_at_most
 from corpusmill.errors import SettingsError
 from corpusmill.native.jit import inline, kernel
 
@@ -132,7 +132,7 @@ def _mark_equal_runs(
 ) -> None:
     """Mark the runs among `entries[first:end]` that equal the first. Of those in one string, one is enough."""
     model = position_of(runs.entries[first])
-    size = min(runs.bounds[string_at(runs.bounds, model) + 1] - model, lengths.overlap)
+    size = min(runs.bounds[last_at_most(runs.bounds, model) + 1] - model, lengths.overlap)
     shared_by = 0
     for marking in range(2):  # Count the items, then mark.
         previous = -1
@@ -140,7 +140,7 @@ def _mark_equal_runs(
             at = position_of(runs.entries[k])
             if not same_run(runs.letters, model, runs.letters, min(at, len(runs.letters) - 8 - size), size):
                 continue
-            string = string_at(runs.bounds, at)
+            string = last_at_most(runs.bounds, at)
             if min(runs.bounds[string + 1] - at, lengths.overlap) != size:
                 continue
             if marking:

@@ -87,13 +87,3 @@ def seed_bits(hashed: u64) -> u64:
     for k in range(4):
         bits |= u64(1) << (hashed >> u64(6 * k) & u64(63))
     return bits
-
-
-@inline
-def string_at(bounds: Positions, position: int) -> int:
-    """The string that this letter belongs to."""
-    low, size = 0, len(bounds)
-    while size > 1:
-        low += (size >> 1) * (bounds[low + (size >> 1)] <= position)
-        size -= size >> 1
-    return low

@@ -17,9 +17,9 @@ from corpusmill.curation.contamination.runs import (
     same_run,
     scale,
     seed_bits,
-    string_at,
 )
 from corpusmill.curation.letters import Letters
+from corpusmill.curation.sorted_arrays import last_at_most
 from corpusmill.native.intrinsics import prefetch
 from corpusmill.native.jit import inline, kernel, step
 
@@ -84,7 +84,7 @@ def _look_up(
             if runs.entries[k] >> u64(32) != hashed >> u64(32):
                 continue
             position = position_of(runs.entries[k])
-            string = string_at(runs.bounds, position)
+            string = last_at_most(runs.bounds, position)
             size = min(runs.bounds[string + 1] - position, lengths.overlap)
             is_new = found.last_holder[string] != doc + 1
             if is_new and at + size <= end and same_run(data, at, runs.letters, position, size):

@@ -16,6 +16,7 @@ from corpusmill.curation.near.links import make_link, read_link
 from corpusmill.curation.near.pages import Numbers, SketchReader
 from corpusmill.curation.near.sketches import count_differences
 from corpusmill.curation.near.spill import Bins, Records, Spill
+from corpusmill.curation.sorted_arrays import last_at_most
 from corpusmill.native.jit import inline, kernel
 
 
@@ -78,15 +79,6 @@ def _open(window: _Window, start: int, links: Records, messages: Records) -> Non
 
 
 @inline
-def _find(numbers: Numbers, number: int) -> int:
-    low, size = 0, len(numbers)
-    while size > 1:
-        low += (size >> 1) * (numbers[low + (size >> 1)] <= number)
-        size -= size >> 1
-    return low
-
-
-@inline
 def _confirm(
     window: _Window, doc: int, documents: Documents, row: int, banding: Banding, verdicts: Verdicts
 ) -> bool:
@@ -98,7 +90,7 @@ def _confirm(
             other = window.remembered[doc, band, k]
             if other < best and other != compared:
                 compared = other
-                theirs = documents.sketches[_find(documents.numbers, other)]
+                theirs = documents.sketches[last_at_most(documents.numbers, other)]
                 differences = count_differences(documents.sketches[row], theirs)
                 if differences <= banding.allowed:
                     best = other
