@@ -49,28 +49,36 @@ def test_a_csv_without_a_header_fails(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "header"),
+    "content",
     [
-        (",message,type\n0,hello,text\n1,bye,image\n", ("", "message", "type")),
-        ("message,type,\nhello,image,\nbye,text,\n", ("message", "type", "")),
-        ("message,type,note\nhello,text,new\n", ("message", "type", "note")),
-        ("message\nhello\ntext\nbye\n", ("message",)),
-        ("message,type\n\nhello,text\n\nbye,image\n", ("message", "type")),
-        ("Reviews,\nmessage,type\nhello,text\n", ("message", "type")),
-        ("Owner,Kim\nSite,Busan\n\nmessage,text\nhello,a\n", ("message", "text")),
-        ("Reviews of the last week\nmessage\nhello\n", ("message",)),
+        ",message,type\n0,hello,text\n1,bye,image\n",
+        ",,,message,type\na,b,c,hello,text\n",
+        "message,type,\nhello,image,\nbye,text,\n",
+        "message,type,note\nhello,text,new\n",
+        "message,type\n\nhello,text\n\nbye,image\n",
+        "Reviews,\nmessage,type\nhello,text\n",
     ],
-    ids=range(8),
+    ids=range(6),
 )
-def test_the_header_is_the_first_row_that_can_be_one(tmp_path, content, header):
-    (span,) = plan(write(tmp_path, {"a.csv": content}), text_column=["message"]).spans
-    assert span.layouts[0].dialect.header == header
+def test_a_cell_that_says_text_does_not_make_a_header(tmp_path, content):
+    with pytest.raises(DataError, match=r"several fields.*'message', 'type'"):
+        plan(write(tmp_path, {"a.csv": content}))
     assert texts(tmp_path, text_column=["message"])[0] == "hello"
 
 
-def test_a_cell_that_says_text_names_no_column(tmp_path):
-    with pytest.raises(DataError, match=r"several fields.*'message', 'type'"):
-        plan(write(tmp_path, {"a.csv": ",message,type\n0,hello,text\n1,bye,image\n"}))
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("message\nhello\ntext\nbye\n", ["hello", "text", "bye"]),
+        ("Owner,Kim\nSite,Busan\n\nid,text\n1,a\n", ["a"]),
+        ("Owner,Kim,\n" * 9 + "id,day,text\n1,2,a\n", ["a"]),
+        ("Reviews of the last week\ntext\na\n", ["a"]),
+        ("score,review\n1,good\nN/A,bad\n3,so so\n", ["good", "bad", "so so"]),
+    ],
+    ids=range(5),
+)
+def test_the_header_is_the_first_row_that_can_be_one(tmp_path, content, expected):
+    assert texts(write(tmp_path, {"a.csv": content})) == expected
 
 
 def test_a_late_quote_shows_that_a_whole_tsv_is_unquoted(tmp_path):

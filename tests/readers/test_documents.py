@@ -91,7 +91,7 @@ def test_records_that_are_absent_or_cut_fail(tmp_path):
         (f"{A}\n\n{B}\n<|endoftext|>\n \n<|endoftext|>\n{C}", {}, [(f"{A}\n\n{B}", 0), (C, 6)]),
         (f"{A}\n<|endoftext|>\n", {"text_unit": "line"}, [(A, 0), ("<|endoftext|>", 1)]),
         (f"{A} <|endoftext|> is a marker\n", {}, [(f"{A} <|endoftext|> is a marker", 0)]),
-        (f"{A}*.*{B}\n*.*\n\n {C}*.*", {"separator": "*.*"}, [(A, 0), (B, 0), (f" {C}", 3)]),
+        (f"{A}*.*{B}\n*.*\n\n {C}\n \n\n*.*", {"separator": "*.*"}, [(A, 0), (B, 0), (f" {C}", 3)]),
         (f"{A} -\n-\n{B}", {"separator": "\n-\n"}, [(f"{A} -", 0), (B, 2)]),
         (
             f'<doc id="1" title="a > b">\nSea\n\n{A}\n\n</doc>\n<doc id="2" title="Bus">\nBus\n\n{B}\n</doc>',

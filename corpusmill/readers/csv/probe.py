@@ -51,21 +51,31 @@ def probe_csv(stream: BinaryIO, layout: Layout, options: ReadOptions, place: str
     if dialect.delimiter == "\t" and options.format not in _GIVEN:
         dialect = _settle_quoting(*_sample(stream, layout, place, _QUOTING_BYTES), dialect, place)
 
-    seen = {}
-    for column, name in enumerate(dialect.header):
-        cells = [row[column] for row in body if column < len(row) and row[column]]
-        is_text = name.lower() in wanted or not all(map(_NUMBER_OR_DATE.fullmatch, cells))
-        seen[name] = Kind.STRING if is_text else Kind.OTHER
+    seen = _column_kinds(dialect.header, body, wanted)
     if not wanted & {name.lower() for name in seen} and any(map(_is_value, dialect.header)):
         raise DataError(
             f"{place}: line {dialect.header_line + 1} looks like data, not like a header. "
             "Add a first line that names the columns, with `text` for the text."
         )
     records = (
-        {name: cell for name, cell in zip(dialect.header, row, strict=False) if seen[name]} for row in body
+        {name: cell for name, cell in zip(dialect.header, row, strict=False) if not _is_number(cell)}
+        for row in body
     )
     fields, example = pick_columns(seen, options, place, records)
     return Probe(layout._replace(dialect=dialect, fields=fields), fields.names, example=example)
+
+
+def _column_kinds(header: tuple[str, ...], body: list[list[str]], wanted: set[str]) -> dict[str, Kind]:
+    """Which columns hold text. A few words among numbers, such as N/A, count only if nothing else does."""
+    shares = {}
+    for column, name in enumerate(header):
+        cells = [row[column] for row in body if column < len(row) and row[column]]
+        shares[name] = sum(not _is_number(cell) for cell in cells) / max(len(cells), 1)
+    least = 0.5 if max(shares.values()) > 0.5 else 0
+    return {
+        name: Kind.STRING if name.lower() in wanted or share > least else Kind.OTHER
+        for name, share in shares.items()
+    }
 
 
 def _sample(stream: BinaryIO, layout: Layout, place: str, size: int) -> tuple[list[Bytes], bool]:
@@ -125,16 +135,19 @@ def _find_header(rows: list[_Row], wanted: set[str]) -> int:
     width = max(Counter(len(row.cells) for row in rows).items(), key=lambda item: item[::-1])[0]
     first = None
     for index, (_, is_apart, cells, _) in enumerate(rows[:_TITLE_ROWS]):
+        is_named = _is_named(cells, wanted) and (index == 0 or not any(map(_is_value, cells)))
         if first is None:
-            if _is_named(cells, wanted):
+            if is_named:
                 return index
-            is_padded_title = width > 1 and not any(cells[1:]) and any(any(r.cells[1:]) for r in rows[index:])
-            if len(cells) >= width and sum(map(bool, cells)) * 2 >= width and not is_padded_title:
+            # pandas leaves the first cells empty, above its index. A title leaves the last ones empty.
+            filled = len(cells) if cells[-1] and not cells[0] else sum(map(bool, cells))
+            is_title = width > 1 and not any(cells[1:]) and any(any(row.cells[1:]) for row in rows[index:])
+            if len(cells) >= width and filled * 2 >= width and not is_title:
                 first = index
-        elif _is_named(cells, wanted) and not any(map(_is_value, cells)) and index - first <= 4:
+        elif is_named:
             above = [row.cells for row in rows[first:index]]
-            is_title = all(any(map(_is_value, title)) or not title[-1] for title in above)
-            if is_title or (is_apart and not rows[min(index + 1, len(rows) - 1)].is_apart):
+            are_titles = all(any(map(_is_value, row)) or (cells[-1] and not row[-1]) for row in above)
+            if are_titles or (is_apart and not any(row.is_apart for row in rows[index + 1 : index + 3])):
                 return index
     return first or 0
 
@@ -166,5 +179,9 @@ def _is_named(cells: list[str], wanted: set[str]) -> bool:
     return any(cell.lower() in wanted for cell in cells)
 
 
+def _is_number(cell: str) -> bool:
+    return _NUMBER_OR_DATE.fullmatch(cell) is not None
+
+
 def _is_value(cell: str) -> bool:
-    return bool(_NUMBER_OR_DATE.fullmatch(cell)) or len(cell.split()) > 3 or cell.endswith((".", "!", "。"))
+    return _is_number(cell) or len(cell.split()) > 3 or cell.endswith((".", "!", "。"))

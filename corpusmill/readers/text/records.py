@@ -17,8 +17,7 @@ from corpusmill.readers.text.lines import PADDING, joined, line_ends
 END_OF_TEXT = "<|endoftext|>"
 ARTICLE_TAGS = r'<(?:/doc|doc id="[^\n]{0,4000})>(?=\r?\n)'  # As wikiextractor writes them.
 _LONGEST_TAG = 4096
-_CONTENT = re.compile(rb"[ \t\r]*+[^ \t\r\n]")
-_BLANK_LINES = re.compile(rb"(?:[ \t\r]*+\n)*+")
+_CONTENT = re.compile(rb"(?:[ \t\r]*+\n)*+([ \t\r]*+[^\n])")  # After any blank lines.
 
 
 class Lines(NamedTuple):
@@ -89,9 +88,9 @@ def read_separated(pieces: Iterable[bytes], layout: Layout, place: str) -> Itera
 
 def _between(separators: list[tuple[int, int]], text: bytearray, layout: Layout, place: str) -> Excerpt:
     spans = zip([0, *(end for _, end in separators)], (start for start, _ in separators), strict=False)
-    found = [(first.start(), end) for start, end in spans if (first := _first_line(text, start, end))]
+    found = [bounds for start, end in spans if (bounds := _without_blank_lines(text, start, end))]
     starts, ends = np.array(found, np.int64).reshape(-1, 2).T.copy()
-    if np.any(ends - starts > layout.max_record + 2):  # The line break before a separator does not count.
+    if np.any(ends - starts > layout.max_record):
         raise layout.too_large(place)
     text += PADDING
     data = np.frombuffer(text, np.uint8)
@@ -105,10 +104,13 @@ def _between(separators: list[tuple[int, int]], text: bytearray, layout: Layout,
     return Excerpt(records, len(text) - len(PADDING), layout, place)
 
 
-def _first_line(text: bytearray, start: int, end: int) -> re.Match[bytes] | None:
-    """The first line in a range that is not blank."""
-    blank = _BLANK_LINES.match(text, start, end)
-    return _CONTENT.match(text, blank.end() if blank else start, end)
+def _without_blank_lines(text: bytearray, start: int, end: int) -> tuple[int, int] | None:
+    """A range without the blank lines at its ends, or None if it has no others."""
+    if not (first := _CONTENT.match(text, start, end)):
+        return None
+    while (feed := text.rfind(b"\n", first.end(), end)) >= 0 and not _CONTENT.match(text, feed, end):
+        end = feed
+    return first.start(1), end
 
 
 def _blank_lines(data: Bytes, starts: Positions, ends: Positions, layout: Layout) -> NDArray[np.bool_]:
