@@ -89,14 +89,16 @@ def _groups(spots: list[Spot]) -> Iterator[dict[int, Spot]]:
 def _measure(group: dict[int, Spot], measures: Measures, encoder: Encoder) -> _Measured:
     encoder.encode(["A thread sets up its engine on first use."])
     readings = [read_spot(spot) for spot in group.values()]
-    blocks = [b._replace(file=number) for number, r in zip(group, readings, strict=True) for b in r.blocks]
+    excerpts = [
+        e._replace(file=number) for number, r in zip(group, readings, strict=True) for e in r.excerpts
+    ]
     started = time.perf_counter()
     rows = []
-    for batch in assemble(blocks, BATCH_BYTES):
+    for batch in assemble(excerpts, BATCH_BYTES):
         rows.append(identify_records(batch, measures))
         measure_records(rows[-1], batch, encoder.encode(batch.texts), encoder.info.unk_id, measures)
-    pace = (time.perf_counter() - started) / max(sum(block.size for block in blocks), 1)
-    seconds = sum(r.seconds + pace * r.per_byte * sum(block.size for block in r.blocks) for r in readings)
+    pace = (time.perf_counter() - started) / max(sum(e.size for e in excerpts), 1)
+    seconds = sum(r.seconds + pace * r.per_byte * sum(e.size for e in r.excerpts) for r in readings)
     return _Measured(np.concatenate(rows), [(r.per_record, r.per_byte) for r in readings], seconds)
 
 

@@ -36,7 +36,7 @@ class Spot:
 class Reading(NamedTuple):
     """What was read at a spot, and the factors by which it grows to what the spot stands for."""
 
-    blocks: list[Excerpt]
+    excerpts: list[Excerpt]
     per_record: float
     per_byte: float
     seconds: float  # To read all that the spot stands for.

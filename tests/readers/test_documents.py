@@ -112,6 +112,12 @@ def test_a_separator_that_was_not_asked_for_is_announced(tmp_path):
     assert plan(tmp_path).notes == ["Documents are parted by <|endoftext|> in a.txt and 1 more."]
 
 
+def test_tags_that_a_text_unit_makes_text_are_warned_of(tmp_path):
+    write(tmp_path, {"wiki_00": f'<doc id="1">\n{A}\n</doc>\n'})
+    assert "--format wikiextractor" in plan(tmp_path, text_unit="line").warnings[0]
+    assert texts(tmp_path, text_unit="line", format="wikiextractor") == [A]
+
+
 def test_a_marker_that_no_sample_meets_is_still_no_text(tmp_path):
     write(tmp_path, {"a.txt": f"{A}\n" * 3000 + "<|endoftext|>\n" + f"{A}\n" * 50_000})
     assert texts(tmp_path) == [A] * 53_000

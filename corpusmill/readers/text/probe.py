@@ -35,6 +35,8 @@ def choose_separator(sample: bytes, options: ReadOptions) -> str | None:
 def true_format(head: bytes, options: ReadOptions) -> tuple[str | None, str | None]:
     """For a file that is named as text: the format that the options show it to have, or else a warning."""
     wanted = options.text_column
+    if options.text_unit and _ARTICLE.match(head):
+        return None, "its <doc> tags are read as text. Pass --format wikiextractor, or --format text."
     if (found := _OBJECT.match(head)) and isinstance(record := values.parse(found[1]), dict):
         seen: dict[str, Kind] = {}
         note_fields(record, seen, 1 + max((name.count(".") for name in wanted), default=0))
