@@ -39,7 +39,7 @@ def plan_reading(
     probed = list(zip(listing.files, probes, strict=True))
     data = [(file, probe) for file, probe in probed if not probe.no_data]
     if not data:
-        raise DataError(probed[0][1].no_data if probed else _nothing_to_read(storage, listing))
+        raise DataError(probed[0][1].no_data if probed else nothing_to_read(storage, listing))
     left_out = [(file.path, NO_TEXT_FIELD) for file, probe in probed if probe.no_data]
 
     notes = []
@@ -153,7 +153,7 @@ def _file_spans(storage: Storage, file: InputFile, probe: Probe, chunk_bytes: in
     return [span(None, None if is_one_chunk else chunk_bytes)]
 
 
-def _nothing_to_read(storage: Storage, listing: Listing) -> str:
+def nothing_to_read(storage: Storage, listing: Listing) -> str:
     examples = {why: path for path, why in reversed(listing.left_out)}
     reasons = Counter(why for _, why in listing.left_out).most_common(4)
     left_out = "; ".join(f"{count} like {examples[why]} ({why})" for why, count in reasons)

@@ -32,14 +32,17 @@ _TAR_MAGIC, _TAR_MAGIC_AT = (b"ustar\0", b"ustar  \0"), 257
 _READERS = {"tsv": "csv", "tsv-unquoted": "csv", "wikiextractor": "text"}  # For these values of --format.
 
 
-def probe_file(storage: Storage, file: InputFile, options: ReadOptions) -> Probe:
+def probe_file(storage: Storage, file: InputFile, options: ReadOptions, *, find_text: bool = True) -> Probe:
+    """Without `find_text`, it stops short of the file's fields, and of a CSV file's dialect."""
     if (content := streams.read_tiny(storage, file)) is not None:
-        return _probe(io.BytesIO(content), storage, file, options)
+        return _probe(io.BytesIO(content), storage, file, options, find_text)
     with storage.open(file) as stream:
-        return _probe(stream, storage, file, options)
+        return _probe(stream, storage, file, options, find_text)
 
 
-def _probe(stream: BinaryIO, storage: Storage, file: InputFile, options: ReadOptions) -> Probe:
+def _probe(
+    stream: BinaryIO, storage: Storage, file: InputFile, options: ReadOptions, find_text: bool
+) -> Probe:
     """Magic bytes decide the compression and the format, then `--format`, then the suffix and the text."""
     place, given = storage.place(file.path), options.format and _READERS.get(options.format, options.format)
     named = names.FORMATS.get(names.suffix(file.path))
@@ -52,7 +55,11 @@ def _probe(stream: BinaryIO, storage: Storage, file: InputFile, options: ReadOpt
     max_record = int(options.max_record_mb * MB)
     if kind in ("parquet", "arrow"):
         layout = Layout(kind, max_record, compression)
-        return probe_table(stream, layout, options, place, split=not storage.remote)
+        return (
+            probe_table(stream, layout, options, place, split=not storage.remote)
+            if find_text
+            else Probe(layout)
+        )
 
     is_whole = len(head) < _HEAD
     later = b"" if compression or is_whole else _later_samples(stream, file.size)
@@ -75,6 +82,8 @@ def _probe(stream: BinaryIO, storage: Storage, file: InputFile, options: ReadOpt
             if separator or warning
             else plain
         )
+    if not find_text:
+        return plain
     if kind == "csv":
         return probe_csv(stream, plain.layout, options, place)
     whole = head if is_whole else None

@@ -37,20 +37,29 @@ class _Trial(NamedTuple):
     body: list[list[str]]
 
 
-def probe_csv(stream: BinaryIO, layout: Layout, options: ReadOptions, place: str) -> Probe:
-    wanted = {*(name.lower() for name in options.text_column), *USUAL}
+def choose_dialect(
+    stream: BinaryIO, layout: Layout, options: ReadOptions, place: str
+) -> tuple[Dialect, list[list[str]]] | None:
+    """The dialect that fits best and the first rows below its header, or None if there is no row."""
+    wanted = _wanted_names(options)
     sample, is_whole = _sample(stream, layout, place, _DIALECT_BYTES)
     present = b"".join(lines.data for lines in sample) + _NO_DELIMITER.encode()
     dialects = _GIVEN.get(options.format or "") or [d for d in _DIALECTS if ord(d.delimiter) in present]
     trials = [trial for dialect in dialects if (trial := _try(sample, is_whole, dialect, wanted))]
     if not trials:
-        return Probe(
-            layout, no_data=f"{place}: the file has no header or rows. Give a source that holds text."
-        )
+        return None
     _, dialect, body = max(trials, key=lambda trial: trial.score)
     if dialect.delimiter == "\t" and options.format not in _GIVEN:
         dialect = _settle_quoting(*_sample(stream, layout, place, _QUOTING_BYTES), dialect, place)
+    return dialect, body
 
+
+def probe_csv(stream: BinaryIO, layout: Layout, options: ReadOptions, place: str) -> Probe:
+    if not (chosen := choose_dialect(stream, layout, options, place)):
+        return Probe(
+            layout, no_data=f"{place}: the file has no header or rows. Give a source that holds text."
+        )
+    (dialect, body), wanted = chosen, _wanted_names(options)
     seen = _column_kinds(dialect.header, body, wanted)
     if not wanted & {name.lower() for name in seen} and any(map(_is_value, dialect.header)):
         raise DataError(
@@ -63,6 +72,19 @@ def probe_csv(stream: BinaryIO, layout: Layout, options: ReadOptions, place: str
     )
     fields, example = pick_columns(seen, options, place, records)
     return Probe(layout._replace(dialect=dialect, fields=fields), fields.names, example=example)
+
+
+def is_surely_header(header: tuple[str, ...], body: list[list[str]]) -> bool:
+    """Whether a first row only names columns: its cells are short, distinct, and seldom found again below."""
+    names = [name for name in header if name]
+    are_names = not any(_is_value(name) or len(name) > 30 or name.endswith("?") for name in names)
+    rows = [row for row in body if tuple(row) != header]
+    echoes = sum(any(name and name == cell for name, cell in zip(header, row, strict=False)) for row in rows)
+    return are_names and len(set(names)) == len(names) and echoes * 10 <= len(rows)
+
+
+def _wanted_names(options: ReadOptions) -> set[str]:
+    return {*(name.lower() for name in options.text_column), *USUAL}
 
 
 def _column_kinds(header: tuple[str, ...], body: list[list[str]], wanted: set[str]) -> dict[str, Kind]:

@@ -71,6 +71,19 @@ def read_table(
             yield from column_excerpts(batch, layout, size, place)
 
 
+def whole_rows(stream: BinaryIO, layout: Layout, place: str) -> Iterator[Record]:
+    """Every row, with all of its columns."""
+    with _opened(stream, layout, place) as table:
+        is_parquet = layout.format == "parquet"
+        for batch in (
+            _parquet_file(table).read(use_threads=False).to_batches()
+            if is_parquet
+            else _arrow_batches(table, None)
+        ):
+            batch.validate(full=True)
+            yield from batch.to_pylist()
+
+
 @contextmanager
 def _opened(stream: BinaryIO, layout: Layout, place: str) -> Iterator[BinaryIO]:
     """The table's bytes, seekable. Arrow reports corruption as an `OSError` without a number."""
