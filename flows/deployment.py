@@ -22,6 +22,7 @@ from corpusmill import __version__
 from corpusmill.errors import SettingsError
 from corpusmill.flows.credentials import hand_to_runs, masked
 from corpusmill.settings import Settings
+from corpusmill.settings.model import is_scheduler_file
 from corpusmill.sources.locations import absolute
 
 log = logging.getLogger(__package__)
@@ -67,6 +68,8 @@ def _with_full_paths(settings: Settings) -> dict[str, Any]:
     places += [(table, "path") for table in values["sources"].values()]
     if settings.tokenizer != "binaryllm" and Path(settings.tokenizer).exists():
         places.append((values, "tokenizer"))
+    if settings.dask and is_scheduler_file(settings.dask):
+        places.append((values, "dask"))
     for table, key in places:
         if table.get(key):
             table[key] = absolute(table[key])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from corpusmill.errors import SettingsError
-from corpusmill.settings.model import Settings
+from corpusmill.settings.model import Settings, is_scheduler_file
 
 _PRESETS = Path(__file__).parent / "presets"
 _CHOICES = {"dedup_scope", "format", "text_unit", "split", "pack", "export"}
@@ -78,7 +78,8 @@ def _choice(value: Any) -> Any:
 
 
 def _anchor(key: str, value: str, folder: Path) -> str:
-    if key in ("input", "output", "cache_dir", "path") and "://" not in value:
+    is_place = key in ("input", "output", "cache_dir", "path") or (key == "dask" and is_scheduler_file(value))
+    if is_place and "://" not in value:
         return value if value.startswith("~") else str(folder / value)
     if key in ("tokenizer", "preset") and (folder / value).exists():  # Otherwise it is a name.
         return str(folder / value)

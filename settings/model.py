@@ -31,6 +31,11 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def is_scheduler_file(dask: str) -> bool:
+    """Whether a value of --dask is a path. An address has a scheme or ends with a port."""
+    return dask not in ("", "local") and not re.search(r"://|:\d+$", dask)
+
+
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -216,7 +221,9 @@ class RunOptions(_Options):
     """Running"""
 
     workers: int | None = Field(None, ge=1, description="Threads that encode. By default, the usable cores.")
-    dask: str | None = Field(None, description="Encode on the Dask scheduler at this address, or 'local'.")
+    dask: Annotated[str | None, BeforeValidator(_as_text)] = Field(
+        None, description="Encode on a Dask cluster: its scheduler's address or scheduler file, or 'local'."
+    )
     cache_dir: Path | None = Field(
         None, description="Where encoded parts lie. By default OUTPUT/.corpusmill."
     )

@@ -31,7 +31,8 @@ def finish(run: Run, last_steps: list[Step[SourceSummary]]) -> Summary:
         done = [job for job, outcome in zip(plan.jobs, outcomes, strict=True) if outcome.status != "failed"]
         manifests = {job.name: found for job in done if (found := published_manifest(output, job.name))}
         # While one source is undecided, the next run needs the parts of all to compare them.
-        if not plan.settings.keep_parts and (summary.ok or not plan.compares_sources):
+        are_needed = plan.shares_sources or (plan.compares_sources and not summary.ok)
+        if not plan.settings.keep_parts and not are_needed:
             _give_up_parts(plan, plan.ranked if plan.compares_sources else done)
         with run.workers() as workers:
             outcomes = with_overlap(outcomes, plan, workers)

@@ -8,10 +8,12 @@ from corpusmill.errors import CorpusmillError
 from corpusmill.runs.output import input_label
 from corpusmill.runs.plan import RunPlan
 from corpusmill.runs.state import Inputs
+from corpusmill.sources.find import find_sources
 from corpusmill.sources.locations import Storage
 from corpusmill.store.lock import locked
 from corpusmill.store.manifest import SUFFIX, Manifest, manifest_paths, read_manifest
 from corpusmill.store.publish import STATE_FOLDER, write_atomically
+from corpusmill.text import storable
 
 
 def mark_orphans(plan: RunPlan, listed: dict[str, Inputs]) -> list[str]:
@@ -60,6 +62,10 @@ def _has_gone(manifest: Manifest, plan: RunPlan) -> bool:
     is_here = is_loose or manifest.location.startswith(manifest.input.rstrip("/") + "/")
     is_there = "://" in manifest.location or Path(manifest.location).exists()
     if manifest.source in plan.present or (is_there and not is_here):
+        return False
+    # It may have come since this run began, and have been built by another.
+    now = find_sources(settings.input, single=settings.single, ignore=plan.ignore, options=settings)
+    if any(storable(source.name) == manifest.source for source in now):
         return False
     # Which files directly in the input are a source depends on the globs.
     return not (is_loose and _has_its_files(manifest, manifest.location))

@@ -1,12 +1,14 @@
 """One source's output while a run holds its locks: keeping it as it is, or replacing it."""
 
+import logging
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from corpusmill.errors import OutputError
+from corpusmill.errors import OutputError, Stopped
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.state import Inputs, may_keep, note_rivals, published_manifest, recorded_settings
 from corpusmill.settings import Settings
@@ -20,6 +22,9 @@ from corpusmill.store.summary import SourceSummary
 from corpusmill.store.verify import leftovers, note_intact
 from corpusmill.text import storable
 from corpusmill.workers.threads import Workers
+
+log = logging.getLogger(__name__)
+_LOCK_POLL_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -95,15 +100,31 @@ class Output:
 
 
 @contextmanager
-def locked_output(job: Job, plan: RunPlan, inputs: Inputs) -> Iterator[Output]:
+def locked_output(job: Job, plan: RunPlan, inputs: Inputs, stop: threading.Event) -> Iterator[Output]:
     """Take the output's lock, and the cache's if it lies elsewhere: runs with other outputs may share it."""
     with ExitStack() as stack:
         for folder in dict.fromkeys(path.resolve() for path in (plan.output / STATE_FOLDER, plan.cache)):
-            stack.enter_context(locked(folder, job.name))
+            _take_lock(stack, folder, job.name, stop if plan.shares_sources else None)
         finish_publishing(plan.output, job.name)
         output = Output(job, plan, inputs, published_manifest(plan.output, job.name))
         output.refuse_others_files()
         yield output
+
+
+def _take_lock(stack: ExitStack, folder: Path, name: str, wait_until: threading.Event | None) -> None:
+    """Raises `OutputError` if another run holds the lock, unless there is an event to end the wait for it."""
+    has_waited = False
+    while True:
+        try:
+            return stack.enter_context(locked(folder, name))
+        except OutputError:
+            if wait_until is None:
+                raise
+            if not has_waited:
+                log.info("%s: waiting for another run, which is working on it.", name)
+            has_waited = True
+            if wait_until.wait(_LOCK_POLL_S):
+                raise Stopped from None
 
 
 def part_cache(job: Job, plan: RunPlan) -> PartCache:

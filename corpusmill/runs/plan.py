@@ -54,6 +54,11 @@ class RunPlan:
     def compares_sources(self) -> bool:
         return self.settings.dedup_scope == "corpus"
 
+    @property
+    def shares_sources(self) -> bool:
+        """Whether runs with another --only need the same sources' parts, to compare their own with."""
+        return self.compares_sources and bool(self.settings.only)
+
     def bytes_needed(self, counts: Accounts) -> int:
         """Roughly the disk that a set takes, with its index and exports."""
         tokens = counts.text_tokens - counts.truncated_tokens + counts.documents * self.specials.per_document

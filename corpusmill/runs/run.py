@@ -122,7 +122,7 @@ class Run:
             inputs = self.listed[job.name] if is_fresh else self._list(job)
         try:
             # The workers end before the locks go.
-            with locked_output(job, self.plan, inputs) as output, self.workers() as workers:
+            with locked_output(job, self.plan, inputs, self.stop) as output, self.workers() as workers:
                 attempt = Attempt(
                     job, self.plan, output, workers, self.progress[job.name], self.trust, self.engine_caught
                 )

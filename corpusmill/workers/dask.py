@@ -1,5 +1,6 @@
 """Workers on a Dask cluster. They fill the part cache on shared storage; only counts travel back."""
 
+import json
 import logging
 import os
 import socket
@@ -17,6 +18,7 @@ from corpusmill.encoders import load_encoder
 from corpusmill.encoders.base import Encoder, TokenizerInfo
 from corpusmill.errors import CorpusmillError, SettingsError
 from corpusmill.readers.types import Span
+from corpusmill.settings.model import is_scheduler_file
 from corpusmill.sources.locations import public_location
 from corpusmill.workers.threads import Advance, R, SpanWork, ThreadPool, Workers, usable_cores
 
@@ -156,13 +158,13 @@ def _explained() -> Iterator[None]:
 
 
 @contextmanager
-def connect(address: str, workers: int | None) -> Iterator[Any]:
+def connect(dask: str, workers: int | None) -> Iterator[Any]:
     """Join a scheduler, or start one on loopback for `local`, and check its workers' versions. Yields a client."""
     from distributed import Client, LocalCluster
 
     with ExitStack() as stack:
-        target: Any = address
-        if address == "local":
+        target: Any = _address_in(Path(dask)) if is_scheduler_file(dask) else dask
+        if dask == "local":
             target = stack.enter_context(
                 LocalCluster(
                     n_workers=workers or usable_cores(),
@@ -178,9 +180,10 @@ def connect(address: str, workers: int | None) -> Iterator[Any]:
         try:
             client = stack.enter_context(Client(target, timeout=_CONNECT_S, set_as_default=False))
         except (OSError, ValueError) as error:
+            where = f"at {public_location(target)}" if is_scheduler_file(dask) else "there"
             raise SettingsError(
-                f"--dask {public_location(address)}: no Dask scheduler answers there ({type(error).__name__}). "
-                "Check the address, or pass --dask local."
+                f"--dask {public_location(dask)}: no Dask scheduler answers {where} ({type(error).__name__}). "
+                "Check that it is running at that address, or pass --dask local."
             ) from None
 
         def version() -> str | None:  # Nested, so that it is sent whole and runs under any release.
@@ -196,6 +199,22 @@ def connect(address: str, workers: int | None) -> Iterator[Any]:
         if not running and not paused:
             log.warning("The Dask cluster has no workers yet. Waiting up to %d s for one.", _NO_WORKERS_S)
         yield client
+
+
+def _address_in(scheduler_file: Path) -> str:
+    """Dask's own client would wait for ever for a file that never comes."""
+    deadline = time.monotonic() + _CONNECT_S
+    while True:
+        try:
+            return str(json.loads(scheduler_file.expanduser().read_bytes())["address"])
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            if time.monotonic() > deadline:  # Until then, a scheduler that is starting may still write it.
+                cause = error.strerror if isinstance(error, OSError) else "it names no address"
+                raise SettingsError(
+                    f"--dask {scheduler_file}: this is no Dask scheduler file ({cause}). Give the file that "
+                    "`dask scheduler --scheduler-file` writes, an address such as tcp://HOST:8786, or local."
+                ) from None
+        time.sleep(_POLL_S)
 
 
 def _require_version(worker: str, theirs: str | None, ours: str) -> None:

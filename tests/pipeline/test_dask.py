@@ -14,6 +14,7 @@ import pytest
 from distributed import Client
 
 from corpusmill import CorpusmillError, build
+from corpusmill.settings.files import read_options
 from corpusmill.workers import dask as cluster
 from support.building import MODEL, built, command, contents, prose, settings_in, write_jsonl
 from support.copies import ACROSS, plant_copies
@@ -78,7 +79,7 @@ def midway(tmp_path, address):
 def test_a_cluster_gives_the_local_bytes_through_faults(tmp_path, local, monkeypatch):
     with started(tmp_path, 2) as (client, scheduler, workers):
         address = client.scheduler.address
-        built(tmp_path, **OPTIONS, dask=address, output=tmp_path / "spread")
+        built(tmp_path, **OPTIONS, dask=tmp_path / "scheduler.json", output=tmp_path / "spread")
         assert contents(tmp_path / "spread") == local
         executed = client.run(lambda dask_worker: dask_worker.state.executed_count)
         assert len(executed) == 2 and min(executed.values()) > 0
@@ -150,6 +151,23 @@ def test_a_local_cluster(tmp_path, local):
 def test_an_absent_scheduler_is_a_clear_error(tmp_path, monkeypatch):
     write_jsonl(tmp_path / "in/s/a.jsonl", prose(5))
     monkeypatch.setattr(cluster, "_CONNECT_S", 0.3)
-    with socket.socket() as reserved, pytest.raises(CorpusmillError, match="no Dask scheduler answers"):
+    with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
-        build(settings_in(tmp_path, dask=f"tcp://127.0.0.1:{reserved.getsockname()[1]}"))
+        address = f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
+        (tmp_path / "old.json").write_text(json.dumps({"address": address}))
+        for value, message in {
+            address: "no Dask scheduler answers there",
+            tmp_path / "old.json": f"old.json: no Dask scheduler answers at {address}",
+            tmp_path / "absent.json": r"absent.json: this is no Dask scheduler file \(No such file",
+            tmp_path / "in/s/a.jsonl": "it names no address",
+        }.items():
+            with pytest.raises(CorpusmillError, match=message):
+                build(settings_in(tmp_path, dask=value))
+
+
+@pytest.mark.parametrize(
+    ("value", "is_path"), [("card.json", True), ("local", False), ("node:8786", False), ("tls://node", False)]
+)
+def test_a_scheduler_file_in_a_config_lies_beside_it(tmp_path, value, is_path):
+    (tmp_path / "c.toml").write_text(f'dask = "{value}"')
+    assert read_options(tmp_path / "c.toml") == {"dask": str(tmp_path / value) if is_path else value}
