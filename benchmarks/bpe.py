@@ -1,30 +1,71 @@
-"""Whole runs with BPE tokenizers, against datatrove and against the fastest exact library by itself."""
+"""Whole runs with each family of tokenizer: against datatrove, the fastest exact library, and korean_64k."""
 
-import json
 import os
 import statistics
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from benchmarks import corpora
 from benchmarks.harness import PEERS, Bench, Figure, peak, ratio, run, seconds
-from corpusmill.encoders.gigatoken import IDS_PER_INSTANCE
+from corpusmill.encoders import load_encoder
 
 _FLAGS = ["--workers", 2, "--no-prefect", "--json"]
+_BASELINE = "korean_64k"
 
 
 def figures(bench: Bench) -> Iterator[Figure]:
     yield _against_datatrove(bench)
-    yield from _against_libraries(bench, "GPT-2", corpora.gpt2(), "tokenizers")
-    yield from _against_libraries(
-        bench, "Mistral", bench.shared / "tokenizers/mistral_v1.model", "sentencepiece"
+    tokenizers = {  # Each with the libraries that give its ids.
+        "Mistral": (bench.shared / "tokenizers/mistral_v1.model", ["gigatoken", "sentencepiece"]),
+        "GPT-2": (corpora.gpt2(), ["gigatoken", "tokenizers"]),
+        "SmolLM2": (_from_hub("HuggingFaceTB/SmolLM2-135M-Instruct"), ["tokenizers"]),
+        "Pythia": (_from_hub("EleutherAI/pythia-70m"), ["tokenizers"]),
+        "XLM-R": (_from_hub("FacebookAI/xlm-roberta-base"), ["tokenizers"]),
+        _BASELINE: (bench.korean, ["sentencepiece"]),
+    }
+    for path, _ in tokenizers.values():
+        load_encoder(path).encode(["The kernels are compiled before any run is timed."])
+    whole = bench.alternate(
+        {
+            name: partial(bench.fresh, *bench.mill(corpora.copies(bench), path, *_FLAGS))
+            for name, (path, _) in tokenizers.items()
+        }
     )
+    size = corpora.text_bytes(bench) * corpora.COPIES
+    for name, (path, libraries) in tokenizers.items():
+        ours = seconds(whole[name])
+        speeds = bench.alternate(
+            {library: partial(_speed_alone, bench, library, path) for library in libraries}
+        )
+        speed, library = max((statistics.median(each), library) for library, each in speeds.items())
+        yield ratio(f"{name}, ten copies, against {library} alone", size, ours, size / speed, 1)
+        if name != _BASELINE:
+            baseline = seconds(whole[_BASELINE])
+            detail = f"{ours:.1f} against {baseline:.1f} s"
+            yield Figure(
+                f"{name}, ten copies: time against {_BASELINE}", ours / baseline, "times", detail, at_most=2
+            )
+        yield Figure(f"{name}, ten copies: peak memory", peak(whole[name]), "MB", at_most=1000)
+
+
+def _from_hub(repository: str) -> Path:
+    for name in ("config.json", "tokenizer_config.json"):  # They name the EOS.
+        corpora.hub_file(repository, name)
+    return corpora.hub_file(repository, "tokenizer.json")
+
+
+def _speed_alone(bench: Bench, library: str, tokenizer: Path) -> float:
+    """Bytes a second on at most one copy, with loading left out, which is how it would do on ten different ones."""
+    python = os.environ["TOKENIZERS_1_PYTHON"] if library == "tokenizers" else sys.executable
+    return float(run(python, PEERS / "library_alone.py", library, tokenizer, corpora.as_jsonl(bench)).output)
 
 
 def _against_datatrove(bench: Bench) -> Figure:
     folder, tokenizer, sizes = corpora.as_jsonl(bench), corpora.gpt2(), set()
+    load_encoder(tokenizer).encode(["The kernels are compiled before any run is timed."])
 
     def counted(pattern: str, *argv: object) -> float:
         usage = bench.fresh(*argv)
@@ -32,7 +73,7 @@ def _against_datatrove(bench: Bench) -> Figure:
         return usage.seconds
 
     datatrove = [os.environ["PEERS_PYTHON"], PEERS / "with_datatrove.py", folder, tokenizer, bench.out]
-    times = bench.alternate(
+    times = replace(bench, runs=1).alternate(  # datatrove needs minutes for one run.
         {
             "ours": partial(counted, "*.bin", *bench.mill(folder, tokenizer, *_FLAGS)),
             "theirs": partial(counted, "*.ds", *datatrove),
@@ -42,32 +83,3 @@ def _against_datatrove(bench: Bench) -> Figure:
         raise SystemExit(f"datatrove and corpusmill wrote different numbers of bytes: {sizes}")
     ours, theirs = (statistics.median(times[name]) for name in ("ours", "theirs"))
     return ratio("GPT-2 on JSONL, against datatrove", corpora.text_bytes(bench), ours, theirs, 8)
-
-
-def _against_libraries(bench: Bench, name: str, tokenizer: Path, reference: str) -> Iterator[Figure]:
-    """A library is timed on one copy with its loading left out, which is how it would do on ten different ones."""
-
-    def alone(library: str) -> float:
-        python = os.environ["TOKENIZERS_1_PYTHON"] if library == "tokenizers" else sys.executable
-        return float(
-            run(python, PEERS / "library_alone.py", library, tokenizer, corpora.as_jsonl(bench)).output
-        )
-
-    usages = []
-
-    def ours() -> float:
-        usages.append(bench.fresh(*bench.mill(corpora.copies(bench), tokenizer, *_FLAGS)))
-        return usages[-1].seconds
-
-    times = bench.alternate(
-        {"ours": ours} | {library: partial(alone, library) for library in ("gigatoken", reference)}
-    )
-    tokens = sum(source["train_tokens"] for source in json.loads(usages[0].output)["sources"])
-    if name == "GPT-2" and tokens / corpora.COPIES < 2 * IDS_PER_INSTANCE:
-        raise SystemExit("gigatoken's caches would live long enough to meet a second copy")
-    best, library = min((statistics.median(times[library]), library) for library in ("gigatoken", reference))
-    size = corpora.text_bytes(bench) * corpora.COPIES
-    yield ratio(
-        f"{name}, ten copies, against {library} alone", size, seconds(usages), best * corpora.COPIES, 0.7
-    )
-    yield Figure(f"{name}, ten copies: peak memory", peak(usages), "MB")

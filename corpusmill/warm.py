@@ -1,9 +1,11 @@
 """`python -m corpusmill.warm`: compile every kernel now, as when building an image."""
 
+import base64
 import io
 import json
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from corpusmill.process import keep_pandas_out, take_over
@@ -12,25 +14,52 @@ _LINES = [f"line {number} of the text" for number in range(50)]
 
 
 def warm_encoder() -> None:
-    """Encode with tiny Unigram models of both widths of id."""
+    """Encode with a tiny tokenizer of each family, so that every pass and both widths of id are met."""
     import sentencepiece
 
-    from corpusmill.encoders.sentencepiece import parse_model
-    from corpusmill.encoders.unigram import UnigramEncoder
+    from corpusmill.encoders.compiled.nfc import composing
+    from corpusmill.encoders.sentencepiece import SentencePieceEncoder, parse_model
 
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(_LINES),
-        model_writer=model,
-        vocab_size=30,
-        hard_vocab_limit=False,
-        minloglevel=2,
-    )
-    proto = parse_model(model.getvalue(), "warm")
+    def train(**options: object) -> bytes:
+        model = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(_LINES),
+            model_writer=model,
+            hard_vocab_limit=False,
+            minloglevel=2,
+            **options,
+        )
+        return model.getvalue()
+
+    like_llama = {
+        "byte_fallback": True,
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
+    }
+    bpe = train(model_type="bpe", vocab_size=300, user_defined_symbols=["the"], **like_llama)
+    SentencePieceEncoder(bpe, "warm").encode(_LINES)
+    proto = parse_model(train(vocab_size=30), "warm")
     for controls in (0, 1 << 16):
         for number in range(controls):
             proto.pieces.add(piece=f"<{number}>", type=proto.SentencePiece.CONTROL)
-        UnigramEncoder(proto.SerializeToString(), "warm").encode(_LINES)
+        encoder = SentencePieceEncoder(proto.SerializeToString(), "warm")
+        encoder.encode(_LINES)
+
+    # What only a tokenizer.json needs is compiled without the tokenizers library, which may be absent.
+    import pyarrow as pa
+
+    from corpusmill.encoders.compiled.description import Description
+    from corpusmill.encoders.unigram.tokenizer_json import from_json
+
+    charmap = base64.b64encode(proto.normalizer_spec.precompiled_charsmap)
+    config = {
+        "added_tokens": [],
+        "normalizer": {"type": "Precompiled", "precompiled_charsmap": charmap},
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "\u2581"},
+        "model": {"unk_id": 0, "vocab": [["an unknown", 0.0], ["\u2581", -1.0]]},
+    }
+    engine = from_json(encoder, Description(config, {}))
+    replace(engine, passes=[*composing(), *engine.passes]).encode(pa.array(_LINES, pa.large_string()))
 
 
 def warm_pipeline(folder: Path) -> None:

@@ -54,6 +54,11 @@ class Locations(_Options):
     tokenizer: Location = Field(
         description="A .model, a tokenizer.json, a folder or Hugging Face name that holds one, or binaryllm."
     )
+    tiktoken: str | None = Field(
+        None,
+        description="For a tiktoken rank file: its splitting rule (gpt2, cl100k, o200k, llama3 or qwen), "
+        "then any special tokens of its own, with commas between.",
+    )
     output: Path = Field(description="The folder for the token files. {date} stands for the day of the run.")
     single: bool = Field(False, description="Treat the input as one source, not as a folder of sources.")
     only: Names = Field([], description="Build just the sources with these names.")

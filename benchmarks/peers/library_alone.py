@@ -1,10 +1,15 @@
-"""Print the seconds that a library needs for text already in memory, on all cores: LIBRARY TOKENIZER FOLDER."""
+"""Print a library's bytes a second on text already in memory, on all cores: LIBRARY TOKENIZER FOLDER.
+
+The folder's files are alike, so a slow library is stopped after the file in which it passes a few seconds.
+"""
 
 import json
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+
+ENOUGH_SECONDS = 4
 
 
 def load(library: str, path: str) -> Callable[[list[str]], object]:
@@ -26,11 +31,14 @@ def load(library: str, path: str) -> Callable[[list[str]], object]:
 
 if __name__ == "__main__":
     library, tokenizer, folder = sys.argv[1:]
-    files = sorted(Path(folder).glob("*.jsonl"))
-    batches = [[json.loads(line)["text"] for line in file.read_bytes().splitlines()] for file in files]
-    encode = load(library, tokenizer)
+    encode, size, seconds = load(library, tokenizer), 0, 0.0
     encode(["warm"])
-    started = time.perf_counter()
-    for batch in batches:
+    for file in sorted(Path(folder).glob("*.jsonl")):
+        batch = [json.loads(line)["text"] for line in file.read_bytes().splitlines()]
+        size += sum(len(text.encode()) for text in batch)
+        started = time.perf_counter()
         encode(batch)
-    print(time.perf_counter() - started)
+        seconds += time.perf_counter() - started
+        if seconds > ENOUGH_SECONDS:
+            break
+    print(size / seconds)

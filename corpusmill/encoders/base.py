@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+from corpusmill.encoders.once import once
 
 Ids = NDArray[Any]  # uint16 or uint32
 Encoded = tuple[Ids, NDArray[np.int64]]
@@ -67,12 +69,70 @@ class Encoder(ABC):
     def forget(self) -> None:  # noqa: B027 - an encoder without a cache has nothing to do
         """Empty the calling thread's cache of words seen."""
 
+    @property
+    def _slow_because(self) -> str | None:
+        """A sentence for the user, if no compiled engine covers this tokenizer. Asking loads the engine."""
+        return None
+
     def _encode(self, texts: pa.Array) -> Encoded:
         return self._encode_reference(texts)
 
     @abstractmethod
     def _encode_reference(self, texts: pa.Array) -> Encoded:
         """Encode a `large_string` array without nulls."""
+
+
+class UnsupportedError(Exception):
+    """No compiled engine is known to give this tokenizer's ids. The message is a clause that says why."""
+
+
+class Engine(Protocol):
+    name: str
+
+    def encode(self, texts: pa.Array) -> Encoded: ...
+
+    def forget(self) -> None: ...
+
+
+class LibraryEncoder(Encoder):
+    """A tokenizer that a library defines, and that a compiled engine encodes if one covers it."""
+
+    def __init__(self, library: str) -> None:
+        self._library_name = library
+        self._compiled = once(self._engine_or_reason)
+
+    @property
+    def engine(self) -> str:
+        compiled = self._compiled()
+        return self._library_name if isinstance(compiled, str) else compiled.name
+
+    @property
+    def _slow_because(self) -> str | None:
+        reason = self._compiled()
+        if not isinstance(reason, str):
+            return None
+        return (
+            f"{self.info.name} is encoded by the {self._library_name} library, which is many times slower "
+            f"than the compiled encoders, because {reason}."
+        )
+
+    def forget(self) -> None:
+        if not isinstance(compiled := self._compiled(), str):
+            compiled.forget()
+
+    def _encode(self, texts: pa.Array) -> Encoded:
+        compiled = self._compiled()
+        return self._encode_reference(texts) if isinstance(compiled, str) else compiled.encode(texts)
+
+    def _engine_or_reason(self) -> Engine | str:
+        try:
+            return self._compile()
+        except UnsupportedError as reason:
+            return str(reason)
+
+    @abstractmethod
+    def _compile(self) -> Engine:
+        """Build the engine's tables, or raise `UnsupportedError`. Only this may load Numba."""
 
 
 def _large_strings(texts: Texts) -> pa.Array:

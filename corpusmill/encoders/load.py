@@ -5,26 +5,31 @@ import os
 from corpusmill.encoders.base import Encoder
 from corpusmill.encoders.binaryllm import BinaryLLMEncoder
 from corpusmill.encoders.locate import is_json, locate, read_tokenizer_file
-from corpusmill.encoders.sentencepiece import SentencePieceEncoder, parse_model
-from corpusmill.encoders.sentencepiece_bpe import SentencePieceBpeEncoder
+from corpusmill.encoders.sentencepiece import SentencePieceEncoder
+from corpusmill.encoders.tiktoken import IN_NAME, TiktokenEncoder, is_rank_file
 from corpusmill.encoders.tokenizer_json import TokenizerJsonEncoder
-from corpusmill.encoders.unigram import UnigramEncoder
+from corpusmill.errors import SettingsError
 
 
-def load_encoder(spec: str | os.PathLike[str]) -> Encoder:
+def load_encoder(spec: str | os.PathLike[str], *, tiktoken: str | None = None) -> Encoder:
     """Load a `.model`, a `tokenizer.json`, a folder or Hugging Face name that holds one, or `binaryllm`.
 
+    For a tiktoken rank file, `tiktoken` names its splitting rule and special tokens, such as `llama3`.
     Raises `SettingsError` if there is no usable tokenizer there.
     """
+    if IN_NAME in os.fspath(spec):
+        spec, _, named = os.fspath(spec).partition(IN_NAME)
+        tiktoken = tiktoken or named
     if spec == "binaryllm":
         return BinaryLLMEncoder()
     path, name = locate(spec)
     content = read_tokenizer_file(path)
+    if is_rank_file(content):
+        return TiktokenEncoder(content, name, tiktoken)
+    if tiktoken:
+        raise SettingsError(
+            f"{name}: not a tiktoken rank file. Pass the path of one, or leave out --tiktoken."
+        )
     if is_json(content):
         return TokenizerJsonEncoder(content, name, folder=path.parent)
-    trainer = parse_model(content, name).trainer_spec
-    if trainer.model_type == trainer.UNIGRAM:
-        return UnigramEncoder(content, name)
-    if trainer.model_type == trainer.BPE:
-        return SentencePieceBpeEncoder(content, name)
     return SentencePieceEncoder(content, name)

@@ -11,7 +11,7 @@ from corpusmill.errors import SettingsError, require
 # In order of preference. A tokenizer.json has the ids that transformers gives; the .model beside it
 # may not (xlm-roberta's are off by one).
 _FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", re.ASCII)
 _MAX_BYTES = 256 << 20
 _WAY_OUT = "Pass a .model, a tokenizer.json, a folder or Hugging Face name that holds one, or binaryllm."
 
@@ -52,7 +52,8 @@ def is_json(content: bytes) -> bool:
 def _is_hub_name(spec: str) -> bool:
     if not _HUB_NAME.fullmatch(spec) or spec.lower().endswith((".model", ".json")):
         return False
-    return "/" not in spec or not Path(spec).parent.is_dir()
+    repository = spec.partition("@")[0]
+    return "/" not in repository or not Path(repository).parent.is_dir()
 
 
 def _choose(folder: Path, name: str) -> Path:
@@ -75,9 +76,11 @@ def _download(name: str) -> Path:
     )
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    repository, _, revision = name.partition("@")
     try:
         with disable_progress_bars():
-            return Path(hub.snapshot_download(name, allow_patterns=[*_FILES, *SIDE_FILES]))
+            wanted = [*_FILES, *SIDE_FILES]
+            return Path(hub.snapshot_download(repository, revision=revision or None, allow_patterns=wanted))
     except Exception as error:  # The hub's client raises those of whichever HTTP library it uses.
         cause = str(error).strip().partition("\n")[0]
         raise SettingsError(

@@ -1,4 +1,4 @@
-"""SentencePiece models of every type, through the library that defines their ids."""
+"""SentencePiece models of every type, whose ids the sentencepiece library defines."""
 
 import hashlib
 from typing import Any
@@ -8,15 +8,17 @@ import sentencepiece
 from google.protobuf.message import DecodeError
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from corpusmill.encoders.base import Encoded, Encoder, Ids, TokenizerInfo
+from corpusmill.encoders.base import Encoded, Engine, Ids, LibraryEncoder, TokenizerInfo, UnsupportedError
 from corpusmill.encoders.ragged import from_rows
 from corpusmill.errors import SettingsError
 
+_MATCHED_VERSIONS = {"0.2.3"}  # Other releases differ in their arithmetic for Unigram.
 
-class SentencePieceEncoder(Encoder):
-    """The sentencepiece library as it is. Subclasses put a faster engine in front of it."""
 
+class SentencePieceEncoder(LibraryEncoder):
     def __init__(self, model: bytes, name: str) -> None:
+        super().__init__("sentencepiece")
+        self._proto = parse_model(model, name)
         self.processor = sentencepiece.SentencePieceProcessor(num_threads=1)
         try:
             self.processor.load_from_serialized_proto(model)
@@ -33,10 +35,6 @@ class SentencePieceEncoder(Encoder):
             unk_id=_defined(self.processor.unk_id()),
         )
 
-    @property
-    def engine(self) -> str:
-        return "sentencepiece"
-
     def decode(self, ids: Ids) -> str:
         # The library leaves control pieces out, so decode the stretches between them.
         tokens, parts, start = ids.tolist(), [], 0
@@ -49,6 +47,20 @@ class SentencePieceEncoder(Encoder):
     def token_id(self, token: str) -> int | None:
         found: int = self.processor.piece_to_id(token)
         return found if self.processor.id_to_piece(found) == token else None
+
+    def _compile(self) -> Engine:
+        trainer = self._proto.trainer_spec
+        if trainer.model_type == trainer.BPE:
+            from corpusmill.encoders.bpe.sentencepiece import from_model
+
+            return from_model(self, self._proto)
+        if trainer.model_type != trainer.UNIGRAM:
+            raise UnsupportedError("its model is neither BPE nor Unigram")
+        if sentencepiece.__version__ not in _MATCHED_VERSIONS:
+            raise UnsupportedError(f"sentencepiece {sentencepiece.__version__} is installed")
+        from corpusmill.encoders.unigram.documents import UnigramEngine
+
+        return UnigramEngine(self._proto, self.info.dtype)
 
     def _encode_reference(self, texts: pa.Array) -> Encoded:
         documents = texts.view(pa.large_binary()).to_numpy(zero_copy_only=False).tolist()

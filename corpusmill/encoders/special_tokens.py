@@ -11,6 +11,15 @@ SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 _ROLES = ("bos", "eos", "pad")
 
 
+def declared_tokens(folder: Path) -> list[dict[str, Any]]:
+    """The entries of `added_tokens_decoder`, in the order in which transformers adds those that are new."""
+    entries = _read(folder / SIDE_FILES[0]).get("added_tokens_decoder")
+    if not isinstance(entries, dict):
+        return []
+    tokens = [entries[key] for key in sorted(filter(str.isdecimal, entries), key=int)]
+    return [t for t in tokens if isinstance(t, dict) and isinstance(t.get("content"), str) and t["content"]]
+
+
 def find_roles(folder: Path, vocab: Mapping[str, int], special: Collection[int]) -> dict[str, int | None]:
     """The id for each role, or None where the files leave it open. The first file to speak decides."""
     tokenizer_config, tokens_map, model_config = (_read(folder / name) for name in SIDE_FILES)

@@ -2,25 +2,25 @@
 
 import hashlib
 import re
+from itertools import chain, count
+from operator import add
 from pathlib import Path
 from typing import Any
 
 import orjson
 import pyarrow as pa
 
-from corpusmill.encoders import gigatoken
-from corpusmill.encoders.base import Encoded, Encoder, Ids, TokenizerInfo
+from corpusmill.encoders.base import Encoded, Engine, Ids, LibraryEncoder, TokenizerInfo, UnsupportedError
 from corpusmill.encoders.once import once
 from corpusmill.encoders.ragged import from_rows
-from corpusmill.encoders.special_tokens import find_roles
-from corpusmill.encoders.tokenizer_json_plan import merge_pairs, plan
+from corpusmill.encoders.special_tokens import declared_tokens, find_roles
 from corpusmill.encoders.tokenizers_library import LibraryTokenizer, import_tokenizers
 from corpusmill.errors import SettingsError
 
 Config = dict[str, Any]
 
 
-class TokenizerJsonEncoder(Encoder):
+class TokenizerJsonEncoder(LibraryEncoder):
     """Encodes without the file's template, truncation, padding and dropout.
 
     `folder` holds the files that name BOS, EOS and padding. With `match_special`, text that spells
@@ -30,6 +30,8 @@ class TokenizerJsonEncoder(Encoder):
     def __init__(
         self, content: bytes, name: str, *, folder: Path | None = None, match_special: bool = False
     ) -> None:
+        super().__init__("tokenizers")
+        declared = declared_tokens(folder) if folder else []
         try:
             config = _bare(orjson.loads(content))
             self._vocab = _vocabulary(config)
@@ -39,9 +41,17 @@ class TokenizerJsonEncoder(Encoder):
                 f"{name}: not a tokenizer.json, or cut short. Download it again, or pass another --tokenizer."
             ) from error
         model, added = config["model"], config["added_tokens"]
-        special = {self._vocab[token["content"]] for token in added if token.get("special")}
+        # Tokens that only the files beside it declare have ids and are decoded, but text never gives them.
+        beside = list(
+            dict.fromkeys(token["content"] for token in declared if token["content"] not in self._vocab)
+        )
+        self._vocab.update(zip(beside, count(vocab_size)))
+        vocab_size += len(beside)
+        special = {self._vocab[token["content"]] for token in (*added, *declared) if token.get("special")}
         roles = find_roles(folder, self._vocab, special) if folder else {}
-        decisive = orjson.dumps([config | {"decoder": None}, match_special], option=orjson.OPT_SORT_KEYS)
+        decisive = orjson.dumps(
+            [config | {"decoder": None}, match_special, *beside], option=orjson.OPT_SORT_KEYS
+        )
         self.info = TokenizerInfo(
             name=name,
             fingerprint=hashlib.sha256(decisive).hexdigest(),
@@ -55,12 +65,9 @@ class TokenizerJsonEncoder(Encoder):
         self._config, self._match_special = config, match_special
         self._encoding_config = once(lambda: config if match_special else _hide_special_tokens(config))
         self._library = once(lambda: self._load(self._encoding_config()))
-        self._decoder = once(lambda: self._load(config))
-        self._fast = once(self._start_gigatoken)
-
-    @property
-    def engine(self) -> str:
-        return "gigatoken" if self._fast() else "tokenizers"
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+        spelled = added + [flags | {"id": self._vocab[token], "content": token} for token in beside]
+        self._decoder = once(lambda: self._load(config | {"added_tokens": spelled}))
 
     def decode(self, ids: Ids) -> str:
         return self._decoder().decode(ids)
@@ -68,27 +75,54 @@ class TokenizerJsonEncoder(Encoder):
     def token_id(self, token: str) -> int | None:
         return self._vocab.get(token)
 
-    def _encode(self, texts: pa.Array) -> Encoded:
-        fast = self._fast()
-        return fast.encode(texts) if fast else self._encode_reference(texts)
-
     def _encode_reference(self, texts: pa.Array) -> Encoded:
         return from_rows(self._library().encode(texts), self.info.dtype)
 
-    def _start_gigatoken(self) -> gigatoken.Gigatoken | None:
-        self._library()  # What the library has loaded is well-formed, which `plan` relies on.
-        return gigatoken.start(self, lambda: plan(self._encoding_config(), match_special=self._match_special))
+    def _compile(self) -> Engine:
+        self._library()  # What the library has loaded is well-formed, which the engines rely on.
+        config = self._encoding_config()
+        model = config["model"]
+        if "merges" not in model and not isinstance(model["vocab"], list):
+            raise UnsupportedError("its model is neither BPE nor Unigram")
+        from corpusmill.encoders.compiled.description import Description
+
+        matched = [
+            token["content"]
+            for token in config["added_tokens"]
+            if self._match_special or not token["special"]
+        ]
+        description = Description(config, {token: self._vocab[token] for token in matched})
+        if "merges" not in model:
+            from corpusmill.encoders.unigram.tokenizer_json import from_json
+        elif [step["type"] for step in description.splitters[-1:]] == ["ByteLevel"]:
+            from corpusmill.encoders.bpe.byte_level import from_json
+        elif model.get("byte_fallback"):
+            from corpusmill.encoders.bpe.sentencepiece import from_json
+        else:
+            raise UnsupportedError("its BPE is not byte-level and has no byte fallback")
+        return from_json(self, description)
 
     def _load(self, config: Config) -> LibraryTokenizer:
         library = LibraryTokenizer(config, self.info.name, match_special=self._match_special)
-        for token, original in zip(config["added_tokens"], self._config["added_tokens"], strict=True):
+        for token, original in zip(config["added_tokens"], self._config["added_tokens"], strict=False):
             spelling = original["content"]
-            if library.token_id(token["content"]) != self._vocab[spelling]:
+            # Version 1 knows a token that it normalises only by its normal form.
+            if library.token_id(token["content"]) not in (None, self._vocab[spelling]):
                 raise SettingsError(
                     f"{self.info.name}: the id of the added token {spelling!r} is at odds with the "
                     "vocabulary. Load the tokenizer with transformers and save it again."
                 )
         return library
+
+
+def merge_sides(model: Config) -> tuple[list[str], list[str]]:
+    """The left and the right token of each merge. Older files write the two with a space between them."""
+    merges = model.get("merges") or []
+    if merges and isinstance(merges[0], str):
+        sides = " ".join(merge for merge in merges if not merge.startswith("#version")).split(" ")
+    else:
+        sides = list(chain.from_iterable(merges))
+    return sides[::2], sides[1::2]
 
 
 def _bare(config: Config) -> Config:
@@ -118,12 +152,13 @@ def _hide_special_tokens(config: Config) -> Config:
     has `</s>` in its vocabulary, such as T5's, then gives that id all the same.
     """
     model = config["model"]
-    merged = {token for pair in merge_pairs(model) for token in (*pair, "".join(pair))}
+    special = {token["content"] for token in config["added_tokens"] if token.get("special")}
+    lefts, rights = merge_sides(model)
+    # Those that the model needs for ordinary text keep their spelling.
     hidden = {
         spelling: f"{spelling} \U0010ffff"
-        for spelling in (token["content"] for token in config["added_tokens"] if token.get("special"))
-        # Those that the model needs for ordinary text keep their spelling.
-        if len(spelling) > 1 and spelling not in merged and not re.fullmatch("<0x..>", spelling)
+        for spelling in special.difference(lefts, rights, map(add, lefts, rights))
+        if len(spelling) > 1 and not re.fullmatch("<0x..>", spelling)
     }
     if isinstance(model["vocab"], dict):
         model = model | {"vocab": {hidden.get(piece, piece): i for piece, i in model["vocab"].items()}}

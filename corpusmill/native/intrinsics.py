@@ -111,3 +111,15 @@ def pick(_: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
         return result
 
     return types.int64(types.boolean, types.int64, types.int64), emit
+
+
+@intrinsic
+def store32(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """Write the low four bytes of `value` at `array[index]`, little-endian and at any alignment."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, array, *args[:2], size=4, of=_I32)
+        builder.store(builder.trunc(args[2], _I32), address, align=1)
+        return context.get_dummy_value()
+
+    return types.none(array, types.int64, types.int64), emit

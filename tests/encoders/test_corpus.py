@@ -7,8 +7,16 @@ import pytest
 import sentencepiece
 
 from corpusmill.encoders import load_encoder
-from corpusmill.encoders.unigram.encoder import KERNEL
-from support.tokenizers import CORPUS_DOCUMENTS, corpus_batches, hub_file, library_encode
+from support.tokenizers import (
+    BPE,
+    CORPUS_DOCUMENTS,
+    UNIGRAM,
+    assert_rows,
+    corpus_batches,
+    hub_file,
+    library_encode,
+    rows,
+)
 
 pytestmark = pytest.mark.corpus
 
@@ -25,14 +33,14 @@ def documents_that_agree(shared, encoder, judge):
 def test_mistral(shared):
     path = shared / "tokenizers" / "mistral_v1.model"
     encoder, library = load_encoder(path), sentencepiece.SentencePieceProcessor(str(path), num_threads=1)
-    assert encoder.engine == "gigatoken"
+    assert encoder.engine == BPE
     assert documents_that_agree(shared, encoder, library.encode_as_numpy) == CORPUS_DOCUMENTS
 
 
 def test_gpt2(shared):
     path = hub_file("openai-community/gpt2")
     encoder = load_encoder(path)
-    assert encoder.engine == "gigatoken"
+    assert encoder.engine == BPE
     assert documents_that_agree(shared, encoder, library_encode(path)) == CORPUS_DOCUMENTS
 
 
@@ -48,5 +56,22 @@ def test_unigram(shared, model):
     path = hub_file(*model.split()) if " " in model else shared / "tokenizers" / model
     encoder, library = load_encoder(path), sentencepiece.SentencePieceProcessor(str(path), num_threads=1)
     encoder.processor = None  # So that it cannot fall back.
-    assert encoder.engine == KERNEL
+    assert encoder.engine == UNIGRAM
     assert documents_that_agree(shared, encoder, library.encode_as_numpy) == CORPUS_DOCUMENTS
+
+
+@pytest.mark.parametrize(
+    ("name", "engine"),
+    [
+        ("EleutherAI/pythia-70m", BPE),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", BPE),
+        ("google-t5/t5-small", UNIGRAM),
+        ("FacebookAI/xlm-roberta-base", UNIGRAM),
+    ],
+)
+def test_a_document_of_each_batch(shared, name, engine):
+    """Only these, and cut short, because tokenizers 0.2x would need minutes for the whole corpus."""
+    texts = [batch[0].as_py()[:8000] for batch in corpus_batches(shared)]
+    encoder = load_encoder(name)
+    assert encoder.engine == engine
+    assert_rows(texts, rows(encoder.encode(texts)), library_encode(hub_file(name))(texts))

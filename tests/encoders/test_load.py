@@ -8,7 +8,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from corpusmill.encoders import load_encoder
 from corpusmill.errors import SettingsError
-from support.tokenizers import byte_pairs_config, hub_file, rows, save_json, train_sentencepiece
+from support.tokenizers import byte_pairs_config, hub_file, like_llama_2, rows, save_json, train_sentencepiece
 
 MODEL = train_sentencepiece()
 JSON = json.dumps(byte_pairs_config([b"ab"])).encode()
@@ -94,6 +94,30 @@ def test_a_hub_name_gives_the_ids_of_transformers_and_not_of_the_model_file():
     assert rows(load_encoder(name).encode(["Hello world"])) == [[35378, 8999]]
 
 
+def test_a_hub_name_takes_a_revision():
+    commit = hub_file("openai-community/gpt2").parent.name
+    latest, pinned = (load_encoder(f"openai-community/gpt2{suffix}").info for suffix in ("", f"@{commit}"))
+    assert (pinned.name, pinned.fingerprint) == (f"openai-community/gpt2@{commit}", latest.fingerprint)
+    assert "Hugging Face did not give it" in refusal("openai-community/gpt2@refs/pr/987654")
+
+
+def test_transformers_rewrites_llama_2s_leading_space_and_we_keep_the_files(tmp_path):
+    from transformers import AutoTokenizer
+
+    save_json(Path("tokenizer.json"), like_llama_2(MODEL))
+    declared = {"900": {"content": "<end>", "special": True}}
+    settings = {"tokenizer_class": "LlamaTokenizer", "eos_token": "<end>", "added_tokens_decoder": declared}
+    save_json(Path("tokenizer_config.json"), settings)
+    ours, theirs = load_encoder("."), AutoTokenizer.from_pretrained(tmp_path)
+    texts = ["the  token", "\nthe", " the", "  the"]
+    found, expected = rows(ours.encode(texts)), theirs(texts, add_special_tokens=False)["input_ids"]
+    assert found[:2] == expected[:2]
+    assert found[2] == expected[3] != expected[2]  # It puts no space before one that is there.
+    theirs.save_pretrained("saved")
+    assert rows(load_encoder("saved").encode(texts)) == expected
+    assert ours.info.eos_id == theirs.eos_token_id == 900
+
+
 def test_without_a_network_the_cache_serves_and_anything_else_is_refused(monkeypatch):
     hub_file("openai-community/gpt2")
     online = load_encoder("openai-community/gpt2").info
@@ -109,7 +133,7 @@ def test_loading_starts_no_engine():
     code = (
         "import sys; from corpusmill.encoders import load_encoder\n"
         "for spec in sys.argv[1:]: load_encoder(spec).token_id('a')\n"
-        "print({'numba', 'gigatoken', 'awkward', 'huggingface_hub', 'transformers'} & set(sys.modules))"
+        "print({'numba', 'tiktoken', 'huggingface_hub', 'transformers'} & set(sys.modules))"
     )
     specs = ["bpe.model", "unigram.model", "tokenizer.json", "binaryllm"]
     assert subprocess.check_output([sys.executable, "-c", code, *specs], text=True) == "set()\n"

@@ -1,15 +1,12 @@
-import logging
-import sys
-
 import numpy as np
 import pytest
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from corpusmill.encoders import load_encoder
-from support.tokenizers import hard_texts, rows, train_sentencepiece
+from support.tokenizers import BPE, every_character, hard_texts, rows, train_sentencepiece
 
-TEXTS = hard_texts(3000)
+TEXTS = [*hard_texts(3000), " " * 20_001, "ab🙂" * 9_000, "".join(hard_texts(900)).replace(" ", "")]
 
 
 def load(tmp_path, model):
@@ -18,19 +15,23 @@ def load(tmp_path, model):
     return load_encoder(path)
 
 
-def library_ids(model):
-    return sentencepiece.SentencePieceProcessor(model_proto=model, num_threads=1).encode(TEXTS)
+def library_ids(model, texts=TEXTS):
+    return sentencepiece.SentencePieceProcessor(model_proto=model, num_threads=1).encode(texts)
 
 
 @pytest.mark.parametrize(
     ("options", "engine"),
     [
-        ({}, "gigatoken"),
-        ({"add_dummy_prefix": False}, "gigatoken"),
-        ({"split_by_whitespace": False}, "gigatoken"),
-        ({"split_by_unicode_script": False, "split_by_number": False}, "gigatoken"),
-        ({"user_defined_symbols": ["<tool>", "▁the", "a▁b", "\n"]}, "gigatoken"),
-        ({"control_symbols": ["<tool>"]}, "gigatoken"),
+        ({}, BPE),
+        ({"add_dummy_prefix": False}, BPE),
+        ({"split_by_whitespace": False}, BPE),
+        ({"split_by_unicode_script": False, "split_by_number": False}, BPE),
+        ({"user_defined_symbols": ["<tool>", "▁the", "a▁b", "\n"]}, BPE),
+        (
+            {"user_defined_symbols": ["▁▁", "▁▁▁", "\n", "\n\n", "a b"], "add_dummy_prefix": False},
+            BPE,
+        ),  # Gemma
+        ({"control_symbols": ["<tool>"]}, BPE),
         ({"control_symbols": ["!"]}, "sentencepiece"),
         ({"byte_fallback": False}, "sentencepiece"),
         ({"normalization_rule_name": "nmt_nfkc"}, "sentencepiece"),
@@ -44,7 +45,7 @@ def library_ids(model):
 def test_ids_are_the_librarys(tmp_path, options, engine):
     model = train_sentencepiece(**options)
     encoder = load(tmp_path, model)
-    assert encoder.engine == engine
+    assert (encoder.engine, encoder._slow_because is None) == (engine, engine == BPE)
     assert rows(encoder.encode(TEXTS)) == library_ids(model)
     assert rows(encoder.encode([])) == []
 
@@ -53,7 +54,7 @@ def test_mistral_on_hard_texts(shared):
     path = shared / "tokenizers" / "mistral_v1.model"
     encoder = load_encoder(path)
     ids, offsets = encoder.encode(TEXTS)
-    assert (encoder.engine, ids.dtype, offsets.dtype) == ("gigatoken", np.uint16, np.int64)
+    assert (encoder.engine, ids.dtype, offsets.dtype) == (BPE, np.uint16, np.int64)
     assert rows((ids, offsets)) == library_ids(path.read_bytes())
     assert not {0, 1, 2} & set(ids.tolist())  # Though the texts spell <unk>, <s> and </s>.
 
@@ -71,23 +72,22 @@ def drop_a_letter(proto):
     proto.pieces.remove(next(piece for piece in proto.pieces if piece.piece == "a"))
 
 
-@pytest.mark.parametrize("edit", [tie_scores, retire_a_piece, drop_a_letter])
-def test_an_edited_vocabulary_goes_through_the_library(tmp_path, edit):
+@pytest.mark.parametrize(
+    ("edit", "engine"),
+    [(tie_scores, BPE), (retire_a_piece, "sentencepiece"), (drop_a_letter, "sentencepiece")],
+)
+def test_an_edited_vocabulary(tmp_path, edit, engine):
     proto = ModelProto.FromString(train_sentencepiece())
     edit(proto)
     encoder = load(tmp_path, proto.SerializeToString())
-    assert encoder.engine == "sentencepiece"
+    assert encoder.engine == engine
     assert rows(encoder.encode(TEXTS)) == library_ids(proto.SerializeToString())
 
 
-def test_without_gigatoken_the_library_encodes_and_the_log_names_the_extra(tmp_path, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "gigatoken", None)
-    caplog.set_level(logging.INFO)
-    model = train_sentencepiece()
-    encoder = load(tmp_path, model)
-    assert rows(encoder.encode(TEXTS)) == library_ids(model)
-    assert encoder.engine == "sentencepiece"
-    assert "pip install 'corpusmill[fast]'" in caplog.text
+def test_mistral_on_every_character(shared):
+    path, characters = shared / "tokenizers" / "mistral_v1.model", every_character()
+    texts = ["a".join(characters[at : at + 100]) for at in range(0, len(characters), 100)]
+    assert rows(load_encoder(path).encode(texts)) == library_ids(path.read_bytes(), texts)
 
 
 def test_special_ids_are_the_models_and_never_a_guess(tmp_path):

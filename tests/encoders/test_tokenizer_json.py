@@ -10,6 +10,7 @@ import pytest
 from corpusmill.encoders import load_encoder
 from corpusmill.errors import SettingsError
 from support.tokenizers import (
+    BPE,
     added_token,
     byte_pairs_config,
     hard_texts,
@@ -24,11 +25,13 @@ SPECIAL = [added_token(token, 257 + i, special=True) for i, token in enumerate([
 AB = byte_pairs_config([b"ab"], added_tokens=SPECIAL)
 
 
-@pytest.fixture(params=["gigatoken", "tokenizers"])
-def engine(request, monkeypatch):
-    if request.param == "tokenizers":
-        monkeypatch.setitem(sys.modules, "gigatoken", None)
+@pytest.fixture(params=[BPE, "tokenizers"])
+def engine(request):
     return request.param
+
+
+def for_engine(config, engine):
+    return config if engine == BPE else config | {"normalizer": {"type": "NFKC"}}
 
 
 def load(tmp_path, config, /, **side_files):
@@ -51,14 +54,17 @@ def test_template_truncation_padding_and_dropout_are_off(tmp_path, engine):
             "pad_token": "<pad>",
         },
     }
-    encoder = load(tmp_path, config)
+    encoder = load(tmp_path, for_engine(config, engine))
     assert rows(encoder.encode(["ababababc", None, "c"])) == [[256, 256, 256, 256, 99], [], [99]]
     assert rows(encoder.encode([])) == []
     assert encoder.engine == engine
 
 
 def test_special_tokens_stay_text_and_other_added_tokens_do_not(tmp_path, engine):
-    encoder = load(tmp_path, AB | {"added_tokens": [*SPECIAL, added_token("<tool>", 260, lstrip=True)]})
+    encoder = load(
+        tmp_path,
+        for_engine(AB, engine) | {"added_tokens": [*SPECIAL, added_token("<tool>", 260, lstrip=True)]},
+    )
     expected = [list(b"</s>"), [256, 260, *b"<s>"], [256]]
     assert rows(encoder.encode(["</s>", "ab <tool><s>", "ab"])) == expected
     assert encoder.decode(np.array([257, 256, 260, 258])) == "<s>ab<tool></s>"
@@ -127,6 +133,26 @@ def test_bos_eos_and_pad_come_from_the_files_beside_it(tmp_path, side_files, exp
     assert (info.bos_id, info.eos_id, info.pad_id) == expected
 
 
+@pytest.mark.parametrize(
+    ("side_files", "eos"),
+    [
+        ({"tokenizer_config": {"eos_token": "<end>"}}, 261),
+        ({"config": {"eos_token_id": 261}}, 261),
+        ({}, None),
+    ],
+)
+def test_an_eos_that_only_added_tokens_decoder_declares(tmp_path, side_files, eos):
+    declared = {
+        str(i): {"content": token, "special": True}
+        for i, token in [(261, "<end>"), (260, "<x>"), (257, "<s>")]
+    }
+    tokenizer_config = side_files.get("tokenizer_config", {}) | {"added_tokens_decoder": declared}
+    encoder = load(tmp_path, AB, **side_files | {"tokenizer_config": tokenizer_config})
+    assert (encoder.info.eos_id, encoder.token_id("<end>"), encoder.info.vocab_size) == (eos, 261, 262)
+    assert encoder.decode(np.array([256, 261])) == "ab<end>"
+    assert rows(encoder.encode(["<end>"])) == [list(b"<end>")]
+
+
 def test_a_damaged_file_beside_it_is_named(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "</')
     with pytest.raises(SettingsError, match=r"tokenizer_config\.json: cannot be read"):
@@ -156,9 +182,10 @@ def test_a_missing_library_is_named_with_its_install_command(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("name", "engine", "bos", "eos", "size"),
     [
-        ("openai-community/gpt2", "gigatoken", 50256, 50256, 50257),
-        ("FacebookAI/roberta-base", "gigatoken", 0, 2, 50265),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizers", 1, 2, 49152),
+        ("openai-community/gpt2", BPE, 50256, 50256, 50257),
+        ("FacebookAI/roberta-base", BPE, 0, 2, 50265),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", BPE, 1, 2, 49152),
+        ("EleutherAI/pythia-70m", BPE, 0, 0, 50277),
         ("google-bert/bert-base-uncased", "tokenizers", None, None, 30522),
     ],
 )

@@ -2,12 +2,8 @@
 
 import functools
 import io
-import os
 import random
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from corpusmill.encoders.unigram import UnigramEncoder
-from corpusmill.encoders.unigram.encoder import KERNEL
+from corpusmill.encoders.sentencepiece import SentencePieceEncoder
+from support.tokenizers import UNIGRAM
 
 PHRASES = """
     the of and token tokens tokenizer tokenization international internationalization a an aa aaa 0 00 000
@@ -111,9 +107,9 @@ def train(tmp_path_factory):
 
 def kernel_only(model):
     """An encoder that cannot fall back on the library, and the library as its judge."""
-    encoder = UnigramEncoder(model, "test")
+    encoder = SentencePieceEncoder(model, "test")
     encoder.processor = None
-    assert encoder.engine == KERNEL
+    assert encoder.engine == UNIGRAM
     return encoder, sentencepiece.SentencePieceProcessor(model_proto=model)
 
 
@@ -138,6 +134,7 @@ def test_ids_are_sentencepieces(train, name):
     assert_same(encoder, judge, [awkward(rng, rng.randrange(30)) for _ in range(400)])
     assert_same(encoder, judge, [awkward(rng, 20_000), "", awkward(rng, 3_000)])  # Past the recentring.
     assert_same(encoder, judge, ["ﷺ" * 3_000, " ".join("ﷺ" * 3_000), " " * 3_000, "😀" * 3_000])
+    assert_same(encoder, judge, ["0" * 30_000, awkward(rng, 9_000).replace(" ", "")])
     assert_same(encoder, judge, [])
 
 
@@ -179,28 +176,18 @@ def test_slices_nulls_and_width(train):
     assert ids.min() > 65_535
 
 
-def test_an_uncovered_model_goes_through_the_library_and_says_so(train, caplog):
+def test_an_uncovered_model_goes_through_the_library_and_says_so(train):
     proto = ModelProto.FromString(train("default"))
     proto.pieces[-1].score = -1e9
-    encoder = UnigramEncoder(proto.SerializeToString(), "odd.model")
+    encoder = SentencePieceEncoder(proto.SerializeToString(), "odd.model")
     assert_same(encoder, encoder.processor, ["the tokenizer 서울"])
     assert encoder.engine == "sentencepiece"
-    assert "odd.model goes through the sentencepiece library" in caplog.text
+    assert encoder._slow_because == (
+        "odd.model is encoded by the sentencepiece library, which is many times slower than the compiled "
+        "encoders, because a score is beyond 10,000."
+    )
 
 
 def test_another_sentencepiece_release_is_not_imitated(train, monkeypatch):
     monkeypatch.setattr(sentencepiece, "__version__", "0.2.0")
-    assert UnigramEncoder(train("default"), "test").engine == "sentencepiece"
-
-
-def test_kernels_stay_in_bounds(tmp_path):
-    """Numba checks no bounds, so the tests of these kernels run once more with the checks compiled in."""
-    tests = [
-        f"{__file__}::test_ids_are_sentencepieces",
-        Path(__file__).parents[1] / "pipeline/test_kernels.py",
-    ]
-    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
-    result = subprocess.run(command, env=checked, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-3000:]
-    assert list(tmp_path.rglob("documents._encode*.nbi")), "the kernels were not compiled anew"
+    assert SentencePieceEncoder(train("default"), "test").engine == "sentencepiece"

@@ -52,8 +52,8 @@ def test_pack_documents_leaves_out_only_the_last_partial_block():
 @pytest.mark.parametrize(
     ("make", "engine"),
     [
-        (lambda: from_hub("openai-community/gpt2"), "gigatoken"),
-        (lambda: from_hub("FacebookAI/roberta-base"), "gigatoken"),
+        (lambda: from_hub("openai-community/gpt2"), "the compiled BPE encoder"),
+        (lambda: from_hub("FacebookAI/roberta-base"), "the compiled BPE encoder"),
         (lambda: from_hub("google-bert/bert-base-uncased"), "tokenizers"),
         (lambda: from_hub("google-t5/t5-small"), "transformers"),
         (lambda: from_hub("google-bert/bert-base-uncased", split_special_tokens=True), "transformers"),

@@ -10,10 +10,15 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
+from corpusmill.encoders import load_encoder
 from support import unavailable
 
 CORPUS_DOCUMENTS = 62_364
+BPE, UNIGRAM = "the compiled BPE encoder", "the compiled Unigram encoder"
+MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+PREPEND_MARK = {"type": "Prepend", "prepend": "▁"}
 FRAGMENTS = [
     *(" ", " ", " ", "  ", "    ", " " * 15, " " * 33, "\n", "\n\n", "\r\n", "\r", "\t", " \n"),
     *"\0\x01\x0b\x0c\x1c\x1f\x7f\x85\xa0\xad\u1680\u180e\u2003\u200b\u200d\u2028\u2029\u3000\ufeff\ufffd▁",
@@ -22,6 +27,23 @@ FRAGMENTS = [
     *("0", "7", "12", "12345", "٣", "²", "Ⅷ", "½"),
     *("-", "--", "-----", "=", "====", ".", "...", ",", "!", "?", "*", '"', ")", ";", ":", "/", "_", "\\"),
     *("<s>", "</s>", "<unk>", "<pad>", "<|endoftext|>", "<0x41>", "<0x0A>", "<tool>", "<", ">", "Ġ"),
+    *(
+        "ǅ",
+        "ʰ",
+        "Я",
+        "ゝ",
+        "・",
+        "゛",
+        "\u3099",
+        "\u3040",
+        "\u9fa6",
+        "\uabff",
+        "\ud7a3",
+        "\ud7a4",
+        "\u0600",
+        "ª",
+        "™",
+    ),
     *("한", "국어", "습니다", "\u1112\u1161\u11ab", "\u11a8", "中", "文字", "の", "я", "привет", "ال", "कि"),
     *(
         "é",
@@ -50,6 +72,32 @@ def hard_texts(count, seed=0):
         palette = rng.sample([*FRAGMENTS, *[stray] * 4], rng.choice([2, 3, 5, 20]))
         texts.append("".join(rng.choices(palette, k=rng.choice([2, 4, 10, 40]))))
     return texts
+
+
+def every_character():
+    """All but surrogates, private use beyond the first plane, and planes 4 to 13, which are empty."""
+    return [
+        chr(point) for point in (*range(0xD800), *range(0xE000, 0x34000), *range(0xE0000, 0xE1000), 0x10FFFF)
+    ]
+
+
+def assert_rows(texts, found, expected):
+    wrong = [text for text, ours, theirs in zip(texts, found, expected, strict=True) if ours != theirs]
+    assert not wrong, f"{len(wrong)} texts differ; the shortest is {min(wrong, key=len)[:300]!a}"
+
+
+def check_json(folder, config, engine, texts, *, defers=False):
+    """Assert that this engine encodes a `tokenizer.json` to the library's ids.
+
+    The library helps it with no text; or, if it `defers`, with at most a third.
+    """
+    path = save_json(folder / "tokenizer.json", config)
+    encoder, deferred = load_encoder(path), []
+    reference = encoder.encode_reference
+    encoder.encode_reference = lambda some: deferred.extend(some) or reference(some)
+    assert encoder.engine == engine
+    assert_rows(texts, rows(encoder.encode(texts)), library_encode(path)(texts))
+    assert len(deferred) <= defers * len(texts) / 3
 
 
 def rows(encoded):
@@ -105,9 +153,38 @@ def byte_level(**options):
     }
 
 
-def split_then_bytes(pattern, behavior="Isolated"):
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": False}
-    return {"type": "Sequence", "pretokenizers": [split, byte_level(use_regex=False)]}
+def in_turn(*steps):
+    return {"type": "Sequence", "pretokenizers": list(steps)}
+
+
+def split_then_bytes(*patterns, behavior="Isolated", invert=False):
+    splits = (
+        {"type": "Split", "pattern": {"Regex": p}, "behavior": behavior, "invert": invert} for p in patterns
+    )
+    return in_turn(*splits, byte_level(use_regex=False))
+
+
+def metaspace(scheme="always", *, split=True):
+    return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": split}
+
+
+def normalizers(*steps):
+    return {"type": "Sequence", "normalizers": list(steps)}
+
+
+def like_llama_2(model):
+    """A BPE `.model` as the `tokenizer.json` that transformers 4 made of it."""
+    pieces = ModelProto.FromString(model).pieces
+    vocab = {piece.piece: i for i, piece in enumerate(pieces)}
+    merges = [
+        [text[:cut], text[cut:]]
+        for text in (piece.piece for piece in pieces if piece.type == piece.NORMAL)
+        for cut in range(1, len(text))
+        if text[:cut] in vocab and text[cut:] in vocab
+    ]
+    bpe = {"type": "BPE", "byte_fallback": True, "unk_token": "<unk>", "vocab": vocab, "merges": merges}
+    special = [added_token(token, vocab[token], special=True) for token in ("<unk>", "<s>", "</s>")]
+    return tokenizer_config(bpe, added_tokens=special, normalizer=normalizers(PREPEND_MARK, MARK_SPACES))
 
 
 def tokenizer_config(model, **parts):

@@ -7,7 +7,7 @@ that unit's label is b.
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.encoders.unigram.model import Bytes
+from corpusmill.encoders.compiled.stream import Bytes
 
 Units = NDArray[np.uint32]
 Numbers = NDArray[np.int64]

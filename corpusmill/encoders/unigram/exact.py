@@ -1,6 +1,10 @@
-"""Viterbi exactly as SentencePiece runs it: in float32, from the document's running score.
+"""Viterbi exactly as the references run it. A tie goes to the piece that starts earliest.
 
-Rounding at that score decides near ties, and a tie goes to the piece that starts earliest.
+SentencePiece adds in float32, from the document's running score, so rounding at that score decides near
+ties. The tokenizers library adds in float64, from 0 at each word.
+
+Text of any length needs a byte of memory for each character since the last place that no piece reaches
+across: the length of the best piece that ends there. Scores are needed only as far ahead as a piece is long.
 """
 
 from typing import NamedTuple
@@ -9,97 +13,141 @@ import numpy as np
 from numpy import uint64 as u
 from numpy.typing import NDArray
 
+from corpusmill.encoders.compiled.stream import SPACE, Bytes, decode, i64, spell
+from corpusmill.encoders.compiled.word_cache import write_id
 from corpusmill.encoders.unigram.model import (
     BASE_AT,
     EDGE,
     ID,
     LENGTH_BITS,
     LINK,
+    LONGEST_PIECE,
     NO_EDGE,
     NO_NODE,
     NODE,
     RECENTRE,
     SIEVE_BITS,
     SYMBOL,
-    Model,
-    Numbers,
+    Pieces,
 )
 from corpusmill.native.intrinsics import pick
 from corpusmill.native.jit import inline, step
+
+_STRETCH = 4096  # After this many characters, the ids are written out as soon as they are certain.
 
 
 class Paths(NamedTuple):
     """By character: the best path that ends with it."""
 
-    points: Numbers
-    score: NDArray[np.float32]
-    piece: Numbers
-    length: Numbers  # Of that piece.
+    score: NDArray[np.float64]  # A ring, which is all -inf between searches.
+    length: Bytes  # Of its last piece.
 
 
 def make_paths(characters: int) -> Paths:
-    points, piece, length = (np.empty(characters, np.int32) for _ in range(3))
-    return Paths(points, np.empty(characters, np.float32), piece, length)
+    return Paths(np.full(LONGEST_PIECE + 1, -np.inf), np.empty(characters, np.uint8))
 
 
 @inline
-def prepend(model: Model, piece: int, point: int, ids: Numbers, at: int) -> int:
-    """Write a piece's ids so that they end before `ids[at]`, and return where they begin."""
-    if not len(model.byte_ids) or piece != model.unknown:
-        ids[u(at - 1)] = piece
-        return at - 1
-    more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000)
-    for _ in range(more):
-        at -= 1
-        ids[u(at)] = model.byte_ids[u(0x80 | point & 0x3F)]
-        point >>= 6
-    ids[u(at - 1)] = model.byte_ids[u((0xF0E0C000 >> 8 * more) & 0xFF | point)]
-    return at - 1
+def _character(pieces: Pieces, text: Bytes, at: int) -> tuple[int, int]:
+    point, after = decode(text, at)
+    return pick(point == SPACE, pieces.space, point), after
+
+
+@inline
+def _rounded(pieces: Pieces, score: float) -> float:
+    """Rounding the float64 sum of two float32 numbers gives their float32 sum."""
+    return float(np.float64(np.float32(score))) if pieces.in_float32 else score
+
+
+@inline
+def _offer_pieces(
+    pieces: Pieces, text: Bytes, at: int, stop: int, paths: Paths, end: int, running: float
+) -> int:
+    """Extend the best path by each piece at `text[at]`, character number `end`. Returns how far they looked."""
+    trie, start = pieces.trie, end
+    point, at = _character(pieces, text, at)
+    node = pieces.symbols[u(point)] & SYMBOL
+    while True:
+        edge = trie[u(node * NODE + EDGE)]
+        score = _rounded(pieces, pieces.scores[u(edge >> LENGTH_BITS & ID)] + running)
+        best = paths.score[u(end & LONGEST_PIECE)]
+        better = (edge != NO_EDGE) & (score > best)
+        paths.score[u(end & LONGEST_PIECE)] = score if better else best
+        paths.length[u(end)] = pick(better, end + 1 - start, paths.length[u(end)])
+        end += 1
+        if at >= stop:
+            return end
+        point, at = _character(pieces, text, at)
+        child = (trie[u(node * NODE + LINK)] >> BASE_AT) + (pieces.symbols[u(point)] & SYMBOL)
+        if trie[u(child * NODE + LINK)] >> SIEVE_BITS & NO_NODE != node:
+            return end
+        node = child
+
+
+@inline
+def _write_path(
+    pieces: Pieces,
+    text: Bytes,
+    at: int,
+    length: Bytes,
+    count: int,
+    ids: Bytes,
+    written: int,
+    width: int,
+    last: int,
+) -> tuple[int, int]:
+    """Write the best path through `count` characters, after the id `last`. Returns `written` and the new `last`."""
+    start = count
+    while start > 0:  # Note each piece's length at its first character, to read them forwards.
+        size = length[u(start - 1)]
+        start -= size
+        length[u(start)] = size
+    while start < count:
+        point, at = _character(pieces, text, at)
+        node = pieces.symbols[u(point)] & SYMBOL
+        for _ in range(length[u(start)] - 1):
+            point, at = _character(pieces, text, at)
+            node = (pieces.trie[u(node * NODE + LINK)] >> BASE_AT) + (pieces.symbols[u(point)] & SYMBOL)
+        piece = pieces.trie[u(node * NODE + EDGE)] >> LENGTH_BITS & ID
+        if piece == pieces.unknown and len(pieces.byte_ids):
+            bits, size = spell(point)
+            for byte in range(size):
+                written = write_id(ids, written, width, pieces.byte_ids[u(bits >> 8 * byte & 0xFF)] & ID)
+        elif piece != pieces.unknown or last != piece:
+            written = write_id(ids, written, width, piece)
+        start, last = start + length[u(start)], piece
+    return written, last
 
 
 @step
-def viterbi(model: Model, paths: Paths, count: int, running: np.float32) -> np.float32:
-    """Find the best paths through `paths.points[:count]`, and return the running score after them."""
-    trie, best = model.trie, paths.score
-    for i in range(count):
-        best[u(i)] = -np.inf
-    frontier = 0
-    for start in range(count):
-        if abs(running) > RECENTRE:
-            for i in range(start, frontier):
-                best[u(i)] -= running
-            running = np.float32(0)
-        node, end = model.symbols[u(paths.points[u(start)])] & SYMBOL, start
-        while True:
-            edge = trie[u(node * NODE + EDGE)]
-            if edge != NO_EDGE:
-                piece = edge >> LENGTH_BITS & ID
-                score = model.scores[u(piece)] + running
-                better = score > best[u(end)]
-                best[u(end)] = score if better else best[u(end)]
-                paths.piece[u(end)] = pick(better, piece, paths.piece[u(end)])
-                paths.length[u(end)] = pick(better, end + 1 - start, paths.length[u(end)])
-            end += 1
-            if end == count:
-                break
-            child = (trie[u(node * NODE + LINK)] >> BASE_AT) + (
-                model.symbols[u(paths.points[u(end)])] & SYMBOL
-            )
-            if trie[u(child * NODE + LINK)] >> SIEVE_BITS & NO_NODE != node:
-                break
-            node = child
-        frontier = pick(end > frontier, end, frontier)
-        running = best[u(start)]
-    return running
+def search(
+    pieces: Pieces,
+    text: Bytes,
+    at: int,
+    stop: int,
+    running: float,
+    paths: Paths,
+    ids: Bytes,
+    written: int,
+    width: int,
+) -> tuple[float, int]:
+    """Write the ids of normalised text, in which a space stands for the model's own.
 
-
-@inline
-def append_path(model: Model, paths: Paths, count: int, ids: Numbers, written: int) -> int:
-    """Append the best path's ids, and return their new count. There must be room for four a character."""
-    first = stop = written + count * (4 if len(model.byte_ids) else 1)
-    while count > 0:
-        first = prepend(model, paths.piece[u(count - 1)] & ID, paths.points[u(count - 1)], ids, first)
-        count -= paths.length[u(count - 1)]
-    for i in range(stop - first):
-        ids[u(written + i)] = ids[u(first + i)]
-    return written + stop - first
+    Returns the running score after it, and where the ids end.
+    """
+    last = i64(-1)
+    while at < stop:
+        first, count, frontier = at, i64(0), i64(0)
+        while at < stop and (count < _STRETCH or count < frontier):
+            if pieces.in_float32 and abs(running) > RECENTRE:
+                for i in range(count, frontier):
+                    paths.score[u(i & LONGEST_PIECE)] = _rounded(
+                        pieces, paths.score[u(i & LONGEST_PIECE)] - running
+                    )
+                running = 0.0
+            frontier = max(frontier, _offer_pieces(pieces, text, at, stop, paths, count, running))
+            running = paths.score[u(count & LONGEST_PIECE)]
+            paths.score[u(count & LONGEST_PIECE)] = -np.inf
+            count, at = count + 1, decode(text, at)[1]
+        written, last = _write_path(pieces, text, first, paths.length, count, ids, written, width, last)
+    return running, written

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import uint64 as u
 
-from corpusmill.encoders.unigram.exact import prepend
+from corpusmill.encoders.compiled.stream import Bytes, Numbers, Wide, spell
 from corpusmill.encoders.unigram.model import (
     BASE_AT,
     EDGE,
@@ -32,9 +32,8 @@ from corpusmill.encoders.unigram.model import (
     SYMBOL,
     WEIGHT_AT,
     Model,
-    Numbers,
-    Wide,
 )
+from corpusmill.encoders.unigram.normalise import ROOM
 from corpusmill.native.intrinsics import copy16, pick, prefetch
 from corpusmill.native.jit import inline, step
 
@@ -48,6 +47,7 @@ _PARENT, _POSITION = NO_NODE << SIEVE_BITS, (1 << SIEVE_BITS) - 1
 
 
 class Lattice(NamedTuple):
+    word: Bytes  # One word, as the normaliser writes it.
     points: Numbers  # The words end to end, each with its leading space.
     symbols: Wide
     walkers: Wide
@@ -62,6 +62,7 @@ class Lattice(NamedTuple):
 def make_lattice() -> Lattice:
     size = CHARACTERS + 2
     return Lattice(
+        word=np.empty(4 * LONGEST_WORD + ROOM, np.uint8),
         points=np.empty(CHARACTERS, np.int32),
         symbols=np.empty(size, np.int64),
         walkers=np.empty(size, np.int64),
@@ -76,11 +77,11 @@ def make_lattice() -> Lattice:
 @step
 def find_pieces(model: Model, lattice: Lattice, count: int) -> None:
     """Find every piece in `lattice.points[:count]`."""
-    trie, symbols, walkers, edges = model.trie, lattice.symbols, lattice.walkers, lattice.edges
+    trie, symbols, walkers, edges = model.pieces.trie, lattice.symbols, lattice.walkers, lattice.edges
     zero = lattice.best[0]  # For a literal 0, Numba would compile a step a second time.
     alive = node = link = zero
     for i in range(count):
-        symbol = model.symbols[u(lattice.points[u(i)])] & SYMBOL
+        symbol = model.pieces.symbols[u(lattice.points[u(i)])] & SYMBOL
         alive += _walk_on(trie, walkers, alive, node, link, symbol, i)
         node, link = symbol, trie[u(symbol * NODE + LINK)]
         symbols[u(i)], lattice.newest_long[u(i)] = symbol, 0
@@ -140,6 +141,18 @@ def choose_pieces(lattice: Lattice, count: int) -> None:
 
 
 @inline
+def _prepend(model: Model, piece: int, point: int, ids: Numbers, at: int) -> int:
+    """Write a piece's ids so that they end before `ids[at]`, and return where they begin."""
+    if not len(model.pieces.byte_ids) or piece != model.pieces.unknown:
+        ids[u(at - 1)] = piece
+        return at - 1
+    bits, size = spell(point)
+    for byte in range(size):
+        ids[u(at - size + byte)] = model.pieces.byte_ids[u(bits >> 8 * byte & 0xFF)]
+    return at - size
+
+
+@inline
 def trace_word(
     model: Model, lattice: Lattice, start: int, stop: int, ids: Numbers, at: int
 ) -> tuple[int, int]:
@@ -154,7 +167,7 @@ def trace_word(
     lead = 1 << WEIGHT_AT + 30
     while stop > start:
         top = lattice.best[u(stop)]
-        at = prepend(model, top >> LENGTH_BITS & ID, lattice.points[u(stop - 1)], ids, at)
+        at = _prepend(model, top >> LENGTH_BITS & ID, lattice.points[u(stop - 1)], ids, at)
         lead = _ranked(lead, top - lattice.second[u(stop)])[1]
         stop -= top & LENGTH
     magnitude = np.int64(((lead >> WEIGHT_AT) - 1 - n) * 2.0**23 / (n * model.scale))

@@ -5,15 +5,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Bytes = NDArray[np.uint8]
-Numbers = NDArray[np.int32]
-Wide = NDArray[np.int64]
+from corpusmill.encoders.compiled.stream import Bytes, Numbers, Wide
 
-# An entry of `Model.symbols`: the character's number in the trie's alphabet (0 if it is in no piece),
+NAME = "the compiled Unigram encoder"
+LONGEST_PIECE = 255  # In characters.
+
+# An entry of `Pieces.symbols`: the character's number in the trie's alphabet (0 if it is in no piece),
 # and a flag that is set if a rule of the character map can end in it.
 SYMBOL, MAPPED = 0x7FFF, 0x8000
 
-# A node of `Model.trie` is two numbers. Nodes 0 to the alphabet's size are the single symbols; one
+# A node of `Pieces.trie` is two numbers. Nodes 0 to the alphabet's size are the single symbols; one
 # without a piece holds the unknown piece.
 NODE, LINK, EDGE = 2, 0, 1
 
@@ -30,17 +31,27 @@ NO_EDGE = -(1 << 62)
 RECENTRE = 100_000  # SentencePiece moves the running score back to 0 when its magnitude passes this.
 
 
-class Model(NamedTuple):
+class Pieces(NamedTuple):
+    """What the search for the best path needs."""
+
     symbols: NDArray[np.uint16]  # By code point.
     trie: Wide
+    scores: NDArray[np.float64]  # By id.
+    byte_ids: Numbers  # By byte; empty without byte fallback.
+    unknown: int
+    space: int  # The code point that stands for a space.
+    in_float32: bool
+
+
+class Model(NamedTuple):
+    """A SentencePiece model."""
+
+    pieces: Pieces
     scores: NDArray[np.float32]  # By id. Of an unknown character's bytes, the first carries its score.
     user_defined: NDArray[np.bool_]  # By id; empty if there are no such pieces.
-    byte_ids: Numbers  # By byte; empty without byte fallback.
     rules: NDArray[np.uint32]  # The character map: a darts-clone trie over bytes,
     replacements: Bytes  # whose values point into these NUL-ended strings.
-    unknown: int
-    space: int  # The code point that stands for a space,
-    space_id: int  # and its piece.
+    space_id: int
     dummy_prefix: bool
     dummy_suffix: bool
     squeeze: bool  # Runs of spaces become one, and those at a document's ends go.

@@ -7,7 +7,8 @@ under 2 MB.
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.encoders.unigram.model import BASE_AT, EDGE, LINK, NO_EDGE, NO_NODE, NODE, SIEVE_BITS, Wide
+from corpusmill.encoders.compiled.stream import Wide
+from corpusmill.encoders.unigram.model import BASE_AT, EDGE, LINK, NO_EDGE, NO_NODE, NODE, SIEVE_BITS
 from corpusmill.native.jit import kernel
 
 

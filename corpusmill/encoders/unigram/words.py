@@ -12,25 +12,25 @@ from typing import NamedTuple
 import numpy as np
 from numpy import uint64 as u
 
+from corpusmill.encoders.compiled.stream import SPACE, Bytes, Numbers, Wide, decode, i64
+from corpusmill.encoders.compiled.word_cache import KEY_BYTES, MASKS, write_id
 from corpusmill.encoders.unigram.lattice import (
     CHARACTERS,
     LONGEST_WORD,
     Lattice,
     trace_word,
 )
-from corpusmill.encoders.unigram.model import ID, ID_BITS, Bytes, Model, Numbers, Wide
+from corpusmill.encoders.unigram.model import ID, ID_BITS, Model
 from corpusmill.encoders.unigram.normalise import FAILED, decode_plain, normalise
 from corpusmill.native.intrinsics import LANES, bytes_equal, copy16, load64, pick, prefetch, trailing_zeros
 from corpusmill.native.jit import inline, step
 
 WORDS = 512
 SLOT_BITS = 19  # 32 bytes an entry: 16 MB a thread. On Korean, half that is 4% slower and twice no faster.
-KEY_BYTES = 16
 HELD = 5  # Ids in a value.
 SPILLED = 7  # In place of a count: the ids lie in `Window.spill`.
 COUNT_AT, LIMIT_AT = 2 * ID_BITS, 2 * ID_BITS + 3
 _SPACES = 0x2020202020202020  # No word holds one, so XOR with these leaves zero bytes free for padding.
-_MASKS = np.tril(np.full((KEY_BYTES + 1, KEY_BYTES), 0xFF, np.uint8), -1).view(np.int64).ravel()
 
 
 class Window(NamedTuple):
@@ -93,8 +93,8 @@ def look_up(text: Bytes, window: Window, count: int) -> int:
         start = window.starts[u(w)]
         size = window.stops[u(w)] - start
         mask = 2 * pick(size > KEY_BYTES, 0, size)
-        low = (load64(text, start) ^ _SPACES) & _MASKS[u(mask)]
-        high = pick(size > KEY_BYTES, 1, (load64(text, start + 8) ^ _SPACES) & _MASKS[u(mask + 1)])
+        low = (load64(text, start) ^ _SPACES) & MASKS[u(mask)]
+        high = pick(size > KEY_BYTES, 1, (load64(text, start + 8) ^ _SPACES) & MASKS[u(mask + 1)])
         mixed = u(low) * u(0x9E3779B97F4A7C15) + u(high)
         slot = 4 * np.int64((mixed ^ (mixed >> u(32))) * u(0xD6E8FEB86659FD93) >> u(64 - SLOT_BITS))
         prefetch(cache, slot)
@@ -110,8 +110,20 @@ def look_up(text: Bytes, window: Window, count: int) -> int:
     return misses
 
 
+@inline
+def _decode_normal(model: Model, lattice: Lattice, size: int, count: int) -> int:
+    """Append `lattice.word[:size]` to the lattice, and return the new count, or FAILED."""
+    if size == FAILED or count + size > len(lattice.points):
+        return FAILED
+    at = i64(0)
+    while at < size:
+        point, at = decode(lattice.word, at)
+        lattice.points[u(count)], count = model.pieces.space if point == SPACE else point, count + 1
+    return count
+
+
 @step
-def gather_missed(model: Model, text: Bytes, window: Window, misses: int, points: Numbers) -> int:
+def gather_missed(model: Model, text: Bytes, window: Window, misses: int, lattice: Lattice) -> int:
     """Normalise the missed words into the lattice, and return how many fit. The others are left to the exact search."""
     count = window.ends[0]
     taken: int = count
@@ -120,9 +132,9 @@ def gather_missed(model: Model, text: Bytes, window: Window, misses: int, points
         start, stop = window.starts[u(w)], window.stops[u(w)]
         end = FAILED
         if stop - start <= 2 * LONGEST_WORD:
-            end = decode_plain(model, text, start, stop, points, count)
+            end = decode_plain(model, text, start, stop, lattice.points, count)
             if end == FAILED:
-                end = normalise(model, text, start, stop, points, count)
+                end = _decode_normal(model, lattice, normalise(model, text, start, stop, lattice.word), count)
         if end == FAILED or end - count > LONGEST_WORD:
             window.values[u(2 * w + 1)] = 0
         else:
@@ -156,16 +168,15 @@ def store_missed(model: Model, window: Window, misses: int, lattice: Lattice) ->
 
 
 @inline
-def write_value(window: Window, w: int, ids: Numbers, written: int) -> int:
-    """Write a word's ids from `ids[written]`, and perhaps some more after them. Returns their number."""
+def write_value(window: Window, w: int, ids: Bytes, written: int, width: int) -> int:
+    """Write a word's ids from byte `written` on, and perhaps some more after them. Returns their number."""
     low, high = window.values[u(2 * w)], window.values[u(2 * w + 1)]
     count: int = (high >> COUNT_AT) & 7
     if count == SPILLED:
         count = low & 0xFFFFFFFF
         for i in range(count):
-            ids[u(written + i)] = window.spill[u((low >> 32) + i)]
+            written = write_id(ids, written, width, window.spill[u((low >> 32) + i)] & ID)
     else:
-        ids[u(written)], ids[u(written + 1)] = low & ID, (low >> ID_BITS) & ID
-        ids[u(written + 2)], ids[u(written + 3)] = low >> 2 * ID_BITS, high & ID
-        ids[u(written + 4)] = (high >> ID_BITS) & ID
+        for token in (low, low >> ID_BITS, low >> 2 * ID_BITS, high, high >> ID_BITS):
+            written = write_id(ids, written, width, token & ID)
     return count

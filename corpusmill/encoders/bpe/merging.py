@@ -1,0 +1,191 @@
+"""A word's ids: merge the pair of the lowest rank, leftmost first, until none is left.
+
+A word is first cut wherever no merge joins the two bytes, and each piece is looked up in a small cache.
+In a script that the vocabulary hardly knows, that leaves single characters and almost no merging.
+
+The next merge is the root of a tournament tree over the positions, so n symbols take n log n steps.
+A piece of any length is merged `SYMBOLS` at a time. This is exact because a run of tokens is the result
+of merging its text if each two neighbours in it are: so each round starts again at a token of the round
+before, well short of that one's end, and checks that it gets the same token.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy import uint64 as u
+
+from corpusmill.encoders.bpe.vocabulary import (
+    ABSENT,
+    BITS,
+    FIELD,
+    NO_MERGE,
+    Pairs,
+    Vocabulary,
+    find_token,
+    make_pair_table,
+    merge_of,
+)
+from corpusmill.encoders.compiled.stream import Bytes, Numbers, Wide, decode
+from corpusmill.encoders.compiled.word_cache import (
+    PIECE_BITS,
+    Output,
+    is_cached,
+    key_of,
+    recall,
+    remember,
+    write_id,
+)
+from corpusmill.native.intrinsics import load64, pick
+from corpusmill.native.jit import inline, step
+
+SYMBOLS = 8192
+_SETTLED = SYMBOLS * 3 // 4  # Tokens that begin after this many symbols are merged again in the next round.
+FAILED = -1
+
+
+class Merges(NamedTuple):
+    vocabulary: Vocabulary
+    pairs: Wide
+    joins: Bytes  # By two bytes, little-endian: whether a token can hold both.
+    byte_ids: Numbers  # A byte whose id is ABSENT is left out of the text.
+    character_ids: (
+        Numbers  # By code point; empty if merging starts from bytes. An ABSENT one becomes its bytes.
+    )
+    whole_words: bool  # A word that is in the vocabulary is not merged.
+
+
+class Symbols(NamedTuple):
+    """Scratch space, by position in a round. A token lies at the position of its first symbol."""
+
+    ids: Wide
+    starts: Wide  # In the text.
+    before: Wide
+    after: Wide
+    tree: Wide
+
+
+def make_merges(
+    vocabulary: Vocabulary, pairs: Pairs, byte_ids: Numbers, character_ids: Numbers, *, whole_words: bool
+) -> Merges:
+    text, bounds = vocabulary.text, vocabulary.bounds
+    joins = np.zeros((256, 256), np.uint8)
+    joins[text[bounds[pairs.right]], text[bounds[pairs.left + 1] - 1]] = 1
+    joins[0x80:0xC0] = 1  # A character is never cut.
+    if not len(character_ids):
+        joins[byte_ids == ABSENT] = joins[:, byte_ids == ABSENT] = 1
+    return Merges(vocabulary, make_pair_table(pairs), joins.ravel(), byte_ids, character_ids, whole_words)
+
+
+def make_symbols() -> Symbols:
+    return Symbols(*(np.empty(2 * SYMBOLS, np.int64) for _ in Symbols._fields))
+
+
+@inline
+def _load(merges: Merges, text: Bytes, at: int, stop: int, symbols: Symbols) -> tuple[int, int]:
+    """Fill a round with unmerged symbols. Returns their number, and where they end in the text."""
+    count = 0
+    while at < stop and count <= SYMBOLS - 4:
+        end = at + 1
+        if len(merges.character_ids):
+            point, end = decode(text, at)
+            if merges.character_ids[u(point)] != ABSENT:
+                symbols.ids[u(count)], symbols.starts[u(count)] = merges.character_ids[u(point)], at
+                count, at = count + 1, end
+        while at < min(end, stop):
+            symbols.ids[u(count)], symbols.starts[u(count)] = merges.byte_ids[u(text[u(at)])], at
+            count, at = count + (symbols.ids[u(count)] != ABSENT), at + 1
+    return count, at
+
+
+@inline
+def _least(a: int, b: int) -> int:
+    least: int = pick(a < b, a, b)
+    return least
+
+
+@inline
+def _set_leaf(tree: Wide, node: int, merge: int) -> None:
+    tree[u(node)] = merge
+    while node > 1:
+        merge, node = _least(merge, tree[u(node ^ 1)]), node >> 1
+        tree[u(node)] = merge
+
+
+@inline
+def _merge_round(pairs: Wide, symbols: Symbols, count: int) -> None:
+    ids, before, after, tree = symbols.ids, symbols.before, symbols.after, symbols.tree
+    leaves = 4
+    while leaves < count:
+        leaves *= 2
+    for i in range(leaves):
+        before[u(i)], after[u(i)], tree[u(leaves + i)] = i - 1, i + 1, NO_MERGE
+    for i in range(count - 1):
+        tree[u(leaves + i)] = merge_of(pairs, ids[u(i)], ids[u(i + 1)]) | i << BITS
+    for node in range(leaves - 1, 0, -1):
+        tree[u(node)] = _least(tree[u(2 * node)], tree[u(2 * node + 1)])
+    while tree[1] != NO_MERGE:
+        at, token = tree[1] >> BITS & FIELD, tree[1] & FIELD
+        gone = after[u(at)]
+        left, right = before[u(at)], after[u(gone)]
+        ids[u(at)], after[u(at)], before[u(right)] = token, right, at
+        on_right = merge_of(pairs, token, ids[u(right)]) | at << BITS if right < count else NO_MERGE
+        if left >= 0:
+            _set_leaf(tree, leaves + left, merge_of(pairs, ids[u(left)], token) | left << BITS)
+        _set_leaf(tree, leaves + gone, NO_MERGE)
+        _set_leaf(tree, leaves + at, on_right)
+
+
+@step
+def _merge_piece(
+    merges: Merges, text: Bytes, start: int, stop: int, symbols: Symbols, out: Output, written: int
+) -> int:
+    """Write a piece's ids, and return where they end; or FAILED if a round changes a settled token."""
+    expected = ABSENT
+    while True:
+        count, end = _load(merges, text, start, stop, symbols)
+        _merge_round(merges.pairs, symbols, count)
+        if expected != ABSENT and symbols.ids[0] != expected:
+            return FAILED
+        at = 0
+        while at < count:
+            is_whole = len(merges.character_ids) == 0 or text[u(symbols.starts[u(at)])] & 0xC0 != 0x80
+            if at >= _SETTLED and end < stop and is_whole:
+                break
+            written, at = write_id(out.ids, written, out.width, symbols.ids[u(at)]), symbols.after[u(at)]
+        if end >= stop:
+            return written
+        if at >= count:
+            return FAILED
+        start, expected = symbols.starts[u(at)], symbols.ids[u(at)]
+
+
+@inline
+def merge_word(
+    merges: Merges,
+    text: Bytes,
+    start: int,
+    stop: int,
+    cache: Wide,
+    symbols: Symbols,
+    out: Output,
+    written: int,
+) -> int:
+    """Write a word's ids, and return where they end, or FAILED."""
+    if merges.whole_words:
+        token = find_token(merges.vocabulary, text, start, stop)
+        if token != ABSENT:
+            return write_id(out.ids, written, out.width, token)
+    at = start
+    while at < stop and written != FAILED:
+        end = at + 1
+        while (end < stop) & (merges.joins[u(load64(text, end - 1) & 0xFFFF)] != 0):
+            end += 1
+        low, high, slot = key_of(text, at, end, PIECE_BITS)
+        if is_cached(cache, low, high, slot):
+            written = recall(cache, slot, out.ids, written)
+        else:
+            first, written = written, _merge_piece(merges, text, at, end, symbols, out, written)
+            if end - at < stop - start and written != FAILED:
+                remember(cache, low, high, slot, out.ids, first, written)
+        at = end
+    return written

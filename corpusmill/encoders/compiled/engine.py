@@ -1,0 +1,62 @@
+"""An engine that rewrites a batch's text in passes, and then encodes it word by word."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from corpusmill.arrow import string_buffers
+from corpusmill.encoders.base import Encoded, Encoder, Ids
+from corpusmill.encoders.compiled import unicode
+from corpusmill.encoders.compiled.rewriting import Pass, deferring, rewrite
+from corpusmill.encoders.compiled.stream import Bytes, join_documents
+from corpusmill.encoders.compiled.word_cache import Output, Window, make_window
+from corpusmill.encoders.ragged import replace_rows
+
+
+def shrink(ids: Bytes, size: int, dtype: np.dtype[Any]) -> Ids:
+    """The first `size` bytes as ids. The rest of the memory is given back, without a copy."""
+    ids.resize(size, refcheck=False)
+    return ids.view(dtype)
+
+
+@dataclass
+class WordEngine:
+    """Threads share the tables, and each has its own cache of words."""
+
+    name: str
+    encoder: Encoder  # Its reference gets the rare documents that a kernel defers.
+    passes: Sequence[Pass]
+    encode_words: Callable[[Bytes, Window, Output], None]
+    _thread: threading.local = field(default_factory=threading.local)
+
+    def __post_init__(self) -> None:
+        if not unicode.is_compared(self.encoder.info.versions):
+            self.passes = [deferring(unicode.ranges("unassigned")), *self.passes]
+
+    def forget(self) -> None:
+        if hasattr(self._thread, "window"):
+            self._thread.window.forget()
+
+    def encode(self, texts: pa.Array) -> Encoded:
+        if not hasattr(self._thread, "window"):
+            self._thread.window = make_window()
+        stream = join_documents(*string_buffers(texts))
+        for each in self.passes:
+            stream = rewrite(stream, each)
+        dtype = self.encoder.info.dtype
+        out = Output(
+            ids=np.empty(len(stream) * dtype.itemsize, np.uint8),  # No byte gives more than one id.
+            width=dtype.itemsize,
+            offsets=np.zeros(len(texts) + 1, np.int64),
+            deferred=np.zeros(len(texts), np.bool_),
+        )
+        self.encode_words(stream, self._thread.window, out)
+        encoded = shrink(out.ids, out.offsets[-1], dtype), out.offsets // dtype.itemsize
+        if out.deferred.any():
+            again = self.encoder.encode_reference(texts.filter(out.deferred))
+            return replace_rows(encoded, out.deferred, again)
+        return encoded

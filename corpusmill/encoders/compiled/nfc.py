@@ -1,0 +1,151 @@
+"""Unicode's normal form C as a pass, limited to the characters that the tokenizers library knows.
+
+A character's decomposition and combining class never change, so Python's serve for those.
+"""
+
+import unicodedata
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy import uint64 as u
+
+from corpusmill.encoders.compiled import unicode
+from corpusmill.encoders.compiled.rewriting import Pass, deferring
+from corpusmill.encoders.compiled.stream import (
+    DEFER,
+    FULL,
+    PADDING,
+    Bytes,
+    Numbers,
+    Wide,
+    copy,
+    decode,
+    i64,
+    lacks_room,
+    next_stop,
+    previous,
+    put,
+    stop_table,
+)
+from corpusmill.native.jit import inline, kernel
+
+# An entry of `_Forms.entries`: the combining class, two flags, and where the decomposition begins.
+_CLASS, _JOINS, _CHANGES, _PARTS_AT = 0xFF, 0x100, 0x200, 10
+_LONGEST_RUN = 1024  # Sorting a run of marks is quadratic, so a longer one is left to the reference.
+# tokenizers 0.2x composes by Unicode 9, and 1.x by a later one. These hold all on which they differ.
+_NEWER_MARKS = "7FD 890-8D3 9FE C3C D3B-D3C EBA 1715 1ABF-1AFF 1DF6-1DFA A82C 10000-1CFFF 1E000-1EFFF"
+_LEADS, _VOWELS, _TAILS, _SYLLABLES = 0x1100, 0x1161, 0x11A7, 0xAC00  # Hangul composes by arithmetic.
+
+
+class _Forms(NamedTuple):
+    stops: Bytes
+    entries: Numbers  # By code point.
+    parts: Numbers  # Decompositions, each ended by 0.
+    pairs: Wide  # In order: the first character, the second and what they compose to, 21 bits each.
+
+
+def composing() -> list[Pass]:
+    return [deferring(unicode.parse_ranges(_NEWER_MARKS)), partial(_run, _forms())]
+
+
+def _run(forms: _Forms, source: Bytes, target: Bytes) -> int:
+    return _compose_stream(forms, source, target, np.empty(_LONGEST_RUN + 8, np.int64))
+
+
+@cache
+def _forms() -> _Forms:
+    entries, parts, pairs = np.zeros(unicode.POINTS, np.int32), [0], []
+    decomposed = {point: unicodedata.normalize("NFD", chr(point)) for point in unicode.points("decomposing")}
+    joining = {*range(_VOWELS, _VOWELS + 21), *range(_TAILS + 1, _TAILS + 28), *unicode.points("combining")}
+    changing = [point for point in decomposed if not unicodedata.is_normalized("NFC", chr(point))]
+    for point in decomposed.keys() - changing:
+        first, second = (int(part, 16) for part in unicodedata.decomposition(chr(point)).split())
+        pairs.append(first << 42 | second << 21 | point)
+        joining.add(second)
+    joining |= {point for point, text in decomposed.items() if ord(text[0]) in joining}
+    for point, text in decomposed.items():
+        entries[point] = len(parts) << _PARTS_AT
+        parts += [*map(ord, text), 0]
+    entries[changing] |= _CHANGES
+    for point in joining:
+        entries[point] |= _JOINS | unicodedata.combining(chr(point))
+    stops = stop_table(chr(point).encode() for point in (*joining, *changing))
+    return _Forms(stops, entries, np.array(parts, np.int32), np.array(sorted(pairs), np.int64))
+
+
+@inline
+def _insert(forms: _Forms, run: Wide, count: int, point: int) -> int:
+    """Add a character to the run, before any marks of a higher class."""
+    order, at = forms.entries[u(point)] & _CLASS, count
+    while order and at and forms.entries[u(run[u(at - 1)])] & _CLASS > order:
+        run[u(at)] = run[u(at - 1)]
+        at -= 1
+    run[u(at)] = point
+    return count + 1
+
+
+@inline
+def _composite(forms: _Forms, first: int, second: int) -> int:
+    """What two characters compose to, or 0."""
+    if 0 <= first - _LEADS < 19 and 0 <= second - _VOWELS < 21:
+        return _SYLLABLES + ((first - _LEADS) * 21 + second - _VOWELS) * 28
+    if 0 <= first - _SYLLABLES < 11172 and (first - _SYLLABLES) % 28 == 0 and 0 < second - _TAILS < 28:
+        return first + second - _TAILS
+    key, low, high = first << 21 | second, 0, len(forms.pairs) - 1
+    while low < high:
+        middle = (low + high) >> 1
+        if forms.pairs[u(middle)] >> 21 < key:
+            low = middle + 1
+        else:
+            high = middle
+    pair: int = forms.pairs[u(low)]
+    return pair & 0x1FFFFF if pair >> 21 == key else 0
+
+
+@inline
+def _compose_run(forms: _Forms, run: Wide, count: int) -> int:
+    """Compose a decomposed run in place, and return its new length."""
+    kept, starter, last_order = 0, -1, 0
+    for i in range(count):
+        point = run[u(i)]
+        order = forms.entries[u(point)] & _CLASS
+        if starter >= 0 and (starter == kept - 1 or last_order < order):
+            composite = _composite(forms, run[u(starter)], point)
+            if composite:
+                run[u(starter)] = composite
+                continue
+        if order == 0:
+            starter = kept
+        run[u(kept)], last_order, kept = point, order, kept + 1
+    return kept
+
+
+@kernel
+def _compose_stream(forms: _Forms, source: Bytes, target: Bytes, run: Wide) -> int:
+    at = to = i64(0)
+    size = len(source) - PADDING
+    while at < size:
+        if lacks_room(target, to, source, at, i64(4 * _LONGEST_RUN + 64)):
+            return FULL
+        stop = next_stop(source, at, forms.stops)
+        if stop > at and forms.entries[u(decode(source, stop)[0])] & _JOINS:
+            stop = previous(source, stop, at)
+        to = copy(target, to, source, at, stop)
+        count, (point, after) = i64(0), decode(source, stop)
+        while True:
+            part = forms.entries[u(point)] >> _PARTS_AT
+            if part == 0:
+                count = _insert(forms, run, count, point)
+            while forms.parts[u(part)]:
+                count, part = _insert(forms, run, count, i64(forms.parts[u(part)])), part + 1
+            at = after
+            point, after = decode(source, at)
+            if count >= _LONGEST_RUN or not forms.entries[u(point)] & _JOINS:
+                break
+        if count >= _LONGEST_RUN:
+            to = put(target, to, DEFER)
+            continue
+        for i in range(_compose_run(forms, run, count)):
+            to = put(target, to, run[u(i)])
+    return to

@@ -1,0 +1,183 @@
+"""A window of words, and the cache that knows the ids of most of them.
+
+For models in which a word's ids depend on nothing else. The table is too large for the processor's near
+caches, so a whole window is hashed and prefetched before any entry is read. An entry is one cache line,
+and begins with the ids as they are written out, so a hit is one copy whatever their number and width.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy import uint64 as u
+from numpy.typing import NDArray
+
+from corpusmill.encoders.compiled.stream import (
+    DEFER,
+    END,
+    FIRST_ID,
+    MARKER,
+    PADDING,
+    SPACE,
+    Bytes,
+    Wide,
+    decode,
+    i64,
+)
+from corpusmill.native.intrinsics import (
+    LANES,
+    bytes_below,
+    bytes_equal,
+    copy64,
+    load64,
+    pick,
+    prefetch,
+    store32,
+    trailing_zeros,
+)
+from corpusmill.native.jit import inline, step
+
+WORDS = 256
+WORD_BITS = i64(18)  # 16 MB a thread.
+PIECE_BITS = i64(14)
+KEY_BYTES = 16
+# An entry is eight numbers: 47 bytes for ids, one for their size in bytes, and the key.
+_ENTRY, _ID_BYTES, _SIZE, _KEY = 8, 47, 5, 6
+MASKS = np.tril(np.full((KEY_BYTES + 1, KEY_BYTES), 0xFF, np.uint8), -1).view(np.int64).ravel()
+
+
+class Window(NamedTuple):
+    cache: Wide
+    piece_cache: Wide  # For parts of words, which are few and recur, so they stay near the processor.
+    cuts: Wide  # Word w is `text[cuts[w]:cuts[w + 1]]`.
+    keys: Wide  # Threes: a key and its slot.
+
+    def forget(self) -> None:
+        self.cache.fill(0)
+        self.piece_cache.fill(0)
+
+
+class Output(NamedTuple):
+    """Positions in it count bytes, which lets one compiled kernel serve both widths of id."""
+
+    ids: Bytes
+    width: int
+    offsets: Wide  # By document, after a leading 0.
+    deferred: NDArray[np.bool_]  # By document.
+
+
+def make_window() -> Window:
+    def table(bits: int) -> Wide:
+        memory = np.zeros((_ENTRY << bits) + _ENTRY, np.int64)
+        return memory[-memory.ctypes.data % 64 // 8 :][: _ENTRY << bits]
+
+    most = WORDS + 2 * LANES
+    return Window(table(WORD_BITS), table(PIECE_BITS), np.empty(most, np.int64), np.empty(3 * most, np.int64))
+
+
+@inline
+def write_id(ids: Bytes, written: int, width: int, token: int) -> int:
+    store32(ids, written, token)
+    return written + width
+
+
+@inline
+def key_of(text: Bytes, start: int, stop: int, bits: int) -> tuple[int, int, int]:
+    """A word's key, and its slot in a cache of 2**bits entries.
+
+    UTF-8 has no byte 0xFF, so inverting leaves zero bytes free for padding. All words that are too
+    long share a key that is never stored.
+    """
+    size = stop - start
+    mask = 2 * pick(size > KEY_BYTES, 0, size)
+    low = ~load64(text, start) & MASKS[u(mask)]
+    high = pick(size > KEY_BYTES, 1, ~load64(text, start + 8) & MASKS[u(mask + 1)])
+    mixed = u(low) * u(0x9E3779B97F4A7C15) + u(high)
+    return low, high, _ENTRY * i64((mixed ^ (mixed >> u(32))) * u(0xD6E8FEB86659FD93) >> u(64 - bits))
+
+
+@inline
+def is_cached(cache: Wide, low: int, high: int, slot: int) -> bool:
+    differs: int = (cache[u(slot + _KEY)] ^ low) | (cache[u(slot + _KEY + 1)] ^ high)
+    return differs == 0
+
+
+@inline
+def recall(cache: Wide, slot: int, ids: Bytes, written: int) -> int:
+    copy64(ids, written, cache, slot)
+    size: int = cache[u(slot + _SIZE)] >> 56
+    return written + size
+
+
+@inline
+def remember(cache: Wide, low: int, high: int, slot: int, ids: Bytes, first: int, written: int) -> None:
+    """Keep `ids[first:written]` under a key, if they fit."""
+    if low != 0 and written - first <= _ID_BYTES:
+        copy64(cache, slot, ids, first)
+        cache[u(slot + _SIZE)] = load64(ids, first + 8 * _SIZE) & (1 << 56) - 1 | (written - first) << 56
+        cache[u(slot + _KEY)], cache[u(slot + _KEY + 1)] = low, high
+
+
+@step
+def hash_words(text: Bytes, window: Window, count: int) -> None:
+    for w in range(count):
+        low, high, slot = key_of(text, window.cuts[u(w)], window.cuts[u(w + 1)], WORD_BITS)
+        prefetch(window.cache, slot)
+        window.keys[u(3 * w)], window.keys[u(3 * w + 1)], window.keys[u(3 * w + 2)] = low, high, slot
+
+
+@inline
+def write_known(
+    text: Bytes, window: Window, w: int, count: int, out: Output, written: int, doc: int
+) -> tuple[int, int, int]:
+    """Write out cached words and markers from word `w` on.
+
+    Returns the first word that is neither, or `count`, and the new `written` and `doc`.
+    """
+    while w < count:
+        slot = window.keys[u(3 * w + 2)]
+        if is_cached(window.cache, window.keys[u(3 * w)], window.keys[u(3 * w + 1)], slot):
+            written = recall(window.cache, slot, out.ids, written)
+        else:
+            point = decode(text, window.cuts[u(w)])[0]
+            if point < MARKER:
+                break
+            if point >= FIRST_ID:
+                written = write_id(out.ids, written, out.width, point - FIRST_ID)
+            elif doc < len(out.deferred):  # Bytes that are not UTF-8 can spell more ends than there are.
+                out.deferred[u(doc)] |= point == DEFER
+                out.offsets[u(doc + 1)] = written
+                doc += point == END
+        w += 1
+    return w, written, doc
+
+
+@inline
+def remember_word(window: Window, w: int, ids: Bytes, first: int, written: int) -> None:
+    keys = window.keys
+    remember(window.cache, keys[u(3 * w)], keys[u(3 * w + 1)], keys[u(3 * w + 2)], ids, first, written)
+
+
+@step
+def split_at_spaces(text: Bytes, start: int, holds_space: Bytes, cuts: Wide) -> int:
+    """Cut a window of words from `start` on, and return their number.
+
+    A word ends before a space, unless `holds_space` has its last byte. A marker is a word by itself.
+    """
+    size, count, at = len(text) - PADDING, 0, start
+    cuts[0] = start
+    while count < WORDS and at < size:
+        found = bytes_equal(text, at, SPACE) | ~bytes_below(text, at, 0xF4)
+        while found:
+            cut = at + trailing_zeros(found)
+            found &= found - 1
+            cuts[u(count + 1)] = cut
+            is_new = cut > cuts[u(count)]
+            if text[u(cut)] == SPACE:
+                count += is_new & (holds_space[u(text[u(cut - is_new)])] == 0)
+            elif cut < size and cut >= cuts[u(count)] and decode(text, cut)[0] >= MARKER:
+                count += is_new + 1
+                cuts[u(count)] = cut + 4
+        at += LANES
+    if count == 0:  # Bytes that are not UTF-8 have swallowed the last marker.
+        count, cuts[1] = 1, size
+    return count

@@ -1,0 +1,112 @@
+"""The engine for a Unigram `tokenizer.json`, in which each word is searched by itself."""
+
+import base64
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy import uint64 as u
+from numpy.typing import NDArray
+
+from corpusmill.encoders.base import Encoder, UnsupportedError
+from corpusmill.encoders.compiled.description import Description, prepend_scheme, with_added_tokens
+from corpusmill.encoders.compiled.engine import WordEngine
+from corpusmill.encoders.compiled.rewriting import Pass, Prefix, spacing
+from corpusmill.encoders.compiled.stream import PADDING, SPACE_MARK, Bytes, i64
+from corpusmill.encoders.compiled.word_cache import (
+    Output,
+    Window,
+    hash_words,
+    remember_word,
+    split_at_spaces,
+    write_known,
+)
+from corpusmill.encoders.unigram.exact import Paths, make_paths, search
+from corpusmill.encoders.unigram.graphemes import mapping
+from corpusmill.encoders.unigram.model import NAME, Pieces
+from corpusmill.encoders.unigram.tables import UNKNOWN_PENALTY, build_pieces
+from corpusmill.native.jit import kernel
+
+_STRIP_RIGHT = {"type": "Strip", "strip_left": False, "strip_right": True}
+_SQUEEZES = [{"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": space} for space in " \u2581"]
+
+
+def from_json(encoder: Encoder, description: Description) -> WordEngine:
+    model = description.config["model"]
+    passes = _passes(description)
+    if model.get("byte_fallback") or model.get("unk_id") is None:
+        raise UnsupportedError("its Unigram model has byte fallback, or no unknown piece")
+    texts = [text for text, _ in model["vocab"]]
+    scores = _as_the_library_reads([score for _, score in model["vocab"]])
+    unknown = model["unk_id"]
+    if " " not in texts[unknown]:  # Text that spells it would score otherwise than an unknown character.
+        raise UnsupportedError("its unknown piece is not a special token")
+    if scores.min() >= UNKNOWN_PENALTY:  # Unknown characters could then beat a piece that spells them.
+        raise UnsupportedError("its scores are not logarithms of probabilities")
+    scores[unknown] = scores.min() - UNKNOWN_PENALTY
+    ids = np.array([index for index, text in enumerate(texts) if text and " " not in text])
+    pieces = build_pieces(texts, ids, scores, unknown, space=int(SPACE_MARK), in_float32=False)
+
+    def encode_words(stream: Bytes, window: Window, out: Output) -> None:
+        _encode(pieces, np.zeros(256, np.uint8), stream, window, make_paths(len(stream)), out)
+
+    return WordEngine(NAME, encoder, passes, encode_words)
+
+
+def _passes(description: Description) -> list[Pass]:
+    match description.splitters:
+        case [*before, {"type": "Metaspace", "replacement": "\u2581"} as last] if (
+            before in ([], [{"type": "WhitespaceSplit"}])
+            and prepend_scheme(last) == "always"
+            and last.get("split") is not False
+        ):
+            pass
+        case _:
+            raise UnsupportedError("it splits text into words by a rule of its own")
+    steps, normalizers = description.normalizers, []
+    if steps and steps[0]["type"] == "Precompiled":
+        normalizers.append(mapping(base64.b64decode(steps.pop(0)["precompiled_charsmap"])))
+    trims = steps[:1] == [_STRIP_RIGHT]
+    if steps[trims:] not in ([], _SQUEEZES[:1], *([] if before else [_SQUEEZES[1:]])):
+        raise UnsupportedError("it has a normalizer of its own")
+    spaces = spacing(Prefix.UNSPACED, squeeze=bool(steps[trims:]), split=bool(before), trim_end=trims)
+    return [*with_added_tokens(description, normalizers, changes_spaces=bool(steps)), spaces]
+
+
+def _as_the_library_reads(scores: list[Any]) -> NDArray[np.float64]:
+    """It turns a number's digits into a float and then scales that, which rounds twice. That last bit decides ties."""
+    numbers = pc.split_pattern(pa.array([orjson.dumps(scores)[1:-1].decode()]), ",").flatten()
+    if pc.any(pc.match_substring(numbers, "e")).as_py():
+        parts = pc.split_pattern(pc.binary_join_element_wise(numbers, "0", "e"), "e")
+        numbers, exponents = (
+            pc.list_element(parts, 0),
+            np.asarray(pc.list_element(parts, 1).cast(pa.float64())),
+        )
+    else:
+        exponents = np.zeros(len(numbers))
+    digits = np.asarray(pc.replace_substring(numbers, ".", "").cast(pa.float64()))
+    point = np.asarray(pc.find_substring(numbers, "."))
+    exponents = exponents - np.where(point < 0, 0, np.asarray(pc.binary_length(numbers)) - point - 1)
+    powers = np.array([float(f"1e{n}") for n in range(309)])[np.abs(exponents).astype(int).clip(max=308)]
+    return np.asarray(np.where(exponents < 0, digits / powers, digits * powers))
+
+
+@kernel
+def _encode(
+    pieces: Pieces, holds_space: Bytes, text: Bytes, window: Window, paths: Paths, out: Output
+) -> None:
+    at = written = doc = i64(0)
+    while at < len(text) - PADDING:
+        count = split_at_spaces(text, at, holds_space, window.cuts)
+        hash_words(text, window, count)
+        w, at = i64(0), window.cuts[u(count)]
+        while True:
+            w, written, doc = write_known(text, window, w, count, out, written, doc)
+            if w == count:
+                break
+            start, stop = window.cuts[u(w)], window.cuts[u(w + 1)]
+            end = search(pieces, text, start, stop, 0.0, paths, out.ids, written, out.width)[1]
+            remember_word(window, w, out.ids, written, end)
+            w, written = w + 1, end
