@@ -11,7 +11,19 @@ from pathlib import Path
 from benchmarks.chart import draw
 from benchmarks.harness import Bench, Figure
 
-SUITES = ("encoding", "whole_run", "formats", "memory", "bpe", "scaling", "serial", "starting", "training")
+SUITES = (
+    "encoding",
+    "whole_run",
+    "formats",
+    "memory",
+    "bpe",
+    "scaling",
+    "cleaning",
+    "near_copies",
+    "serial",
+    "starting",
+    "training",
+)
 
 
 def main() -> int:

@@ -46,8 +46,12 @@ def figures(bench: Bench) -> Iterator[Figure]:
             yield from _plans(bench, folders[count], count, peak(large))
 
 
+def one_line_documents(bench: Bench, count: int) -> Path:
+    return corpora.made(bench, f"_documents-{count}", partial(_documents, bench, count))
+
+
 def _plans(bench: Bench, folder: Path, count: int, base_mb: float) -> Iterator[Figure]:
-    for flags in ("--dedup", "--shuffle", "--pack best-fit --seq-len 2048"):
+    for flags in ("--shuffle", "--pack best-fit --seq-len 2048"):
         command = bench.mill(folder, bench.korean, "--no-prefect", *flags.split())
         runs = [bench.fresh(*command)]  # Memory hardly varies.
         detail = f"{peak(runs):.0f} MB and {seconds(runs):.1f} s in all"

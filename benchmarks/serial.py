@@ -18,8 +18,13 @@ _START_UP = ("importlib._bootstrap", "encoders/once.py", "encoders/load.py", "nu
 
 
 def figures(bench: Bench) -> Iterator[Figure]:
-    command = bench.mill(corpora.one_file(bench), bench.korean, "--no-prefect", "--workers", 1)
+    for family, tokenizer in (("Unigram", bench.korean), ("BPE", corpora.gpt2())):
+        yield _figure(
+            bench, family, bench.mill(corpora.one_file(bench), tokenizer, "--no-prefect", "--workers", 1)
+        )
 
+
+def _figure(bench: Bench, family: str, command: list[object]) -> Figure:
     def measure() -> tuple[float, float, float]:
         return _worker_under_gil(bench, command), *_thread_seconds(bench, command)
 
@@ -27,7 +32,7 @@ def figures(bench: Bench) -> Iterator[Figure]:
     under_gil, others, total = (statistics.median(column) for column in zip(*runs, strict=True))
     detail = f"{under_gil:.2f} under the GIL and {others:.2f} on other threads, of {total:.1f} core-seconds"
     share = 100 * (under_gil + others) / total
-    yield Figure("Under the GIL or on one thread, after start-up", share, "%", detail, at_most=3)
+    return Figure(f"{family}: under the GIL or on one thread, after start-up", share, "%", detail, at_most=2)
 
 
 def _worker_under_gil(bench: Bench, command: list[object]) -> float:
@@ -38,7 +43,7 @@ def _worker_under_gil(bench: Bench, command: list[object]) -> float:
     return sum(
         int(count) / _RATE
         for stack, _, count in rows
-        if "Team.submit.<locals>.run" in stack and not any(mark in stack for mark in _START_UP)
+        if "Workers.submit.<locals>.run" in stack and not any(mark in stack for mark in _START_UP)
     )
 
 

@@ -45,7 +45,7 @@ def figures(bench: Bench) -> Iterator[Figure]:
         raise SystemExit("the token files differ between runs")
     theirs = seconds(runs["reference"])
     yield ratio(
-        "Ten copies, --no-prefect, against tokenize_extra.py", size, seconds(runs["plain"]), theirs, 15
+        "Ten copies, --no-prefect, against tokenize_extra.py", size, seconds(runs["plain"]), theirs, 18
     )
     yield ratio(
         "Ten copies, with Prefect, against tokenize_extra.py", size, seconds(runs["prefect"]), theirs, 9

@@ -11,6 +11,11 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def legible(text: str) -> str:
+    """Line breaks and tabs stay, and whatever else a terminal would obey is spelled out."""
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
+
+
 def storable(text: str) -> str:
     """Text that UTF-8 can hold. A file name need not be: its stray bytes are spelled out."""
     return text.encode(errors="backslashreplace").decode()

@@ -71,8 +71,20 @@ def warm_pipeline(folder: Path) -> None:
     (folder / "in/b.json").write_text(json.dumps([{"text": line} for line in _LINES]))
     (folder / "in/c.txt").write_text("\n\n".join(_LINES))
     (folder / "in/d.csv").write_text("\n".join(["text", *_LINES]))
+    # The search for near copies has kernels of its own for those that come late.
+    late = [*map(str, range(5000)), *(f"{' '.join(_LINES)} {number}" for number in range(3))]
+    (folder / "in/e.txt").write_text("\n\n".join(late))
+    filters = {"keep_script": {"ascii": 0}, "near_dedup": True, "max_repetition": 1}
+    (folder / "items.txt").write_text(
+        "An item of a benchmark, which is long enough to be searched for in any text."
+    )
     for unit in ("line", "paragraph"):
-        options = {"text_unit": unit, "keep_script": {"ascii": 0}, "pack": "best-fit", "seq_len": 16}
+        options = {
+            "text_unit": unit,
+            "decontaminate": folder / "items.txt",
+            "pack": "best-fit",
+            "seq_len": 16,
+        } | filters
         places = {"input": folder / "in", "tokenizer": "binaryllm", "output": folder / "out"}
         for source in build(Settings.model_validate(options | places)).sources:
             if source.error:

@@ -73,6 +73,9 @@ def _with_full_paths(settings: Settings) -> dict[str, Any]:
     for table, key in places:
         if table.get(key):
             table[key] = absolute(table[key])
+    for table in (values, *values["sources"].values()):
+        if "decontaminate" in table:
+            table["decontaminate"] = list(map(absolute, table["decontaminate"]))
     return values
 
 

@@ -59,6 +59,7 @@ def read_options(path: Path) -> dict[str, Any]:
 def _tidy(table: dict[str, Any], file: Path) -> dict[str, Any]:
     """Take keys as the flags are spelled, in any letter case."""
     options: dict[str, Any] = {}
+    folder = file.expanduser().absolute().parent
     for spelling, value in table.items():
         key = spelling.strip().lower().replace("-", "_")
         if key.startswith("no_") and key[3:] in Settings.model_fields and isinstance(value, bool):
@@ -67,8 +68,10 @@ def _tidy(table: dict[str, Any], file: Path) -> dict[str, Any]:
             raise SettingsError(f"{file}: {spelling} sets {key} a second time. Remove one of them.")
         if key in _CHOICES:
             value = [_choice(item) for item in value] if isinstance(value, list) else _choice(value)
+        elif key == "decontaminate" and isinstance(value, list):
+            value = [_anchor(key, item, folder) if isinstance(item, str) else item for item in value]
         elif isinstance(value, str) and value:
-            value = _anchor(key, value, file.expanduser().absolute().parent)
+            value = _anchor(key, value, folder)
         options[key] = value
     return options
 
@@ -78,7 +81,9 @@ def _choice(value: Any) -> Any:
 
 
 def _anchor(key: str, value: str, folder: Path) -> str:
-    is_place = key in ("input", "output", "cache_dir", "path") or (key == "dask" and is_scheduler_file(value))
+    is_place = key in ("input", "output", "cache_dir", "path", "decontaminate") or (
+        key == "dask" and is_scheduler_file(value)
+    )
     if is_place and "://" not in value:
         return value if value.startswith("~") else str(folder / value)
     if key in ("tokenizer", "preset") and (folder / value).exists():  # Otherwise it is a name.

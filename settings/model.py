@@ -28,7 +28,7 @@ def _as_text(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | os.PathLike) else value
 
 
 def is_scheduler_file(dask: str) -> bool:
@@ -43,6 +43,10 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 class _Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def _is_changed(self, key: str) -> bool:
+        """By value, since Prefect's form sends every default as if it were given."""
+        return bool(getattr(self, key) != type(self).model_fields[key].default)
 
 
 class Locations(_Options):
@@ -155,7 +159,21 @@ class FilterOptions(_Options):
     max_doc_tokens: int | None = Field(
         None, ge=1, description="Cut documents to this many tokens, before BOS and EOS."
     )
+    max_repetition: Share | None = Field(
+        None, description="Drop documents that repeat more than this share of themselves, such as 0.3."
+    )
+    decontaminate: Annotated[list[Location], BeforeValidator(_as_list)] = Field(
+        [],
+        description="Drop documents that hold an item of this benchmark. PATH::FIELD searches for one field.",
+    )
+    overlap: int = Field(
+        60, ge=12, le=10_000, description="The run of letters that counts as holding a benchmark's item."
+    )
+    drop_contaminated: bool = Field(True, description="Drop such documents. Otherwise they are only counted.")
     dedup: bool = Field(False, description="Keep only the first of identical documents.")
+    near_dedup: bool = Field(
+        False, description="Keep only the first of identical or nearly identical documents."
+    )
 
     @field_validator("keep_script", mode="before")
     @classmethod
@@ -186,8 +204,9 @@ class SourceTable(SourceOptions):
 
 
 class CompareOptions(_Options):
-    """Copies across sources"""
+    """Comparing documents"""
 
+    similarity: float = Field(0.8, ge=0.5, le=1, description="The Jaccard similarity that makes a near copy.")
     dedup_scope: Literal["source", "corpus"] = Field(
         "source", description="Look for copies within each source, or among all sources."
     )
@@ -257,10 +276,18 @@ class Settings(RunOptions, LayoutOptions, CompareOptions, SourceOptions, Locatio
             raise ValueError("--seq-len has no effect on a stream: pass --pack blocks or --pack best-fit")
         if self.bos_token is not None and not self.bos:
             raise ValueError("--bos-token has no effect unless BOS is written: pass --bos")
-        if self.dedup_scope == "corpus" and not any(
-            self._options_for(n).dedup for n in (None, *self.sources)
-        ):
+        every = [self._options_for(name) for name in (None, *self.sources)]
+        if self.dedup_scope == "corpus" and not any(options.dedup for options in every):
             raise ValueError("--dedup-scope corpus has no effect unless copies are dropped: pass --dedup")
+        if self._is_changed("similarity") and not any(options.near_dedup for options in every):
+            raise ValueError("--similarity has no effect on exact copies: pass --near-dedup")
+        for key, flag in (("overlap", "--overlap"), ("drop_contaminated", "--no-drop-contaminated")):
+            in_table = any(
+                table._is_changed(key) and not options.decontaminate
+                for table, options in zip(self.sources.values(), every[1:], strict=True)
+            )
+            if in_table or (self._is_changed(key) and not any(options.decontaminate for options in every)):
+                raise ValueError(f"{flag} has no effect without a benchmark: pass --decontaminate")
         if self.prefer and self.dedup_scope != "corpus":
             raise ValueError("--prefer has no effect within a source: pass --dedup-scope corpus")
         for name in (None, *self.sources):
@@ -273,9 +300,8 @@ class Settings(RunOptions, LayoutOptions, CompareOptions, SourceOptions, Locatio
     def _options_for(self, source: str | None) -> SourceOptions:
         """The run's reading and filter options, with one source's table laid over them."""
         table = self.sources.get(source or "", SourceTable())
-        return SourceOptions(
-            **{
-                key: getattr(table if key in table.model_fields_set else self, key)
-                for key in SourceOptions.model_fields
-            }
-        )
+        given = table.model_fields_set
+        values = {key: getattr(table if key in given else self, key) for key in SourceOptions.model_fields}
+        if "dedup" in given and "near_dedup" not in given and not table.dedup:
+            values["near_dedup"] = False  # `dedup = false` switches all deduplication off.
+        return SourceOptions(**values | {"dedup": values["dedup"] or values["near_dedup"]})

@@ -2,7 +2,7 @@
 
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -33,6 +33,10 @@ class _RankedPage(NamedTuple):
     first_file: int  # Of its source.
 
     @property
+    def records(self) -> slice:
+        return slice(self.first_record, self.first_record + self.page.stored.records)
+
+    @property
     def is_kept(self) -> NDArray[np.bool_]:
         return np.asarray(self.source.verdicts[self.page.records] == Verdict.kept)
 
@@ -44,7 +48,9 @@ class _RankedPage(NamedTuple):
         return entries
 
 
-def compare(sources: list[Filtered], scratch: Path, workers: Workers) -> list[Copies | None]:
+def compare(
+    sources: list[Filtered], similarity: float, scratch: Path, workers: Workers
+) -> list[Copies | None]:
     """The copies in each source; None for one that keeps them. Sources come best first.
 
     Records are numbered through all sources, so the copy with the lowest number is the one that stays.
@@ -61,27 +67,65 @@ def compare(sources: list[Filtered], scratch: Path, workers: Workers) -> list[Co
     originals = np.full(starts[-1], NO_ORIGINAL, np.min_scalar_type(-starts[-1] - 1))
     page_starts = [*(page.first_record for page in pages), starts[-1]]
     find_exact_copies(lambda number: pages[number].entries(), page_starts, originals, scratch, workers)
+    near = None
+    if any(source.options.near_dedup for source in sources):
+        near = _add_near_copies(pages, originals, similarity, scratch, workers)
     last_original = originals.max()
     places = _locate(
         sources, [page for page in pages if page.first_record <= last_original], starts[-1], workers
     )
     return [
-        Copies(originals[start:stop], places) if source.options.dedup else None
+        Copies(originals[start:stop], None if near is None else near[start:stop], places)
+        if source.options.dedup
+        else None
         for source, (start, stop) in zip(sources, pairwise(starts), strict=True)
     ]
+
+
+def _add_near_copies(
+    pages: list[_RankedPage], originals: NDArray[Any], similarity: float, scratch: Path, workers: Workers
+) -> NDArray[np.float32]:
+    """Add them to `originals`, which has the exact copies. Returns the similarity of each, and 0 for other records."""
+    from corpusmill.curation.near import SketchPage, find_near_copies
+
+    def sketch_page(ranked: _RankedPage) -> SketchPage:
+        stored = ranked.page.stored
+        return SketchPage(
+            stored.path,
+            stored.sketches_offset,
+            stored.records,
+            read_mask=lambda: ranked.is_kept & (originals[ranked.records] == NO_ORIGINAL),
+            protected=not ranked.source.options.near_dedup,
+        )
+
+    found = find_near_copies(list(map(sketch_page, pages)), similarity, scratch, workers.gather)
+    near = np.zeros(len(originals), np.float32)
+    originals[found.dropped], near[found.dropped] = found.match, found.similarity
+    for ranked in pages:  # An exact copy of a near copy must name the document that stays.
+        copies = ranked.first_record + np.flatnonzero(originals[ranked.records] != NO_ORIGINAL)
+        copies = copies[near[originals[copies]] > 0]
+        near[copies], originals[copies] = near[originals[copies]], originals[originals[copies]]
+    return near
 
 
 def _locate(sources: list[Filtered], pages: list[_RankedPage], count: int, workers: Workers) -> Places:
     """The file and row of the records of these pages."""
     files = [(source.records.source, file.path) for source in sources for file in source.records.inputs]
+    labels, paths = map(pa.array, zip(*files, strict=True))
     places = Places(
-        np.zeros(count, np.int32), np.zeros(count, np.int64), *map(pa.array, zip(*files, strict=True))
+        np.zeros(count, np.int32),
+        np.zeros(count, np.int64),
+        labels,
+        paths,
+        [each.records for each in sources],
     )
 
     def locate(ranked: _RankedPage) -> None:
         rows = ranked.page.read_rows()
-        records = slice(ranked.first_record, ranked.first_record + len(rows))
-        places.file[records], places.row[records] = rows["file"] + ranked.first_file, rows["row"]
+        places.file[ranked.records], places.row[ranked.records] = (
+            rows["file"] + ranked.first_file,
+            rows["row"],
+        )
 
     workers.gather(locate, pages)
     return places

@@ -120,7 +120,12 @@ class _Graph:
             if source
         ]
         with run.workers() as workers:
-            copies = compare([source.filtered for _, source in decided], run.plan.cache, workers)
+            copies = compare(
+                [source.filtered for _, source in decided],
+                run.plan.settings.similarity,
+                run.plan.cache,
+                workers,
+            )
         self._rivals |= rivals_keys([(job, source.inputs) for job, source in decided])
         found = [(job, source.inputs, its) for (job, source), its in zip(decided, copies, strict=True)]
         run.warnings += warn_of_changed_sets(found, run.plan)

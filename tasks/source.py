@@ -7,7 +7,7 @@ from corpusmill.curation.copies import Copies
 from corpusmill.curation.measures import Measures
 from corpusmill.exports import write_exports
 from corpusmill.readers.types import ReadPlan
-from corpusmill.report.accounts import count_records
+from corpusmill.report.accounts import Decided, count_records
 from corpusmill.report.findings import gather_findings
 from corpusmill.runs.output import part_cache
 from corpusmill.runs.run import Attempt
@@ -18,6 +18,7 @@ from corpusmill.store.publish import staging
 from corpusmill.store.records import join_parts
 from corpusmill.store.space import require_space
 from corpusmill.store.summary import SourceSummary
+from corpusmill.store.tables import DROPPED_SUFFIX
 from corpusmill.tasks.compare import Filtered, compare
 from corpusmill.tasks.detect import detect
 from corpusmill.tasks.pack import pack
@@ -40,7 +41,9 @@ class EncodedSource:
 def build_source(attempt: Attempt) -> SourceSummary:
     """Both halves, for a source that is compared with no other."""
     encoded = encode_source(attempt)
-    (copies,) = compare([encoded.filtered], attempt.plan.cache, attempt.workers)
+    (copies,) = compare(
+        [encoded.filtered], attempt.plan.settings.similarity, attempt.plan.cache, attempt.workers
+    )
     return write_source(attempt, encoded, copies, rivals="")
 
 
@@ -49,7 +52,10 @@ def encode_source(attempt: Attempt) -> EncodedSource:
     reading, files = detect(inputs.listing, job.options, workers)
     attempt.start_encoding(sum(span.size for span in reading.spans), len(files))
     recipe = Recipe(
-        part_cache(job, plan), Measures.for_filters(job.options), attempt.trust, plan.settings.force
+        part_cache(job, plan),
+        Measures.for_filters(job.options, job.benchmarks, sketches=plan.needs_sketches(job)),
+        attempt.trust,
+        plan.settings.force,
     )
     parts = tokenize(reading.spans, job.source.location, recipe, plan.encoder, workers, attempt.advance)
     records = join_parts(job.label, files, reading.spans, parts)
@@ -80,8 +86,11 @@ def _stage(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, stag
     layout, dtype, limit = plan.settings, plan.encoder.info.dtype, job.options.max_doc_tokens
 
     selection = select(records, filtered, copies, limit, plan.specials)
-    dropped_file = staged / f"{job.name}.dropped.parquet"
-    tally = count_records(records, selection.verdicts, copies, limit, dropped_file, workers)
+    decided = Decided(
+        records, selection.verdicts, copies, job.options, job.benchmarks.load() if job.benchmarks else None
+    )
+    dropped_file = staged / (job.name + DROPPED_SUFFIX)
+    tally = count_records(decided, dropped_file, workers)
     counts = tally.accounts(copies)
 
     attempt.enter("write", f"splitting {counts.documents:,} documents; dropped: {counts.dropped or 'none'}")
@@ -92,7 +101,7 @@ def _stage(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, stag
 
     tokens = {name: side.tokens - side.padding for name, side in sides.items()}
     warnings = advise_fraction(selection, tokens, layout) + attempt.trust.warnings()
-    findings = gather_findings(encoded.reading, records.parts, tally, job.options, warnings)
+    findings = gather_findings(encoded.reading, decided, tally, plan.encoder, warnings)
     manifest = attempt.output.draft(
         inputs=records.inputs,
         chunks=len(records.parts),

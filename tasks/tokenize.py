@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -37,7 +37,7 @@ class Recipe:
         """Of all that decides a span's parts, but for its text: a part's stamp and digest answer for that."""
         tokenizer = encoder.info.fingerprint, encoder.info.versions, self.trust.key
         return fingerprint(
-            parts.PART_VERSION, readers.READER_VERSION, span.identity, tokenizer, astuple(self.measures)
+            parts.PART_VERSION, readers.READER_VERSION, span.identity, tokenizer, self.measures.key
         )
 
 
@@ -97,8 +97,10 @@ def _encode_chunk(
     """Raises `EngineCaught` if the reference gives other ids for a sample."""
     encoder.forget()  # Speed then depends on a chunk's own text, not on what this thread met before.
     spot_check, unknowns = SpotCheck(encoder), UnknownCharacters(encoder)
-    digest, next_row = xxhash.xxh3_128(), 0
-    with PartWriter(path, encoder.info.dtype, len(recipe.measures.scripts)) as writer:
+    digest, next_row, benchmark_strings = xxhash.xxh3_128(), 0, set[int]()
+    with PartWriter(
+        path, encoder.info.dtype, len(recipe.measures.scripts), recipe.measures.columns
+    ) as writer:
         for batch, rows in _identified(chunk, recipe, digest, workers):
             next_row = batch.next_row
             if not len(rows):
@@ -108,13 +110,15 @@ def _encode_chunk(
                 encoded = encoder.encode_reference(batch.texts)
             elif not spot_check.passes(batch.texts, bounds, encoded := encoder.encode(batch.texts)):
                 raise EngineCaught
-            measure_records(rows, batch, encoded, encoder.info.unk_id, recipe.measures)
+            beside = measure_records(rows, batch, encoded, encoder.info.unk_id, recipe.measures)
             if rows["unknown"].any():
                 unknowns.sample(text)
-            writer.add(encoded[0], rows)
+            benchmark_strings.update(beside.benchmark_strings)
+            writer.add(encoded[0], rows, beside.sketches)
         return writer.commit(
             next_row=next_row,
             unknown_characters=unknowns.commonest(),
+            benchmark_strings=sorted(benchmark_strings),
             text_digest=digest.hexdigest(),
             stamp=stamp,
         )

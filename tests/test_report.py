@@ -8,6 +8,8 @@ from corpusmill.report import write_report
 from corpusmill.report.figures import describe_character, format_count, format_share, length_bins
 from corpusmill.store.manifest import read_manifest
 from support.browser import browser_page
+from support.building import settings_in
+from support.cleaning import ESSAYS, QUESTION, write_dirty_corpus
 from support.inspecting import EXAMPLES, TOKENIZER, build_files, jsonl
 
 MARKUP = "\"'><img src=x onerror=alert(1)><script>{{7*7}}&amp;"
@@ -43,6 +45,28 @@ def messy(tmp_path_factory):
     return folder
 
 
+def test_the_filters_work_is_shown(page, tmp_path):
+    build(settings_in(tmp_path, **write_dirty_corpus(tmp_path)))
+    visit(page, tmp_path)
+    losses = {row.split()[0]: row.split()[-3:-1] for row in texts(page, "#losses tbody tr")}
+    assert list(losses) == ["empty", "repetitive", "contaminated", "duplicate", "near_duplicate"]
+    assert (losses["repetitive"], losses["duplicate"]) == (["1", "420"], ["1", "420"])
+    heading, question, answer = texts(page, "#benchmarks tbody tr")
+    assert heading.endswith("exam 4 items, of which 1 have nothing long enough to search for")
+    assert (question.split()[:4], answer.split()[:4]) == (
+        ["question", "1", "(25.0%)", "2"],
+        ["answers.text", "1", "(25.0%)", "1"],
+    )
+    pairs = texts(page, ".pair")
+    assert any(
+        pair.startswith("near_duplicate, 0.9") and f"matches a: a.jsonl line 4 {ESSAYS[3][:50]}" in pair
+        for pair in pairs
+    )
+    assert any(pair.startswith("contaminated") and pair.endswith(QUESTION) for pair in pairs)
+    assert {"Documents by repetition", "Near copies by similarity"} <= set(texts(page, "h3"))
+    assert page.locator("details b:text-is('the end')").count() == 0
+
+
 def test_every_record_and_file_is_accounted_for(page, messy):
     visit(page, messy)
     news = "details:has(summary b:text-is('news'))"
@@ -63,7 +87,7 @@ def test_every_record_and_file_is_accounted_for(page, messy):
     ]
     assert texts(page, f"{news} .lengths li") == ["2 4", "8", "1 16"]
     assert texts(page, "h1") == ["64 tokens from 3 sources, 1 failed"]
-    assert texts(page, "#tokens tbody tr")[0] == "news built 32 0 3 4 0% 2.00"
+    assert texts(page, "#tokens tbody tr")[0] == "news built 32 0 3 4 0% 2.00 0%"
     assert "news: malformed records dropped: 1" in page.inner_text("#attention")
     assert "a document for each line" in page.inner_text("main")
 

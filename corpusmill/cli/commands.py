@@ -62,12 +62,18 @@ def _parser() -> argparse.ArgumentParser:
     verify = command("verify", "Check token files against their manifests.")
     verify.add_argument("output", type=Path, metavar="OUT")
 
-    show = command("show", "Print a document's text, with the file and row that it came from.")
-    show.add_argument("file", type=Path, metavar="FILE.bin")
+    show = command(
+        "show", "Print a document with the file and row that it came from, or some dropped records."
+    )
+    show.add_argument("file", type=Path, metavar="FILE", help="A token file, or NAME.dropped.parquet.")
     where = show.add_mutually_exclusive_group()
     where.add_argument("--doc", type=int, metavar="N", help="The document's number, from 0. Default: 0.")
     where.add_argument("--token", type=int, metavar="N", help="A position in the file, from 0.")
     show.add_argument("--tokenizer", metavar="T", help="Where the tokenizer lies now, if it has moved.")
+    show.add_argument("--reason", metavar="R", help="Only the records that were dropped for this reason.")
+    show.add_argument(
+        "--count", type=int, default=5, metavar="N", help="Dropped records for each reason. Default: 5."
+    )
 
     merge = command("merge", "Join token files into one, with an index and a manifest.")
     merge.add_argument("files", type=Path, nargs="+", metavar="FILE.bin")

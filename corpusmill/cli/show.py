@@ -13,14 +13,25 @@ from corpusmill.encoders import Encoder, load_encoder
 from corpusmill.errors import SettingsError
 from corpusmill.loader import TokenFile
 from corpusmill.sources import names
-from corpusmill.store.tables import describe_place
-from corpusmill.text import printable
+from corpusmill.store.tables import DROPPED_SUFFIX, describe_place
+from corpusmill.text import legible, printable
 
 _OPEN, _CLOSE = "⟦", "⟧"
 _CONTEXT = 200  # Tokens on each side of a position.
 
 
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.file.name.endswith(DROPPED_SUFFIX):
+        if arguments.doc is not None or arguments.token is not None:
+            raise SettingsError("--doc and --token are for a token file. For dropped records, pass --reason.")
+        from corpusmill.cli.show_dropped import show_dropped
+
+        print("\n".join(show_dropped(arguments.file, arguments.reason, arguments.count)), end="")
+        return 0
+    if arguments.reason is not None:
+        raise SettingsError(
+            f"--reason is for a list of dropped records. Give a file named NAME{DROPPED_SUFFIX}."
+        )
     with warnings.catch_warnings(record=True, action="always") as caught:
         file = TokenFile(arguments.file)
     for warning in caught:
@@ -38,7 +49,7 @@ def _document(file: TokenFile, number: int, tokenizer: str | None) -> Iterator[s
     encoder = _encoder(file, tokenizer)
     ids = _ids(file, number, encoder)
     yield from _heading(file, number, len(ids))
-    yield _legible(encoder.decode(ids))
+    yield legible(encoder.decode(ids))
 
 
 def _token(file: TokenFile, position: int, tokenizer: str | None) -> Iterator[str]:
@@ -53,7 +64,7 @@ def _token(file: TokenFile, position: int, tokenizer: str | None) -> Iterator[st
     yield f"{title} is token {index:,} of its document, and is marked {_OPEN}so{_CLOSE}"
     yield from _heading(file, number, len(ids))
     start, stop = max(index - _CONTEXT, 0), index + 1 + _CONTEXT
-    text = _legible(_marked(encoder, ids[start:stop], index - start))
+    text = legible(_marked(encoder, ids[start:stop], index - start))
     before, after = start > 0, stop < len(ids)
     # A cut may fall inside a character.
     text = "…" + text.lstrip("\ufffd") if before else text
@@ -133,8 +144,3 @@ def _marked(encoder: Encoder, ids: NDArray[Any], index: int) -> str:
     (start, _), (stop, is_inside) = decoded_to(index), decoded_to(index + 1)
     stop = max(start, stop + is_inside)
     return f"{text[:start]}{_OPEN}{text[start:stop]}{_CLOSE}{text[stop:]}"
-
-
-def _legible(text: str) -> str:
-    """Line breaks and tabs stay, and whatever else a terminal would obey is spelled out."""
-    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))

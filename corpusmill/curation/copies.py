@@ -12,6 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from corpusmill.curation.verdicts import Verdict, Verdicts
+from corpusmill.store.records import SourceRecords
 
 NO_ORIGINAL = -1
 _STEP = 1 << 18  # Records looked at together.
@@ -25,6 +26,15 @@ class Places:
     row: NDArray[np.int64]  # By record.
     sources: pa.Array  # By file.
     paths: pa.Array  # By file.
+    compared: list[SourceRecords]
+
+    def find(self, number: int) -> tuple[SourceRecords, int]:
+        """A record's source, and its number there."""
+        for records in self.compared:
+            if number < len(records):
+                return records, number
+            number -= len(records)
+        raise IndexError(number)
 
     @cached_property
     def file_hashes(self) -> NDArray[np.uint64]:
@@ -40,22 +50,23 @@ class Copies:
     """The copies among one source's records."""
 
     originals: NDArray[Any]  # By record: the number of the document that stays, or `NO_ORIGINAL`.
+    similarity: NDArray[np.float32] | None  # By record: that of a near copy, or 0. None if none were sought.
     places: Places
 
     def mark(self, verdicts: Verdicts) -> None:
         for records in self._found():
-            verdicts[records] = Verdict.duplicate
+            verdicts[records] = np.where(self._near(records) > 0, Verdict.near_duplicate, Verdict.duplicate)
 
     def matches(self, records: NDArray[np.int64]) -> dict[str, pa.Array]:
         """The columns of the dropped list that name what these records copy; null where they are no copies."""
-        originals = self.originals[records]
+        originals, near = self.originals[records], self._near(records)
         unmatched = originals == NO_ORIGINAL
         files = pa.array(self.places.file[originals], mask=unmatched)
         return {
             "match_source": self.places.sources.take(files),
             "match_file": self.places.paths.take(files),
             "match_row": pa.array(self.places.row[originals], mask=unmatched),
-            "similarity": pa.array(np.ones(len(records), np.float32), mask=unmatched),
+            "similarity": pa.array(np.where(near > 0, near, 1), mask=unmatched),
         }
 
     @cached_property
@@ -80,9 +91,13 @@ class Copies:
                 records,
                 self.places.file_hashes[self.places.file[originals]],
                 self.places.row[originals],
+                self._near(records),
             ):
                 state.update(column.data)
         return state.hexdigest() if self.by_source else ""
+
+    def _near(self, records: NDArray[np.int64]) -> NDArray[np.float32]:
+        return np.zeros(len(records), np.float32) if self.similarity is None else self.similarity[records]
 
     def _found(self) -> Iterator[NDArray[np.int64]]:
         for start in range(0, len(self.originals), _STEP):

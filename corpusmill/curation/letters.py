@@ -8,6 +8,8 @@ harmless in runs of dozens.
 
 Characters are classed by Unicode 3.2, the one version that every Python carries, so that no result
 depends on the interpreter. A later character counts as a letter unless it lies among the symbols.
+
+Raise `store.parts.PART_VERSION` when letters, sketches, repetition or matches would change.
 """
 
 from functools import cache
@@ -23,7 +25,6 @@ from corpusmill.native.intrinsics import LANES, bytes_below, load64, pick, trail
 from corpusmill.native.jit import inline, kernel, step
 from corpusmill.native.xxh64 import P1, P2, P3
 
-MEASURES_VERSION = 1  # For cache keys. Raise it when letters, sketches, repetition or matches would change.
 SHINGLE = 24  # Letters in a row.
 
 _WIDE = (

@@ -1,10 +1,12 @@
 """What is measured on a record's text while it is in memory. Filters later look only at these rows."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from corpusmill.arrow import string_buffers
+from corpusmill.arrow import Bytes, string_buffers
+from corpusmill.curation.benchmarks import Benchmarks
 from corpusmill.curation.scripts import script_ranges
 from corpusmill.encoders.base import Encoded
 from corpusmill.native.counting import count_characters
@@ -14,21 +16,50 @@ from corpusmill.settings.model import FilterOptions
 from corpusmill.store.parts import Rows, row_dtype
 from corpusmill.text import Ranges
 
+_NO_SKETCHES = np.zeros(0, np.uint8)
+
 
 @dataclass(frozen=True)
 class Measures:
     """The measures that the filters ask for. They are in each part's key; the filters' thresholds are not."""
 
-    scripts: tuple[Ranges, ...] = ()
+    scripts: tuple[Ranges, ...]
+    repetition: bool
+    benchmarks: Benchmarks | None
+    sketches: bool
 
     @classmethod
-    def for_filters(cls, filters: FilterOptions) -> "Measures":
-        return cls(tuple(script_ranges(name) for name in sorted(filters.keep_script)))
+    def for_filters(
+        cls, filters: FilterOptions, benchmarks: Benchmarks | None, *, sketches: bool
+    ) -> "Measures":
+        scripts = tuple(script_ranges(name) for name in sorted(filters.keep_script))
+        return cls(scripts, filters.max_repetition is not None, benchmarks, sketches)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The optional ones of the rows."""
+        return ("repetition",) * self.repetition + ("benchmark_string",) * bool(self.benchmarks)
+
+    @property
+    def key(self) -> list[Any]:
+        return [
+            self.scripts,
+            self.repetition,
+            self.sketches,
+            self.benchmarks and self.benchmarks.load().index.fingerprint,
+        ]
+
+
+class BesideRows(NamedTuple):
+    """What is measured on a batch and does not fit into its rows."""
+
+    sketches: Bytes
+    benchmark_strings: list[int]  # All that any of its documents holds.
 
 
 def identify_records(batch: TextBatch, measures: Measures) -> Rows:
     """A row for each record, with only its place, its status and the hash of its text."""
-    rows = np.zeros(len(batch.texts), row_dtype(len(measures.scripts)))
+    rows = np.zeros(len(batch.texts), row_dtype(len(measures.scripts), measures.columns))
     rows["status"], rows["file"], rows["row"] = batch.status, batch.file, batch.row
     rows["hash"] = hash_slices(*string_buffers(batch.texts))
     return rows
@@ -36,7 +67,7 @@ def identify_records(batch: TextBatch, measures: Measures) -> Rows:
 
 def measure_records(
     rows: Rows, batch: TextBatch, encoded: Encoded, unk_id: int | None, measures: Measures
-) -> None:
+) -> BesideRows:
     """Fill in the rest of the rows: all that the later stages need to know of the text."""
     (text, bounds), (ids, offsets) = string_buffers(batch.texts), encoded
     rows["length"], rows["bytes"] = offsets[1:] - offsets[:-1], bounds[1:] - bounds[:-1]
@@ -47,3 +78,21 @@ def measure_records(
     if measures.scripts:
         counts = count_characters(text, bounds, measures.scripts)
         rows["characters"], rows["scripts"] = counts[:, 0], counts[:, 1:]
+    if measures.columns or measures.sketches:
+        return _measure_letters(rows, batch, measures)
+    return BesideRows(_NO_SKETCHES, [])
+
+
+def _measure_letters(rows: Rows, batch: TextBatch, measures: Measures) -> BesideRows:
+    from corpusmill.curation.contamination import find_matches
+    from corpusmill.curation.letters import fold_letters
+    from corpusmill.curation.near import sketch
+    from corpusmill.curation.repetition import measure_repetition
+
+    letters, strings = fold_letters(*string_buffers(batch.texts)), []
+    if measures.repetition:
+        rows["repetition"] = measure_repetition(letters)
+    if measures.benchmarks:
+        matches = find_matches(measures.benchmarks.load().index, letters)
+        rows["benchmark_string"], strings = matches.first, np.unique(matches.strings).tolist()
+    return BesideRows(sketch(letters) if measures.sketches else _NO_SKETCHES, strings)

@@ -1,6 +1,6 @@
 """What can become of a record, and the filters that decide it from its row."""
 
-from enum import IntEnum
+from enum import IntEnum, auto
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +16,14 @@ class Verdict(IntEnum):
     """A record is kept, or dropped for the first of these reasons that applies."""
 
     kept = 0
-    empty = 1
-    malformed = 2
-    script = 3
-    too_short = 4
-    duplicate = 5
+    empty = auto()
+    malformed = auto()
+    script = auto()
+    too_short = auto()
+    repetitive = auto()
+    contaminated = auto()
+    duplicate = auto()
+    near_duplicate = auto()
 
 
 # What each reason means, and the option behind it.
@@ -32,7 +35,10 @@ REASONS = {
     ),
     "script": ("It has too little of the scripts in --keep-script.", "--keep-script"),
     "too_short": ("It has fewer tokens than --min-doc-tokens.", "--min-doc-tokens"),
+    "repetitive": ("It repeats more of itself than --max-repetition.", "--max-repetition"),
+    "contaminated": ("It holds an item of a benchmark.", "--decontaminate"),
     "duplicate": ("A document that stays has the same text.", "--dedup"),
+    "near_duplicate": ("A document that stays has nearly the same text.", "--near-dedup"),
 }
 
 
@@ -44,13 +50,21 @@ def judge(rows: Rows, filters: FilterOptions) -> Verdicts:
         Verdict.too_short: rows["length"] < filters.min_doc_tokens,
     }
     if filters.keep_script:
-        shares = rows["scripts"] / np.maximum(rows["characters"], 1)[:, None]
         wanted = [share for _, share in sorted(filters.keep_script.items())]
-        fails[Verdict.script] = ~(shares >= wanted).any(axis=1)
+        fails[Verdict.script] = ~(script_shares(rows) >= wanted).any(axis=1)
+    if filters.max_repetition is not None:
+        fails[Verdict.repetitive] = rows["repetition"] > filters.max_repetition
+    if filters.decontaminate and filters.drop_contaminated:
+        fails[Verdict.contaminated] = rows["benchmark_string"] >= 0
     verdicts = np.zeros(len(rows), np.uint8)
     for verdict in sorted(fails, reverse=True):
         verdicts[fails[verdict]] = verdict
     return verdicts
+
+
+def script_shares(rows: Rows) -> NDArray[np.float64]:
+    """A column for each script of --keep-script, in the order of their names."""
+    return np.asarray(rows["scripts"] / np.maximum(rows["characters"], 1)[:, None])
 
 
 def count_reasons(verdicts: Verdicts, weights: NDArray[np.number] | None = None) -> dict[str, int]:

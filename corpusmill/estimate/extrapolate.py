@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from corpusmill.curation.exact import ENTRY, pair_with_first
 from corpusmill.curation.measures import Measures, identify_records, measure_records
+from corpusmill.curation.near import SKETCH_BYTES
 from corpusmill.curation.verdicts import Verdict, Verdicts, count_reasons, judge
 from corpusmill.encoders.base import Encoder
 from corpusmill.errors import DataError
@@ -35,7 +36,10 @@ class _Measured(NamedTuple):
 
 def extrapolate(job: Job, plan: RunPlan, spots: list[Spot], workers: Workers) -> dict[str, Any]:
     """Fields of a `SourceEstimate`. Raises as a run would if the records are not fit to build."""
-    encoder, measures = plan.encoder, Measures.for_filters(job.options)
+    encoder, measures = (
+        plan.encoder,
+        Measures.for_filters(job.options, job.benchmarks, sketches=plan.needs_sketches(job)),
+    )
     for spot in {spot.span.layouts: spot for spot in spots}.values():
         _measure({0: replace(spot, limit=1)}, measures, encoder)  # Loads or compiles the kernels, untimed.
     samples = workers.gather(lambda group: _measure(group, measures, encoder), _groups(spots))
@@ -45,7 +49,7 @@ def extrapolate(job: Job, plan: RunPlan, spots: list[Spot], workers: Workers) ->
     per_record, per_byte = factors[rows["file"]].T
     verdicts = judge(rows, job.options)
     _refuse_losses(job, spots, rows, verdicts, exact=exact)
-    exact &= not plan.compares_sources or job.keeps_copies
+    exact &= not job.options.dedup or not (plan.compares_sources or job.options.near_dedup)
     if job.options.dedup and exact:
         verdicts[_duplicates(rows, verdicts)] = Verdict.duplicate
 
@@ -61,7 +65,8 @@ def extrapolate(job: Job, plan: RunPlan, spots: list[Spot], workers: Workers) ->
     ) > NOTABLE_UNKNOWN_RATE:
         warnings.append(f"{'' if exact else 'about '}{rate:.1%} of tokens are unknown to the tokenizer.")
     if job.options.dedup and not exact:
-        warnings.append("a sample cannot tell how much --dedup drops, so duplicates are counted as kept.")
+        flag = "--near-dedup" if job.options.near_dedup else "--dedup"
+        warnings.append(f"a sample cannot tell how much {flag} drops, so duplicates are counted as kept.")
     return {
         "exact": exact,
         "records": records,
@@ -69,7 +74,7 @@ def extrapolate(job: Job, plan: RunPlan, spots: list[Spot], workers: Workers) ->
         "dropped": dropped,
         "tokens": counts.text_tokens + counts.documents * plan.specials.per_document,
         "output_bytes": plan.bytes_needed(counts),
-        "cache_bytes": round(ids_bytes) + records * rows.dtype.itemsize,
+        "cache_bytes": round(ids_bytes) + records * (rows.dtype.itemsize + SKETCH_BYTES * measures.sketches),
         "core_seconds": round(sum(sample.seconds for sample in samples), 3),
         "warnings": warnings,
     }

@@ -1,24 +1,48 @@
 """Counting and locating what became of every record."""
 
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from corpusmill.curation.benchmarks import LoadedBenchmarks
 from corpusmill.curation.copies import Copies
-from corpusmill.curation.verdicts import REASONS, Verdict, Verdicts, count_reasons
+from corpusmill.curation.verdicts import REASONS, Verdict, Verdicts, count_reasons, script_shares
 from corpusmill.errors import DataError
 from corpusmill.readers.types import Status
+from corpusmill.settings.model import SourceOptions
 from corpusmill.store.manifest import Accounts
+from corpusmill.store.parts import Rows
 from corpusmill.store.records import SourcePage, SourceRecords
 from corpusmill.store.tables import DROPPED_SCHEMA, TableWriter
 from corpusmill.workers.threads import Workers
 
 _PLACES = 10  # Named for each reason.
+_BINS = 20
+
+
+class Decided(NamedTuple):
+    """A source's final verdicts, and what they rest on."""
+
+    records: SourceRecords
+    verdicts: Verdicts
+    copies: Copies | None
+    options: SourceOptions
+    benchmarks: LoadedBenchmarks | None
+
+
+class Sighting(NamedTuple):
+    """One of the first records that something happened to."""
+
+    record: int
+    place: str
+    row: np.void
 
 
 @dataclass
@@ -28,16 +52,23 @@ class Tally:
     sums: Counter[str] = field(default_factory=Counter)  # By field of `Accounts`.
     dropped: Counter[str] = field(default_factory=Counter)
     dropped_tokens: Counter[str] = field(default_factory=Counter)
-    lengths: NDArray[np.int64] = field(default_factory=lambda: np.zeros(64, np.int64))  # By power of two.
-    places: dict[str, list[str]] = field(default_factory=dict)
+    histograms: dict[str, NDArray[np.int64]] = field(
+        default_factory=dict
+    )  # Of "length" by power of two, and of shares.
+    sightings: dict[str, list[Sighting]] = field(
+        default_factory=dict
+    )  # By reason, "repaired" and "truncated".
+    # By the benchmark's string that they hold first, the documents that no earlier filter drops, and their tokens.
+    holders: Counter[int] = field(default_factory=Counter)
+    holders_tokens: Counter[int] = field(default_factory=Counter)
 
     def add(self, other: "Tally") -> None:
-        self.sums.update(other.sums)
-        self.dropped.update(other.dropped)
-        self.dropped_tokens.update(other.dropped_tokens)
-        self.lengths += other.lengths
-        for reason, places in other.places.items():
-            self.places[reason] = (self.places.get(reason, []) + places)[:_PLACES]
+        for name in ("sums", "dropped", "dropped_tokens", "holders", "holders_tokens"):
+            getattr(self, name).update(getattr(other, name))
+        for name, counts in other.histograms.items():
+            self.histograms[name] = self.histograms.get(name, 0) + counts
+        for what, sightings in other.sightings.items():
+            self.sightings[what] = (self.sightings.get(what, []) + sightings)[:_PLACES]
 
     def accounts(self, copies: Copies | None) -> Accounts:
         by_reason = {
@@ -48,30 +79,17 @@ class Tally:
         )
 
 
-def count_records(
-    records: SourceRecords,
-    verdicts: Verdicts,
-    copies: Copies | None,
-    max_doc_tokens: int | None,
-    dropped_file: Path,
-    workers: Workers,
-) -> Tally:
+def count_records(decided: Decided, dropped_file: Path, workers: Workers) -> Tally:
     """Count every record, and list the dropped ones in a file if there are any."""
-    paths = pa.array([file.path for file in records.inputs], pa.string())
+    paths = pa.array([file.path for file in decided.records.inputs], pa.string())
 
     def count_page(page: SourcePage) -> tuple[Tally, pa.Table | None]:
-        rows, its_verdicts = page.read_rows(), verdicts[page.records]
-        tally, dropped = _tally(rows, its_verdicts, records, max_doc_tokens), np.flatnonzero(its_verdicts)
-        if not len(dropped):
-            return tally, None
-        columns = {name: pa.nulls(len(dropped)) for name in DROPPED_SCHEMA.names}
-        columns["reason"] = pa.array([verdict.name for verdict in Verdict]).take(its_verdicts[dropped])
-        columns["file"], columns["row"] = paths.take(rows["file"][dropped]), rows["row"][dropped]
-        return tally, pa.table(columns | (copies.matches(page.records.start + dropped) if copies else {}))
+        rows = page.read_rows()
+        return _tally(page, rows, decided), _list_dropped(page, rows, decided, paths)
 
     total, writer = Tally(), None
     with ExitStack() as stack:
-        for tally, table in workers.map(count_page, records.pages):
+        for tally, table in workers.map(count_page, decided.records.pages):
             total.add(tally)
             if table is not None:
                 writer = writer or stack.enter_context(TableWriter(dropped_file, DROPPED_SCHEMA))
@@ -79,23 +97,57 @@ def count_records(
     return total
 
 
-def _tally(
-    rows: NDArray[np.void], verdicts: Verdicts, records: SourceRecords, max_doc_tokens: int | None
-) -> Tally:
+def _list_dropped(page: SourcePage, rows: Rows, decided: Decided, paths: pa.Array) -> pa.Table | None:
+    if not len(dropped := np.flatnonzero(decided.verdicts[page.records])):
+        return None
+    rows, verdicts = rows[dropped], decided.verdicts[page.records][dropped]
+    columns = {column.name: pa.nulls(len(dropped), column.type) for column in DROPPED_SCHEMA}
+    columns["reason"] = pa.array([verdict.name for verdict in Verdict]).take(verdicts)
+    columns["file"], columns["row"] = paths.take(rows["file"]), pa.array(rows["row"].copy())
+    if decided.copies:
+        columns |= decided.copies.matches(page.records.start + dropped)
+    if decided.benchmarks and (is_contaminated := verdicts == Verdict.contaminated).any():
+        items = map(decided.benchmarks.locate, rows["benchmark_string"][is_contaminated].tolist())
+        order = np.where(
+            is_contaminated, len(dropped) + is_contaminated.cumsum() - 1, np.arange(len(dropped))
+        )
+        for name, values in zip(
+            ("match_source", "match_file", "match_row"), zip(*items, strict=True), strict=True
+        ):
+            columns[name] = pa.concat_arrays([columns[name], pa.array(values)]).take(order)
+    return pa.table(columns)
+
+
+def _tally(page: SourcePage, rows: Rows, decided: Decided) -> Tally:
+    verdicts, limit = decided.verdicts[page.records], decided.options.max_doc_tokens
     kept = verdicts == Verdict.kept
     lengths = rows["length"][kept]
     tally = Tally(
         dropped=Counter(count_reasons(verdicts)),
         dropped_tokens=Counter(count_reasons(verdicts, rows["length"])),
-        lengths=np.bincount(np.frexp(lengths)[1] - 1, minlength=64),
     )
+    tally.histograms = {name: _histogram(shares) for name, shares in _shares(page, rows, decided)}
+    tally.histograms["length"] = np.bincount(np.frexp(lengths)[1] - 1, minlength=64)
+
     changed = {"repaired": (rows["status"] == Status.REPAIRED) | (rows["status"] == Status.GARBLED)}
-    if max_doc_tokens:
-        changed["truncated"] = kept & (rows["length"] > max_doc_tokens)
-        tally.sums["truncated_tokens"] = int((lengths - max_doc_tokens).clip(min=0).sum())
-    for what, mask in ({reason: verdicts == Verdict[reason] for reason in tally.dropped} | changed).items():
-        if len(found := np.flatnonzero(mask)):
-            tally.places[what] = records.describe_places(rows[found[:_PLACES]])
+    if limit:
+        changed["truncated"] = kept & (rows["length"] > limit)
+        tally.sums["truncated_tokens"] = int((lengths - limit).clip(min=0).sum())
+    marked = {reason: verdicts == Verdict[reason] for reason in tally.dropped} | changed
+    if decided.benchmarks:
+        held = marked["contaminated"] = (rows["benchmark_string"] >= 0) & (
+            kept | (verdicts >= Verdict.contaminated)
+        )
+        for string, length in rows[held][["benchmark_string", "length"]].tolist():
+            tally.holders[string] += 1
+            tally.holders_tokens[string] += length
+    for what, mask in marked.items():
+        if len(found := np.flatnonzero(mask)[:_PLACES]):
+            numbers, places = (
+                (page.records.start + found).tolist(),
+                decided.records.describe_places(rows[found]),
+            )
+            tally.sightings[what] = list(map(Sighting, numbers, places, rows[found]))
     tally.sums.update(
         {what: int(mask.sum()) for what, mask in changed.items()},
         records=len(rows),
@@ -105,6 +157,26 @@ def _tally(
         unknown_tokens=int(rows["unknown"][kept].sum(dtype=np.int64)),
     )
     return tally
+
+
+def _shares(page: SourcePage, rows: Rows, decided: Decided) -> Iterator[tuple[str, NDArray[np.floating]]]:
+    """The measures that have a threshold, of the records that have text; similarity only of near copies."""
+    options, has_text = decided.options, rows["bytes"] > 0
+    if options.keep_script:
+        yield from zip(
+            (f"script {name}" for name in sorted(options.keep_script)),
+            script_shares(rows)[has_text].T,
+            strict=True,
+        )
+    if options.max_repetition is not None:
+        yield "repetition", rows["repetition"][has_text]
+    if decided.copies and decided.copies.similarity is not None:
+        near = decided.copies.similarity[page.records]
+        yield "similarity", near[near > 0]
+
+
+def _histogram(shares: NDArray[np.floating]) -> NDArray[np.int64]:
+    return np.bincount((shares * _BINS).astype(np.int64).clip(max=_BINS - 1), minlength=_BINS)
 
 
 def refuse_losses(

@@ -3,9 +3,12 @@
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import dropwhile, zip_longest
+from operator import or_
 from typing import NamedTuple
+
+from corpusmill.store.manifest import BenchmarkField
 
 
 class LeftOut(NamedTuple):
@@ -24,7 +27,7 @@ def group_left_out(left_out: Iterable[tuple[str, str]], examples: int) -> list[L
 
 
 class Bin(NamedTuple):
-    label: str  # Its shortest length, in powers of two: 512, 1K, 2K.
+    label: str  # Its least value. Lengths go by powers of two: 512, 1K, 2K.
     documents: int
 
 
@@ -35,6 +38,34 @@ def length_bins(sources: Iterable[Sequence[int]]) -> list[Bin]:
         for power, counts in enumerate(zip_longest(*sources, fillvalue=0))
     )
     return list(dropwhile(lambda found: not found.documents, bins))
+
+
+def share_bins(counts: Sequence[int]) -> list[Bin]:
+    """One of `Findings.histograms`."""
+    return [
+        Bin(f"{number / len(counts):.2f}".removeprefix("0"), count) for number, count in enumerate(counts)
+    ]
+
+
+class BenchmarkRow(NamedTuple):
+    field: BenchmarkField
+    found_items: int
+
+
+def join_benchmarks(fields: Iterable[BenchmarkField]) -> list[BenchmarkRow]:
+    """Each benchmark's fields over all sources, the costliest first. An item that several sources hold counts once."""
+    alike = defaultdict(list)
+    for field in fields:
+        alike[field.benchmark, field.field].append(field)
+    rows = []
+    for group in alike.values():
+        sums = {
+            "documents": sum(field.documents for field in group),
+            "tokens": sum(field.tokens for field in group),
+        }
+        found = reduce(or_, (int(field.found, 16) for field in group))
+        rows.append(BenchmarkRow(group[0].model_copy(update=sums), found.bit_count()))
+    return sorted(rows, key=lambda row: (row.field.benchmark, -row.field.tokens))
 
 
 class Character(NamedTuple):

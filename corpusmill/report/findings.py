@@ -4,21 +4,21 @@ from collections import Counter
 
 import numpy as np
 
+from corpusmill.encoders.base import Encoder
 from corpusmill.readers.types import ReadPlan
-from corpusmill.report.accounts import Tally
-from corpusmill.settings.model import ReadOptions
+from corpusmill.report.accounts import Decided, Tally
+from corpusmill.report.drops import benchmark_fields, drop_examples, tell_of_benchmarks
 from corpusmill.store.manifest import Findings
-from corpusmill.store.parts import Part
 from corpusmill.text import storable
 
 NOTABLE_UNKNOWN_RATE = 0.01
 
 
 def gather_findings(
-    plan: ReadPlan, parts: list[Part], tally: Tally, options: ReadOptions, more_warnings: list[str]
+    plan: ReadPlan, decided: Decided, tally: Tally, encoder: Encoder, more_warnings: list[str]
 ) -> Findings:
     unknown: Counter[str] = Counter()
-    for part in parts:
+    for part in decided.records.parts:
         unknown.update(part.unknown_characters)
     commonest = sorted(unknown.items(), key=lambda item: (-item[1], item[0]))[:20]
     warnings = [*map(storable, plan.warnings), *more_warnings]
@@ -33,20 +33,25 @@ def gather_findings(
         ("repaired", tally.sums["repaired"], "records with invalid bytes, now U+FFFD"),
     ):
         if count:
-            warnings.append(f"{what}: {count:,}, first at {tally.places[reason][0]}.")
-    if len({name.lower() for name in plan.text_fields}) > 1 and not options.text_column:
+            warnings.append(f"{what}: {count:,}, first at {tally.sightings[reason][0].place}.")
+    if len({name.lower() for name in plan.text_fields}) > 1 and not decided.options.text_column:
         warnings.append(
             f"its files give their text in different fields: {storable(', '.join(plan.text_fields))}. "
             "If one of them is not text, pass --exclude or --text-column."
         )
     if not tally.sums["documents"]:
         warnings.append("its set is empty: all its documents are copies. --prefer ranks it higher.")
+    benchmarks = benchmark_fields(decided, tally)
+    notes, doubts = tell_of_benchmarks(benchmarks, decided.options)
     return Findings(
         text_fields=[storable(name) for name in plan.text_fields],
-        notes=[storable(note) for note in plan.notes],
-        warnings=warnings,
+        notes=[storable(note) for note in plan.notes] + notes,
+        warnings=warnings + doubts,
         left_out=[(storable(path), storable(why)) for path, why in plan.left_out],
-        places=tally.places,
-        lengths=np.trim_zeros(tally.lengths, "b").tolist(),
+        places={what: [seen.place for seen in sightings] for what, sightings in tally.sightings.items()},
+        lengths=np.trim_zeros(tally.histograms["length"], "b").tolist(),
         unknown_characters=commonest,
+        histograms={name: counts.tolist() for name, counts in tally.histograms.items() if name != "length"},
+        examples=drop_examples(decided, tally, encoder),
+        benchmarks=benchmarks,
     )

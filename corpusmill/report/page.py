@@ -25,6 +25,7 @@ class Totals(NamedTuple):
     records: int
     documents: int
     dropped: Counter[str]
+    dropped_tokens: Counter[str]
     train: int
     val: int
     padding: int
@@ -63,6 +64,9 @@ def write_report(path: Path, summary: Summary, manifests: dict[str, Manifest]) -
         summary=summary,
         sections=sections,
         totals=_totals(summary.sources, list(manifests.values())),
+        benchmarks=figures.join_benchmarks(
+            field for m in manifests.values() for field in m.findings.benchmarks
+        ),
         first=next(iter(manifests.values()), None),
     )
     write_atomically(path, page)
@@ -76,6 +80,7 @@ def _totals(sources: list[SourceSummary], manifests: list[Manifest]) -> Totals:
         records=sum(source.records for source in sources),
         documents=sum(source.documents for source in sources),
         dropped=dropped,
+        dropped_tokens=sum((Counter(manifest.counts.dropped_tokens) for manifest in manifests), Counter()),
         train=sum(source.train_tokens for source in sources),
         val=sum(source.val_tokens for source in sources),
         padding=sum(source.padding_tokens for source in sources),
@@ -114,6 +119,7 @@ def _template() -> "Template":
         character=figures.describe_character,
         counted=figures.counted,
         of=figures.format_share,
+        share_bins=figures.share_bins,
         seconds=figures.format_seconds,
         short=figures.format_count,
         per=lambda part, whole: f"{part / whole:.2f}" if whole else "–",

@@ -3,18 +3,23 @@
 import glob
 import os
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache as cache_results
 from pathlib import Path
 
+from corpusmill.curation.benchmarks import Benchmarks, list_benchmarks, split_field
 from corpusmill.curation.scripts import script_ranges
 from corpusmill.encoders import Encoder, load_encoder
-from corpusmill.errors import SettingsError, require
+from corpusmill.errors import OutputError, SettingsError, require
 from corpusmill.exports import check_exports, export_bytes
 from corpusmill.runs.naming import composed, output_name, token_files
 from corpusmill.runs.selection import choose_sources
 from corpusmill.settings.model import Settings, SourceOptions
+from corpusmill.sources.locations import public_location
 from corpusmill.sources.types import Source
-from corpusmill.store.manifest import Accounts, SpecialIds
+from corpusmill.store.manifest import Accounts, SpecialIds, manifest_path, read_manifest
 from corpusmill.store.publish import STATE_FOLDER
 from corpusmill.store.space import BYTES_PER_SEGMENT
 from corpusmill.text import storable
@@ -28,6 +33,7 @@ class Job:
     name: str  # Of its output.
     token_files: dict[str, str]  # By side.
     options: SourceOptions
+    benchmarks: Benchmarks | None
     keeps_copies: bool  # Deduplication across sources takes nothing from it.
 
     @property
@@ -46,7 +52,7 @@ class RunPlan:
     specials: SpecialIds
     output: Path
     cache: Path
-    ignore: tuple[Path, ...]  # Our own folders, should they lie inside the input.
+    ignore: tuple[Path, ...]  # Our own folders and the benchmarks, should they lie inside the input.
     present: set[str]  # The labels of all sources, also those that are skipped.
     warnings: list[str]
 
@@ -58,6 +64,10 @@ class RunPlan:
     def shares_sources(self) -> bool:
         """Whether runs with another --only need the same sources' parts, to compare their own with."""
         return self.compares_sources and bool(self.settings.only)
+
+    def needs_sketches(self, job: Job) -> bool:
+        """Also a source that loses no near copies needs them, if others are compared with it."""
+        return any(other.options.near_dedup for other in (self.ranked if self.compares_sources else [job]))
 
     def bytes_needed(self, counts: Accounts) -> int:
         """Roughly the disk that a set takes, with its index and exports."""
@@ -73,7 +83,7 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     output = Path(pattern.replace("{date}", time.strftime("%Y-%m-%d")))
     cache = _expanded(settings.cache_dir) if settings.cache_dir else output / STATE_FOLDER
     earlier = glob.glob(glob.escape(pattern).replace("{date}", "????-??-??"))  # noqa: PTH207 - absolute
-    ignore = tuple(dict.fromkeys([output, cache, *map(Path, earlier)]))
+    ignore = tuple(dict.fromkeys([output, cache, *map(Path, earlier), *_benchmark_paths(settings)]))
     _check_folder(output, "--output")
     _check_folder(cache, "--cache-dir")
     choice = choose_sources(settings, output, ignore)
@@ -84,7 +94,13 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     check_exports(
         settings.export, dtype=encoder.info.dtype.name, pack=settings.pack, train_file=settings.train_file
     )
-    jobs = {key: _job(source, choice.tables.get(key), settings) for key, source in choice.wanted.items()}
+    listed = cache_results(list_benchmarks)
+    jobs = {
+        key: _job(source, choice.tables.get(key), settings, listed) for key, source in choice.wanted.items()
+    }
+    for job in jobs.values():
+        if job.benchmarks and not _was_read(job.benchmarks, manifest_path(output, job.name)):
+            job.benchmarks.load()  # Refuses one that cannot be read.
     preferred = [key for key in map(composed, settings.prefer) if key in jobs]
     ranked = sorted(
         map(jobs.__getitem__, dict.fromkeys([*preferred, *jobs])), key=lambda job: not job.keeps_copies
@@ -95,14 +111,32 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     )
 
 
-def _job(source: Source, table: str | None, settings: Settings) -> Job:
+def _job(source: Source, table: str | None, settings: Settings, listed: Callable[..., Benchmarks]) -> Job:
     options, name = settings._options_for(table), output_name(source.name, settings)
     for script in options.keep_script:
         script_ranges(script)
     # Without the corpus scope, this says what would happen with it, for the estimate of overlap.
-    is_switched_off = table is not None and "dedup" in settings.sources[table].model_fields_set
+    is_switched_off = table is not None and bool(
+        {"dedup", "near_dedup"} & settings.sources[table].model_fields_set
+    )
     keeps_copies = not options.dedup and (is_switched_off or settings.dedup_scope == "corpus")
-    return Job(source, name, token_files(name, settings), options, keeps_copies)
+    benchmarks = listed(tuple(options.decontaminate), options.overlap) if options.decontaminate else None
+    return Job(source, name, token_files(name, settings), options, benchmarks, keeps_copies)
+
+
+def _was_read(benchmarks: Benchmarks, manifest: Path) -> bool:
+    """Whether an earlier run read these very files, so that a run with nothing to do need not."""
+    with suppress(FileNotFoundError, OutputError):
+        return read_manifest(manifest).settings.get("benchmarks_key") == benchmarks.key
+    return False
+
+
+def _benchmark_paths(settings: Settings) -> list[Path]:
+    given = [
+        *settings.decontaminate,
+        *(path for table in settings.sources.values() for path in table.decontaminate),
+    ]
+    return [Path(public_location(location)) for location, _ in map(split_field, given)]
 
 
 def _expanded(path: Path) -> Path:

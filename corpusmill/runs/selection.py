@@ -20,7 +20,7 @@ Ignored = tuple[Path, ...]
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenSources:
     """All by their composed names."""
 
     wanted: dict[str, Source]  # The sources that are not skipped, by name.
@@ -30,7 +30,7 @@ class Choice:
     warnings: list[str]
 
 
-def choose_sources(settings: Settings, output: Path, ignore: Ignored) -> Choice:
+def choose_sources(settings: Settings, output: Path, ignore: Ignored) -> ChosenSources:
     found = find_sources(settings.input, single=settings.single, ignore=ignore, options=settings)
     if twins := [name for name, count in Counter(composed(s.name) for s in found).items() if count > 1]:
         raise SettingsError(
@@ -59,7 +59,7 @@ def choose_sources(settings: Settings, output: Path, ignore: Ignored) -> Choice:
     is_named_by_source = "{source}" in settings.name and not settings.train_file
     named = wanted if is_named_by_source or settings.dedup_scope == "corpus" else chosen
     refuse_shared_names((sources[key].name for key in named), settings)
-    return Choice(
+    return ChosenSources(
         {key: sources[key] for key in sorted(wanted)},
         chosen,
         tables,

@@ -9,6 +9,7 @@ from corpusmill.settings.model import ReadOptions
 from corpusmill.sources import cards, conventions, hub_cache, names, table_logs
 from corpusmill.sources.locations import Storage, absolute, child, location_parts, parent
 from corpusmill.sources.types import Entry, Source
+from corpusmill.sources.walk import ignored_files
 
 _SPLIT_FOLDERS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
 _DOWNLOAD_MARKS = {"README.md", ".cache", ".gitattributes"}
@@ -17,7 +18,7 @@ _DOWNLOAD_MARKS = {"README.md", ".cache", ".gitattributes"}
 def find_sources(
     input: str, *, single: bool, ignore: Sequence[Path], options: ReadOptions | None = None
 ) -> list[Source]:
-    """The input's sources, by name. The folders in `ignore`, such as the output, are none.
+    """The input's sources, by name. The paths in `ignore`, such as the output, are none.
 
     With `options`, a file directly in the input makes a source also if only they make it data.
     """
@@ -56,6 +57,7 @@ def _sources(
     present = {entry.name for entry in entries}
     ours = conventions.our_outputs(storage, "", present, is_output=storage.real_path() in ignore)
     cache_parts = hub_cache.cache_parts(storage, "", present)
+    ours.update(ignored_files(storage, "", entries, ignore))
     entries = [entry for entry in entries if entry.name not in ours and entry.name not in cache_parts]
     folders = [entry.name for entry in entries if _is_source_folder(storage, entry, ignore)]
     if _is_one_dataset(storage, entries, folders):
@@ -93,14 +95,22 @@ def _is_source_folder(storage: Storage, entry: Entry, ignore: set[Path]) -> bool
 
 
 def _holds_only_ignored(storage: Storage, path: str, ignore: set[Path]) -> bool:
-    real = storage.real_path(path)
+    real = storage.identity(path)
     if real in ignore:
         return True
     if not any(real in ignored.parents for ignored in ignore):
         return False
     inner = [entry for entry in storage.entries(path) if not names.is_hidden(entry.name)]
+    files = ignored_files(storage, path, inner, ignore)
     return all(
-        not entry.is_link and _holds_only_ignored(storage, f"{path}/{entry.name}", ignore) for entry in inner
+        entry.name in files
+        or (
+            entry.kind == "folder"
+            and not entry.is_link
+            and _holds_only_ignored(storage, f"{path}/{entry.name}", ignore)
+        )
+        or names.why_not_data(entry.name) == names.DESCRIPTION
+        for entry in inner
     )
 
 

@@ -18,8 +18,13 @@ from corpusmill.sources.types import InputFile, Listing, Source
 from corpusmill.sources.walk import HELD_OUT, Candidate, Walk
 
 
-def list_files(source: Source, options: ReadOptions, *, ignore: Sequence[Path]) -> Listing:
-    """List a source without opening its data files. Folders in `ignore` are not entered."""
+def list_files(
+    source: Source, options: ReadOptions, *, ignore: Sequence[Path], every_split: bool = False
+) -> Listing:
+    """List a source without opening its data files. Files and folders in `ignore` are left out.
+
+    With `every_split`, as for a benchmark, no split and no config is left out.
+    """
     location = absolute(source.location)
     storage = Storage(location)
     root = storage.entry()
@@ -34,16 +39,18 @@ def list_files(source: Source, options: ReadOptions, *, ignore: Sequence[Path]) 
     table_logs.refuse_part_of_table(location)
 
     ignored = {Path(os.path.realpath(path)) for path in ignore}
-    walk = Walk(storage, ignored, loose=source.loose, enter_all=bool(options.include))
+    walk = Walk(
+        storage, ignored, loose=source.loose, enter_all=bool(options.include), every_split=every_split
+    )
     rules = _Rules(list(walk.folder("", [real] if real else [])), options)
     if options.include:
         rules.apply_include()
         declared = {item.path for item in rules.kept()}
     else:
         rules.apply_format()
-        declared = rules.apply_cards(storage, walk.card_names)
+        declared = set() if every_split else rules.apply_cards(storage, walk.card_names)
         rules.apply_suffixes()
-    suspects = rules.apply_split_names(declared)
+    suspects = set() if every_split else rules.apply_split_names(declared)
     rules.apply_exclude()
 
     kept = sorted(rules.kept(), key=_reading_order)

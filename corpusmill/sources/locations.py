@@ -68,6 +68,10 @@ class Storage:
         """Where a local path leads once its links are followed."""
         return None if self.remote else Path(os.path.realpath(self.place(path)))
 
+    def identity(self, path: str = "") -> Path:
+        """What to look for among the paths that a run ignores, where a URL is resolved as if it were a path."""
+        return Path(os.path.realpath(self.place(path)))
+
     def entry(self, path: str = "") -> Entry | None:
         try:
             if not self.remote:

@@ -1,6 +1,6 @@
 """Everything that lies below a source's folder, with what its name and its folder's layout say of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,6 +34,7 @@ class Walk:
     ignore: set[Path]
     loose: bool  # Enter no folder: they are other sources.
     enter_all: bool  # Enter folders that a rule leaves out, since --include may want their files.
+    every_split: bool
     # What the walk has met so far, outermost first, by folder.
     card_names: dict[str, list[str]] = field(default_factory=dict)
     table_logs: dict[str, str] = field(default_factory=dict)
@@ -45,7 +46,7 @@ class Walk:
             self.card_names[folder] = cards
         never_read = self._never_read(folder, entries, is_output=bool(trail) and trail[-1] in self.ignore)
         shards = conventions.saved_shards(self.storage, folder, entries)
-        other_splits = self._other_saved_splits(folder, entries)
+        other_splits = {} if self.every_split else self._other_saved_splits(folder, entries)
         for number, name in enumerate(shards or []):
             entry = entries.pop(name, Entry(name, "broken link"))
             yield Candidate(within(folder, name), entry, None, shard=number)
@@ -73,14 +74,17 @@ class Walk:
         if log := table_logs.log_folder(self.storage, folder, entries):
             self.table_logs[folder] = log
             reasons[log] = "a table's log"
+        reasons |= dict.fromkeys(
+            ignored_files(self.storage, folder, entries.values(), self.ignore), "a benchmark"
+        )
         return reasons | dict.fromkeys(ours, "written by corpusmill")
 
     def _subfolder(self, path: str, entry: Entry, trail: list[Path], why: str | None) -> Iterator[Candidate]:
         real = self.storage.real_path(path)
         if names.is_hidden(entry.name):
             why = names.HIDDEN if self._hides_data(path, entry.name) else "a hidden or tool folder"
-        if real in self.ignore:
-            yield _left_out(path, entry, "the output or cache folder")
+        if self.storage.identity(path) in self.ignore:
+            yield _left_out(path, entry, "the output, the cache or a benchmark")
         elif why and (self.loose or not self.enter_all):
             yield _left_out(path, entry, why)
         elif self.loose:
@@ -117,3 +121,12 @@ class Walk:
 
 def _left_out(path: str, entry: Entry, why: str) -> Candidate:
     return Candidate(f"{path}/" if entry.kind == "folder" else path, entry, why, include_can_override=False)
+
+
+def ignored_files(storage: Storage, folder: str, entries: Iterable[Entry], ignore: set[Path]) -> list[str]:
+    """The names of a folder's files that are in `ignore`. Most need no look at the disk."""
+    ignored_names = {path.name for path in ignore}
+    suspects = (
+        entry for entry in entries if entry.kind == "file" and (entry.is_link or entry.name in ignored_names)
+    )
+    return [entry.name for entry in suspects if storage.identity(within(folder, entry.name)) in ignore]

@@ -105,6 +105,30 @@ class Accounts(Record):
     unknown_tokens: int = 0
 
 
+class Example(Record):
+    """A dropped document and what it matched. The texts are openings, decoded from the ids."""
+
+    reason: str
+    place: str
+    text: str
+    match_place: str | None = None
+    match_text: str | None = None
+    measure: float | None = None  # Its similarity, or its repetition.
+
+
+class BenchmarkField(Record):
+    """What was found of one field of one benchmark."""
+
+    benchmark: str
+    field: str
+    items: int  # Of the benchmark.
+    unsearched_items: int  # Those with no string, in any field, that could be found.
+    found: str  # A hexadecimal number with a bit set for each item whose field some document holds.
+    # The documents whose first match is in this field, and their tokens.
+    documents: int
+    tokens: int
+
+
 class Findings(Record):
     """What the report shows beyond the counts."""
 
@@ -116,6 +140,11 @@ class Findings(Record):
     places: dict[str, list[str]] = {}  # By reason for a drop, and "repaired": the first few places.
     lengths: list[int] = []  # Entry k counts the documents of 2**k to 2**(k + 1) - 1 tokens.
     unknown_characters: list[tuple[str, int]] = []  # The commonest, counted in a sample.
+    histograms: dict[
+        str, list[int]
+    ] = {}  # By measure: the documents in each twentieth of the range from 0 to 1.
+    examples: list[Example] = []
+    benchmarks: list[BenchmarkField] = []
 
 
 class Manifest(Record):

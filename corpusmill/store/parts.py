@@ -1,14 +1,15 @@
 """Parts: the cached ids of one chunk, without BOS or EOS, and a row for each of its records.
 
-A part is a run of pages (ids, then rows), a JSON footer, and the footer's size and checksum. Later
-stages take one page at a time, which bounds their memory whatever the documents' size. Parts are
-not synced: one that a crash damaged fails its checksums and is encoded again.
+A part is a run of pages, a JSON footer, and the footer's size and checksum. A page holds ids, rows, and
+sketches if there are any. Later stages take one page at a time, which bounds their memory whatever the
+documents' size. Parts are not synced: one that a crash damaged fails its checksums and is encoded again.
 """
 
 import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,12 +21,18 @@ from corpusmill.store.checksums import checksum, read_array
 PART_VERSION = 2  # In the key of every part and output. Raise it when a part would come out differently.
 _PAGE_TOKENS, _PAGE_ROWS = 1 << 22, 1 << 16
 _TAIL = 8 + 16
+_OPTIONAL = {
+    "repetition": "<f4",  # The share of its shingles that came earlier in it.
+    "benchmark_string": "<i4",  # The first that it holds, or -1.
+}
 
 
 Rows = NDArray[np.void]
 
 
-def row_dtype(scripts: int) -> np.dtype[np.void]:
+@cache
+def row_dtype(scripts: int, measured: tuple[str, ...]) -> np.dtype[np.void]:
+    """With a column for so many scripts, and for each optional measure that is named."""
     return np.dtype(
         [
             ("length", "<i8"),  # Tokens.
@@ -38,6 +45,7 @@ def row_dtype(scripts: int) -> np.dtype[np.void]:
             ("status", "<u4"),
             ("characters", "<u4"),  # Counted only with scripts.
             ("scripts", "<u4", (scripts,)),
+            *((name, _OPTIONAL[name]) for name in measured),
         ]
     )
 
@@ -49,20 +57,40 @@ class DamagedPart(OSError):
 @dataclass(frozen=True, slots=True)
 class Page:
     path: Path
-    dtype: str
-    scripts: int
+    dtype: np.dtype[Any]
+    row_dtype: np.dtype[np.void]
     offset: int
     tokens: int
     records: int
+    sketch_bytes: int  # Of all its records.
     ids_checksum: str
     rows_checksum: str
+    sketches_checksum: str
+
+    @property
+    def sketches_offset(self) -> int:
+        return self._rows_offset + self.records * self.row_dtype.itemsize
+
+    @property
+    def _rows_offset(self) -> int:
+        return self.offset + self.tokens * self.dtype.itemsize
 
     def read_ids(self) -> NDArray[Any]:
-        return self._read(np.dtype(self.dtype), self.offset, self.tokens, self.ids_checksum)
+        return self._read(self.dtype, self.offset, self.tokens, self.ids_checksum)
 
-    def read_rows(self) -> NDArray[np.void]:
-        start = self.offset + self.tokens * np.dtype(self.dtype).itemsize
-        return self._read(row_dtype(self.scripts), start, self.records, self.rows_checksum)
+    def read_rows(self) -> Rows:
+        return self._read(self.row_dtype, self._rows_offset, self.records, self.rows_checksum)
+
+    def read_opening(self, record: int, tokens: int) -> NDArray[Any]:
+        """At most so many of one record's ids."""
+        lengths = self.read_rows()["length"]
+        start = self.offset + int(lengths[:record].sum()) * self.dtype.itemsize
+        return read_array(self.path, self.dtype, start, min(int(lengths[record]), tokens))
+
+    def check(self) -> None:
+        self.read_ids()
+        self.read_rows()
+        self._read(np.dtype("u1"), self.sketches_offset, self.sketch_bytes, self.sketches_checksum)
 
     def _read(self, dtype: np.dtype[Any], start: int, count: int, expected: str) -> NDArray[Any]:
         array = read_array(self.path, dtype, start, count)
@@ -77,6 +105,7 @@ class Part:
     pages: list[Page]
     next_row: int  # Where the next chunk of the same file takes up.
     unknown_characters: dict[str, int]
+    benchmark_strings: list[int]  # All that its documents hold.
     text_digest: str  # Of its records' text and places.
     stamp: str  # Of the files that it was read from.
     reused: bool = False
@@ -85,18 +114,16 @@ class Part:
 class PartWriter:
     """Writes a part under a temporary name, so that it is either whole or absent."""
 
-    def __init__(self, path: Path, dtype: np.dtype[Any], scripts: int) -> None:
-        self._path, self._dtype, self._scripts = path, dtype.str, scripts
+    def __init__(self, path: Path, dtype: np.dtype[Any], scripts: int, measured: tuple[str, ...]) -> None:
+        self._path, self._shape = path, {"dtype": dtype.str, "scripts": scripts, "measured": measured}
         self._draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.draft")
         self._file = self._draft.open("wb")
         self._pages: list[list[Any]] = []
-        self._ids: list[NDArray[Any]] = []
-        self._rows: list[NDArray[np.uint8]] = []
+        self._held: list[tuple[NDArray[Any], Rows, NDArray[np.uint8]]] = []
         self._tokens = self._records = 0
 
-    def add(self, ids: NDArray[Any], rows: NDArray[np.void]) -> None:
-        self._ids.append(ids.view(np.uint8))
-        self._rows.append(rows.view(np.uint8))
+    def add(self, ids: NDArray[Any], rows: Rows, sketches: NDArray[np.uint8]) -> None:
+        self._held.append((ids, rows, sketches))
         self._tokens += len(ids)
         self._records += len(rows)
         if self._tokens >= _PAGE_TOKENS or self._records >= _PAGE_ROWS:
@@ -104,28 +131,22 @@ class PartWriter:
 
     def _end_page(self) -> None:
         if self._records:
-            sums = checksum(*self._ids), checksum(*self._rows)
-            self._pages.append([self._file.tell(), self._tokens, self._records, *sums])
-            self._file.writelines(piece.data for piece in (*self._ids, *self._rows))
-        self._ids, self._rows, self._tokens, self._records = [], [], 0, 0
+            sections = [
+                [array.ravel().view(np.uint8) for array in kind] for kind in zip(*self._held, strict=True)
+            ]
+            sizes = self._tokens, self._records, sum(map(len, sections[2]))
+            self._pages.append([self._file.tell(), *sizes, *(checksum(*section) for section in sections)])
+            self._file.writelines(array.data for section in sections for array in section)
+        self._held, self._tokens, self._records = [], 0, 0
 
-    def commit(
-        self, *, next_row: int, unknown_characters: dict[str, int], text_digest: str, stamp: str
-    ) -> Part:
+    def commit(self, **facts: Any) -> Part:
+        """Takes the other fields of the `Part`."""
         self._end_page()
-        footer = {
-            "dtype": self._dtype,
-            "scripts": self._scripts,
-            "pages": self._pages,
-            "next_row": next_row,
-            "unknown_characters": unknown_characters,
-            "text_digest": text_digest,
-            "stamp": stamp,
-        }
+        footer = {**self._shape, "pages": self._pages, **facts}
         self._file.write(_footer_bytes(footer))
         self._file.close()
         self._draft.replace(self._path)
-        return _part(self._path, **footer)  # type: ignore[arg-type]
+        return _part(self._path, **footer)
 
     def __enter__(self) -> Self:
         return self
@@ -136,8 +157,14 @@ class PartWriter:
         self._draft.unlink(missing_ok=True)
 
 
-def _part(path: Path, *, dtype: str, scripts: int, pages: list[list[Any]], **facts: Any) -> Part:
-    return Part(path, [Page(path, dtype, scripts, *page) for page in pages], **facts)
+def _part(
+    path: Path, *, dtype: str, scripts: int, measured: list[str], pages: list[list[Any]], **facts: Any
+) -> Part:
+    return Part(
+        path,
+        [Page(path, np.dtype(dtype), row_dtype(scripts, tuple(measured)), *page) for page in pages],
+        **facts,
+    )
 
 
 def _footer_bytes(footer: dict[str, Any]) -> bytes:
@@ -162,8 +189,7 @@ def open_part(path: Path) -> Part | None:
             return None
         part = _part(path, reused=True, **footer)
         for page in part.pages:
-            page.read_ids()
-            page.read_rows()
+            page.check()
     except (FileNotFoundError, DamagedPart):
         return None
     return part

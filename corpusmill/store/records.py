@@ -1,6 +1,8 @@
 """A whole source as its parts describe it: a row for every record, read a page at a time."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +54,11 @@ class SourceRecords:
     @property
     def text_digest(self) -> str:
         return fingerprint([part.text_digest for part in self.parts])
+
+    def read_opening(self, record: int, tokens: int) -> NDArray[Any]:
+        """At most so many of one record's ids."""
+        page = self.pages[bisect_right(self.pages, record, key=lambda page: page.records.start) - 1]
+        return page.stored.read_opening(record - page.records.start, tokens)
 
     def describe_places(self, rows: Rows) -> list[str]:
         """Where these records are, as in "a.jsonl line 3"."""

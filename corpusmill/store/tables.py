@@ -19,6 +19,7 @@ INDEX_SCHEMA = pa.schema(
         "hash": pa.uint64(),
     }
 )
+DROPPED_SUFFIX = ".dropped.parquet"
 DROPPED_SCHEMA = pa.schema(
     {
         "reason": pa.string(),

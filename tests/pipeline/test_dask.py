@@ -17,7 +17,8 @@ from corpusmill import CorpusmillError, build
 from corpusmill.settings.files import read_options
 from corpusmill.workers import dask as cluster
 from support.building import MODEL, built, command, contents, prose, settings_in, write_jsonl
-from support.copies import ACROSS, plant_copies
+from support.cleaning import write_dirty_corpus
+from support.copies import plant_copies
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 OPTIONS = {"tokenizer": MODEL, "chunk_mb": 0.02, "val_fraction": 0.1}
@@ -84,9 +85,10 @@ def test_a_cluster_gives_the_local_bytes_through_faults(tmp_path, local, monkeyp
         executed = client.run(lambda dask_worker: dask_worker.state.executed_count)
         assert len(executed) == 2 and min(executed.values()) > 0
 
-        plant_copies(tmp_path / "planted/in")
+        cleaning = write_dirty_corpus(tmp_path / "dirty")
+        plant_copies(tmp_path / "dirty/in", "c")
         for name, where in (("here", {}), ("there", {"dask": address})):
-            assert build(settings_in(tmp_path / "planted", **ACROSS, **where, output=tmp_path / name)).ok
+            assert build(settings_in(tmp_path / "dirty", **cleaning, **where, output=tmp_path / name)).ok
         assert contents(tmp_path / "there") == contents(tmp_path / "here")
 
         # This path leads to another folder in a process with another working folder, as on another machine.

@@ -20,7 +20,7 @@ from corpusmill.curation.contamination.runs import (
     scale,
     seed_bits,
 )
-from corpusmill.curation.letters import MEASURES_VERSION, fold_letters
+from corpusmill.curation.letters import fold_letters
 from corpusmill.curation.sorted_arrays import last_at_most
 from corpusmill.errors import SettingsError
 from corpusmill.native.jit import inline, kernel
@@ -81,7 +81,7 @@ def build_index(strings: Iterable[tuple[int, int, str, str]], overlap: int = 60)
 
     lengths = choose_lengths(overlap)
     runs, searched = _index_runs(letters, bounds, owners, lengths)
-    digest = xxhash.xxh3_128(f"{MEASURES_VERSION} {overlap} {len(owners)}".encode())
+    digest = xxhash.xxh3_128(f"{overlap} {len(owners)}".encode())
     for array in (bounds, owners, letters):
         digest.update(array.data)
     return BenchmarkIndex(

@@ -1,0 +1,103 @@
+"""`corpusmill show NAME.dropped.parquet`: a few dropped records, each beside what it matched."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from corpusmill.errors import CorpusmillError, OutputError, SettingsError, explain
+from corpusmill.report.rereading import Place, read_items, read_records
+from corpusmill.runs.state import published_manifest
+from corpusmill.store.manifest import SUFFIX, Manifest, manifest_paths
+from corpusmill.store.tables import DROPPED_SUFFIX, describe_place
+from corpusmill.text import legible, printable
+
+_CHARACTERS = 1000  # Of each text.
+Drop = dict[str, Any]  # A row of the list.
+
+
+def show_dropped(path: Path, reason: str | None, count: int) -> Iterator[str]:
+    manifest = published_manifest(path.parent, path.name.removesuffix(DROPPED_SUFFIX))
+    if manifest is None or path.name not in manifest.files or not path.is_file():
+        raise OutputError(
+            f"{path}: no finished set beside it lists this file. Only a source that dropped records has one."
+        )
+    totals = manifest.counts.dropped
+    if reason is not None and reason not in totals:
+        raise SettingsError(
+            f"--reason {reason}: no record was dropped for that. Use one of: {', '.join(totals)}."
+        )
+    if count < 1:
+        raise SettingsError(f"--count {count}: give a number of at least 1.")
+    drops = _first_drops(
+        path, {why: min(count, total) for why, total in totals.items() if reason in (None, why)}
+    )
+    texts = read_records(manifest, {(drop["file"], drop["row"]) for drop in drops})
+    matches = _read_matches(path.parent, manifest, drops)
+    for drop in drops:
+        place = _describe(manifest, (drop["file"], drop["row"]))
+        yield printable(f"{drop['reason']} (one of {totals[drop['reason']]:,}): {place}")
+        yield _indented(texts.get((drop["file"], drop["row"]), ""))
+        if drop.get("match_source") is not None:
+            place, text = matches[_whose(drop)][drop["match_file"], drop["match_row"]]
+            similarity = f", similarity {drop['similarity']:.2f}" if drop["similarity"] else ""
+            yield printable(f"matches {drop['match_source']}, {place}{similarity}")
+            yield _indented(text)
+        yield ""
+
+
+def _first_drops(path: Path, wanted: dict[str, int]) -> list[Drop]:
+    found: dict[str, list[Drop]] = {reason: [] for reason in wanted}
+    with pq.ParquetFile(path) as file:
+        for batch in file.iter_batches():
+            for reason, drops in found.items():
+                drops += batch.filter(pc.equal(batch["reason"], reason))[
+                    : wanted[reason] - len(drops)
+                ].to_pylist()
+            if sum(map(len, found.values())) == sum(wanted.values()):
+                break
+    return [drop for drops in found.values() for drop in drops]
+
+
+def _whose(drop: Drop) -> tuple[str, bool]:
+    """The source or benchmark of its match, and whether that is a benchmark."""
+    return drop["match_source"], drop["reason"] == "contaminated"
+
+
+def _read_matches(
+    folder: Path, manifest: Manifest, drops: list[Drop]
+) -> dict[tuple[str, bool], dict[Place, tuple[str, str]]]:
+    """Where each match is, and its text, or else why that cannot be read."""
+    wanted = defaultdict(set)
+    for drop in drops:
+        if drop.get("match_source") is not None:
+            wanted[_whose(drop)].add((drop["match_file"], drop["match_row"]))
+    sets = (published_manifest(folder, path.name.removesuffix(SUFFIX)) for path in manifest_paths(folder))
+    by_source = {made.source: made for made in (*sets, manifest) if made and made.key}
+    found = {}
+    for (name, is_benchmark), places in wanted.items():
+        its = None if is_benchmark else by_source.get(name)
+        try:
+            if is_benchmark:
+                texts = read_items(name, manifest, places)
+            elif its:
+                texts = read_records(its, places)
+            else:
+                raise OutputError(f"The source {name} has no set in this folder, so its place is not known.")
+        except (CorpusmillError, OSError) as error:
+            texts = dict.fromkeys(places, f"[{explain(error, name)}]")
+        found[name, is_benchmark] = {place: (_describe(its, place), texts.get(place, "")) for place in places}
+    return found
+
+
+def _describe(manifest: Manifest | None, place: Place) -> str:
+    formats = (file.format for file in (manifest.inputs if manifest else []) if file.path == place[0])
+    return describe_place(place[0], next(formats, ""), place[1])
+
+
+def _indented(text: str) -> str:
+    more = f"… [{len(text) - _CHARACTERS:,} more characters]" if len(text) > _CHARACTERS else ""
+    return "    " + legible(text[:_CHARACTERS] or "[no text]").replace("\n", "\n    ") + more

@@ -1,0 +1,145 @@
+"""The benchmarks that `--decontaminate` names: their files, and the strings of their items."""
+
+import re
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from corpusmill.errors import CorpusmillError, DataError, SettingsError, explain
+from corpusmill.settings.model import ReadOptions
+from corpusmill.sources.find import find_sources
+from corpusmill.sources.listing import list_files
+from corpusmill.sources.locations import absolute, public_location
+from corpusmill.sources.types import Listing
+from corpusmill.store.checksums import fingerprint
+from corpusmill.text import storable
+
+if TYPE_CHECKING:
+    from corpusmill.curation.contamination import BenchmarkIndex
+
+_SHOWN = 400  # The characters of each string that are kept for the report.
+_loading = threading.Lock()
+
+
+class Benchmark(NamedTuple):
+    name: str  # Where it lies, without credentials.
+    only_field: str | None
+    listing: Listing
+
+
+class Item(NamedTuple):
+    file: str
+    row: int
+
+
+@dataclass(frozen=True)
+class LoadedBenchmarks:
+    index: "BenchmarkIndex"
+    names: list[str]
+    items: list[list[Item]]  # Of each benchmark.
+    openings: list[str]  # Of each string.
+
+    def locate(self, string: int) -> tuple[str, str, int]:
+        """The benchmark, file and row of a string's item."""
+        benchmark = self.index.benchmark[string]
+        return self.names[benchmark], *self.items[benchmark][self.index.item[string]]
+
+
+@dataclass(frozen=True)
+class Benchmarks:
+    """Small enough to travel to a cluster's workers. Each process reads the files once, when it needs them."""
+
+    listed: tuple[Benchmark, ...] = field(compare=False, repr=False)
+    overlap: int
+    key: str  # Changes when any of the files may have.
+
+    def load(self) -> LoadedBenchmarks:
+        with _loading:
+            return _load(self)
+
+
+def split_field(given: str) -> tuple[str, str | None]:
+    """`PATH::FIELD` as the two. fsspec chains URLs with the same sign, but a field has no slash."""
+    found = re.fullmatch(r"(.+)::([^/]+)", given)
+    return (absolute(found[1]), found[2]) if found else (absolute(given), None)
+
+
+def list_benchmarks(given: tuple[str, ...], overlap: int) -> Benchmarks:
+    """Raises `SettingsError` for one that is not there."""
+    listed = []
+    for location, only_field in map(split_field, dict.fromkeys(given)):
+        name = storable(public_location(location))
+        try:
+            (source,) = find_sources(location, single=True, ignore=())
+            listing = list_files(source, ReadOptions(), ignore=(), every_split=True)
+        except (CorpusmillError, OSError) as error:
+            raise SettingsError(f"--decontaminate: {explain(error, name)}") from None
+        if not listing.files:
+            raise SettingsError(
+                f"--decontaminate {name}: there are no data files here. Give the benchmark's files."
+            )
+        listed.append(Benchmark(name, only_field, listing))
+    files = [
+        [(file.path, file.size, file.version, file.stamp) for file in each.listing.files] for each in listed
+    ]
+    return Benchmarks(tuple(listed), overlap, fingerprint([each[:2] for each in listed], files, overlap))
+
+
+@lru_cache(8)
+def _load(benchmarks: Benchmarks) -> LoadedBenchmarks:
+    from corpusmill.curation.contamination import build_index
+
+    items: list[list[Item]] = [[] for _ in benchmarks.listed]
+    strings = [
+        (number, item, path, string)
+        for number, benchmark in enumerate(benchmarks.listed)
+        for item, path, string in _read_strings(benchmark, items[number])
+    ]
+    names, openings = (
+        [each.name for each in benchmarks.listed],
+        [storable(each[3][:_SHOWN]) for each in strings],
+    )
+    return LoadedBenchmarks(build_index(strings, benchmarks.overlap), names, items, openings)
+
+
+def _read_strings(benchmark: Benchmark, items: list[Item]) -> Iterator[tuple[int, str, str]]:
+    """Each string that is to be searched for, with its item's number and its field. Fills `items`."""
+    from corpusmill.readers.whole_records import read_whole_records
+
+    fields: dict[str, None] = {}
+    try:
+        for file, row, record in read_whole_records(benchmark.listing):
+            strings = list(strings_of(record))
+            fields |= dict.fromkeys(path for path, _ in strings)
+            if wanted := [pair for pair in strings if is_within(pair[0], benchmark.only_field)]:
+                yield from ((len(items), path, string) for path, string in wanted)
+                items.append(Item(storable(file), row))
+    except (DataError, OSError) as error:
+        raise SettingsError(f"--decontaminate: {explain(error, benchmark.name)}") from None
+    if not items:
+        lacks = f"the field {benchmark.only_field!r}" if benchmark.only_field else "any text"
+        raise SettingsError(
+            f"--decontaminate {benchmark.name}: no item has {lacks}. "
+            f"The fields with text are: {', '.join(map(repr, list(fields)[:40])) or 'none'}."
+        )
+
+
+def is_within(path: str, only_field: str | None) -> bool:
+    return only_field is None or f"{path}.".startswith(f"{only_field}.")
+
+
+def strings_of(record: Any) -> Iterator[tuple[str, str]]:
+    """Every string of a record, at any depth, with the path of its field."""
+    pending = [("", record)]
+    while pending:
+        path, value = pending.pop()
+        if isinstance(value, str):
+            yield storable(path) or "text", value
+        elif isinstance(value, dict):
+            pending += [
+                (f"{path}.{key}" if path else str(key), item) for key, item in reversed(value.items())
+            ]
+        elif isinstance(value, list | tuple):
+            pending += [(path, item) for item in reversed(value)]

@@ -1,0 +1,108 @@
+"""Showing what the filters did: a few dropped documents beside what they matched, and what benchmarks cost."""
+
+from collections import Counter
+
+import numpy as np
+
+from corpusmill.encoders.base import Encoder
+from corpusmill.report.accounts import Decided, Sighting, Tally
+from corpusmill.settings.model import FilterOptions
+from corpusmill.store.manifest import BenchmarkField, Example
+from corpusmill.store.records import SourceRecords
+from corpusmill.store.tables import describe_place
+from corpusmill.text import storable
+
+_EXAMPLES = 3  # For each reason.
+_TOKENS, _CHARACTERS = 300, 400  # Of a document's opening.
+_SHOWN = (
+    "script",
+    "too_short",
+    "repetitive",
+    "contaminated",
+    "duplicate",
+    "near_duplicate",
+)  # Others have no ids.
+
+
+def drop_examples(decided: Decided, tally: Tally, encoder: Encoder) -> list[Example]:
+    """The texts are decoded from the parts, since a compressed input cannot be read from the middle."""
+
+    def opening(records: SourceRecords, record: int) -> str:
+        return storable(encoder.decode(records.read_opening(record, _TOKENS))[:_CHARACTERS])
+
+    def example(reason: str, seen: Sighting) -> Example:
+        match_place = match_text = measure = None
+        if reason == "repetitive":
+            measure = float(seen.row["repetition"])
+        elif reason == "contaminated" and decided.benchmarks:
+            benchmark, file, row = decided.benchmarks.locate(string := int(seen.row["benchmark_string"]))
+            match_place, match_text = f"{benchmark}: {file} row {row}", decided.benchmarks.openings[string]
+        elif reason.endswith("duplicate") and (copies := decided.copies):
+            match = {
+                name: column[0].as_py() for name, column in copies.matches(np.array([seen.record])).items()
+            }
+            source, record = copies.places.find(int(copies.originals[seen.record]))
+            file_format = next(file.format for file in source.inputs if file.path == match["match_file"])
+            match_place = (
+                f"{source.source}: {describe_place(match['match_file'], file_format, match['match_row'])}"
+            )
+            match_text, measure = opening(source, record), match["similarity"]
+        return Example(
+            reason=reason,
+            place=seen.place,
+            text=opening(decided.records, seen.record),
+            match_place=match_place,
+            match_text=match_text,
+            measure=measure and round(measure, 3),
+        )
+
+    return [
+        example(reason, seen) for reason in _SHOWN for seen in tally.sightings.get(reason, [])[:_EXAMPLES]
+    ]
+
+
+def benchmark_fields(decided: Decided, tally: Tally) -> list[BenchmarkField]:
+    """A row for each field of each benchmark."""
+    if not (loaded := decided.benchmarks):
+        return []
+    index, unsearched = loaded.index, loaded.index.count_unsearched_items()
+    is_found = np.zeros(len(index.item), np.bool_)
+    for part in decided.records.parts:
+        is_found[part.benchmark_strings] = True
+    documents, tokens = Counter[tuple[int, int]](), Counter[tuple[int, int]]()
+    for string, count in tally.holders.items():
+        key = int(index.benchmark[string]), int(index.field[string])
+        documents[key] += count
+        tokens[key] += tally.holders_tokens[string]
+    rows = []
+    for benchmark, field in np.unique(np.c_[index.benchmark, index.field], axis=0).tolist():
+        items = np.zeros(len(loaded.items[benchmark]), np.bool_)
+        items[index.item[is_found & (index.benchmark == benchmark) & (index.field == field)]] = True
+        rows.append(
+            BenchmarkField(
+                benchmark=loaded.names[benchmark],
+                field=index.fields[field],
+                items=len(items),
+                unsearched_items=unsearched[benchmark],
+                found=f"{int.from_bytes(np.packbits(items, bitorder='little').tobytes(), 'little'):x}",
+                documents=documents[benchmark, field],
+                tokens=tokens[benchmark, field],
+            )
+        )
+    return rows
+
+
+def tell_of_benchmarks(fields: list[BenchmarkField], options: FilterOptions) -> tuple[list[str], list[str]]:
+    """A note on the field that costs most, and a warning for each benchmark that cannot be found at all."""
+    notes = []
+    if fields and (worst := max(fields, key=lambda field: field.tokens)).documents:
+        count, fate = (
+            sum(field.documents for field in fields),
+            "dropped" if options.drop_contaminated else "kept",
+        )
+        notes.append(
+            f"Documents that hold a benchmark's item: {count:,}, {fate}. The field {worst.field!r} of "
+            f"{worst.benchmark} costs most, {worst.tokens:,} tokens. PATH::FIELD searches for one field alone."
+        )
+    blind = dict.fromkeys(field.benchmark for field in fields if field.unsearched_items == field.items)
+    return notes, [f"no item of {name} is long enough to be searched for. Lower --overlap." for name in blind]

@@ -1,0 +1,182 @@
+"""Near copies, benchmarks and repetition through the whole pipeline, and how their work is shown."""
+
+import gzip
+import json
+import shutil
+
+import pytest
+from pydantic import ValidationError
+
+from corpusmill import CorpusmillError, build
+from corpusmill.cli import main
+from corpusmill.estimate.dry_run import estimate
+from corpusmill.settings.layers import load_settings
+from support.building import built, contents, settings_in, write_jsonl
+from support.cleaning import ANSWER, ESSAYS, QUESTION, essay, write_dirty_corpus
+from support.copies import dropped_rows
+
+
+@pytest.fixture
+def dirty(tmp_path):
+    return write_dirty_corpus(tmp_path)
+
+
+def drops(folder, name):
+    rows = dropped_rows(folder / "out", name)
+    return [
+        (row["row"], row["reason"], row["match_source"], row["match_file"], row["match_row"]) for row in rows
+    ]
+
+
+def test_each_record_gets_its_first_reason_and_names_its_match(tmp_path, dirty):
+    a, b = build(settings_in(tmp_path, **dirty)).sources
+    exam = str(tmp_path / "exam")
+    assert drops(tmp_path, "a") == [
+        (20, "empty", None, None, None),
+        (21, "repetitive", None, None, None),
+        (22, "contaminated", exam, "test.jsonl", 1),
+        (23, "near_duplicate", "a", "a.jsonl", 3),
+    ]
+    assert drops(tmp_path, "b") == [
+        (0, "duplicate", "a", "a.jsonl", 0),
+        (1, "near_duplicate", "a", "a.jsonl", 3),  # An exact copy of a near copy.
+        (2, "contaminated", exam, "test.jsonl", 1),  # And a copy, of a document that does not stay.
+        (3, "contaminated", exam, "test.jsonl", 0),
+    ]
+    similarities = [row["similarity"] for row in dropped_rows(tmp_path / "out", "b")]
+    assert similarities[0] == 1 and 0.85 < similarities[1] < 1 and similarities[2:] == [None, None]
+    assert (a.records, a.documents, b.records, b.documents) == (24, 20, 14, 10)
+    assert "The field 'question'" in a.notes[0] and "costs most" in a.notes[0]
+
+
+def test_the_bytes_do_not_depend_on_workers_or_chunks_and_a_second_run_is_cached(tmp_path, dirty):
+    build(settings_in(tmp_path, **dirty, workers=1))
+    build(settings_in(tmp_path, **dirty, workers=4, chunk_mb=0.002, output=tmp_path / "other"))
+    assert contents(tmp_path / "other") == contents(tmp_path / "out")
+    assert {source.status for source in build(settings_in(tmp_path, **dirty)).sources} == {"cached"}
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"max_repetition": 1}, "repetitive"),
+        ({"similarity": 1}, "near_duplicate"),
+        ({"drop_contaminated": False}, "contaminated"),
+    ],
+)
+def test_a_new_threshold_encodes_nothing_again(tmp_path, dirty, change, reason):
+    build(settings_in(tmp_path, **dirty))
+    a, _ = build(settings_in(tmp_path, **dirty | change)).sources
+    assert (a.status, a.chunks_reused, a.documents) == ("built", a.chunks, 21) and reason not in a.dropped
+    assert "Documents that hold a benchmark's item: 1" in a.notes[0]
+
+
+def test_a_table_sets_filters_or_switches_deduplication_off(tmp_path, dirty):
+    tables = {"b": {"dedup": False, "decontaminate": []}}
+    a, b = build(settings_in(tmp_path, **dirty, sources=tables)).sources
+    assert b.dropped == {}
+    assert a.dropped == {"empty": 1, "repetitive": 1, "contaminated": 1, "duplicate": 2, "near_duplicate": 1}
+
+
+def test_one_field_of_a_benchmark_and_a_changed_benchmark(tmp_path, dirty):
+    options = dirty | {"decontaminate": f"{tmp_path}/exam::answers"}
+    assert [
+        source.dropped.get("contaminated") for source in build(settings_in(tmp_path, **options)).sources
+    ] == [None, 1]
+    (tmp_path / "exam/dev.jsonl").write_text(json.dumps({"answers": [ESSAYS[7][100:200]]}))
+    assert [
+        source.dropped.get("contaminated") for source in build(settings_in(tmp_path, **options)).sources
+    ] == [1, 1]
+
+
+@pytest.mark.parametrize("place", ["exam", "exam/test.jsonl", "test.jsonl", "a/exam", "a/exam.jsonl"])
+def test_a_benchmark_inside_the_input_is_no_source(tmp_path, place):
+    write_jsonl(tmp_path / "in/a/a.jsonl", [*ESSAYS[:3], QUESTION])
+    path = tmp_path / "in" / place
+    write_jsonl(path if path.suffix else path / "items.jsonl", [QUESTION])
+    summary = build(settings_in(tmp_path, decontaminate=path))
+    assert [(s.source, s.records, s.dropped, s.warnings) for s in summary.sources] == [
+        ("a", 4, {"contaminated": 1}, [])
+    ]
+    assert summary.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "message"),
+    [
+        ("nowhere", "does not exist"),
+        ("exam::qestion", "no item has the field 'qestion'.*'question'"),
+        ("cut.jsonl.gz", "truncated"),
+    ],
+)
+def test_an_unusable_benchmark_stops_the_run_and_leaves_the_output(tmp_path, dirty, benchmark, message):
+    build(settings_in(tmp_path, **dirty))
+    before = contents(tmp_path / "out")
+    (tmp_path / "cut.jsonl.gz").write_bytes(gzip.compress(json.dumps({"q": essay(5)}).encode())[:-40])
+    with pytest.raises(CorpusmillError, match=f"--decontaminate.*{message}"):
+        build(settings_in(tmp_path, **dirty | {"decontaminate": f"{tmp_path}/{benchmark}"}))
+    assert contents(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"similarity": 0.9, "dedup": True},
+        {"overlap": 30},
+        {"drop_contaminated": False},
+        {"sources": {"a": {"overlap": 30}}},
+    ],
+)
+def test_an_option_without_effect_is_refused(tmp_path, options):
+    with pytest.raises(ValidationError, match="has no effect"):
+        settings_in(tmp_path, **options)
+
+
+def test_a_config_finds_its_benchmarks_beside_itself(tmp_path, dirty):
+    (tmp_path / "job.toml").write_text(
+        'input = "in"\noutput = "out"\ntokenizer = "binaryllm"\ndecontaminate = ["exam::question"]\n'
+    )
+    summary = build(load_settings({}, config=tmp_path / "job.toml"))
+    assert [source.dropped["contaminated"] for source in summary.sources] == [1, 1]
+
+
+def test_a_dry_run_estimates_each_filter(tmp_path, dirty):
+    a, _ = estimate(settings_in(tmp_path, **dirty)).sources
+    assert a.dropped == {"empty": 1, "repetitive": 1, "contaminated": 1}
+    assert "cannot tell how much --near-dedup drops" in a.warnings[0] and not (tmp_path / "out").exists()
+
+
+def show(capsys, *arguments, status=0):
+    capsys.readouterr()
+    assert main(["show", *map(str, arguments)]) == status
+    return "".join(capsys.readouterr())
+
+
+def test_show_prints_dropped_records_beside_their_matches(tmp_path, dirty, capsys):
+    build(settings_in(tmp_path, **dirty, chunk_mb=0.002))
+    listed = tmp_path / "out/b.dropped.parquet"
+    assert show(capsys, listed, "--reason", "duplicate").splitlines() == [
+        "duplicate (one of 1): b.parquet row 0",
+        f"    {ESSAYS[0]}",
+        "matches a, a.jsonl line 1, similarity 1.00",
+        f"    {ESSAYS[0]}",
+    ]
+    everything = show(capsys, listed)
+    assert f"question: {QUESTION}" in everything and f"answers.text: {ANSWER}" in everything
+    assert everything.count("\nmatches ") == 4 and show(capsys, listed, "--count", 1).count("\nmatches ") == 3
+    assert "Use one of: contaminated, duplicate" in show(capsys, listed, "--reason", "empty", status=2)
+    shutil.rmtree(tmp_path / "in/a")
+    assert "the source is no longer there" in show(capsys, listed, "--reason", "duplicate")
+    (tmp_path / "in/b/b.parquet").touch()
+    assert "has changed since the build" in show(capsys, listed, status=1)
+
+
+def test_show_gives_a_faulty_record_as_its_line_and_keeps_text_harmless(tmp_path, capsys):
+    path = write_jsonl(tmp_path / "in/s/a.jsonl.gz", ["long enough to stay", "\x1b[2J"])
+    path.write_bytes(gzip.compress(path.read_bytes() + b'\n{"text": "cut\n{"text": null}\n'))
+    built(tmp_path, min_doc_tokens=5)
+    assert show(capsys, tmp_path / "out/s.dropped.parquet").split("\n\n") == [
+        'empty (one of 1): a.jsonl.gz line 5\n    {"text": null}',
+        'malformed (one of 1): a.jsonl.gz line 4\n    {"text": "cut',
+        "too_short (one of 1): a.jsonl.gz line 2\n    \\x1b[2J\n",
+    ]
