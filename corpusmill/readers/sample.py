@@ -19,7 +19,7 @@ from corpusmill.sources.types import InputFile
 SPOT_BYTES = 256 << 10  # Of text at a spot, unless files are smaller: less would not be worth the seek.
 _FEWEST_SPOTS, _MOST_SPOTS = 2, 512
 _SWELLING = 8  # A source that is stored within the budget is read whole, unless it grows by more than this.
-_READS = 64  # In a spot's limit: so finely is it known how much of a compressed file was used.
+_READS = 64  # Reads per spot. More reads give a better estimate of the compression ratio.
 _INDEX_BYTES = 4  # At most, for a value that Parquet keeps in a dictionary.
 
 

@@ -21,9 +21,9 @@ Unit = tuple[int, int, int]  # A row group or record batch: its start, its stop 
 _END_MARKER = b"\xff\xff\xff\xff\0\0\0\0"
 _RECORD_BATCH = 3
 _SAMPLE_ROWS = 64
-# Rows of Parquet to decode at a time. Nothing tells the size of the next rows, so this alone bounds
-# the memory where long rows follow short ones.
-_PARQUET_ROWS = 256
+# Rows of Parquet to decode at a time. Nothing tells the size of the next rows, so this alone bounds the
+# memory where long rows follow short ones. Very many short rows get more, or reading them takes 60% longer.
+_PARQUET_ROWS, _SHORT_PARQUET_ROWS = 256, 2048
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
 
@@ -133,6 +133,8 @@ def _parquet_batches(
     file = _parquet_file(table)
     groups = range(extent.start, extent.stop) if extent else range(file.num_row_groups)
     missing = sum(file.metadata.row_group(index).num_rows for index in groups)
+    stored = sum(file.metadata.row_group(index).total_byte_size for index in groups)
+    most = _SHORT_PARQUET_ROWS if missing > 50_000 and stored < 512 * missing else _PARQUET_ROWS
     if missing:
         names = column_names(file.schema_arrow, layout.fields)
         held: list[pa.RecordBatch] = []
@@ -141,7 +143,7 @@ def _parquet_batches(
         enough = 0 if "dictionary<" in str(file.schema_arrow.types) else min(size // 2, MB)
         for batch in file.iter_batches(4, list(groups), names, use_threads=False):
             rows, batch_bytes = len(batch), batch.get_total_buffer_size()
-            file.reader.set_batch_size(max(1, min(size * rows // (batch_bytes + 1), rows * 8, _PARQUET_ROWS)))
+            file.reader.set_batch_size(max(1, min(size * rows // (batch_bytes + 1), rows * 8, most)))
             if held and held_bytes + batch_bytes > enough:
                 yield pa.concat_batches(held)
                 held, held_bytes = [], 0
