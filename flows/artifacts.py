@@ -20,7 +20,8 @@ def headline(summary: Summary) -> str:
     counts = [f"{statuses.count(s)} {s}" for s in ("built", "cached", "failed") if s in statuses]
     train = sum(source.train_tokens for source in summary.sources)
     val = sum(source.val_tokens for source in summary.sources)
-    return f"Sources: {', '.join(counts)}. Tokens: {train:,} train, {val:,} validation."
+    partial = " The output is partial." * summary.partial
+    return f"Sources: {', '.join(counts)}. Tokens: {train:,} train, {val:,} validation.{partial}"
 
 
 def publish_summary(summary: Summary) -> None:

@@ -66,6 +66,11 @@ class Locations(_Options):
     output: Path = Field(description="The folder for the token files. {date} stands for the day of the run.")
     single: bool = Field(False, description="Treat the input as one source, not as a folder of sources.")
     only: Names = Field([], description="Build just the sources with these names.")
+    limit: int | None = Field(
+        None,
+        ge=1,
+        description="A trial run: read only so many records of each source. The output is partial.",
+    )
     loose_files: bool = Field(True, description="Data files directly in the input are one more source.")
     name: str = Field("{source}", description="The pattern for output names, as in NAME_train.bin.")
     train_file: str | None = Field(

@@ -1,5 +1,6 @@
 """Detect: look into each file to learn how to read it, and cut the source into spans for the workers."""
 
+from corpusmill.readers.first_records import plan_first_records
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.types import ReadPlan
 from corpusmill.settings.model import ReadOptions
@@ -9,9 +10,14 @@ from corpusmill.text import storable
 from corpusmill.workers.threads import Workers
 
 
-def detect(listing: Listing, options: ReadOptions, workers: Workers) -> tuple[ReadPlan, list[InputRecord]]:
+def detect(
+    listing: Listing, options: ReadOptions, limit: int | None, workers: Workers
+) -> tuple[ReadPlan, list[InputRecord]]:
     """How the source will be read, and the files that turned out to hold data."""
-    plan = plan_reading(listing, options, map=workers.map)
+    if limit is None:
+        plan = plan_reading(listing, options, map=workers.map)
+    else:
+        plan = plan_first_records(listing, options, limit, lambda *_: workers.raise_if_stopped())
     return plan, [
         InputRecord(
             path=storable(file.path), size=file.size, version=file.version, format=plan.formats[file.path]

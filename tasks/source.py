@@ -49,7 +49,7 @@ def build_source(attempt: Attempt) -> SourceSummary:
 
 def encode_source(attempt: Attempt) -> EncodedSource:
     job, plan, inputs, workers = attempt.job, attempt.plan, attempt.output.inputs, attempt.workers
-    reading, files = detect(inputs.listing, job.options, workers)
+    reading, files = detect(inputs.listing, job.options, plan.settings.limit, workers)
     attempt.start_encoding(sum(span.size for span in reading.spans), len(files))
     recipe = Recipe(
         part_cache(job, plan),
@@ -77,7 +77,8 @@ def write_source(
             manifest = _stage(attempt, encoded, copies, staged).model_copy(update=digests)
             attempt.raise_if_stopped()
             outcome = output.replace(staged, manifest, rivals)
-    part_cache(attempt.job, attempt.plan).keep_only([part.path for part in records.parts])
+    if not attempt.plan.is_trial:
+        part_cache(attempt.job, attempt.plan).keep_only([part.path for part in records.parts])
     return outcome.model_copy(update={"chunks_reused": records.reused})
 
 

@@ -103,7 +103,8 @@ def print_summary(summary: Summary, *, as_json: bool) -> None:
         print(summary.model_dump_json(indent=1, ensure_ascii=True))
     else:
         plain_console().print(_table(summary.sources))
-        print(printable(f"{summary.elapsed_s:.1f} s. Token files and report.html are in {summary.output}"))
+        files = "Partial token files" if summary.partial else "Token files"
+        print(printable(f"{summary.elapsed_s:.1f} s. {files} and report.html are in {summary.output}"))
         for line in summary.trainer_lines:
             print(printable(line))
     sys.stdout.flush()

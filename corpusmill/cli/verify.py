@@ -3,6 +3,7 @@
 import argparse
 
 from corpusmill.errors import OutputError, SettingsError
+from corpusmill.store.manifest import manifest_path, read_manifest
 from corpusmill.store.verify import verify_folder
 from corpusmill.text import printable
 from corpusmill.workers.threads import ThreadPool, Workers
@@ -15,7 +16,8 @@ def main(arguments: argparse.Namespace) -> int:
     with ThreadPool() as pool, Workers(pool) as workers:
         for name, faults in verify_folder(arguments.output, map=workers.map):
             verdicts.append(not faults)
-            for line in [f"FAILED: {fault}" for fault in faults] or ["ok"]:
+            is_partial = not faults and read_manifest(manifest_path(arguments.output, name)).partial
+            for line in [f"FAILED: {fault}" for fault in faults] or ["ok" + ", but partial" * is_partial]:
                 print(printable(f"{name}: {line}"), flush=True)
     if not verdicts:
         raise OutputError(f"{arguments.output} holds no manifest, so nothing was checked. Run a build first.")

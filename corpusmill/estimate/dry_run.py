@@ -9,12 +9,14 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from corpusmill.errors import CorpusmillError, explain
-from corpusmill.estimate.extrapolate import extrapolate
+from corpusmill.estimate.extrapolate import count_trial, extrapolate
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.sample import Spot, choose_files, choose_spots
+from corpusmill.readers.types import ReadPlan
 from corpusmill.runs.output import refreshed
 from corpusmill.runs.plan import Job, RunPlan, plan_run
 from corpusmill.runs.state import Inputs, identify_inputs, is_made_from, published_manifest, rivals_keys
+from corpusmill.runs.trial import refuse_to_replace_whole, trial_warnings
 from corpusmill.runs.trust import EngineTrust
 from corpusmill.settings import Settings
 from corpusmill.sources.listing import list_files
@@ -69,6 +71,7 @@ class Estimate(BaseModel, frozen=True):
 def estimate(settings: Settings) -> Estimate:
     """Raises `CorpusmillError` for bad settings. A source that would fail does not raise."""
     plan = plan_run(settings)
+    refuse_to_replace_whole(plan, plan.jobs)
     budget, files = (
         min(max(total // len(plan.jobs), least), most)
         for total, least, most in (_SAMPLE_BYTES, _FILES_OPENED)
@@ -93,7 +96,7 @@ def estimate(settings: Settings) -> Estimate:
         disks=disks,
         workers=pool.size,
         seconds=round(seconds, 3),
-        warnings=plan.warnings + too_full,
+        warnings=plan.warnings + trial_warnings(plan) + too_full,
     )
 
 
@@ -128,8 +131,13 @@ def _estimate_source(
                 return SourceEstimate(
                     status="current", **facts | _built(refreshed(previous, inputs, plan.settings))
                 )
-            spots = _choose_spots(job, listing, workers, budget, files, facts)
-            counts = extrapolate(job, plan, spots, workers)
+            if plan.settings.limit:
+                reading, counts = count_trial(job, plan, listing, plan.settings.limit)
+                facts |= _describe(reading, listing)
+            else:
+                counts = extrapolate(
+                    job, plan, _choose_spots(job, listing, workers, budget, files, facts), workers
+                )
             counts["warnings"] += facts["warnings"]
             return SourceEstimate(status="to build", **facts | counts)
     except (CorpusmillError, OSError, MemoryError) as error:
@@ -162,20 +170,24 @@ def _choose_spots(
     # Chunks never change the output. At this size, a file that can be read whole is one span.
     options = job.options.model_copy(update={"chunk_mb": 64})
     reading = plan_reading(replace(listing, files=list(chosen)), options, map=workers.map)
-    notes = [storable(note) for note in reading.notes + listing.notes]
-    if len(chosen) < len(listing.files):
-        notes.append(
+    facts |= _describe(reading, listing)
+    if unopened := len(listing.files) - len(chosen):
+        facts["files"] += unopened
+        facts["notes"].append(
             f"{len(chosen):,} of {len(listing.files):,} files were opened; the others are unchecked."
         )
-    facts.update(
-        files=len(listing.files) - len(chosen) + len(reading.formats),
-        format="+".join(sorted(set(reading.formats.values()))),
-        text_fields=[storable(name) for name in reading.text_fields],
-        left_out=[(storable(path), storable(why)) for path, why in reading.left_out],
-        notes=notes,
-        warnings=[storable(text) for text in reading.warnings + listing.warnings],
-    )
     return choose_spots(reading.spans, chosen, budget)
+
+
+def _describe(reading: ReadPlan, listing: Listing) -> dict[str, Any]:
+    return {
+        "files": len(reading.formats),
+        "format": "+".join(sorted(set(reading.formats.values()))),
+        "text_fields": [storable(name) for name in reading.text_fields],
+        "left_out": [(storable(path), storable(why)) for path, why in reading.left_out],
+        "notes": [storable(note) for note in reading.notes + listing.notes],
+        "warnings": [storable(text) for text in reading.warnings + listing.warnings],
+    }
 
 
 def _disks(plan: RunPlan, sources: list[SourceEstimate]) -> list[Disk]:

@@ -16,11 +16,14 @@ from corpusmill.encoders.base import Encoder
 from corpusmill.errors import DataError
 from corpusmill.readers.batches import assemble
 from corpusmill.readers.encoding import refuse_other_encoding
+from corpusmill.readers.first_records import plan_first_records
 from corpusmill.readers.sample import SPOT_BYTES, Spot, read_spot
-from corpusmill.readers.types import BATCH_BYTES, Status
+from corpusmill.readers.spans import FileSpan
+from corpusmill.readers.types import BATCH_BYTES, ReadPlan, Status, TextBatch
 from corpusmill.report.accounts import refuse_losses
 from corpusmill.report.findings import NOTABLE_UNKNOWN_RATE
 from corpusmill.runs.plan import Job, RunPlan
+from corpusmill.sources.types import Listing
 from corpusmill.store.manifest import Accounts
 from corpusmill.store.parts import Rows
 from corpusmill.store.tables import describe_place
@@ -36,19 +39,43 @@ class _Measured(NamedTuple):
 
 def extrapolate(job: Job, plan: RunPlan, spots: list[Spot], workers: Workers) -> dict[str, Any]:
     """Fields of a `SourceEstimate`. Raises as a run would if the records are not fit to build."""
-    encoder, measures = (
-        plan.encoder,
-        Measures.for_filters(job.options, job.benchmarks, sketches=plan.needs_sketches(job)),
-    )
+    encoder, measures = plan.encoder, _measures(job, plan)
     for spot in {spot.span.layouts: spot for spot in spots}.values():
         _measure({0: replace(spot, limit=1)}, measures, encoder)  # Loads or compiles the kernels, untimed.
     samples = workers.gather(lambda group: _measure(group, measures, encoder), _groups(spots))
+    return _count(job, plan, [spot.span for spot in spots], samples)
+
+
+def count_trial(job: Job, plan: RunPlan, listing: Listing, limit: int) -> tuple[ReadPlan, dict[str, Any]]:
+    """As `extrapolate`, for a run with --limit. Its records are all encoded, so the counts are exact."""
+    encoder, measures = plan.encoder, _measures(job, plan)
+    encoder.encode(["A thread sets up its engine on first use."])
+    spans: list[FileSpan] = []
+    samples: list[_Measured] = []
+
+    def measure(span: FileSpan, batch: TextBatch) -> None:
+        started, rows = time.perf_counter(), identify_records(batch, measures)
+        measure_records(rows, batch, encoder.encode(batch.texts), encoder.info.unk_id, measures)
+        is_new_file = span not in spans[-1:]
+        spans.extend([span] * is_new_file)
+        rows["file"] = len(spans) - 1
+        samples.append(_Measured(rows, [(1, 1)] * is_new_file, time.perf_counter() - started))
+
+    reading = plan_first_records(listing, job.options, limit, measure)
+    return reading, _count(job, plan, spans, samples)
+
+
+def _measures(job: Job, plan: RunPlan) -> Measures:
+    return Measures.for_filters(job.options, job.benchmarks, sketches=plan.needs_sketches(job))
+
+
+def _count(job: Job, plan: RunPlan, spans: list[FileSpan], samples: list[_Measured]) -> dict[str, Any]:
     rows = np.concatenate([sample.rows for sample in samples])
-    factors = np.concatenate([sample.factors for sample in samples])
+    factors = np.array([pair for sample in samples for pair in sample.factors], np.float64)
     exact = bool((factors == 1).all())
     per_record, per_byte = factors[rows["file"]].T
     verdicts = judge(rows, job.options)
-    _refuse_losses(job, spots, rows, verdicts, exact=exact)
+    _refuse_losses(job, spans, rows, verdicts, exact=exact)
     exact &= not job.options.dedup or not (plan.compares_sources or job.options.near_dedup)
     if job.options.dedup and exact:
         verdicts[_duplicates(rows, verdicts)] = Verdict.duplicate
@@ -58,7 +85,7 @@ def extrapolate(job: Job, plan: RunPlan, spots: list[Spot], workers: Workers) ->
     counts = Accounts(documents=round(per_record[kept].sum()), text_tokens=round(lengths[kept].sum()))
     dropped = count_reasons(verdicts, per_record)
     records = counts.documents + sum(dropped.values())
-    ids_bytes = per_byte @ rows["length"] * encoder.info.dtype.itemsize
+    ids_bytes = per_byte @ rows["length"] * plan.encoder.info.dtype.itemsize
     warnings = []
     if (
         rate := per_byte[kept] @ rows["unknown"][kept] / (per_byte[kept] @ rows["length"][kept])
@@ -74,7 +101,8 @@ def extrapolate(job: Job, plan: RunPlan, spots: list[Spot], workers: Workers) ->
         "dropped": dropped,
         "tokens": counts.text_tokens + counts.documents * plan.specials.per_document,
         "output_bytes": plan.bytes_needed(counts),
-        "cache_bytes": round(ids_bytes) + records * (rows.dtype.itemsize + SKETCH_BYTES * measures.sketches),
+        "cache_bytes": round(ids_bytes)
+        + records * (rows.dtype.itemsize + SKETCH_BYTES * plan.needs_sketches(job)),
         "core_seconds": round(sum(sample.seconds for sample in samples), 3),
         "warnings": warnings,
     }
@@ -117,9 +145,9 @@ def _duplicates(rows: Rows, verdicts: Verdicts) -> NDArray[np.int64]:
     return pair_with_first(entries[verdicts == Verdict.kept])[0]
 
 
-def _refuse_losses(job: Job, spots: list[Spot], rows: Rows, verdicts: Verdicts, *, exact: bool) -> None:
+def _refuse_losses(job: Job, spans: list[FileSpan], rows: Rows, verdicts: Verdicts, *, exact: bool) -> None:
     """Fail as a run would on these records."""
-    files = [(storable(spot.span.files[0].path), spot.span.layouts[0].format) for spot in spots]
+    files = [(storable(span.files[0].path), span.layouts[0].format) for span in spans]
     malformed = rows[verdicts == Verdict.malformed][["file", "row"]][:3].tolist()
     places = [
         describe_place(files[spot][0], files[spot][1], row) if exact else files[spot][0]

@@ -85,6 +85,7 @@ def _draft(inputs: Sequence[StoredFile], name: str) -> Manifest:
     return Manifest.model_validate(
         {"name": name, "source": name, "settings": settings, "inputs": records, "sides": {}, "files": {}}
         | layout
+        | {"partial": any(manifest.partial for manifest in ours)}
     )
 
 

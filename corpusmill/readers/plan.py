@@ -16,7 +16,7 @@ from corpusmill.readers.spans import FileSpan
 from corpusmill.readers.text.records import ARTICLE_TAGS, END_OF_TEXT
 from corpusmill.readers.text.units import choose_unit
 from corpusmill.readers.types import ReadPlan, Span
-from corpusmill.settings.model import ReadOptions
+from corpusmill.settings.model import ReadOptions, TextUnit
 from corpusmill.sources.locations import Storage, absolute
 from corpusmill.sources.names import NO_TEXT_FIELD, warn_of_left_out
 from corpusmill.sources.types import InputFile, Listing
@@ -36,15 +36,23 @@ def plan_reading(
     step = min(1 + len(listing.files) // 256, 256)
     groups = [listing.files[start : start + step] for start in range(0, len(listing.files), step)]
     probes = chain.from_iterable(map(partial(_probe_files, storage, options), groups))
-    probed = list(zip(listing.files, probes, strict=True))
+    return plan_probed(
+        storage, listing, list(zip(listing.files, probes, strict=True)), options, options.text_unit
+    )
+
+
+def plan_probed(
+    storage: Storage, listing: Listing, probed: list[Probed], options: ReadOptions, unit: TextUnit | None
+) -> ReadPlan:
+    """Cut these files of the listing into spans. Without a `unit` for text files, a sample decides."""
     data = [(file, probe) for file, probe in probed if not probe.no_data]
     if not data:
         raise DataError(probed[0][1].no_data if probed else nothing_to_read(storage, listing))
     left_out = [(file.path, NO_TEXT_FIELD) for file, probe in probed if probe.no_data]
 
     notes = []
-    if texts := [(file, probe) for file, probe in data if _needs_unit(probe.layout)]:
-        unit = options.text_unit or choose_unit(storage, [(file, probe.layout) for file, probe in texts])
+    if texts := [(file, probe) for file, probe in data if needs_unit(probe.layout)]:
+        unit = unit or choose_unit(storage, [(file, probe.layout) for file, probe in texts])
         how = "" if options.text_unit else " (judged from a sample; --text-unit changes it)"
         notes.append(f"Text files give a document for each {unit}{how}.")
         with_unit = {
@@ -62,7 +70,7 @@ def plan_reading(
     )
 
 
-def _needs_unit(layout: Layout) -> bool:
+def needs_unit(layout: Layout) -> bool:
     return layout.format == "text" and not layout.separator
 
 

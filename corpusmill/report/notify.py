@@ -53,4 +53,5 @@ def _headline(summary: Summary) -> str:
         return f"corpusmill failed: {summary.error}"
     statuses = [source.status for source in summary.sources]
     counts = ", ".join(f"{statuses.count(status)} {status}" for status in ("built", "cached", "failed"))
+    counts += " (partial)" * summary.partial
     return f"corpusmill: {counts}; {sum(source.train_tokens for source in summary.sources):,} training tokens"

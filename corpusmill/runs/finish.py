@@ -26,12 +26,12 @@ def finish(run: Run, last_steps: list[Step[SourceSummary]]) -> Summary:
     """Takes the last step of each of the plan's jobs."""
     plan, output = run.plan, run.plan.output
     outcomes = [_outcome(run, job, step) for job, step in zip(plan.jobs, last_steps, strict=True)]
-    summary = Summary(output=str(output), finished=now(), sources=outcomes)
+    summary = Summary(output=str(output), finished=now(), sources=outcomes, partial=plan.is_trial)
     try:
         done = [job for job, outcome in zip(plan.jobs, outcomes, strict=True) if outcome.status != "failed"]
         manifests = {job.name: found for job in done if (found := published_manifest(output, job.name))}
         # While one source is undecided, the next run needs the parts of all to compare them.
-        are_needed = plan.shares_sources or (plan.compares_sources and not summary.ok)
+        are_needed = plan.is_trial or plan.shares_sources or (plan.compares_sources and not summary.ok)
         if not plan.settings.keep_parts and not are_needed:
             _give_up_parts(plan, plan.ranked if plan.compares_sources else done)
         with run.workers() as workers:

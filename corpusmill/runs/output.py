@@ -41,6 +41,7 @@ class Output:
             name=job.name,
             source=job.label,
             key=self.inputs.key,
+            partial=plan.is_trial,
             dtype="uint16" if tokenizer.dtype.itemsize == 2 else "uint32",
             tokenizer=TokenizerRecord.model_validate(tokenizer, from_attributes=True),
             bos_id=plan.specials.bos,

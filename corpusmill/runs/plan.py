@@ -61,6 +61,11 @@ class RunPlan:
         return self.settings.dedup_scope == "corpus"
 
     @property
+    def is_trial(self) -> bool:
+        """Whether it makes partial sets. It then removes no parts, which a whole run may need."""
+        return self.settings.limit is not None
+
+    @property
     def shares_sources(self) -> bool:
         """Whether runs with another --only need the same sources' parts, to compare their own with."""
         return self.compares_sources and bool(self.settings.only)

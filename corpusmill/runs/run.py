@@ -14,6 +14,7 @@ from corpusmill.report.notify import notify_failure
 from corpusmill.runs.output import Output, locked_output, refreshed
 from corpusmill.runs.plan import Job, RunPlan, plan_run
 from corpusmill.runs.state import Inputs, identify_inputs, is_made_from, may_keep, published_manifest
+from corpusmill.runs.trial import refuse_to_replace_whole, trial_warnings
 from corpusmill.runs.trust import EngineCaught, EngineTrust
 from corpusmill.settings import Settings
 from corpusmill.sources.listing import list_files
@@ -73,7 +74,7 @@ class Run:
         self.progress = {job.name: Progress(job.label) for job in self.jobs}
         self.started = time.monotonic()
         self.seconds = dict.fromkeys(self.progress, 0.0)
-        self.warnings = list(plan.warnings)
+        self.warnings = plan.warnings + trial_warnings(plan)
         self.summary: Summary | None = None
         self.trust, self.engine_caught = EngineTrust.read(plan.cache, plan.encoder.info), threading.Event()
         self.listed: dict[str, Inputs] = {}  # By output name, as the run found them at its start.
@@ -127,6 +128,8 @@ class Run:
                     job, self.plan, output, workers, self.progress[job.name], self.trust, self.engine_caught
                 )
                 attempt.raise_if_stopped()
+                if job in self.plan.jobs:  # Again, since a whole run may have ended meanwhile.
+                    refuse_to_replace_whole(self.plan, [job])
                 yield attempt
         except EngineCaught:
             self.trust.withdraw()
@@ -165,7 +168,9 @@ class Run:
 def checked_plan(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     """As `plan_run`, and the monitor hears of a failure."""
     try:
-        return plan_run(settings, encoder)
+        plan = plan_run(settings, encoder)
+        refuse_to_replace_whole(plan, plan.jobs)
+        return plan
     except BaseException as error:
         notify_failure(settings, error)
         raise

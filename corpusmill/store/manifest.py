@@ -158,6 +158,7 @@ class Manifest(Record):
     text_digest: str = ""  # Of every record's text and place.
     copies_digest: str = ""  # Of which records were dropped as copies, and of what.
     stale: str | None = None  # Why it no longer stands for its source, if so.
+    partial: bool = False  # It was made with --limit, or from a set that was.
     dtype: Literal["uint16", "uint32"]
     tokenizer: TokenizerRecord | None  # None when merged from bare files alone.
     bos_id: int | None = None  # The ids that were written, or None.

@@ -10,6 +10,7 @@ class SourceSummary(Record):
     name: str  # Of its output: NAME.manifest.json.
     status: Literal["built", "cached", "failed"]
     error: str | None = None
+    partial: bool = False  # Its set was made with --limit.
     format: str | None = None  # Several are joined by "+".
     records: int = 0
     documents: int = 0
@@ -37,6 +38,7 @@ class SourceSummary(Record):
             source=manifest.source,
             name=manifest.name,
             status="cached",
+            partial=manifest.partial,
             format="+".join(sorted({file.format for file in manifest.inputs})),
             **counts.model_dump(include=set(cls.model_fields)),
             train_tokens=sides["train"].tokens,
@@ -54,6 +56,7 @@ class Summary(Record):
     output: str
     finished: str  # ISO 8601.
     elapsed_s: float = 0
+    partial: bool = False  # It was a run with --limit.
     sources: list[SourceSummary] = []
     error: str | None = None  # Why the run as a whole could not start or finish.
     warnings: list[str] = []

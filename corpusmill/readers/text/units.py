@@ -20,8 +20,12 @@ _SHARD = re.compile(
 )
 
 
-def choose_unit(storage: Storage, files: Sequence[tuple[InputFile, Layout]]) -> TextUnit:
-    """A file for a folder of books or articles, a paragraph where blank lines part documents, else a line."""
+def choose_unit(storage: Storage, files: Sequence[tuple[InputFile, Layout]], *, among: int = 0) -> TextUnit:
+    """A file for a folder of books or articles, a paragraph where blank lines part documents, else a line.
+
+    If these are only some of the source's text files, `among` says how many it has.
+    """
+    total = among or len(files)
     sample = (
         [files[index * len(files) // _FILES] for index in range(_FILES)] if len(files) > _FILES else files
     )
@@ -31,8 +35,8 @@ def choose_unit(storage: Storage, files: Sequence[tuple[InputFile, Layout]]) -> 
 
     shards = sum(bool(_SHARD.search(names.stem(file.path.rpartition("/")[2]).lower())) for file, _ in sample)
     size = median(file.size * (4 if layout.compression else 1) for file, layout in sample)
-    if len(files) > 1 and shards * 2 <= len(sample) and size <= _LONGEST_BOOK:
-        are_articles = len(files) > 2 and median(count[0] for count in counts) <= _LONGEST_ARTICLE
+    if total > 1 and shards * 2 <= len(sample) and size <= _LONGEST_BOOK:
+        are_articles = total > 2 and median(count[0] for count in counts) <= _LONGEST_ARTICLE
         if has_paragraphs or are_articles:
             return "file"
     return "paragraph" if has_paragraphs else "line"
