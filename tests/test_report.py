@@ -82,12 +82,13 @@ def test_every_record_and_file_is_accounted_for(page, messy):
         "Validation tokens 0",
         "Unknown tokens 0 (0%)",
         "Bytes per token 2.00",
+        "Tokens that are copies about 16.1%",
         "Padding 1 (3.12%)",
         "Documents cut 1",
     ]
     assert texts(page, f"{news} .lengths li") == ["2 4", "8", "1 16"]
     assert texts(page, "h1") == ["64 tokens from 3 sources, 1 failed"]
-    assert texts(page, "#tokens tbody tr")[0] == "news built 32 0 3 4 0% 2.00 0%"
+    assert texts(page, "#tokens tbody tr")[0] == "news built 32 0 3 4 0% 2.00 16.1%"
     assert "news: malformed records dropped: 1" in page.inner_text("#attention")
     assert "a document for each line" in page.inner_text("main")
 
