@@ -1,10 +1,22 @@
 """The order of one side's documents, and their fixed-length blocks."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill.packing.best_fit import best_fit
-from corpusmill.packing.segments import SEGMENT, Segments, padding
+from corpusmill.packing.segments import SEGMENT, Numbers, Segments, padding
+from corpusmill.store.tables import PADDING
+
+
+class Pieces(NamedTuple):
+    """Documents in best-fit blocks: an entry for each piece of one, and for each padding, in file order."""
+
+    arrival: Numbers  # Its document's place among those that were given. Padding has that of any.
+    doc: Numbers  # Its document's number in the file, or PADDING.
+    skipped: Numbers  # The tokens of its document that come before it.
+    length: Numbers
 
 
 def scramble(values: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
@@ -48,14 +60,26 @@ def in_shuffled_order(documents: Segments, seq_len: int | None, seed: int) -> Se
 
 
 def in_best_fit_blocks(documents: Segments, seq_len: int, seed: int | None) -> Segments:
+    pieces = best_fit_pieces(documents["length"], seq_len, seed)
+    segments = np.take(documents, pieces.arrival)
+    segments["start"] += pieces.skipped - (segments["bos"] & (pieces.skipped > 0))
+    segments["bos"] &= pieces.skipped == 0
+    segments["eos"] &= pieces.skipped + pieces.length == segments["length"]
+    segments["doc"], segments["length"] = pieces.doc, pieces.length
+    is_padding = pieces.doc == PADDING
+    segments[is_padding] = padding(pieces.length[is_padding])
+    return segments
+
+
+def best_fit_pieces(lengths: Numbers, seq_len: int, seed: int | None) -> Pieces:
     """Cut long documents into full blocks and a last piece, and pack the last pieces by best fit.
 
     A packed block comes right after the full blocks of its documents, so that a document's pieces
     stay near each other and in order. Unshuffled, packed blocks go in the order of their first document.
     """
-    count = len(documents)
+    count = len(lengths)
     arrival = np.arange(count) if seed is None else shuffled(count, seed)
-    full, rest = np.divmod(documents["length"][arrival] - 1, seq_len)
+    full, rest = np.divmod(lengths[arrival] - 1, seq_len)
     rest += 1
     block = best_fit(rest, seq_len=seq_len)
     blocks = int(block.max(initial=-1)) + 1
@@ -81,15 +105,8 @@ def in_best_fit_blocks(documents: Segments, seq_len: int, seed: int | None) -> S
     full_at = np.arange(len(owner)) + (np.cumsum(members) - members + pads_before)[block[owner]]
     pad_at = (np.cumsum(members + leading) + pads - 1)[room > 0]
 
-    doc = np.zeros(count + len(owner) + len(pad_at), np.int64)
-    doc[last_at], doc[full_at] = np.arange(count), owner
-    segments = np.take(documents, arrival[doc])
-    segments["doc"] = doc
-    skipped = doc  # Reuses the memory: the tokens of the document before each segment.
+    doc, skipped, length = (np.zeros(count + len(owner) + len(pad_at), np.int64) for _ in range(3))
+    doc[last_at], doc[full_at], doc[pad_at] = np.arange(count), owner, PADDING
     skipped[last_at], skipped[full_at] = full * seq_len, piece * seq_len
-    segments["start"] += skipped - (segments["bos"] & (skipped > 0))
-    segments["bos"] &= skipped == 0
-    segments["eos"][full_at] = False
-    segments["length"][last_at], segments["length"][full_at] = rest, seq_len
-    segments[pad_at] = padding(room[room > 0])
-    return segments
+    length[last_at], length[full_at], length[pad_at] = rest, seq_len, room[room > 0]
+    return Pieces(arrival[doc], doc, skipped, length)

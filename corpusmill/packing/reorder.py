@@ -1,11 +1,11 @@
 """Writing segments in an order other than the one they were read in, without random reads.
 
-The token file is divided into buckets that fit in memory. The first pass reads the pages in groups
+The token file is divided into buckets that fit in memory. The first pass reads the input in groups
 and appends their segments to the buckets where they belong. The second sorts each bucket in place.
 So every token is read and written twice, in long runs, and no extra disk is needed.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -14,81 +14,85 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill.native.runs import copy_runs
-from corpusmill.packing.segments import Segments, frame
+from corpusmill.packing.segments import Numbers, Segments, bounds_of, frame
 from corpusmill.store.checksums import BLOCK_BYTES, read_array
 from corpusmill.store.manifest import SpecialIds
 from corpusmill.store.parts import Page
-from corpusmill.store.tables import PADDING
 from corpusmill.store.writer import TokenFileWriter
 from corpusmill.workers.threads import Workers
 
-Numbers = NDArray[np.int64]
+Ids = NDArray[Any]
+# Given a group and the numbers of its segments in each destination, gives those segments' tokens end to end.
+ReadGroup = Callable[[int, list[Numbers]], list[Ids]]
 _BUCKET_TOKENS = (1 << 22, 1 << 26)  # The least and the most.
 _WRITE_TOKENS = 1 << 19  # The first pass gathers enough groups to give each bucket about so much at a time.
 
 
-@dataclass(frozen=True)
-class _Route:
-    """How one side's segments reach their places."""
+class Destination(NamedTuple):
+    """A token file, and its segments in their final order."""
 
     writer: TokenFileWriter
-    segments: Segments
-    buckets: Numbers  # The first segment of each bucket, and the end.
-    interim: Numbers  # The position of each segment between the passes.
-    by_group: Numbers  # The segments, ordered by the group of their page.
-    groups: Numbers  # Where each group begins in `by_group`.
+    lengths: Numbers
+    groups: NDArray[Any]  # Where each is read from, counted from 1. Padding is in group 0.
 
 
-class _Piece(NamedTuple):
-    """What one group of pages adds to one bucket."""
-
-    position: int
-    tokens: NDArray[Any]
+def bucket_tokens(total: int) -> int:
+    """How large buckets and groups should be, for output of so many tokens."""
+    return int(np.clip(np.sqrt(total * float(_WRITE_TOKENS)) / 2, *_BUCKET_TOKENS))
 
 
 def write_reordered(
     sides: list[tuple[TokenFileWriter, Segments]], pages: list[Page], specials: SpecialIds, workers: Workers
 ) -> None:
-    page_starts = _starts(np.array([page.tokens for page in pages], np.int64))
-    size = int(np.clip(np.sqrt(page_starts[-1] * float(_WRITE_TOKENS)) / 2, *_BUCKET_TOKENS))
-    groups = _divide(page_starts, size)
-    routes = [_route(writer, segments, groups, size) for writer, segments in sides if len(segments)]
+    """Write segments that lie in the pages of a source's parts."""
+    page_starts = bounds_of(np.array([page.tokens for page in pages], np.int64))
+    size = bucket_tokens(int(page_starts[-1]))
+    firsts = _divide(page_starts, size)
+    group_of_page = np.append(np.repeat(np.arange(1, len(firsts)), np.diff(firsts)), 0)
+    group_of_page = group_of_page.astype(np.min_scalar_type(len(firsts)))
 
-    def scatter(group: int) -> dict[tuple[int, int], _Piece]:
-        """The group's pieces, by the number of their route and of their bucket."""
-        first, stop = groups[group], groups[group + 1]
-        ids, pieces = np.concatenate([page.read_ids() for page in pages[first:stop]]), {}
-        for number, route in enumerate(routes):
-            members = route.by_group[route.groups[group] : route.groups[group + 1]]
-            segments = np.take(route.segments, members)
-            starts = segments["start"] + page_starts[segments["page"]] - page_starts[first]
-            tokens, bounds = frame(ids, starts, segments, specials), _starts(segments["length"])
-            for bucket, (low, high) in enumerate(pairwise(members.searchsorted(route.buckets).tolist())):
-                if low < high:
-                    position = int(route.interim[members[low]])
-                    pieces[number, bucket] = _Piece(position, tokens[bounds[low] : bounds[high]])
-        return pieces
+    def read(group: int, members: list[Numbers]) -> list[Ids]:
+        first, stop = firsts[group - 1], firsts[group]
+        ids, starts = (
+            np.concatenate([page.read_ids() for page in pages[first:stop]]),
+            page_starts - page_starts[first],
+        )
+        chosen = (np.take(segments, its) for (_, segments), its in zip(sides, members, strict=True))
+        return [frame(ids, its["start"] + starts[its["page"]], its, specials) for its in chosen]
 
-    def append(held: list[dict[tuple[int, int], _Piece]], bucket: tuple[int, int]) -> None:
-        pieces = [its[bucket] for its in held if bucket in its]  # Neighbouring groups' pieces are neighbours.
-        tokens = np.concatenate([piece.tokens for piece in pieces])
-        routes[bucket[0]].writer.write_scratch(pieces[0].position, tokens)
+    destinations = [Destination(writer, its["length"], group_of_page[its["page"]]) for writer, its in sides]
+    write_in_two_passes(destinations, read, size, specials.pad, workers)
 
-    count = len(groups) - 1
-    at_once = max(workers.depth, -(-count * _WRITE_TOKENS // size))
-    for first in range(0, count, at_once):
-        held = workers.gather(scatter, range(first, min(first + at_once, count)))
-        workers.gather(partial(append, held), sorted({bucket for pieces in held for bucket in pieces}))
+
+def write_in_two_passes(
+    destinations: list[Destination], read: ReadGroup, size: int, pad: int | None, workers: Workers
+) -> None:
+    """Groups should hold about `size` tokens at most, and have a narrow type, which NumPy sorts by radix."""
+    count = 1 + max((int(each.groups.max(initial=0)) for each in destinations), default=0)
+    routes = [_Route(each, count, size) for each in destinations]
+
+    def scatter(group: int) -> dict[tuple[int, int], Ids]:
+        """What the group adds to each bucket, by the number of its route and of the bucket."""
+        members = [route.members(group) for route in routes]
+        return {
+            (number, bucket): piece
+            for number, tokens in enumerate(read(group, members))
+            for bucket, piece in routes[number].by_bucket(members[number], tokens).items()
+        }
+
+    def append(held: list[dict[tuple[int, int], Ids]], place: tuple[int, int]) -> None:
+        routes[place[0]].append(place[1], np.concatenate([its[place] for its in held if place in its]))
+
+    tokens = sum((route.group_tokens for route in routes), np.zeros(count, np.int64))
+    groups = 1 + np.flatnonzero(tokens[1:])
+    at_once = max(workers.depth * size, int(tokens.sum()) // size * _WRITE_TOKENS)
+    for low, high in pairwise(_divide(bounds_of(tokens[groups]), at_once).tolist()):
+        held = workers.gather(scatter, groups[low:high].tolist())
+        workers.gather(partial(append, held), sorted({place for pieces in held for place in pieces}))
         del held
     for route in routes:
-        workers.gather(partial(_sort_bucket, route, specials), pairwise(route.buckets.tolist()))
-
-
-def _starts(lengths: Numbers) -> Numbers:
-    """Where each length begins when they are laid end to end, and the end."""
-    starts = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=starts[1:])
-    return starts
+        for first, stop in workers.map(partial(route.sort_bucket, pad), range(len(route.buckets) - 1)):
+            route.writer.start_sync(first, stop)
 
 
 def _divide(starts: Numbers, size: int) -> Numbers:
@@ -96,27 +100,48 @@ def _divide(starts: Numbers, size: int) -> Numbers:
     return np.unique(np.append(starts[:-1].searchsorted(np.arange(0, starts[-1], size)), len(starts) - 1))
 
 
-def _route(writer: TokenFileWriter, segments: Segments, groups: Numbers, size: int) -> _Route:
-    lengths = segments["length"]
-    interim = _starts(lengths)
-    buckets = _divide(interim, size)
-    # Counted from 1, with padding in group 0. A narrow type makes the sorts radix sorts.
-    group_of_page = np.append(np.repeat(np.arange(1, len(groups)), np.diff(groups)), 0)
-    group = group_of_page.astype(np.min_scalar_type(len(groups)))[segments["page"]]
-    for low, high in pairwise(buckets.tolist()):
-        order = low + np.argsort(group[low:high], kind="stable")
-        interim[order] = interim[low] + _starts(lengths[order])[:-1]
-    ends = np.cumsum(np.bincount(group, minlength=len(groups)))
-    return _Route(writer, segments, buckets, interim, np.argsort(group, kind="stable"), ends)
+class _Route:
+    """How one file's segments reach their places. Between the passes, a bucket has them group by group."""
 
+    def __init__(self, destination: Destination, count: int, size: int) -> None:
+        self.writer, self._lengths, self._groups = destination
+        bounds = bounds_of(self._lengths)
+        self.buckets = _divide(bounds, size)  # The first segment of each, and the end.
+        self._positions = bounds[self.buckets]
+        self._filled_to = self._positions.copy()
+        del bounds
+        self.group_tokens, members = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        for low, high in pairwise(self.buckets.tolist()):
+            groups = self._groups[low:high]
+            self.group_tokens += np.bincount(groups, self._lengths[low:high], count).astype(np.int64)
+            members += np.bincount(groups, minlength=count)
+        self._by_group, self._group_bounds = np.argsort(self._groups, kind="stable"), bounds_of(members)
 
-def _sort_bucket(route: _Route, specials: SpecialIds, bucket: tuple[int, int]) -> None:
-    writer, segments, interim = route.writer, route.segments[slice(*bucket)], route.interim[slice(*bucket)]
-    first, bounds = int(interim.min()), _starts(segments["length"])
-    scattered = read_array(writer.path, writer.dtype, first * writer.dtype.itemsize, int(bounds[-1]))
-    tokens = np.full(bounds[-1], specials.pad or 0, writer.dtype)
-    real = segments["doc"] != PADDING
-    copy_runs(tokens, bounds[:-1][real], scattered, interim[real] - first, segments["length"][real])
-    step = BLOCK_BYTES // writer.dtype.itemsize
-    for at in range(0, len(tokens), step):
-        writer.write_block(first + at, tokens[at : at + step])
+    def members(self, group: int) -> Numbers:
+        return self._by_group[self._group_bounds[group] : self._group_bounds[group + 1]]
+
+    def by_bucket(self, members: Numbers, tokens: Ids) -> dict[int, Ids]:
+        cuts = bounds_of(self._lengths[members])[members.searchsorted(self.buckets)]
+        return {at: tokens[cuts[at] : cuts[at + 1]] for at in np.flatnonzero(np.diff(cuts)).tolist()}
+
+    def append(self, bucket: int, tokens: Ids) -> None:
+        self.writer.write_scratch(int(self._filled_to[bucket]), tokens)
+        self._filled_to[bucket] += len(tokens)
+
+    def sort_bucket(self, pad: int | None, bucket: int) -> tuple[int, int]:
+        """Returns the positions between which the file is now final."""
+        writer, (low, high) = self.writer, self.buckets[bucket : bucket + 2]
+        first, stop = self._positions[bucket : bucket + 2].tolist()
+        groups, lengths = self._groups[low:high], self._lengths[low:high].astype(np.int64)
+        filled = int(self._filled_to[bucket]) - first
+        scattered = read_array(writer.path, writer.dtype, first * writer.dtype.itemsize, filled)
+        tokens = np.empty(stop - first, writer.dtype)
+        if filled < len(tokens):
+            tokens.fill(pad or 0)
+        arrival = np.argsort(groups, kind="stable")[np.count_nonzero(groups == 0) :]
+        places, lengths = bounds_of(lengths)[arrival], lengths[arrival]
+        copy_runs(tokens, places, scattered, bounds_of(lengths)[:-1], lengths)
+        step = BLOCK_BYTES // writer.dtype.itemsize
+        for at in range(0, len(tokens), step):
+            writer.write_block(first + at, tokens[at : at + step])
+        return first, stop

@@ -10,6 +10,7 @@ from corpusmill.native.runs import copy_runs
 from corpusmill.store.manifest import SpecialIds
 from corpusmill.store.tables import PADDING
 
+Numbers = NDArray[np.int64]
 Segments = NDArray[np.void]
 Sides = dict[str, Segments]  # By "train" and "val".
 
@@ -36,6 +37,13 @@ class Stretch:
     side: str
     segments: Segments
     documents_cut: int = 0  # Those that lie in more than one block.
+
+
+def bounds_of(lengths: Numbers) -> Numbers:
+    """Where each length begins when they are laid end to end, and the end."""
+    bounds = np.zeros(len(lengths) + 1, np.int64)
+    bounds[1:] = lengths
+    return np.cumsum(bounds, out=bounds)
 
 
 def padding(lengths: NDArray[np.int64] | list[int]) -> Segments:

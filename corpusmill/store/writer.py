@@ -82,11 +82,11 @@ class TokenFileWriter:
             written = os.pwrite(self._file.fileno(), rest, offset)
             rest, offset = rest[written:], offset + written
 
-    def start_sync(self) -> None:
-        """Let the disk take what is written while the rest is made. Any fault shows in `finish`."""
+    def start_sync(self, first: int = 0, stop: int = 0) -> None:
+        """Let the disk take these tokens, or all, while the rest is made. Any fault shows in `finish`."""
         if _sync_file_range:
-            whole = ctypes.c_int64(0), ctypes.c_int64(0)
-            _sync_file_range(self._file.fileno(), *whole, _SYNC_FILE_RANGE_WRITE)
+            extent = (ctypes.c_int64(tokens * self.dtype.itemsize) for tokens in (first, stop - first))
+            _sync_file_range(self._file.fileno(), *extent, _SYNC_FILE_RANGE_WRITE)
 
     def finish(self) -> tuple[TokenSet, dict[str, FileRecord]]:
         """Sync and close the files, and describe them for the manifest."""
