@@ -23,6 +23,7 @@ SUITES = (
     "serial",
     "starting",
     "training",
+    "mixing",
 )
 
 

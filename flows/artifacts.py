@@ -1,9 +1,11 @@
-"""The summary artifact. Prefect shows table cells as they are, and reads descriptions as Markdown."""
+"""A run's artifacts. Prefect shows table cells as they are, and reads descriptions as Markdown."""
 
 from typing import Any
 
 from prefect.artifacts import create_table_artifact
 
+from corpusmill.mixing.describe import cells, remarks
+from corpusmill.store.mixes import MixSummary
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.text import printable
 
@@ -20,8 +22,9 @@ def headline(summary: Summary) -> str:
     counts = [f"{statuses.count(s)} {s}" for s in ("built", "cached", "failed") if s in statuses]
     train = sum(source.train_tokens for source in summary.sources)
     val = sum(source.val_tokens for source in summary.sources)
+    mix = f" Mix: {summary.mix.status}." if summary.mix else ""
     partial = " The output is partial." * summary.partial
-    return f"Sources: {', '.join(counts)}. Tokens: {train:,} train, {val:,} validation.{partial}"
+    return f"Sources: {', '.join(counts)}. Tokens: {train:,} train, {val:,} validation.{mix}{partial}"
 
 
 def publish_summary(summary: Summary) -> None:
@@ -30,6 +33,15 @@ def publish_summary(summary: Summary) -> None:
         for row, source in zip(rows, summary.sources, strict=True):
             row["error"] = printable(source.error or "")
     create_table_artifact(rows, key="corpusmill-summary", description=headline(summary))
+    if summary.mix:
+        _publish_mix(summary.mix)
+
+
+def _publish_mix(mix: MixSummary) -> None:
+    rows = [{title: printable(cell) for title, cell in cells(row).items()} for row in mix.sources]
+    lines = [mix.error] if mix.error else [*remarks(mix), *mix.warnings]
+    description = "\n\n".join([f"The mix {literal(mix.name)}: {mix.status}.", *map(literal, lines)])
+    create_table_artifact(rows, key="corpusmill-mix", description=description)
 
 
 def _row(source: SourceSummary) -> dict[str, Any]:

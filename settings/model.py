@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -16,6 +17,8 @@ from pydantic import (
     model_serializer,
     model_validator,
 )
+
+from corpusmill.settings.mix import mix_name, token_count, weights
 
 Export = Literal["megatron", "datatrove", "olmo", "nanogpt", "llmc", "nanotron"]
 Pack = Literal["stream", "blocks", "best-fit"]
@@ -246,6 +249,43 @@ class LayoutOptions(_Options):
     )
 
 
+LAYOUT_OF_MIX = ("seed", "pack", "seq_len", "export")  # The layout options that apply to a mix too.
+MixName = Annotated[str, AfterValidator(mix_name)]
+
+
+class MixOptions(_Options):
+    """Mixing sources into one token file"""
+
+    mix: Annotated[dict[str, Annotated[float, Field(gt=0)]], BeforeValidator(weights)] = Field(
+        {},
+        description="A source's share of the mix's tokens, on any scale, as in wiki=10. "
+        "A pattern such as web_* shares its weight among its sources, by their tokens.",
+    )
+    mix_tokens: Annotated[
+        Annotated[int, Field(ge=1)] | None,
+        BeforeValidator(token_count, json_schema_input_type=int | str | None),
+    ] = Field(
+        None,
+        description="The size of the mix, such as 500M or 10B. By default, the most that repeats nothing.",
+    )
+    max_epochs: float = Field(4, gt=0, description="How often the mix may use a source.")
+    mix_name: MixName = Field("mix", description="NAME in OUT/mixes/NAME_train.bin.")
+    mix_after: MixName | None = Field(None, description="Start each source where this earlier mix stopped.")
+
+    @model_validator(mode="after")
+    def _has_weights(self) -> Self:
+        for name, field in MixOptions.model_fields.items():
+            if not self.mix and getattr(self, name) != field.default:
+                raise ValueError(
+                    f"--{name.replace('_', '-')} has no effect without weights: pass --mix NAME=WEIGHT"
+                )
+        if self.mix_after == self.mix_name:
+            raise ValueError(
+                f"--mix-after {self.mix_after} would replace the mix that it follows: pass another --mix-name"
+            )
+        return self
+
+
 class RunOptions(_Options):
     """Running"""
 
@@ -266,7 +306,7 @@ class RunOptions(_Options):
     )
 
 
-class Settings(RunOptions, LayoutOptions, CompareOptions, SourceOptions, Locations):
+class Settings(RunOptions, MixOptions, LayoutOptions, CompareOptions, SourceOptions, Locations):
     """Everything that a run needs to know."""
 
     sources: dict[str, SourceTable] = Field(

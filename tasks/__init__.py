@@ -8,6 +8,7 @@ split      training or validation
 pack       order, blocks and padding
 write      token files and their companions
 validate   whether they may be published
+mix        one more token file, from the published ones
 
 docs/architecture.md says where a new filter, format or export goes, and has a glossary.
 """

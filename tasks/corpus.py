@@ -1,8 +1,8 @@
-"""A whole run: encode every source, compare them, write every output.
+"""A whole run: encode every source, compare them, write every output, and mix them.
 
-    source a:  encode --+              +--> write
-                        +--> compare --+
-    source b:  encode --+              +--> write
+    source a:  encode --+              +--> write --+
+                        +--> compare --+            +--> mix
+    source b:  encode --+              +--> write --+
 
 Where nothing is compared across sources, a source is one step and waits for no other. The stages are
 imported late, since they load Numba, which a run with nothing to do does not need.
@@ -21,6 +21,7 @@ from corpusmill.runs.run import Run, checked_plan, open_run
 from corpusmill.runs.state import rivals_keys
 from corpusmill.settings import Settings
 from corpusmill.store.summary import SourceSummary, Summary
+from corpusmill.tasks.mix import mix_sources
 from corpusmill.workers.scheduler import Step
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def build_corpus(run: Run) -> Summary:
     if run.engine_caught.is_set():
         run.turn_to_reference()
         last_steps = _build_sources(run)
-    return finish(run, last_steps)
+    return finish(run, last_steps, mix_sources(run, last_steps))
 
 
 def _build_sources(run: Run) -> list[Step[SourceSummary]]:

@@ -14,6 +14,7 @@ from prefect.runtime import task_run
 from prefect.states import Cancelled, Completed
 
 from corpusmill.errors import Stopped
+from corpusmill.store.mixes import MixSummary
 from corpusmill.store.summary import SourceSummary
 from corpusmill.text import printable
 from corpusmill.workers.scheduler import Scheduler, Step
@@ -23,6 +24,7 @@ _RUN_NAMES = {
     "encode-source": "encode {source}",
     "compare-sources": "compare",
     "write-source": "write {source}",
+    "mix-sources": "mix",
 }
 
 
@@ -61,6 +63,9 @@ def _run_step(source: str, step: Step[Any], recorder: TaskRecorder) -> State[Any
         return Cancelled(message=str(step.error))
     if step.error:
         raise step.error
+    if isinstance(step.result, MixSummary):
+        name = "Cached" if step.result.status == "cached" else "Completed"
+        return Completed(name=name, message=f"{step.result.tokens:,} tokens")
     if not isinstance(outcome := step.result, SourceSummary):
         return Completed(name="Cached" if outcome is None else "Completed")
     return Completed(

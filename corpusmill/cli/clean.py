@@ -5,6 +5,7 @@ import argparse
 from corpusmill.cli.exits import say
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.store.cache import cached_names, remove_parts
+from corpusmill.store.mixes import MIXES_FOLDER
 from corpusmill.store.publish import STATE_FOLDER, remove_abandoned_staging
 from corpusmill.text import format_bytes, printable
 
@@ -22,5 +23,6 @@ def main(arguments: argparse.Namespace) -> int:
             say(f"error: {error}")
             status = 1
     remove_abandoned_staging(arguments.output)
+    remove_abandoned_staging(arguments.output / MIXES_FOLDER)
     print(printable(f"Removed {format_bytes(freed)} of parts from {cache}"))
     return status

@@ -11,7 +11,7 @@ from corpusmill import __version__
 from corpusmill.cli.exits import exit_status
 from corpusmill.cli.flags import Parser, add_settings_flags
 from corpusmill.process import take_over
-from corpusmill.settings.model import Export
+from corpusmill.settings.model import LAYOUT_OF_MIX, Export, MixOptions
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -74,6 +74,12 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument(
         "--count", type=int, default=5, metavar="N", help="Dropped records for each reason. Default: 5."
     )
+
+    mix = command("mix", "Mix finished token files by weights.", "%(prog)s OUT --mix NAME=WEIGHT [options]")
+    mix.add_argument("output", metavar="OUT", help="The --output folder of a run.")
+    mix.add_argument("--dry-run", action="store_true", help="Show the plan, and write nothing.")
+    mix.add_argument("--json", action="store_true", help="Print the outcome alone on standard output.")
+    add_settings_flags(mix, only={*MixOptions.model_fields, *LAYOUT_OF_MIX, "workers", "force"})
 
     merge = command("merge", "Join token files into one, with an index and a manifest.")
     merge.add_argument("files", type=Path, nargs="+", metavar="FILE.bin")

@@ -107,6 +107,12 @@ def print_summary(summary: Summary, *, as_json: bool) -> None:
         print(printable(f"{summary.elapsed_s:.1f} s. {files} and report.html are in {summary.output}"))
         for line in summary.trainer_lines:
             print(printable(line))
+        if summary.mix and summary.mix.sources:
+            from corpusmill.cli.mix import print_outcome, print_plan
+
+            print()
+            print_plan(summary.mix)
+            print_outcome(summary.mix)
     sys.stdout.flush()
     for source in summary.sources:
         for note in source.notes:
@@ -121,11 +127,13 @@ def say_problems(found: "Summary | Estimate", failing: str) -> None:
     for source in found.sources:
         for warning in source.warnings:
             say(f"warning: {source.source}: {warning}")
-    for warning in found.warnings:
+    for warning in [*found.warnings, *(found.mix.warnings if found.mix else [])]:
         say(f"warning: {warning}")
     for source in found.sources:
         if source.error:
             say(f"error: {source.source} {failing}: {source.error.removeprefix(f'{source.source}: ')}")
+    if found.mix and found.mix.error:
+        say(f"error: the mix {failing}: {found.mix.error}")
 
 
 def _table(sources: list[SourceSummary]) -> Table:

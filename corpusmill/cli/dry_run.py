@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from corpusmill.cli.display import plain_console, say_problems
+from corpusmill.cli.mix import print_plan
 from corpusmill.estimate.dry_run import Estimate, SourceEstimate, estimate
 from corpusmill.report.figures import counted, format_count, format_seconds, group_left_out
 from corpusmill.settings import Settings
@@ -23,11 +24,14 @@ def dry_run(settings: Settings, *, as_json: bool) -> int:
     else:
         plain_console().print(_table(found.sources))
         details = (line for source in found.sources for line in _details(source))
-        for line in ["", *details, "", *_totals(found)]:
-            print(printable(line))
+        print("\n".join(map(printable, ["", *details, ""])))
+        if found.mix and found.mix.sources:
+            print_plan(found.mix, is_estimate=any(source.status != "current" for source in found.sources))
+            print()
+        print("\n".join(map(printable, _totals(found))))
     sys.stdout.flush()
     say_problems(found, "would fail")
-    return 1 if any(source.error for source in found.sources) else 0
+    return 1 if any(source.error for source in found.sources) or (found.mix and found.mix.error) else 0
 
 
 def _count(count: int, *, exact: bool) -> str:
@@ -81,7 +85,7 @@ def _totals(found: Estimate) -> Iterator[str]:
         yield f"Disk: about {output} of output and {cache} of cached parts; {free}"
         duration = "under a second" if found.seconds < 1 else f"about {format_seconds(found.seconds)}"
         yield f"Time: {duration} on {counted(found.workers, 'core')}, start-up aside"
-    else:
+    elif not found.mix:
         yield "There is nothing to build."
     sampled = not all(source.exact for source in building)
     yield "Nothing was written." + (" Figures with ~ are estimated from a sample." if sampled else "")

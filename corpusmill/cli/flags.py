@@ -17,6 +17,7 @@ _GROUPS = (
     model.FilterOptions,
     model.CompareOptions,
     model.LayoutOptions,
+    model.MixOptions,
     model.RunOptions,
 )
 _PLACEHOLDERS = {
@@ -38,6 +39,9 @@ _PLACEHOLDERS = {
     "keep_script": "NAME=SHARE",
     "eos_token": "TOKEN",
     "bos_token": "TOKEN",
+    "mix": "NAME=WEIGHT",
+    "mix_name": "NAME",
+    "mix_after": "NAME",
     "dask": "ADDRESS",
     "cache_dir": "DIR",
     "notify_url": "URL",
@@ -51,10 +55,12 @@ class Parser(argparse.ArgumentParser):
         raise SettingsError(f"{message}. See {self.prog} --help.")
 
 
-def add_settings_flags(parser: argparse.ArgumentParser) -> None:
+def add_settings_flags(parser: argparse.ArgumentParser, only: Collection[str] = ()) -> None:
     for options in _GROUPS:
         group = parser.add_argument_group(options.__doc__)
         for name, field in options.model_fields.items():
+            if only and name not in only:
+                continue
             if name == "input":
                 group.add_argument(name, nargs="?", metavar="INPUT", help=field.description)
             else:

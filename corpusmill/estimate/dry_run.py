@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from corpusmill.errors import CorpusmillError, explain
 from corpusmill.estimate.extrapolate import count_trial, extrapolate
+from corpusmill.estimate.mix import estimate_mix
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.sample import Spot, choose_files, choose_spots
 from corpusmill.readers.types import ReadPlan
@@ -22,6 +23,7 @@ from corpusmill.settings import Settings
 from corpusmill.sources.listing import list_files
 from corpusmill.sources.types import Listing
 from corpusmill.store.manifest import Manifest
+from corpusmill.store.mixes import MixSummary
 from corpusmill.store.summary import SourceSummary
 from corpusmill.text import format_bytes, storable
 from corpusmill.workers.threads import ThreadPool, Workers, usable_cores
@@ -66,6 +68,7 @@ class Estimate(BaseModel, frozen=True):
     workers: int
     seconds: float
     warnings: list[str]
+    mix: MixSummary | None = None
 
 
 def estimate(settings: Settings) -> Estimate:
@@ -82,7 +85,8 @@ def estimate(settings: Settings) -> Estimate:
         sources = [
             _estimate_source(job, plan, rivals.get(job.name), pool, budget, files) for job in plan.jobs
         ]
-    disks = _disks(plan, sources)
+    mix = estimate_mix(plan, sources)
+    disks = _disks(plan, sources, mix.bytes_needed if mix else 0)
     too_full = [
         f"{disk.folder}: the run needs about {format_bytes(disk.needed_bytes)} and "
         f"{format_bytes(disk.free_bytes)} is free. Free some space, or move --output or --cache-dir."
@@ -97,6 +101,7 @@ def estimate(settings: Settings) -> Estimate:
         workers=pool.size,
         seconds=round(seconds, 3),
         warnings=plan.warnings + trial_warnings(plan) + too_full,
+        mix=mix,
     )
 
 
@@ -190,10 +195,10 @@ def _describe(reading: ReadPlan, listing: Listing) -> dict[str, Any]:
     }
 
 
-def _disks(plan: RunPlan, sources: list[SourceEstimate]) -> list[Disk]:
+def _disks(plan: RunPlan, sources: list[SourceEstimate], mix_bytes: int) -> list[Disk]:
     disks: dict[int, Disk] = {}
     needs: list[tuple[Path, int]] = [
-        (plan.output, sum(source.output_bytes for source in sources)),
+        (plan.output, mix_bytes + sum(source.output_bytes for source in sources)),
         (plan.cache, sum(source.cache_bytes for source in sources)),
     ]
     for folder, needed in needs:

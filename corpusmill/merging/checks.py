@@ -18,17 +18,22 @@ _MUST_AGREE: dict[str, Callable[[Manifest], str | None]] = {
     "tokenizers": lambda m: m.tokenizer.fingerprint if m.tokenizer else None,
     "dtypes": lambda m: m.dtype,
     "packing": lambda m: f"{m.pack} of {m.seq_len}" if m.seq_len else m.pack,
-    "special ids": lambda m: f"BOS {m.bos_id}, EOS {m.eos_id}" + (f", pad {m.pad_id}" if m.seq_len else ""),
+    "special ids": lambda m: f"BOS {m.bos_id}, EOS {m.eos_id}",
+    "special ids for padding": lambda m: f"pad {m.pad_id}" if m.seq_len else None,
 }
+
+
+def check_alike(sets: Sequence[tuple[Path, Manifest]], aspects: Iterable[str] = _MUST_AGREE) -> None:
+    for what in aspects:
+        paths = {value: path for path, manifest in sets if (value := _MUST_AGREE[what](manifest))}
+        if len(paths) > 1:
+            names = " and ".join(f"{path} ({value})" for value, path in paths.items())
+            raise SettingsError(f"{names} have different {what}. Build them with the same settings.")
 
 
 def check_compatible(inputs: Sequence[StoredFile]) -> None:
     ours = [(file.path, file.manifest) for file in inputs if file.manifest]
-    for what, describe in _MUST_AGREE.items():
-        paths = {value: path for path, manifest in ours if (value := describe(manifest))}
-        if len(paths) > 1:
-            names = " and ".join(f"{path} ({value})" for value, path in paths.items())
-            raise SettingsError(f"{names} have different {what}. Build them with the same settings.")
+    check_alike(ours)
     if ours and ours[0][1].seq_len and len(ours) < len(inputs):
         bare = next(file.path for file in inputs if not file.manifest)
         raise SettingsError(

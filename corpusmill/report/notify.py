@@ -51,6 +51,8 @@ def now() -> str:
 def _headline(summary: Summary) -> str:
     if summary.error:
         return f"corpusmill failed: {summary.error}"
+    if summary.mix and summary.mix.error:
+        return f"corpusmill: the mix failed: {summary.mix.error}"
     statuses = [source.status for source in summary.sources]
     counts = ", ".join(f"{statuses.count(status)} {status}" for status in ("built", "cached", "failed"))
     counts += " (partial)" * summary.partial

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from corpusmill import __version__
 from corpusmill.curation.verdicts import REASONS
+from corpusmill.mixing import describe
 from corpusmill.report import figures
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.publish import write_atomically
@@ -118,6 +119,8 @@ def _template() -> "Template":
         bytes=format_bytes,
         character=figures.describe_character,
         counted=figures.counted,
+        mix_cells=describe.cells,
+        mix_remarks=describe.remarks,
         of=figures.format_share,
         share_bins=figures.share_bins,
         seconds=figures.format_seconds,

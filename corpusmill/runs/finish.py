@@ -3,6 +3,7 @@
 import logging
 import time
 from contextlib import suppress
+from typing import Any
 
 from corpusmill.errors import CorpusmillError, OutputError, Stopped, explain
 from corpusmill.exports import trainer_lines
@@ -15,6 +16,7 @@ from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.run import Run
 from corpusmill.runs.state import published_manifest
 from corpusmill.store.lock import locked
+from corpusmill.store.mixes import MixSummary
 from corpusmill.store.publish import write_atomically
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.workers.scheduler import Step
@@ -22,11 +24,12 @@ from corpusmill.workers.scheduler import Step
 log = logging.getLogger(__name__)
 
 
-def finish(run: Run, last_steps: list[Step[SourceSummary]]) -> Summary:
-    """Takes the last step of each of the plan's jobs."""
+def finish(run: Run, last_steps: list[Step[SourceSummary]], mix: Step[MixSummary] | None) -> Summary:
+    """Takes the last step of each of the plan's jobs, and that of the mix."""
     plan, output = run.plan, run.plan.output
     outcomes = [_outcome(run, job, step) for job, step in zip(plan.jobs, last_steps, strict=True)]
-    summary = Summary(output=str(output), finished=now(), sources=outcomes, partial=plan.is_trial)
+    mixed = _mix_outcome(plan, mix) if mix else None
+    summary = Summary(output=str(output), finished=now(), sources=outcomes, mix=mixed, partial=plan.is_trial)
     try:
         done = [job for job, outcome in zip(plan.jobs, outcomes, strict=True) if outcome.status != "failed"]
         manifests = {job.name: found for job in done if (found := published_manifest(output, job.name))}
@@ -56,10 +59,18 @@ def finish(run: Run, last_steps: list[Step[SourceSummary]]) -> Summary:
 def _outcome(run: Run, job: Job, step: Step[SourceSummary]) -> SourceSummary:
     if step.result:
         return step.result.model_copy(update={"elapsed_s": round(run.seconds[job.name], 3)})
+    return SourceSummary(source=job.label, name=job.name, status="failed", error=_fault(step))
+
+
+def _mix_outcome(plan: RunPlan, step: Step[MixSummary]) -> MixSummary:
+    return step.result or MixSummary(name=plan.settings.mix_name, status="failed", error=_fault(step))
+
+
+def _fault(step: Step[Any]) -> str:
     error = step.error or Stopped()
     if not isinstance(error, CorpusmillError | OSError | MemoryError):
-        log.error("%s: unexpected fault", job.label, exc_info=error)
-    return SourceSummary(source=job.label, name=job.name, status="failed", error=explain(error, job.label))
+        log.error("%s: unexpected fault", step.subject, exc_info=error)
+    return explain(error, step.subject)
 
 
 def _give_up_parts(plan: RunPlan, jobs: list[Job]) -> None:

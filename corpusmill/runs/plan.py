@@ -14,6 +14,8 @@ from corpusmill.curation.scripts import script_ranges
 from corpusmill.encoders import Encoder, load_encoder
 from corpusmill.errors import OutputError, SettingsError, require
 from corpusmill.exports import check_exports, export_bytes
+from corpusmill.mixing.mix import earlier_positions
+from corpusmill.mixing.names import match_sources
 from corpusmill.runs.naming import composed, output_name, token_files
 from corpusmill.runs.selection import choose_sources
 from corpusmill.settings.model import Settings, SourceOptions
@@ -111,6 +113,9 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
         map(jobs.__getitem__, dict.fromkeys([*preferred, *jobs])), key=lambda job: not job.keeps_copies
     )
     chosen = [job for key, job in jobs.items() if key in choice.chosen]
+    if not settings.only:  # Which makes no mix.
+        match_sources(settings.mix, {job.name: job.label for job in chosen})
+        earlier_positions(output, settings)
     return RunPlan(
         settings, chosen, ranked, encoder, specials, output, cache, ignore, choice.present, choice.warnings
     )

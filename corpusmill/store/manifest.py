@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from corpusmill.errors import OutputError
 from corpusmill.settings.model import Pack
+from corpusmill.store.mixes import MixRecord
 
 FORMAT_VERSION = 1
 SUFFIX = ".manifest.json"
@@ -173,6 +174,7 @@ class Manifest(Record):
     findings: Findings = Findings()
     sides: dict[str, TokenSet]  # "train", and "val" unless the fraction was 0. A merge has one of them.
     exports: list[str] = []
+    mix: MixRecord | None = None  # Its plan, if the set is a mix.
     files: dict[str, FileRecord]  # Every file of the set but the manifest, by path from its folder.
 
     @property

@@ -3,6 +3,7 @@
 from typing import Literal, Self
 
 from corpusmill.store.manifest import Manifest, Record
+from corpusmill.store.mixes import MixSummary
 
 
 class SourceSummary(Record):
@@ -58,10 +59,12 @@ class Summary(Record):
     elapsed_s: float = 0
     partial: bool = False  # It was a run with --limit.
     sources: list[SourceSummary] = []
+    mix: MixSummary | None = None
     error: str | None = None  # Why the run as a whole could not start or finish.
     warnings: list[str] = []
     trainer_lines: list[str] = []  # What to give each trainer that was exported to.
 
     @property
     def ok(self) -> bool:
-        return self.error is None and all(source.status != "failed" for source in self.sources)
+        outcomes: list[SourceSummary | MixSummary | None] = [*self.sources, self.mix]
+        return self.error is None and all(its.status != "failed" for its in outcomes if its)

@@ -12,7 +12,7 @@ from corpusmill.errors import Stopped, explain, is_transient
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R")
-StepKind = Literal["tokenize-source", "encode-source", "compare-sources", "write-source"]
+StepKind = Literal["tokenize-source", "encode-source", "compare-sources", "write-source", "mix-sources"]
 
 
 def retry_delays(retries: int) -> list[float]:

@@ -1,0 +1,66 @@
+"""A mix in words: its plan for the terminal, the report and Prefect, and what to give a trainer."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from corpusmill.exports import trainer_lines
+from corpusmill.store.manifest import Manifest
+from corpusmill.store.mixes import MIXES_FOLDER, MixRecord, MixShare, MixSummary
+from corpusmill.text import format_bytes, storable
+
+
+def cells(row: MixShare) -> dict[str, str]:
+    """A row of the plan, by the title of each column."""
+    return {
+        "source": row.source,
+        "available": f"{row.available:,}",
+        "taken": f"{row.taken:,}",
+        "share": f"{row.share * 100:.4g}%",
+        "epochs": f"{row.epochs:.3g}" if row.epochs < 100 else f"{row.epochs:,.0f}",
+    }
+
+
+def remarks(plan: MixRecord) -> Iterator[str]:
+    """What stands below the plan's table."""
+    after = f" after {plan.after}, whose documents count in the epochs" if plan.after else ""
+    disk = format_bytes(plan.bytes_needed)
+    yield f"{plan.tokens:,} tokens{after}. With validation and the index, about {disk} of disk."
+    yield (
+        f"The source {plan.limited_by} limits the budget: "
+        f"it reaches --max-epochs {plan.max_epochs:g} at {plan.largest_budget:,} tokens."
+    )
+    if plan.left_out:
+        yield f"Not in the mix: {', '.join(plan.left_out)}."
+
+
+def summarize(
+    output: Path, sets: list[Manifest], manifest: Manifest, status: Literal["built", "cached"]
+) -> MixSummary:
+    """The outcome for a published mix of these sets."""
+    output, plan, sides = output.absolute(), manifest.mix or MixRecord(name=manifest.name), manifest.sides
+    lines = [*trainer_lines(output / MIXES_FOLDER, [manifest]), *_weight_lines(output, sets, plan)]
+    return MixSummary(
+        **dict(plan),
+        status=status,
+        partial=manifest.partial,
+        file=storable(str(output / MIXES_FOLDER / sides["train"].file)),
+        val_tokens=sides["val"].tokens - sides["val"].padding if "val" in sides else 0,
+        padding_tokens=sum(side.padding for side in sides.values()),
+        warnings=manifest.findings.warnings,
+        trainer_lines=list(map(storable, lines)),
+    )
+
+
+def _weight_lines(output: Path, sets: list[Manifest], plan: MixRecord) -> Iterator[str]:
+    """The same shares of the sources' own files."""
+    weighted = [
+        (its, float(f"{row.share:.6g}")) for its, row in zip(sets, plan.sources, strict=True) if row.share
+    ]
+    paths = (f"{share} {shlex.quote(str(output / its.sides['train'].stem))}" for its, share in weighted)
+    needs = "" if all("megatron" in its.exports for its, _ in weighted) else " (build with --export megatron)"
+    yield f"To mix while training, in Megatron{needs}: --data-path {' '.join(paths)}"
+    files = {str(output / its.sides["train"].file): share for its, share in weighted}
+    yield f"To mix while training, in Python: TokenLoader({json.dumps(files, ensure_ascii=False)}, seq_len, batch_size)"

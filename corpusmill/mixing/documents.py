@@ -1,0 +1,110 @@
+"""The documents of several token files, packed or not, as if they lay whole and end to end in one."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from corpusmill.native.runs import copy_runs
+from corpusmill.packing.segments import Numbers, bounds_of
+from corpusmill.store.checksums import read_array
+from corpusmill.store.manifest import TokenSet
+from corpusmill.store.opening import mismatch
+from corpusmill.store.tables import PADDING
+from corpusmill.workers.threads import Workers
+
+ORIGIN = np.dtype([("row", "<i8"), ("hash", "<u8"), ("file", "<i4")])
+_SEEK_BYTES = 64 << 10  # Runs that lie further apart than this, on average, are read one by one.
+
+
+class Origins(NamedTuple):
+    """Where each document came from. Its `file` is a place in both arrays of names."""
+
+    rows: NDArray[np.void]
+    sources: pa.Array
+    files: pa.Array
+
+
+class SourceFile:
+    """One side of one source. Positions count as if its documents were whole, in order and unpadded."""
+
+    def __init__(self, folder: Path, source: str, side: TokenSet, dtype: str) -> None:
+        self.source, self.side, self.dtype = source, side, np.dtype(dtype)
+        self.path, self.index = folder / side.file, folder / side.index_file
+        self.bounds: Numbers = np.fromfile(folder / side.offsets_file, "<i8")  # Of its documents.
+        # In a packed file: where each stretch without a gap begins, by position and in the file.
+        self._stretches: tuple[Numbers, Numbers] | None = None
+        if side.segments != side.documents:
+            self._join_pieces()
+
+    def _join_pieces(self) -> None:
+        with pq.ParquetFile(self.index) as index:
+            docs = index.read(["doc"], use_threads=False)["doc"].to_numpy()
+        pieces = np.argsort(docs, kind="stable")[np.count_nonzero(docs == PADDING) :]
+        places, joined = self.bounds[pieces], bounds_of(np.diff(self.bounds)[pieces])
+        self.bounds = joined[np.flatnonzero(np.diff(docs[pieces], prepend=-1, append=-2))]
+        gaps = np.flatnonzero(np.diff(pieces, prepend=-2) != 1)
+        self._stretches = np.append(joined[gaps], joined[-1]), places[gaps]
+
+    def read(self, starts: Numbers, lengths: Numbers) -> NDArray[Any]:
+        """These runs of tokens, end to end."""
+        if self._stretches:
+            starts, lengths = _split_at_gaps(starts, lengths, *self._stretches)
+        bounds, width = bounds_of(lengths), self.dtype.itemsize
+        tokens, low, high = np.empty(bounds[-1], self.dtype), int(starts.min()), int((starts + lengths).max())
+        if (high - low) * width <= len(starts) * _SEEK_BYTES:
+            nearby = read_array(self.path, self.dtype, low * width, high - low)
+            if len(nearby) < high - low:
+                raise mismatch(self.path, "it ends early")
+            copy_runs(tokens, bounds[:-1], nearby, starts - low, lengths)
+            return tokens
+        with self.path.open("rb", buffering=0) as file:
+            for at in np.argsort(starts).tolist():
+                run = tokens[bounds[at] : bounds[at + 1]]
+                if os.preadv(file.fileno(), [run.data], int(starts[at]) * width) < run.nbytes:
+                    raise mismatch(self.path, "it ends early")
+        return tokens
+
+
+def _split_at_gaps(
+    starts: Numbers, lengths: Numbers, bounds: Numbers, places: Numbers
+) -> tuple[Numbers, Numbers]:
+    """The runs as they lie in a packed file, given the bounds of its stretches and their places there."""
+    ends = starts + lengths
+    first = bounds.searchsorted(starts, "right") - 1
+    counts = bounds.searchsorted(ends) - first
+    run = np.repeat(np.arange(len(starts)), counts)
+    stretch = np.arange(len(run)) + (first - bounds_of(counts)[:-1])[run]
+    low, high = np.maximum(starts[run], bounds[stretch]), np.minimum(ends[run], bounds[stretch + 1])
+    return places[stretch] + low - bounds[stretch], high - low
+
+
+def read_origins(files: list[SourceFile], workers: Workers) -> Origins:
+    """For the documents of all the files, numbered through."""
+    rows = np.empty(sum(file.side.documents for file in files), ORIGIN)
+    names: dict[tuple[str, str], int] = {}
+
+    def read(job: tuple[SourceFile, Any, int]) -> pa.Table:
+        file, metadata, group = job
+        with pq.ParquetFile(file.index, metadata=metadata, read_dictionary=["file"]) as index:
+            table = index.read_row_group(group, ["doc", "file", "row", "hash"], use_threads=False)
+        return table.drop_null().combine_chunks()  # Padding has no file.
+
+    first = 0
+    for file in files:
+        metadata = pq.read_metadata(file.index)
+        its = rows[first : (first := first + file.side.documents)]
+        jobs = ((file, metadata, group) for group in range(metadata.num_row_groups))
+        for table in filter(len, workers.map(read, jobs)):
+            docs, paths = table["doc"].to_numpy(), table["file"].chunk(0)
+            codes = [
+                names.setdefault((file.source, path), len(names)) for path in paths.dictionary.to_pylist()
+            ]
+            its["row"][docs], its["hash"][docs] = table["row"].to_numpy(), table["hash"].to_numpy()
+            its["file"][docs] = np.array(codes, np.int32)[paths.indices.to_numpy()]
+    sources, paths = (pa.array([name[at] for name in names], pa.string()) for at in (0, 1))
+    return Origins(rows, sources, paths)

@@ -1,0 +1,283 @@
+"""A mix of published sets: what is refused, whether it is current, and how it is published."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from corpusmill import __version__
+from corpusmill.errors import OutputError, SettingsError
+from corpusmill.exports import check_exports, write_exports
+from corpusmill.merging.checks import MERGED, check_alike
+from corpusmill.mixing.describe import summarize
+from corpusmill.mixing.shares import Supply, plan_mix
+from corpusmill.settings import Settings
+from corpusmill.settings.model import LAYOUT_OF_MIX, MixOptions
+from corpusmill.store.checksums import fingerprint
+from corpusmill.store.lock import locked
+from corpusmill.store.manifest import (
+    DamagedManifest,
+    Findings,
+    InputRecord,
+    Manifest,
+    find_manifest,
+    manifest_path,
+    manifest_paths,
+    read_manifest,
+)
+from corpusmill.store.mixes import MIXES_FOLDER, MixPosition, MixRecord, MixSummary
+from corpusmill.store.publish import (
+    STATE_FOLDER,
+    finish_publishing,
+    publish,
+    refuse_unfinished,
+    staging,
+    unfinished,
+    write_atomically,
+)
+from corpusmill.store.space import require_space
+from corpusmill.store.verify import find_faults, is_intact, note_intact
+from corpusmill.workers.threads import Workers
+
+
+def finished_sets(output: Path) -> list[Manifest]:
+    """The sets in a folder that can be mixed. Merged files are not among them: they repeat the others."""
+    if not output.is_dir():
+        raise SettingsError(f"{output} is not a folder. Give the --output folder of a run.")
+    for name in unfinished(output):
+        refuse_unfinished(output, name)
+    found = (read_manifest(path) for path in manifest_paths(output))
+    if not (sets := [its for its in found if MERGED not in its.settings and not its.mix]):
+        raise SettingsError(f"{output} holds no source's token files. Give the --output folder of a run.")
+    return sets
+
+
+def earlier_positions(output: Path, settings: Settings) -> dict[str, MixPosition]:
+    """Where the mix that --mix-after names stopped."""
+    if not (name := settings.mix_after):
+        return {}
+    folder = output / MIXES_FOLDER
+    refuse_unfinished(folder, name)
+    path = manifest_path(folder, name)
+    if not (earlier := read_manifest(path).mix if path.is_file() else None):
+        raise SettingsError(
+            f"--mix-after {name}: there is no such mix in {folder}. Give an earlier --mix-name."
+        )
+    if earlier.seed != settings.seed:
+        raise SettingsError(
+            f"--mix-after {name}: that mix drew its documents by another seed. Pass --seed {earlier.seed}."
+        )
+    return earlier.positions
+
+
+@dataclass(frozen=True)
+class Mix:
+    """A mix that is planned, and that nothing in the settings or the manifests stands against."""
+
+    output: Path
+    sets: list[Manifest]  # In the order of the plan's rows.
+    plan: MixRecord
+    draft: Manifest  # As far as it is known before the writing.
+    settings: Settings
+
+    @property
+    def folder(self) -> Path:
+        return self.output / MIXES_FOLDER
+
+    def make(self, workers: Workers, before_writing: Callable[[], None] = lambda: None) -> MixSummary:
+        """Publish the mix, unless it is current. A failure leaves the previous one in place."""
+        name = self.plan.name
+        with locked(self.folder / STATE_FOLDER, name):
+            finish_publishing(self.folder, name)
+            if manifest := self._keep(workers):
+                return summarize(self.output, self.sets, manifest, "cached")
+            before_writing()
+            require_space(self.folder, self.plan.bytes_needed)
+            with staging(self.folder, name) as staged:
+                manifest = self._stage(staged, workers)
+                workers.raise_if_stopped()
+                publish(staged, self.folder, manifest)
+            note_intact(self.folder, manifest)
+        return summarize(self.output, self.sets, manifest, "built")
+
+    def _keep(self, workers: Workers) -> Manifest | None:
+        """The published manifest, brought up to date, if its files are those that would be written."""
+        previous = _previous(self.folder, self.plan.name)
+        if self.settings.force or not previous or not previous.mix or previous.key != self.draft.key:
+            return None
+        if not is_intact(self.folder, previous, map=workers.map):
+            return None
+        plan = self.plan.model_copy(update={"positions": self.plan.positions | _own_positions(previous.mix)})
+        news = {name: getattr(self.draft, name) for name in ("settings", "findings", "partial")} | {
+            "mix": plan
+        }
+        if (manifest := previous.model_copy(update=news)) != previous:
+            write_atomically(manifest_path(self.folder, plan.name), manifest.model_dump_json(indent=1))
+        return manifest
+
+    def _stage(self, staged: Path, workers: Workers) -> Manifest:
+        from corpusmill.mixing.write import write_mix
+
+        for source in self.sets:
+            self._check_files(source, workers)
+        manifest = write_mix(self.output, self.sets, self.plan, self.draft, staged, workers)
+        for source in self.sets:
+            self._check_not_replaced(source)
+        exported = write_exports(staged, manifest, self.settings.export, check_stop=workers.raise_if_stopped)
+        manifest = manifest.model_copy(update={"files": manifest.files | exported})
+        train, faults = manifest.sides["train"], find_faults(staged, manifest, map=workers.map)
+        if train.tokens - train.padding != self.plan.tokens:
+            faults.append(
+                f"{self.plan.tokens:,} tokens were planned, but {train.tokens - train.padding:,} written."
+            )
+        if faults:
+            raise OutputError(
+                f"{self.plan.name}: validation failed, so nothing was published: {faults[0]} "
+                "If it fails again, check the disk and report a bug."
+            )
+        return manifest
+
+    def _check_files(self, source: Manifest, workers: Workers) -> None:
+        """Files that are untouched since they were last found whole are not read for this."""
+        if not is_intact(self.output, source, map=workers.map):
+            # The exports and the table of dropped records are not needed, and may have been left behind.
+            needed = {name: source.files[name] for name in _files(source)}
+            if faults := find_faults(
+                self.output, source.model_copy(update={"files": needed}), map=workers.map
+            ):
+                raise OutputError(f"{source.source} cannot be mixed: {faults[0]}")
+
+    def _check_not_replaced(self, source: Manifest) -> None:
+        refuse_unfinished(self.output, source.name)
+        if read_manifest(manifest_path(self.output, source.name)).files != source.files:
+            raise OutputError(f"{source.source}: another run has just replaced its output. Mix again.")
+
+
+def prepare_mix(
+    output: Path, sets: Sequence[Manifest], settings: Settings, others: Sequence[str] = ()
+) -> Mix:
+    """Plan a mix of these sets in `output`, or raise. Reads only manifests, and writes nothing.
+
+    `others` are more sets to list as left out.
+    """
+    positions, by_name = earlier_positions(output, settings), {its.name: its for its in sets}
+    supplies = {name: Supply.of(its) for name, its in by_name.items()}
+    plan = plan_mix(supplies, settings, positions, lambda name: 2 if by_name[name].dtype == "uint16" else 4)
+    named = [by_name[row.name] for row in plan.sources]
+    check_alike(
+        [(output / its.sides["train"].file, its) for its in named], ("tokenizers", "dtypes", "special ids")
+    )
+    check_exports(settings.export, dtype=named[0].dtype, pack=settings.pack)
+    _check_destination(output / MIXES_FOLDER, settings, is_partial=any(its.partial for its in named))
+    starts = {its.source: _start(its, positions, settings) for its in named}
+    plan = plan.model_copy(
+        update={"positions": positions | starts, "left_out": sorted([*plan.left_out, *others])}
+    )
+    for row in plan.sources:
+        if 0 < row.taken < named[0].specials.per_document:
+            raise SettingsError(
+                f"--mix-tokens {plan.tokens:,}: the source {row.source} would give one token, which cannot "
+                "hold both BOS and EOS. Raise the budget, or that source's weight."
+            )
+    return Mix(output, named, plan, _draft(named, plan, settings), settings)
+
+
+def _start(source: Manifest, positions: dict[str, MixPosition], settings: Settings) -> MixPosition:
+    digest = fingerprint(source.files[source.sides["train"].offsets_file].blocks)
+    position = positions.get(source.source, MixPosition(digest=digest))
+    if position.digest != digest:
+        raise SettingsError(
+            f"--mix-after {settings.mix_after}: the source {source.source} has changed since that mix was made, "
+            "so it is not known which of its documents were used. Build it as it was, or make that mix again."
+        )
+    return position
+
+
+def _own_positions(record: MixRecord) -> dict[str, MixPosition]:
+    return {row.source: record.positions[row.source] for row in record.sources}
+
+
+def _files(source: Manifest) -> list[str]:
+    """The files of a set from which its documents are read."""
+    names = ((its.file, its.offsets_file, its.index_file, its.fill_file) for its in source.sides.values())
+    return [name for its in names for name in its if name in source.files]
+
+
+def _previous(folder: Path, name: str) -> Manifest | None:
+    with suppress(
+        FileNotFoundError, NotADirectoryError, DamagedManifest
+    ):  # Mixing again is the cure for that.
+        return read_manifest(manifest_path(folder, name))
+    return None
+
+
+def _check_destination(folder: Path, settings: Settings, *, is_partial: bool) -> None:
+    """A mix replaces only an earlier mix of its name: not a merged file, or a source that was built there."""
+    name = settings.mix_name
+    owners = [previous := _previous(folder, name)]
+    for role in ("train", "val"):
+        with suppress(DamagedManifest):
+            owners += (find_manifest(folder / f"{name}_{role}.bin") or ())[:1]
+    if other := next((its for its in owners if its and not its.mix), None):
+        raise SettingsError(
+            f"{manifest_path(folder, other.name)} is not a mix's, and its files would be replaced. "
+            "Choose another --mix-name."
+        )
+    if is_partial and previous and not previous.partial and not settings.force:
+        raise SettingsError(
+            f"{folder} holds a whole mix named {name}, which a mix of partial sets would replace. "
+            "Choose another --mix-name, or pass --force."
+        )
+
+
+def _draft(sets: list[Manifest], plan: MixRecord, settings: Settings) -> Manifest:
+    first = sets[0]
+    pads = [*(its.pad_id for its in sets), first.eos_id, 0]
+    pad = None if settings.pack == "stream" else next(token for token in pads if token is not None)
+    recorded = settings.model_dump(mode="json", include={*MixOptions.model_fields, *LAYOUT_OF_MIX})
+    key = fingerprint(
+        __version__,
+        [recorded[name] for name in LAYOUT_OF_MIX],
+        [first.tokenizer and first.tokenizer.fingerprint, first.bos_id, first.eos_id, pad],
+        [(row.source, row.taken, row.share, plan.positions[row.source].documents) for row in plan.sources],
+        [[its.files[name].blocks for name in _files(its)] for its in sets],
+    )
+    inputs = [
+        InputRecord(path=side.file, size=record.size, version=fingerprint(record.blocks), format="tokens")
+        for its in sets
+        for side in its.sides.values()
+        for record in [its.files[side.file]]
+    ]
+    return Manifest(
+        name=plan.name,
+        source=plan.name,
+        key=key,
+        partial=any(its.partial for its in sets),
+        dtype=first.dtype,
+        tokenizer=first.tokenizer,
+        bos_id=first.bos_id,
+        eos_id=first.eos_id,
+        pad_id=pad,
+        pack=settings.pack,
+        seq_len=settings.seq_len,
+        settings=recorded,
+        inputs=inputs,
+        findings=Findings(warnings=_warnings(sets, plan)),
+        sides={},
+        exports=list(settings.export),
+        files={},
+        mix=plan,
+    )
+
+
+def _warnings(sets: list[Manifest], plan: MixRecord) -> list[str]:
+    warnings = [f"the source {its.source} is out of date: {its.stale}" for its in sets if its.stale]
+    if partial := [its.source for its in sets if its.partial]:
+        warnings.append(
+            f"the mix is partial, since these sources were built with --limit: {', '.join(partial)}."
+        )
+    if empty := [row.source for row in plan.sources if not row.taken]:
+        warnings.append(
+            f"the share of these sources is less than a token, so they give none: {', '.join(empty)}."
+        )
+    return warnings

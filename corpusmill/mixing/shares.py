@@ -1,0 +1,152 @@
+"""The plan of a mix: how many tokens each source gives. It is arithmetic on fractions, and so exact."""
+
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from math import floor
+from typing import NamedTuple
+
+from corpusmill.errors import SettingsError
+from corpusmill.exports import export_bytes
+from corpusmill.mixing.names import match_sources
+from corpusmill.settings import Settings
+from corpusmill.store.manifest import Manifest
+from corpusmill.store.mixes import MixPosition, MixRecord, MixShare
+from corpusmill.store.space import BYTES_PER_SEGMENT
+
+
+class Supply(NamedTuple):
+    """What a source offers. Tokens count with their delimiters and without padding."""
+
+    source: str
+    tokens: int
+    documents: int
+    val_tokens: int
+    val_documents: int
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Supply":
+        train, val = manifest.sides["train"], manifest.sides.get("val")
+        held_out = (val.tokens - val.padding, val.documents) if val else (0, 0)
+        return cls(manifest.source, train.tokens - train.padding, train.documents, *held_out)
+
+
+def plan_mix(
+    supplies: Mapping[str, Supply],
+    settings: Settings,
+    positions: dict[str, MixPosition],
+    token_bytes: Callable[[str], int],
+) -> MixRecord:
+    """`supplies` and `token_bytes` go by the names of sets. `positions` are where an earlier phase stopped."""
+    matched = match_sources(settings.mix, {name: supply.source for name, supply in supplies.items()})
+    groups = [_shares(pattern, names, supplies, settings) for pattern, names in sorted(matched.items())]
+    shares = {name: share for group in groups for name, share in group.items()}
+    used = {name: positions.get(supplies[name].source, MixPosition()).tokens for name in shares}
+
+    def limit(epochs: Fraction) -> tuple[int, str]:
+        """The largest budget at which no source passes so many epochs, and the source that comes closest."""
+        budget, source = min(
+            (max(floor(epochs * supplies[name].tokens) - used[name], 0) / share, supplies[name].source)
+            for name, share in shares.items()
+            if share
+        )
+        return floor(budget), source
+
+    max_epochs = _as_written(settings.max_epochs)
+    largest, limited_by = limit(max_epochs)
+    budget = settings.mix_tokens or limit(min(max_epochs, Fraction(1)))[0]
+    if not 0 < budget <= largest:
+        raise _refusal(settings, largest, limited_by, limit(Fraction(1))[1])
+    taken = _apportion(budget, groups)
+    rows = [
+        MixShare(
+            source=supply.source,
+            name=name,
+            available=supply.tokens,
+            taken=taken[name],
+            share=float(shares[name]),
+            epochs=(used[name] + taken[name]) / max(supply.tokens, 1),
+        )
+        for name, supply in sorted(supplies.items(), key=lambda item: item[1].source)
+        if name in shares
+    ]
+    return MixRecord(
+        name=settings.mix_name,
+        tokens=budget,
+        seed=settings.seed,
+        max_epochs=settings.max_epochs,
+        after=settings.mix_after,
+        sources=rows,
+        left_out=sorted(name for name in supplies if name not in shares),
+        limited_by=limited_by,
+        largest_budget=largest,
+        bytes_needed=_bytes_needed(
+            [(supplies[name], taken[name]) for name in shares], settings, token_bytes(rows[0].name)
+        ),
+        positions=positions,
+    )
+
+
+def _as_written(number: float) -> Fraction:
+    """So that 0.35 is 35/100, and weights on any scale give the same mix."""
+    return Fraction(str(number))
+
+
+def _shares(
+    pattern: str, names: list[str], supplies: Mapping[str, Supply], settings: Settings
+) -> dict[str, Fraction]:
+    """One weight's share of the mix, divided among its sources by their tokens."""
+    if not (tokens := sum(supplies[name].tokens for name in names)):
+        raise SettingsError(f"--mix {pattern}: this has no training tokens. Leave it out of the mix.")
+    share = _as_written(settings.mix[pattern]) / sum(map(_as_written, settings.mix.values()))
+    return {name: share * supplies[name].tokens / tokens for name in names}
+
+
+def _apportion(budget: int, groups: list[dict[str, Fraction]]) -> dict[str, int]:
+    """Whole numbers that add up to the budget. Each source and each pattern is within a token of its share."""
+    totals = _round([budget * sum(group.values(), Fraction()) for group in groups], budget)
+    return {
+        name: tokens
+        for group, total in zip(groups, totals, strict=True)
+        for name, tokens in zip(
+            group, _round([budget * share for share in group.values()], total), strict=True
+        )
+    }
+
+
+def _round(exact: list[Fraction], total: int) -> list[int]:
+    """Round down, and give what is left of the total to the largest remainders."""
+    whole = [floor(number) for number in exact]
+    for at in sorted(range(len(exact)), key=lambda at: whole[at] - exact[at])[: total - sum(whole)]:
+        whole[at] += 1
+    return whole
+
+
+def _refusal(settings: Settings, largest: int, limited_by: str, used_up: str) -> SettingsError:
+    epochs = f"--max-epochs {settings.max_epochs:g}"
+    if settings.mix_after:
+        epochs += f", with what {settings.mix_after} took"
+    if not largest:
+        return SettingsError(
+            f"--mix: the source {limited_by} has no tokens left within {epochs}. "
+            "Raise --max-epochs, or leave it out of the mix."
+        )
+    if not settings.mix_tokens:
+        return SettingsError(
+            f"--mix-after {settings.mix_after}: that mix used up the source {used_up}, so more would repeat it. "
+            f"Allow that with --mix-tokens; the largest budget that fits is {largest:,}."
+        )
+    return SettingsError(
+        f"--mix-tokens {settings.mix_tokens:,}: the source {limited_by} would pass {epochs}. "
+        f"The largest budget that fits is {largest:,}. Pass --mix-tokens {largest}, "
+        "lower that source's weight, or raise --max-epochs."
+    )
+
+
+def _bytes_needed(taken: list[tuple[Supply, int]], settings: Settings, token_bytes: int) -> int:
+    """Roughly, with the validation side, the index and the exports."""
+    size = token_bytes * sum(tokens + supply.val_tokens for supply, tokens in taken)
+    segments = sum(
+        supply.documents * tokens // max(supply.tokens, 1) + supply.val_documents for supply, tokens in taken
+    )
+    exports = export_bytes(settings.export, token_bytes=size, segments=segments)
+    return size + segments * BYTES_PER_SEGMENT + exports

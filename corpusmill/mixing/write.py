@@ -1,0 +1,187 @@
+"""Writing the token files of a mix, with their indexes."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from corpusmill.errors import OutputError
+from corpusmill.mixing.documents import Origins, SourceFile, read_origins
+from corpusmill.mixing.order import Drawn, Layout, draw, interleave, join, lay_out, take_all
+from corpusmill.packing.reorder import Destination, bucket_tokens, write_in_two_passes
+from corpusmill.packing.segments import Numbers, bounds_of
+from corpusmill.store.checksums import read_array
+from corpusmill.store.manifest import Accounts, FileRecord, Manifest, TokenSet
+from corpusmill.store.mixes import MixPosition, MixRecord
+from corpusmill.store.tables import INDEX_SCHEMA, PADDING
+from corpusmill.store.writer import TokenFileWriter
+from corpusmill.workers.threads import Workers
+
+_INDEX_ROWS = 1 << 17  # Made at a time.
+_SAMPLES = 64  # Segments of each file that are read back and compared with their source.
+
+
+def write_mix(
+    folder: Path, sets: list[Manifest], plan: MixRecord, draft: Manifest, staged: Path, workers: Workers
+) -> Manifest:
+    """Mix the sets in `folder`, which are in the order of the plan's rows. Returns the draft, completed."""
+    train = _Side(folder, sets, "train", draft, workers)
+    drawn, positions = _draw(train, plan, draft, workers)
+    cuts = sum(int(np.count_nonzero(its.is_cut)) for its in drawn)
+    order = interleave([its.lengths for its in drawn], [row.share or 1 for row in plan.sources])
+    layout = lay_out(train.join(drawn, order), draft.pack, draft.seq_len, plan.seed)
+    del order
+    written = {"train": train.write(layout, staged / f"{plan.name}_train.bin")}
+    if (val := _Side(folder, sets, "val", draft, workers)).files:
+        everything = val.join([take_all(file.bounds) for file in val.files], slice(None))
+        layout = lay_out(everything, draft.pack, draft.seq_len, None)
+        written["val"] = val.write(layout, staged / f"{plan.name}_val.bin")
+
+    sides = {role: side for role, (side, _) in written.items()}
+    documents = sum(side.documents for side in sides.values())
+    cut_off = sum(positions[row.source].tokens - _before(plan, row.source).tokens for row in plan.sources)
+    cut_off -= plan.tokens
+    tokens = sum(side.tokens - side.padding for side in sides.values())
+    counts = Accounts(
+        records=documents,
+        documents=documents,
+        truncated=cuts,
+        truncated_tokens=cut_off,
+        text_tokens=tokens + cut_off - documents * draft.specials.per_document,
+    )
+    files = {name: record for _, records in written.values() for name, record in records.items()}
+    mix = plan.model_copy(update={"positions": positions})
+    return draft.model_copy(update={"sides": sides, "files": files, "counts": counts, "mix": mix})
+
+
+def _before(plan: MixRecord, source: str) -> MixPosition:
+    return plan.positions.get(source, MixPosition())
+
+
+def _draw(
+    train: "_Side", plan: MixRecord, draft: Manifest, workers: Workers
+) -> tuple[list[Drawn], dict[str, MixPosition]]:
+    """Each source's documents, and where every source then stands."""
+
+    def draw_one(at: int) -> tuple[Drawn, MixPosition]:
+        row, bounds = plan.sources[at], train.files[at].bounds
+        before, delimiters = _before(plan, row.source), draft.specials.per_document
+        drawn = draw(
+            bounds,
+            row.taken,
+            source=row.source,
+            seed=plan.seed,
+            after=before.documents,
+            delimiters=delimiters,
+        )
+        cut = drawn.documents[drawn.is_cut]
+        cut_off = int((bounds[cut + 1] - bounds[cut] - drawn.lengths[drawn.is_cut]).sum())
+        reached = {
+            "documents": before.documents + len(drawn.documents),
+            "tokens": before.tokens + row.taken + cut_off,
+        }
+        return drawn, before.model_copy(update=reached)
+
+    found = workers.gather(draw_one, range(len(plan.sources)))
+    reached = {row.source: position for row, (_, position) in zip(plan.sources, found, strict=True)}
+    return [drawn for drawn, _ in found], plan.positions | reached
+
+
+class _Side:
+    """The sources' files of one side, and the making of one file from them.
+
+    Their documents are numbered through. So are their positions, with each file starting a new page:
+    a range of positions that is read at once.
+    """
+
+    def __init__(
+        self, folder: Path, sets: list[Manifest], role: str, draft: Manifest, workers: Workers
+    ) -> None:
+        self._draft, self._workers = draft, workers
+        self.files = workers.gather(
+            lambda its: SourceFile(folder, its.source, its.sides[role], its.dtype),
+            [its for its in sets if role in its.sides],
+        )
+        tokens = np.array([file.bounds[-1] for file in self.files], np.int64)
+        self._size = bucket_tokens(draft.mix.tokens if draft.mix and role == "train" else int(tokens.sum()))
+        self._first_positions = bounds_of((tokens // self._size + 1) * self._size)
+
+    def join(self, drawn: list[Drawn], order: Numbers | slice) -> Drawn:
+        documents = np.array([file.side.documents for file in self.files], np.int64)
+        for file in self.files:
+            del file.bounds  # The draw has what is needed of them.
+        return join(drawn, bounds_of(documents), self._first_positions, order)
+
+    def write(self, layout: Layout, path: Path) -> tuple[TokenSet, dict[str, FileRecord]]:
+        draft, workers = self._draft, self._workers
+        with TokenFileWriter(path, np.dtype(draft.dtype), draft.seq_len) as writer:
+            try:
+                write_in_two_passes(
+                    [Destination(writer, layout.segments.lengths, self._groups(layout))],
+                    lambda _, members: [self._read(layout.segments, members[0])],
+                    self._size,
+                    draft.pad_id,
+                    workers,
+                )
+                # The index comes second, so that it is made while the disk takes the tokens.
+                rows = partial(_index_rows, layout, read_origins(self.files, workers))
+                for table in workers.map(rows, range(0, len(layout.numbers), _INDEX_ROWS)):
+                    writer.add_segments(table, documents_cut=0 if writer.tokens else layout.documents_cut)
+            finally:
+                workers.cancel_and_wait()  # No thread may write to a file that is closed.
+            side, files = writer.finish()
+        self._compare_samples(layout, path, side)
+        return side, files
+
+    def _groups(self, layout: Layout) -> NDArray[Any]:
+        """A group for each page that is drawn from, or several where repeats would make it too large."""
+        pages = layout.segments.starts // self._size
+        counts = np.ceil(np.bincount(pages, layout.segments.lengths) / (1.5 * self._size)).astype(np.int64)
+        firsts = 1 + bounds_of(counts)
+        groups = firsts.astype(np.min_scalar_type(firsts[-1]))[pages]
+        shared = np.flatnonzero((counts > 1)[pages])
+        groups[shared] += (shared % counts[pages[shared]]).astype(groups.dtype)
+        groups[layout.numbers == PADDING] = 0
+        return groups
+
+    def _read(self, segments: Drawn, members: Numbers) -> NDArray[Any]:
+        """The tokens of segments that all lie in one file."""
+        starts, lengths = segments.starts[members], segments.lengths[members].astype(np.int64)
+        at = int(self._first_positions.searchsorted(starts[0], "right")) - 1
+        tokens = self.files[at].read(starts - self._first_positions[at], lengths)
+        if self._draft.eos_id is not None:
+            tokens[np.cumsum(lengths)[segments.is_cut[members]] - 1] = self._draft.eos_id
+        return tokens
+
+    def _compare_samples(self, layout: Layout, path: Path, side: TokenSet) -> None:
+        dtype = np.dtype(self._draft.dtype)
+        for at in range(0, side.segments, side.segments // _SAMPLES + 1):
+            start, end = read_array(path.with_name(side.offsets_file), "<u8", at * 8, 2).tolist()
+            written = read_array(path, dtype, start * dtype.itemsize, end - start)
+            if layout.numbers[at] != PADDING and not np.array_equal(
+                written, self._read(layout.segments, np.array([at]))
+            ):
+                raise OutputError(
+                    f"{path.name}: validation failed, so nothing was published: document {layout.numbers[at]} "
+                    "differs from its source. Mix again; if that fails too, check the disk and report a bug."
+                )
+
+
+def _index_rows(layout: Layout, origins: Origins, first: int) -> pa.Table:
+    these = slice(first, first + _INDEX_ROWS)
+    numbers, rows = layout.numbers[these], np.take(origins.rows, layout.segments.documents[these])
+    padding = numbers == PADDING
+    rows["row"][padding], rows["hash"][padding] = PADDING, 0
+    files = pa.array(rows["file"].copy(), mask=padding if padding.any() else None)
+    columns = [
+        layout.segments.lengths[these].astype(np.int64),
+        numbers.astype(np.int64),
+        origins.sources.take(files),
+        origins.files.take(files),
+        rows["row"].copy(),
+        rows["hash"].copy(),
+    ]
+    return pa.table(columns, schema=INDEX_SCHEMA)

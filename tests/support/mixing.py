@@ -1,0 +1,37 @@
+"""Mixing finished sets, and reading a mix without corpusmill's own loader."""
+
+from typing import NamedTuple
+
+from corpusmill import Settings
+from corpusmill.mixing.mix import finished_sets, prepare_mix
+from corpusmill.workers.threads import ThreadPool, Workers
+from support.building import segments
+
+
+class Document(NamedTuple):
+    source: str
+    row: int
+    file: str
+    hash: int
+    ids: list[int]
+
+
+def prepared(folder, **options):
+    settings = Settings(input="none", tokenizer="none", output=folder, **options)
+    return prepare_mix(folder, finished_sets(folder), settings)
+
+
+def mix(folder, **options):
+    with ThreadPool(2) as pool, Workers(pool) as workers:
+        return prepared(folder, **options).make(workers)
+
+
+def mixed_documents(file):
+    """In the order of their numbers, with their pieces joined."""
+    found = {}
+    for row in segments(file):
+        if row["doc"] >= 0:
+            empty = Document(row["source"], row["row"], row["file"], row["hash"], [])
+            found.setdefault(row["doc"], empty).ids.extend(row["tokens"])
+    assert list(found) == list(range(len(found)))
+    return list(found.values())
