@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -19,6 +20,7 @@ _DOCUMENTS = 10_000_000
 def figures(bench: Bench) -> Iterator[Figure]:
     yield from _added_time(bench)
     yield from _growth(bench)
+    yield _one_page(bench)
     if peer := os.environ.get("MINHASH_PYTHON"):
         yield _against_datatrove(bench, peer)
 
@@ -60,7 +62,7 @@ def _growth(bench: Bench) -> Iterator[Figure]:
     for flag, most in (("--dedup", 24), ("--near-dedup", 32)):
         usage = _mill(bench, whole, flag, *_ACROSS)
         more = (peak([usage]) - peak([plain])) * 1e6 / _DOCUMENTS
-        detail = f"{usage.peak_mb:.0f} MB and {usage.seconds:.1f} s, against {plain.peak_mb:.0f} and {plain.seconds:.1f}"
+        detail = f"{usage.peak_mb:.0f} against {plain.peak_mb:.0f} MB, in {usage.seconds:.1f} s"
         yield Figure(
             f"Ten million documents, {flag}: more memory", more, "bytes a document", detail, at_most=most
         )
@@ -68,6 +70,26 @@ def _growth(bench: Bench) -> Iterator[Figure]:
     detail = f"{usage.seconds:.1f} against {small.seconds:.1f} s"
     yield Figure(
         "The same: time against one million", usage.seconds / small.seconds, "times", detail, at_most=12
+    )
+
+
+def _one_page(bench: Bench) -> Figure:
+    folders = {
+        kind: corpora.made(bench, f"million-{kind}", partial(_million, bench, kind))
+        for kind in ("copies", "distinct")
+    }
+    runs = bench.alternate(
+        {kind: partial(_mill, bench, folder, "--near-dedup") for kind, folder in folders.items()}
+    )
+    copies, distinct = seconds(runs["copies"]), seconds(runs["distinct"])
+    dropped = json.loads(runs["copies"][0].output)["sources"][0]["dropped"]["near_duplicate"]
+    detail = f"{copies:.1f} against {distinct:.1f} s; {dropped:,} dropped"
+    return Figure(
+        "A million near copies of one page: time against distinct ones",
+        copies / distinct,
+        "times",
+        detail,
+        at_most=1,
     )
 
 
@@ -109,3 +131,16 @@ def _benchmark(bench: Bench, folder: Path) -> None:
     lines = [line[:200] for line in corpora.lines(bench) if len(line) > 150][::5][:10_000]
     items = [line if number % 100 == 0 else " ".join(line.split()[::-1]) for number, line in enumerate(lines)]
     (folder / "test.jsonl").write_bytes(corpora.jsonl(items))
+
+
+def _million(bench: Bench, kind: str, folder: Path) -> None:
+    """Documents of sixty words. Copies come after 20,000 others, since the earliest are a quicker case."""
+    words = " ".join(corpora.texts(bench)["en_wikipedia"][:300]).split()
+    picks = np.random.default_rng(0).integers(0, len(words) - 3, (1_000_000, 20), np.int32)
+    if kind == "copies":
+        picks[20_000:] = picks[20_000]
+    triples = [" ".join(words[at : at + 3]) for at in range(len(words))]
+    texts = [
+        f"{' '.join(map(triples.__getitem__, row.tolist()))} {number}" for number, row in enumerate(picks)
+    ]
+    (folder / "all.jsonl").write_bytes(corpora.jsonl(texts))
