@@ -52,7 +52,7 @@ def require(module: str, *, extra: str, purpose: str) -> ModuleType:
     except ImportError as error:
         raise SettingsError(
             f"{purpose} needs the {module} package, which cannot be imported ({error}). "
-            f"Install it with: pip install 'corpusmill[{extra}]'"
+            f"In your checkout of corpusmill, run: pip install '.[{extra}]'"
         ) from error
 
 

@@ -30,6 +30,16 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _as_location(value: Any) -> Any:
+    for method in ("save_to_disk", "save_pretrained"):  # Those of datasets and of transformers.
+        if hasattr(value, method):
+            raise ValueError(
+                f"a {type(value).__name__} cannot be read from memory: call its {method}(folder), "
+                "and give that folder"
+            )
+    return _as_text(value)
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
@@ -39,7 +49,7 @@ def is_scheduler_file(dask: str) -> bool:
     return dask not in ("", "local") and not re.search(r"://|:\d+$", dask)
 
 
-Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_location)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 Share = Annotated[float, Field(ge=0, le=1)]
 

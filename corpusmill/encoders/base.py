@@ -136,6 +136,8 @@ class LibraryEncoder(Encoder):
 
 
 def _large_strings(texts: Texts) -> pa.Array:
+    if isinstance(texts, str):
+        raise TypeError("Each letter of a string would be a document. Pass a list of texts, as in [text].")
     if not isinstance(texts, pa.Array | pa.ChunkedArray):
         return pa.array([text or "" for text in texts], pa.large_string())
     array = texts if texts.type == pa.large_string() else texts.cast(pa.large_string())

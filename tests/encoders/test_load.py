@@ -84,7 +84,7 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_name(spec):
 
 @pytest.mark.usefixtures("_no_hub")
 def test_a_hub_name_without_the_extra_names_it():
-    assert "pip install 'corpusmill[hf]'" in refusal("openai-community/gpt2")
+    assert "pip install '.[hf]'" in refusal("openai-community/gpt2")
 
 
 def test_a_hub_name_gives_the_ids_of_transformers_and_not_of_the_model_file():
