@@ -82,6 +82,9 @@ class Selection:
         segments["bos"], segments["eos"] = self.specials.bos is not None, self.specials.eos is not None
         for column in ("file", "row", "hash"):
             segments[column] = rows[column][kept]
+        segments["text_bytes"] = rows["bytes"][kept]
+        if self.max_doc_tokens:  # How much of a truncated document's text is left is not known.
+            segments["text_bytes"][lengths > self.max_doc_tokens] = -1
         return segments
 
 

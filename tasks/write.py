@@ -106,6 +106,7 @@ class _Copier:
         mask = padding if padding.any() else None
         columns = {name: pa.array(segments[name].copy()) for name in ("length", "doc", "row", "hash")}
         columns["file"] = self.input_paths.take(pa.array(segments["file"].copy(), mask=mask))
+        columns["text_bytes"] = pa.array(segments["text_bytes"].copy(), mask=segments["text_bytes"] < 0)
         firsts = pa.array(np.zeros(len(segments), np.int8), mask=mask)
         columns["source"] = pa.array([self.records.source]).take(firsts)
         return pa.table(columns).select(INDEX_SCHEMA.names)

@@ -39,7 +39,8 @@ def test_a_stored_output_opens_whole(folder):
 def test_a_stored_config_gives_the_stored_tokens(folder, tmp_path):
     assert build(load_settings({"output": tmp_path}, config=folder / "config.toml")).ok
     for name in ("notes_train.bin", "notes_val.bin"):
-        assert segments(tmp_path / name) == segments(folder / "out" / name)
+        stored = segments(folder / "out" / name)
+        assert [{key: row[key] for key in stored[0]} for row in segments(tmp_path / name)] == stored
 
 
 def test_a_newer_format_is_refused(tmp_path):
@@ -51,7 +52,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 def test_positions_pass_2_to_the_32(tmp_path):
     def index(length):
-        return pa.table([[length], [0], ["s"], ["f"], [0], [0]], schema=INDEX_SCHEMA)
+        return pa.table([[length], [0], ["s"], ["f"], [0], [0], [1]], schema=INDEX_SCHEMA)
 
     with TokenFileWriter(tmp_path / "s.bin", np.dtype("<u2"), None) as writer:
         writer.add_segments(index(2**32 + 5))  # Left as a hole in the file.

@@ -166,7 +166,7 @@ def _bare_index(file: StoredFile) -> Iterator[pa.Table]:
         bounds, numbers = np.r_[start, ends], first + np.arange(len(ends))
         names = [pa.repeat(name, len(ends)) for name in (file.path.stem, file.path.name)]
         columns = [np.diff(bounds), numbers, *names, numbers, _hash_ids(tokens, bounds)]
-        yield pa.table(columns, schema=INDEX_SCHEMA)
+        yield pa.table([*columns, pa.nulls(len(ends), pa.int64())], schema=INDEX_SCHEMA)
         start, first = ends[-1], first + len(ends)
 
 

@@ -17,14 +17,14 @@ from corpusmill.store.opening import mismatch
 from corpusmill.store.tables import PADDING
 from corpusmill.workers.threads import Workers
 
-ORIGIN = np.dtype([("row", "<i8"), ("hash", "<u8"), ("file", "<i4")])
+ORIGIN = np.dtype([("row", "<i8"), ("hash", "<u8"), ("file", "<i4"), ("text_bytes", "<i4")])
 _SEEK_BYTES = 64 << 10  # Runs that lie further apart than this, on average, are read one by one.
 
 
 class Origins(NamedTuple):
     """Where each document came from. Its `file` is a place in both arrays of names."""
 
-    rows: NDArray[np.void]
+    rows: NDArray[np.void]  # A negative `text_bytes` stands for null.
     sources: pa.Array
     files: pa.Array
 
@@ -85,13 +85,18 @@ def _split_at_gaps(
 
 def read_origins(files: list[SourceFile], workers: Workers) -> Origins:
     """For the documents of all the files, numbered through."""
-    rows = np.empty(sum(file.side.documents for file in files), ORIGIN)
+    rows = np.zeros(sum(file.side.documents for file in files), ORIGIN)
     names: dict[tuple[str, str], int] = {}
 
     def read(job: tuple[SourceFile, Any, int]) -> pa.Table:
         file, metadata, group = job
         with pq.ParquetFile(file.index, metadata=metadata, read_dictionary=["file"]) as index:
-            table = index.read_row_group(group, ["doc", "file", "row", "hash"], use_threads=False)
+            table = index.read_row_group(
+                group, ["doc", "file", "row", "hash", "text_bytes"], use_threads=False
+            )
+        if "text_bytes" not in table.column_names:  # Version 0.1.0 wrote none.
+            table = table.append_column("text_bytes", pa.nulls(len(table), pa.int64()))
+        table = table.set_column(table.num_columns - 1, "text_bytes", table["text_bytes"].fill_null(-1))
         return table.drop_null().combine_chunks()  # Padding has no file.
 
     first = 0
@@ -105,6 +110,8 @@ def read_origins(files: list[SourceFile], workers: Workers) -> Origins:
                 names.setdefault((file.source, path), len(names)) for path in paths.dictionary.to_pylist()
             ]
             its["row"][docs], its["hash"][docs] = table["row"].to_numpy(), table["hash"].to_numpy()
+            sizes = table["text_bytes"].to_numpy()
+            its["text_bytes"][docs[sizes != 0]] = sizes[sizes != 0]  # A document's later pieces have 0.
             its["file"][docs] = np.array(codes, np.int32)[paths.indices.to_numpy()]
     sources, paths = (pa.array([name[at] for name in names], pa.string()) for at in (0, 1))
     return Origins(rows, sources, paths)

@@ -127,7 +127,8 @@ class _Side:
                     workers,
                 )
                 # The index comes second, so that it is made while the disk takes the tokens.
-                rows = partial(_index_rows, layout, read_origins(self.files, workers))
+                cut = layout.numbers[layout.segments.is_cut]
+                rows = partial(_index_rows, layout, read_origins(self.files, workers), _openings(layout), cut)
                 for table in workers.map(rows, range(0, len(layout.numbers), _INDEX_ROWS)):
                     writer.add_segments(table, documents_cut=0 if writer.tokens else layout.documents_cut)
             finally:
@@ -170,12 +171,22 @@ class _Side:
                 )
 
 
-def _index_rows(layout: Layout, origins: Origins, first: int) -> pa.Table:
+def _openings(layout: Layout) -> NDArray[np.bool_]:
+    """Which segments are the first of their document. Documents are numbered as they first appear."""
+    highest = np.maximum.accumulate(layout.numbers)
+    return np.append(True, highest[1:] > highest[:-1])
+
+
+def _index_rows(
+    layout: Layout, origins: Origins, openings: NDArray[np.bool_], cut: Numbers, first: int
+) -> pa.Table:
+    """`cut` has the numbers of the documents that were cut short, whose text bytes are not known."""
     these = slice(first, first + _INDEX_ROWS)
     numbers, rows = layout.numbers[these], np.take(origins.rows, layout.segments.documents[these])
     padding = numbers == PADDING
     rows["row"][padding], rows["hash"][padding] = PADDING, 0
     files = pa.array(rows["file"].copy(), mask=padding if padding.any() else None)
+    sizes = np.where(np.isin(numbers, cut), -1, rows["text_bytes"]).astype(np.int64) * openings[these]
     columns = [
         layout.segments.lengths[these].astype(np.int64),
         numbers.astype(np.int64),
@@ -183,5 +194,6 @@ def _index_rows(layout: Layout, origins: Origins, first: int) -> pa.Table:
         origins.files.take(files),
         rows["row"].copy(),
         rows["hash"].copy(),
+        pa.array(sizes, mask=sizes < 0),
     ]
     return pa.table(columns, schema=INDEX_SCHEMA)

@@ -64,6 +64,7 @@ def in_best_fit_blocks(documents: Segments, seq_len: int, seed: int | None) -> S
     segments = np.take(documents, pieces.arrival)
     segments["start"] += pieces.skipped - (segments["bos"] & (pieces.skipped > 0))
     segments["bos"] &= pieces.skipped == 0
+    segments["text_bytes"] *= pieces.skipped == 0
     segments["eos"] &= pieces.skipped + pieces.length == segments["length"]
     segments["doc"], segments["length"] = pieces.doc, pieces.length
     is_padding = pieces.doc == PADDING

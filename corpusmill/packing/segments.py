@@ -22,6 +22,7 @@ SEGMENT = np.dtype(
         ("doc", "<i8"),
         ("row", "<i8"),
         ("hash", "<u8"),
+        ("text_bytes", "<i4"),  # As in the index, with a negative number for null.
         ("file", "<i4"),
         ("page", "<i4"),
         ("bos", "?"),

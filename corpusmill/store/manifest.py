@@ -63,6 +63,7 @@ class TokenSet(Record):
     segments: int
     padding: int = 0
     documents_cut: int = 0  # Documents that lie in more than one block.
+    text_bytes: int | None = None  # Of its documents as UTF-8. None unless that is known for all of them.
 
     @property
     def stem(self) -> str:

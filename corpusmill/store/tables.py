@@ -17,6 +17,7 @@ INDEX_SCHEMA = pa.schema(
         "file": pa.string(),
         "row": pa.int64(),
         "hash": pa.uint64(),
+        "text_bytes": pa.int64(),  # On a document's first segment, and 0 on others. Null if it is not known.
     }
 )
 DROPPED_SUFFIX = ".dropped.parquet"
@@ -33,6 +34,7 @@ DROPPED_SCHEMA = pa.schema(
 )
 
 _GROUP_ROWS = 1 << 17
+_DELTA_COLUMNS = ("length", "doc", "row", "text_bytes")
 _LINE_FORMATS = {"jsonl", "csv", "text"}
 
 
@@ -46,7 +48,7 @@ class TableWriter:
 
     def __init__(self, path: Path, schema: pa.Schema) -> None:
         strings = [field.name for field in schema if field.type == pa.string()]
-        deltas = {name: "DELTA_BINARY_PACKED" for name in ("length", "doc", "row") if name in schema.names}
+        deltas = {name: "DELTA_BINARY_PACKED" for name in _DELTA_COLUMNS if name in schema.names}
         self._writer = pq.ParquetWriter(
             path,
             schema,

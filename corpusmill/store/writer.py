@@ -28,6 +28,7 @@ class TokenFileWriter:
         self.tokens = self.documents = 0  # In the segments added so far.
         self._names = TokenSet(file=path.name, tokens=0, documents=0, segments=0)
         self._segments = self._padding = self._cut = 0
+        self._text_bytes: int | None = 0
         self._blocks: dict[int, tuple[int, str]] = {}
         with ExitStack() as stack:
             self._file = stack.enter_context(path.open("wb", buffering=0))
@@ -44,6 +45,7 @@ class TokenFileWriter:
         """Append rows of `INDEX_SCHEMA`, and return the position at which their tokens belong.
 
         Documents are numbered from 0 as they first appear. Padding ends a block.
+        The `text_bytes` column may be absent, as it is from the indexes of version 0.1.0.
         """
         start = self.tokens
         if not len(index):
@@ -52,8 +54,13 @@ class TokenFileWriter:
         ends = start + np.cumsum(lengths, dtype=np.int64)
         self.tokens = int(ends[-1])
         self._offsets.write(ends.astype("<u8").data)
-        self._index.write(index)
         padding = docs == PADDING
+        if "text_bytes" not in index.column_names:
+            index = index.append_column("text_bytes", pa.array(np.zeros_like(lengths), mask=~padding))
+        self._index.write(index)
+        if self._text_bytes is not None:
+            sizes = index["text_bytes"]
+            self._text_bytes = None if sizes.null_count else self._text_bytes + int(sizes.to_numpy().sum())
         if self.seq_len:
             fill = np.full(self.tokens // self.seq_len - start // self.seq_len, self.seq_len, "<u4")
             fill[(ends[padding] - 1) // self.seq_len - start // self.seq_len] = (
@@ -107,6 +114,7 @@ class TokenFileWriter:
             segments=self._segments,
             padding=self._padding,
             documents_cut=self._cut,
+            text_bytes=self._text_bytes,
         )
         return side, {side.file: record} | {name: record_file(self.path.with_name(name)) for name in names}
 

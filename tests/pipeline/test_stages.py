@@ -29,7 +29,9 @@ def test_by_default_every_document_is_kept_whole_with_eos(tmp_path):
     write_jsonl(tmp_path / "in/s/a.jsonl", ["ab", "abc"])
     outcome = built(tmp_path)
     assert np.fromfile(tmp_path / "out/s_train.bin", "<u4").tolist() == [0x6162, EOS, 0x6162, 0x63, EOS]
-    assert pq.read_table(tmp_path / "out/s_train.index.parquet").to_pylist() == [
+    index = pq.read_table(tmp_path / "out/s_train.index.parquet")
+    assert index["text_bytes"].to_pylist() == [2, 3]
+    assert index.drop_columns("text_bytes").to_pylist() == [
         {"length": 2, "doc": 0, "source": "s", "file": "a.jsonl", "row": 0, "hash": 0x65F708CA92D04A61},
         {"length": 3, "doc": 1, "source": "s", "file": "a.jsonl", "row": 1, "hash": 0x44BC2CF5AD770999},
     ]
