@@ -206,7 +206,18 @@ class FilterOptions(_Options):
         return value
 
 
-class SourceOptions(FilterOptions, ReadOptions):
+class SplitOptions(_Options):
+    """Validation"""
+
+    val_fraction: float = Field(0.002, ge=0, lt=1, description="The share of documents kept for validation.")
+    split: Literal["hash", "random", "given"] = Field(
+        "hash",
+        description="hash: a document's text decides its side. random: one draw a document, in order. "
+        "given: a source's own validation split, or hash if it has none.",
+    )
+
+
+class SourceOptions(SplitOptions, FilterOptions, ReadOptions):
     """The options that may differ from source to source."""
 
 
@@ -240,10 +251,6 @@ class LayoutOptions(_Options):
     bos: bool = Field(False, description="Put the beginning-of-sequence id before every document.")
     eos_token: str | None = Field(None, description="The token to use as EOS, in place of the tokenizer's.")
     bos_token: str | None = Field(None, description="The token to use as BOS, in place of the tokenizer's.")
-    val_fraction: float = Field(0.002, ge=0, lt=1, description="The share of documents kept for validation.")
-    split: Literal["hash", "random"] = Field(
-        "hash", description="hash: a document's text decides its side. random: one draw a document, in order."
-    )
     seed: int = Field(42, ge=0, lt=2**63, description="The seed of the split and the shuffle.")
     shuffle: bool = Field(False, description="Shuffle the documents of each token file.")
     pack: Pack = Field(
@@ -320,7 +327,7 @@ class Settings(RunOptions, MixOptions, LayoutOptions, CompareOptions, SourceOpti
     """Everything that a run needs to know."""
 
     sources: dict[str, SourceTable] = Field(
-        {}, description="Reading and filter options, a path or skip, for single sources by name."
+        {}, description="Reading, filter and split options, a path or skip, for single sources by name."
     )
 
     @model_validator(mode="after")
@@ -353,7 +360,7 @@ class Settings(RunOptions, MixOptions, LayoutOptions, CompareOptions, SourceOpti
         return self
 
     def _options_for(self, source: str | None) -> SourceOptions:
-        """The run's reading and filter options, with one source's table laid over them."""
+        """The run's reading, filter and split options, with one source's table laid over them."""
         table = self.sources.get(source or "", SourceTable())
         given = table.model_fields_set
         values = {key: getattr(table if key in given else self, key) for key in SourceOptions.model_fields}

@@ -6,6 +6,7 @@ from pathlib import Path
 from corpusmill.curation.copies import Copies
 from corpusmill.curation.measures import Measures
 from corpusmill.exports import write_exports
+from corpusmill.packing.sides import Splitting
 from corpusmill.readers.types import ReadPlan
 from corpusmill.report.accounts import Decided, count_records
 from corpusmill.report.findings import gather_findings
@@ -96,12 +97,13 @@ def _stage(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, stag
 
     attempt.enter("write", f"splitting {counts.documents:,} documents; dropped: {counts.dropped or 'none'}")
     require_space(plan.output, plan.bytes_needed(counts))
-    packed = pack(split(selection, layout, workers), layout)
+    splitting = Splitting(encoded.inputs.listing, job.options, layout)
+    packed = pack(split(selection, splitting, workers), layout)
     paths = {side: staged / name for side, name in job.token_files.items()}
     sides, files = write(packed, records, paths, dtype, layout.seq_len, plan.specials, workers)
 
     tokens = {name: side.tokens - side.padding for name, side in sides.items()}
-    warnings = advise_fraction(selection, tokens, layout) + attempt.trust.warnings()
+    warnings = advise_fraction(selection, tokens, splitting) + attempt.trust.warnings()
     findings = gather_findings(encoded.reading, decided, tally, plan.encoder, warnings)
     manifest = attempt.output.draft(
         inputs=records.inputs,

@@ -16,6 +16,7 @@ _GROUPS = (
     model.ReadOptions,
     model.FilterOptions,
     model.CompareOptions,
+    model.SplitOptions,
     model.LayoutOptions,
     model.MixOptions,
     model.RunOptions,

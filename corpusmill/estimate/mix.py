@@ -36,6 +36,6 @@ def _supply(job: Job, source: "SourceEstimate", plan: RunPlan) -> Supply:
     if source.status == "current" and (manifest := published_manifest(plan.output, job.name)):
         return Supply.of(manifest)
     tokens, documents = (
-        round(count * plan.settings.val_fraction) for count in (source.tokens, source.documents)
+        round(count * job.options.val_fraction) for count in (source.tokens, source.documents)
     )
     return Supply(job.label, source.tokens - tokens, source.documents - documents, tokens, documents)

@@ -32,10 +32,11 @@ def plan_first_records(
             unit = unit or choose_unit(storage, [(file, layout)], among=_count_text_files(listing, file))
             layout = layout._replace(unit=unit, unit_is_guessed=not options.text_unit)
         whole = FileSpan(storage, (file,), (layout,))
-        for batch in _ChunkStart(whole, wanted).batches(MB):
+        is_counted = file.path not in listing.validation  # A given validation split is read whole.
+        for batch in (_ChunkStart(whole, wanted) if is_counted else whole).batches(MB):
             visit(whole, batch)
             counts[file] += len(batch.texts)
-        if not (wanted := wanted - counts[file]):
+        if is_counted and not (wanted := wanted - counts[file]):
             break
     plan = plan_probed(storage, listing, probed, options, unit)
     return plan if wanted else replace(plan, spans=list(_cut(plan.spans, counts, probed[-1][0])))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from corpusmill.errors import SettingsError
-from corpusmill.settings import Settings
+from corpusmill.settings.model import Settings, SplitOptions
 from corpusmill.text import storable
 
 
@@ -33,9 +33,11 @@ def refuse_shared_names(sources: Iterable[str], settings: Settings) -> None:
             )
 
 
-def token_files(name: str, settings: Settings) -> dict[str, str]:
+def token_files(name: str, settings: Settings, options: SplitOptions) -> dict[str, str]:
     train, val = f"{name}_train.bin", f"{name}_val.bin"
     if settings.train_file:
         train, path = settings.train_file, Path(settings.train_file)
         val = train.replace("train", "val") if "train" in path.stem else f"{path.stem}_val{path.suffix}"
-    return {"train": train, "val": val} if settings.val_fraction else {"train": train}
+    return (
+        {"train": train, "val": val} if options.val_fraction or options.split == "given" else {"train": train}
+    )

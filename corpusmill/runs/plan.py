@@ -131,7 +131,7 @@ def _job(source: Source, table: str | None, settings: Settings, listed: Callable
     )
     keeps_copies = not options.dedup and (is_switched_off or settings.dedup_scope == "corpus")
     benchmarks = listed(tuple(options.decontaminate), options.overlap) if options.decontaminate else None
-    return Job(source, name, token_files(name, settings), options, benchmarks, keeps_copies)
+    return Job(source, name, token_files(name, settings, options), options, benchmarks, keeps_copies)
 
 
 def _was_read(benchmarks: Benchmarks, manifest: Path) -> bool:

@@ -45,6 +45,7 @@ def identify_inputs(listing: Listing, job: Job, plan: RunPlan, trust: EngineTrus
         },
         [tokenizer.fingerprint, tokenizer.versions, plan.specials, trust.key],
         [(file.path, file.size, file.version) for file in listing.files],
+        sorted(listing.validation),
     )
     return Inputs(listing, key, fingerprint([file.stamp for file in listing.files]))
 

@@ -16,7 +16,7 @@ from corpusmill.errors import DataError
 from corpusmill.sources import names
 from corpusmill.sources.conventions import within
 from corpusmill.sources.locations import Storage
-from corpusmill.sources.splits import find_splits, role_of
+from corpusmill.sources.splits import find_splits, names_validation, role_of
 
 CARD_NAMES = (".huggingface.yaml", "README.md")  # The first overrides the second.
 _HEADER = re.compile(r"\s*---\r?\n(.*?)\n---[ \t]*(\r?\n|$)", re.DOTALL)
@@ -46,6 +46,7 @@ class Choice(NamedTuple):
 
     train: set[str]
     held_out: set[str]
+    validation: set[str]  # Those of the held-out files that are in no test split.
     named: set[str]  # By any config.
     note: str
     missing: list[str]  # The patterns of the training data that match no file.
@@ -89,7 +90,9 @@ def choose(
 
     splits, chosen = files[config.config_name], train[config.config_name]
     read = _training_splits(splits)
-    held_out = {path for split in splits if role_of(split) == "held out" for path in splits[split]} - chosen
+    held_out_splits = [split for split in splits if role_of(split) == "held out"]
+    held_out = {path for split in held_out_splits for path in splits[split]} - chosen
+    tests = {path for split in held_out_splits if not names_validation(split) for path in splits[split]}
     note = (
         f"By the dataset card {card.place}, config {config.config_name}, split {names.some_of(read)} is read."
     )
@@ -98,7 +101,7 @@ def choose(
     patterns = _patterns(card, config)
     wanted = [pattern for split in {"train", *read} for pattern in patterns.get(split, [])]
     missing = [pattern for pattern in wanted if not any(_matches(card, pattern, all_paths))]
-    return Choice(chosen, held_out, named, note, missing)
+    return Choice(chosen, held_out, held_out - tests, named, note, missing)
 
 
 def _parse(header: str, place: str) -> list[_Config]:
@@ -159,8 +162,12 @@ def _files_by_split(card: Card, config: _Config, paths: Sequence[str]) -> dict[s
         for split, patterns in _patterns(card, config).items()
     }
     if not config.data_files:
-        held_out = find_splits(splits["train"]).held_out
-        splits = {"train": splits["train"] - held_out, "test": held_out}
+        held_out, _, validation = find_splits(splits["train"])
+        splits = {
+            "train": splits["train"] - held_out,
+            "validation": validation,
+            "test": held_out - validation,
+        }
     return {split: found for split, found in splits.items() if found}
 
 

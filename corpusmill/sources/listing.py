@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from corpusmill.errors import DataError
-from corpusmill.settings.model import ReadOptions
+from corpusmill.settings.model import ReadOptions, SplitOptions
 from corpusmill.sources import cards, names, table_logs
 from corpusmill.sources.locations import Storage, absolute, location_parts
 from corpusmill.sources.splits import find_splits
@@ -24,7 +24,10 @@ def list_files(
     """List a source without opening its data files. Files and folders in `ignore` are left out.
 
     With `every_split`, as for a benchmark, no split and no config is left out.
+    Under `--split given`, the validation files are listed too. They come first, so that deduplication
+    drops the copy in training and leaves validation as it was given.
     """
+    is_given = isinstance(options, SplitOptions) and options.split == "given"
     location = absolute(source.location)
     storage = Storage(location)
     root = storage.entry()
@@ -32,7 +35,8 @@ def list_files(
         raise DataError(f"{storage.place()}: it does not exist, or is a broken link. Check the path.")
     if root.kind == "file":
         files = [InputFile(location_parts(location)[-1], root.size, root.version, root.stamp)]
-        return Listing(source, files, [], is_file=True, warnings=_warn_of_no_version(files))
+        notes = _tell_of_split(options, frozenset())
+        return Listing(source, files, [], is_file=True, notes=notes, warnings=_warn_of_no_version(files))
     real = storage.real_path()
     if real and real in Path(location).parents:
         raise DataError(f"{storage.place()}: this link makes a loop, back to {real}. Remove it.")
@@ -40,7 +44,12 @@ def list_files(
 
     ignored = {Path(os.path.realpath(path)) for path in ignore}
     walk = Walk(
-        storage, ignored, loose=source.loose, enter_all=bool(options.include), every_split=every_split
+        storage,
+        ignored,
+        loose=source.loose,
+        enter_all=bool(options.include),
+        every_split=every_split,
+        with_validation=is_given,
     )
     rules = _Rules(list(walk.folder("", [real] if real else [])), options)
     if options.include:
@@ -51,12 +60,16 @@ def list_files(
         declared = set() if every_split else rules.apply_cards(storage, walk.card_names)
         rules.apply_suffixes()
     suspects = set() if every_split else rules.apply_split_names(declared)
+    if is_given:
+        rules.take_validation(tuple(walk.saved_validation))
     rules.apply_exclude()
 
-    kept = sorted(rules.kept(), key=_reading_order)
+    validation = frozenset(item.path for item in rules.kept() if is_given and item.path in rules.validation)
+    kept = sorted(rules.kept(), key=lambda item: (item.path not in validation, _reading_order(item)))
     _refuse_unreadable(storage, kept, walk.table_logs)
     files = [InputFile(item.path, item.entry.size, item.entry.version, item.entry.stamp) for item in kept]
     left_out = sorted((item.path, item.excluded_because) for item in rules.found if item.excluded_because)
+    rules.notes += _tell_of_split(options, validation)
     if held_out := [path for path, why in left_out if why == HELD_OUT]:
         rules.notes.append(
             f"Left out as test or validation data: {names.some_of(held_out)}. --include reads them."
@@ -64,11 +77,13 @@ def list_files(
     warnings = [
         *rules.warnings,
         *names.warn_of_left_out(left_out),
-        *_warn_of_held_out_names([file.path for file in files if file.path in suspects]),
+        *_warn_of_held_out_names(
+            [file.path for file in files if file.path in suspects and file.path not in validation]
+        ),
         *_warn_of_twins(files),
         *_warn_of_no_version(files),
     ]
-    return Listing(source, files, left_out, notes=rules.notes, warnings=warnings)
+    return Listing(source, files, left_out, notes=rules.notes, warnings=warnings, validation=validation)
 
 
 @dataclass
@@ -79,6 +94,7 @@ class _Rules:
     options: ReadOptions
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    validation: set[str] = field(default_factory=set)  # The paths of the source's own validation split.
 
     def kept(self) -> list[Candidate]:
         return [item for item in self.found if item.excluded_because is None]
@@ -132,6 +148,7 @@ class _Rules:
                 continue
             decided += (prefix,)
             declared |= choice.train
+            self.validation |= choice.validation
             self.notes.append(choice.note)
             if choice.missing:
                 self.warnings.append(
@@ -169,7 +186,25 @@ class _Rules:
         for item in kept:
             if item.path in splits.held_out and item.path not in declared:
                 item.excluded_because = HELD_OUT
+        # A card may declare any name to be training data, but --include only says what is read.
+        self.validation |= splits.validation if self.options.include else splits.validation - declared
         return splits.held_out | splits.doubtful
+
+    def take_validation(self, saved_folders: tuple[str, ...]) -> None:
+        """Read the validation split after all. What a saved dataset says of a folder beats its name."""
+        self.validation |= {item.path for item in self.found if item.path.startswith(saved_folders)}
+        for item in self.found:
+            if item.excluded_because == HELD_OUT and item.path in self.validation:
+                item.excluded_because = None
+
+
+def _tell_of_split(options: ReadOptions, validation: frozenset[str]) -> list[str]:
+    if validation:
+        return [f"Validation is the source's own split: {names.some_of(validation)}."]
+    if not isinstance(options, SplitOptions) or options.split != "given":
+        return []
+    outcome = "it is split by hash" if options.val_fraction else "at --val-fraction 0 it gets no validation"
+    return [f"It has no validation split of its own, so {outcome}."]
 
 
 def _data_suffixes(items: list[Candidate]) -> set[str]:

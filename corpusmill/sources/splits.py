@@ -11,6 +11,8 @@ Role = Literal["train", "held out"]
 
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(set)?(?![a-z])")
 _HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?)(set)?(?![a-z])")
+# As in the `datasets` library, these words name a test split, and the other held-out ones a validation split.
+_TEST = re.compile(r"(?<![a-z])(test(ing)?|eval(uation)?)(set)?(?![a-z])")
 _SHARD_NUMBER = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?")  # Hugging Face once added a hash to it.
 _WORD = re.compile(r"[^\W\d_]+")
 _FILLERS = {"data", "dataset", "set", "split", "part", "shard", "chunk", "v"}
@@ -19,6 +21,7 @@ _FILLERS = {"data", "dataset", "set", "split", "part", "shard", "chunk", "v"}
 class Splits(NamedTuple):
     held_out: set[str]
     doubtful: set[str]  # These hold a split's word and are no titles, but no rule holds them out.
+    validation: set[str]  # Those of the held-out files that are no test data.
 
 
 class _Name(NamedTuple):
@@ -36,16 +39,22 @@ def role_of(name: str) -> Role | None:
     return None if bool(train) == bool(held_out) else "train" if train else "held out"
 
 
+def names_validation(name: str) -> bool:
+    """Whether a split of this name is for validation, and not for testing."""
+    return role_of(name) == "held out" and not _TEST.search(name.lower())
+
+
 def find_splits(paths: Collection[str]) -> Splits:
     """Sort out the held-out files among a source's data files. There are none if they are all it has."""
     suspects = [path for path in paths if _HELD_OUT.search(path.lower())]
     if not suspects:
-        return Splits(set(), set())
+        return Splits(set(), set(), set())
     tree = _Tree(paths)
     held_out = {path for path in suspects if tree.is_held_out(path)}
     if all(path in held_out or names.may_be_metadata(path) for path in paths):
-        return Splits(set(), set())
-    return Splits(held_out, {path for path in suspects if path not in held_out and tree.is_doubtful(path)})
+        return Splits(set(), set(), set())
+    doubtful = {path for path in suspects if path not in held_out and tree.is_doubtful(path)}
+    return Splits(held_out, doubtful, set(filter(tree.is_validation, held_out)))
 
 
 class _Tree:
@@ -80,6 +89,11 @@ class _Tree:
             # Among other titles, "Road test" is no split of "Road train".
             return not (name.may_be_title and " " in last and any(role is None for role, _ in beside))
         return not name.may_be_title and ((None, name.subject) in beside or ("train", ()) in beside)
+
+    def is_validation(self, path: str) -> bool:
+        """Whether no name speaks of a test, from the one that holds the path out down to the file's own."""
+        steps = filter(self.is_held_out, (path, *names.folders_above(path)))
+        return not any(_TEST.search(step.rpartition("/")[2].lower()) for step in steps)
 
     def is_doubtful(self, path: str) -> bool:
         named = (self._names[step] for step in (path, *names.folders_above(path)))

@@ -43,3 +43,4 @@ class Listing:
     is_file: bool = False  # The source's location is its one file, not a folder.
     notes: list[str] = field(default_factory=list)  # Choices to tell the user, such as a card's config.
     warnings: list[str] = field(default_factory=list)  # What may be wrong, such as files that are not read.
+    validation: frozenset[str] = frozenset()  # Under --split given, the paths of its own validation files.

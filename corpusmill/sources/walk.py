@@ -10,7 +10,7 @@ from corpusmill.sources import conventions, hub_cache, names, table_logs
 from corpusmill.sources.cards import CARD_NAMES
 from corpusmill.sources.conventions import within
 from corpusmill.sources.locations import Storage
-from corpusmill.sources.splits import role_of
+from corpusmill.sources.splits import names_validation, role_of
 from corpusmill.sources.types import Entry
 
 HELD_OUT = "a test or validation split; --include reads it"
@@ -35,9 +35,11 @@ class Walk:
     loose: bool  # Enter no folder: they are other sources.
     enter_all: bool  # Enter folders that a rule leaves out, since --include may want their files.
     every_split: bool
+    with_validation: bool  # Enter the validation splits of a saved `DatasetDict`.
     # What the walk has met so far, outermost first, by folder.
     card_names: dict[str, list[str]] = field(default_factory=dict)
     table_logs: dict[str, str] = field(default_factory=dict)
+    saved_validation: list[str] = field(default_factory=list)  # The folders so entered, with a final slash.
 
     def folder(self, folder: str, trail: list[Path]) -> Iterator[Candidate]:
         """Everything below a folder. `trail` has the real paths of it and of the folders that led to it."""
@@ -112,10 +114,12 @@ class Walk:
                 f"{self.storage.place(folder)}: the train split that dataset_dict.json lists is missing. "
                 "Save or download the dataset again."
             )
+        entered = [name for name in splits if self.with_validation and names_validation(name)]
+        self.saved_validation += [f"{within(folder, name)}/" for name in entered]
         return {
             name: HELD_OUT if role_of(name) == "held out" else names.OTHER_SAVED_SPLIT
             for name in splits
-            if name != "train"
+            if name != "train" and name not in entered
         }
 
 

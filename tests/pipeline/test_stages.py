@@ -9,8 +9,8 @@ import xxhash
 
 from corpusmill import build
 from corpusmill.merging.merge import merge
-from corpusmill.settings.model import LayoutOptions
-from corpusmill.tasks.split import draw
+from corpusmill.packing.sides import Splitting
+from corpusmill.settings.model import LayoutOptions, SplitOptions
 from support.building import (
     BOS,
     EOS,
@@ -98,9 +98,11 @@ def test_a_source_with_nothing_left_names_the_flags(tmp_path):
 def test_the_hash_split_never_changes():
     hashes = np.array([0, xxhash.xxh64_intdigest(b"abc")], np.uint64)
     assert (
-        draw(hashes[:1], 0, LayoutOptions(seed=0))[0] == (0xE220A8397B1DCDAF >> 11) / 2**53
+        Splitting(None, SplitOptions(), LayoutOptions(seed=0)).draw(hashes[:1], 0)[0]
+        == (0xE220A8397B1DCDAF >> 11) / 2**53
     )  # SplitMix64's first.
-    assert draw(hashes, 0, LayoutOptions(seed=42)).tolist() == [0.030709448081447266, 0.9857444711398718]
+    splitting = Splitting(None, SplitOptions(), LayoutOptions(seed=42))
+    assert splitting.draw(hashes, 0).tolist() == [0.030709448081447266, 0.9857444711398718]
 
 
 def test_the_hash_split_is_the_documented_formula(tmp_path):

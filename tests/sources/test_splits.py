@@ -36,7 +36,7 @@ from support.reading import jsonl, listing, write
 )
 def test_what_is_held_out(read, held_out):
     held_out = set(filter(None, held_out.split("|")))
-    assert find_splits([*read.split("|"), *held_out]) == (held_out, set())
+    assert find_splits([*read.split("|"), *held_out])[:2] == (held_out, set())
 
 
 def test_the_terminal_says_what_is_held_out_and_what_may_be(tmp_path):
