@@ -7,6 +7,7 @@ from numpy import uint64 as u
 from corpusmill.encoders.base import Encoder
 from corpusmill.encoders.bpe.merging import FAILED, Merges, Symbols, make_symbols, merge_word
 from corpusmill.encoders.bpe.rules import Rule, Shape
+from corpusmill.encoders.bpe.short_words import merge_short_words
 from corpusmill.encoders.bpe.splitting import Splitter, make_splitter, split_by_pattern
 from corpusmill.encoders.compiled.engine import WordEngine
 from corpusmill.encoders.compiled.rewriting import Pass
@@ -14,7 +15,7 @@ from corpusmill.encoders.compiled.stream import PADDING, SPACE, Bytes, i64
 from corpusmill.encoders.compiled.word_cache import (
     Output,
     Window,
-    hash_words,
+    look_up,
     remember_word,
     split_at_spaces,
     write_known,
@@ -49,7 +50,7 @@ def _encode(
             count = split_at_spaces(text, at, holds_space, window.cuts)
         else:
             count = split_by_pattern(splitter, text, at, window.cuts)
-        hash_words(text, window, count)
+        merge_short_words(merges, text, window, look_up(text, window, count), symbols, out, written)
         w, at = i64(0), window.cuts[u(count)]
         while True:
             w, written, doc = write_known(text, window, w, count, out, written, doc)

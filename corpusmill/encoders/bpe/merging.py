@@ -25,7 +25,7 @@ from corpusmill.encoders.bpe.vocabulary import (
     make_pair_table,
     merge_of,
 )
-from corpusmill.encoders.compiled.stream import Bytes, Numbers, Wide, decode
+from corpusmill.encoders.compiled.stream import Bytes, Numbers, Wide, decode, i64
 from corpusmill.encoders.compiled.word_cache import (
     PIECE_BITS,
     Output,
@@ -62,6 +62,8 @@ class Symbols(NamedTuple):
     before: Wide
     after: Wide
     tree: Wide
+    asked: Wide  # These two are for `short_words.py`.
+    live: Wide
 
 
 def make_merges(
@@ -81,10 +83,12 @@ def make_symbols() -> Symbols:
 
 
 @inline
-def _load(merges: Merges, text: Bytes, at: int, stop: int, symbols: Symbols) -> tuple[int, int]:
-    """Fill a round with unmerged symbols. Returns their number, and where they end in the text."""
-    count = 0
-    while at < stop and count <= SYMBOLS - 4:
+def load_symbols(
+    merges: Merges, text: Bytes, at: int, stop: int, symbols: Symbols, first: int
+) -> tuple[int, int]:
+    """Write a round of unmerged symbols from position `first` on. Returns where they end, there and in the text."""
+    count = first
+    while at < stop and count - first <= SYMBOLS - 4:
         end = at + 1
         if len(merges.character_ids):
             point, end = decode(text, at)
@@ -142,7 +146,7 @@ def _merge_piece(
     """Write a piece's ids, and return where they end; or FAILED if a round changes a settled token."""
     expected = ABSENT
     while True:
-        count, end = _load(merges, text, start, stop, symbols)
+        count, end = load_symbols(merges, text, start, stop, symbols, i64(0))
         _merge_round(merges.pairs, symbols, count)
         if expected != ABSENT and symbols.ids[0] != expected:
             return FAILED

@@ -1,7 +1,8 @@
 """Splitting text into words as the patterns in `rules.py` do, with a function for each shape of pattern.
 
 All of them agree on the commonest word: perhaps a space, then ASCII letters or Hangul syllables, up to an
-ASCII character. Such words are found from bit masks of 64 bytes, without a branch for each character.
+ASCII character; and on a comma or full stop before a space. Such words are found from bit masks of 64
+bytes, without a branch for each character.
 """
 
 from string import punctuation
@@ -26,7 +27,7 @@ _EDGE = i64(1 << 9)  # The text was cut before it, so whitespace looks no furthe
 _CJK = i64(1 << 10)  # DeepSeek cuts out runs of these first.
 _UNMATCHED = i64(1 << 11)  # No part of DeepSeek's pattern begins with it, unless as a prefix.
 _ASCII_PUNCTUATION = i64(1 << 12)
-_APOSTROPHE = 0x27
+_APOSTROPHE, _COMMA, _FULL_STOP = b"',."
 _MASK_REACH = 44  # A word that begins later in the masks often ends beyond them.
 
 
@@ -245,9 +246,10 @@ def split_by_pattern(splitter: Splitter, text: Bytes, at: int, cuts: Wide) -> in
         base, limit = at, min(at + _MASK_REACH, size)
         letters, ends = _masks(splitter, text, base)
         spaces = bytes_equal(text, base, SPACE)
+        stops = (bytes_equal(text, base, _COMMA) | bytes_equal(text, base, _FULL_STOP)) & spaces >> 1
         while at < limit:
             first = at - base + (spaces >> at - base & 1)
-            end = first + trailing_zeros(~letters >> first)
+            end = first + trailing_zeros(~letters >> first) + (stops >> first & 1)
             if (end > first) & (end < LANES) & (ends >> (end & LANES - 1) & 1):
                 at = base + end
             else:

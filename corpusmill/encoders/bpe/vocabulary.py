@@ -11,7 +11,7 @@ from corpusmill.encoders.base import UnsupportedError
 from corpusmill.encoders.compiled.stream import Bytes, Numbers, Wide, i64
 from corpusmill.encoders.compiled.word_cache import MASKS
 from corpusmill.encoders.tokenizer_json import merge_sides
-from corpusmill.native.intrinsics import load64
+from corpusmill.native.intrinsics import load64, prefetch
 from corpusmill.native.jit import inline, kernel, step
 
 # A merge is its rank, room for a position, and the id that it makes, so the least number is the next merge.
@@ -81,7 +81,10 @@ def make_pair_table(pairs: Pairs) -> Wide:
     """Twos, by hash: a pair, or ABSENT, and its merge. Of a pair that is listed twice, the last counts."""
     if pairs.rank.max(initial=0) >= FIELD:
         raise UnsupportedError(f"it has {len(pairs.rank):,} merges")
-    table = np.tile(np.array([ABSENT, NO_MERGE]), 2 << len(pairs.rank).bit_length())
+    table = np.empty(
+        8 << len(pairs.rank).bit_length(), np.int64
+    )  # Mostly empty, so that one probe is enough.
+    table[::2], table[1::2] = ABSENT, NO_MERGE
     _fill_pairs(table, pairs.left << BITS | pairs.right, pairs.rank << RANK_AT | pairs.merged)
     return table
 
@@ -97,6 +100,11 @@ def _pair_slot(table: Wide, pair: int) -> int:
     while (table[u(slot)] != pair) & (table[u(slot)] != ABSENT):
         slot = slot + 2 & len(table) - 2
     return slot
+
+
+@inline
+def prefetch_pair(table: Wide, left: int, right: int) -> None:
+    prefetch(table, _mix(left << BITS | right) & len(table) - 2)
 
 
 @inline

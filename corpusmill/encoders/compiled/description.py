@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from corpusmill.arrow import string_buffers
 from corpusmill.encoders.base import UnsupportedError
 from corpusmill.encoders.compiled.rewriting import Pass, Replacement, replacing, rewrite, token_marker
-from corpusmill.encoders.compiled.stream import DEFER, PADDING, join_documents, spell_marker
+from corpusmill.encoders.compiled.stream import DEFER, PADDING, Buffers, spell_marker
 
 Step = dict[str, Any]
 
@@ -77,7 +76,5 @@ def _cutting(tokens: list[Step], ids: Mapping[str, int], normalizers: Sequence[P
 def _normalised(text: str, normalizers: Sequence[Pass]) -> bytes:
     if not normalizers:
         return text.encode()
-    stream = join_documents(*string_buffers(pa.array([text], pa.large_string())))
-    for each in normalizers:
-        stream = rewrite(stream, each)
+    stream = rewrite(pa.array([text], pa.large_string()), normalizers, Buffers())
     return stream[: -PADDING - 4].tobytes()  # Without the marker of its end.

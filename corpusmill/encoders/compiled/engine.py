@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from corpusmill.arrow import string_buffers
 from corpusmill.encoders.base import Encoded, Encoder, Ids
 from corpusmill.encoders.compiled import unicode
 from corpusmill.encoders.compiled.rewriting import Pass, deferring, rewrite
-from corpusmill.encoders.compiled.stream import Bytes, join_documents
+from corpusmill.encoders.compiled.stream import Buffers, Bytes
 from corpusmill.encoders.compiled.word_cache import Output, Window, make_window
 from corpusmill.encoders.ragged import replace_rows
 
@@ -43,10 +42,8 @@ class WordEngine:
 
     def encode(self, texts: pa.Array) -> Encoded:
         if not hasattr(self._thread, "window"):
-            self._thread.window = make_window()
-        stream = join_documents(*string_buffers(texts))
-        for each in self.passes:
-            stream = rewrite(stream, each)
+            self._thread.window, self._thread.buffers = make_window(), Buffers()
+        stream = rewrite(texts, self.passes, self._thread.buffers)
         dtype = self.encoder.info.dtype
         out = Output(
             ids=np.empty(len(stream) * dtype.itemsize, np.uint8),  # No byte gives more than one id.

@@ -10,8 +10,10 @@ from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 from numpy import uint64 as u
 
+from corpusmill.arrow import string_buffers
 from corpusmill.encoders.base import UnsupportedError
 from corpusmill.encoders.compiled import unicode
 from corpusmill.encoders.compiled.stream import (
@@ -23,11 +25,13 @@ from corpusmill.encoders.compiled.stream import (
     PADDING,
     SPACE,
     SPACE_MARK,
+    Buffers,
     Bytes,
     Wide,
     copy,
     decode,
     i64,
+    join_documents,
     lacks_room,
     next_stop,
     previous,
@@ -41,13 +45,16 @@ from corpusmill.native.jit import inline, kernel
 Pass: TypeAlias = Callable[[Bytes, Bytes], int]
 
 
-def rewrite(stream: Bytes, write: Pass) -> Bytes:
-    """The padded stream after a pass."""
-    room = len(stream) + len(stream) // 4 + (1 << 16)  # Untouched memory costs nothing.
-    while (size := write(stream, target := np.empty(room, np.uint8))) == FULL:
-        room *= 2
-    target[size : size + PADDING] = 0xFF
-    return target[: size + PADDING]
+def rewrite(texts: pa.Array, passes: Sequence[Pass], buffers: Buffers) -> Bytes:
+    """The padded stream of these documents after the passes. It lasts until the buffers' next use."""
+    stream = join_documents(*string_buffers(texts), buffers)
+    for write in passes:
+        target = buffers.beside(stream, len(stream) + len(stream) // 4 + (1 << 16))
+        while (size := write(stream, target)) == FULL:
+            target = np.empty(2 * len(target), np.uint8)
+        target[size : size + PADDING] = 0xFF
+        stream = target[: size + PADDING]
+    return stream
 
 
 class Replacement(NamedTuple):

@@ -27,6 +27,7 @@ DEFER = i64(0x110001)  # This document is left to the reference.
 FIRST_ID = i64(0x110002)  # An added token's marker is this plus its id.
 SPACE, SPACE_MARK = i64(0x20), i64(0x2581)  # SentencePiece spells a space as the second.
 PADDING = 256
+_USUAL_BYTES = 42 << 20  # A batch, with room to grow, is seldom larger.
 FULL = -1  # In place of a size: the target is too short.
 
 
@@ -43,9 +44,21 @@ def stop_table(openings: Iterable[bytes]) -> Bytes:
     return stops.ravel()
 
 
-def join_documents(text: Bytes, bounds: Wide) -> Bytes:
+class Buffers:
+    """Two buffers that a thread's passes write to in turn. Fresh memory for each would cost a tenth of the time."""
+
+    def __init__(self) -> None:
+        self._kept = [np.empty(_USUAL_BYTES, np.uint8) for _ in range(2)]  # Untouched memory costs nothing.
+
+    def beside(self, source: Bytes, size: int) -> Bytes:
+        """At least `size` bytes that the source does not lie in."""
+        return self._kept[source.base is self._kept[0]] if size <= _USUAL_BYTES else np.empty(size, np.uint8)
+
+
+def join_documents(text: Bytes, bounds: Wide, buffers: Buffers) -> Bytes:
     """The padded stream of these documents."""
-    stream = np.empty(len(text) + 4 * (len(bounds) - 1) + PADDING, np.uint8)
+    size = len(text) + 4 * (len(bounds) - 1) + PADDING
+    stream = buffers.beside(text, size)[:size]
     _join(text, bounds, stream)
     stream[-PADDING:] = 0xFF
     return stream

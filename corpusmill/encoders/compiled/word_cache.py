@@ -36,7 +36,7 @@ from corpusmill.native.intrinsics import (
 )
 from corpusmill.native.jit import inline, step
 
-WORDS = 256
+WORDS = 768
 WORD_BITS = i64(18)  # 16 MB a thread.
 PIECE_BITS = i64(14)
 KEY_BYTES = 16
@@ -50,6 +50,7 @@ class Window(NamedTuple):
     piece_cache: Wide  # For parts of words, which are few and recur, so they stay near the processor.
     cuts: Wide  # Word w is `text[cuts[w]:cuts[w + 1]]`.
     keys: Wide  # Threes: a key and its slot.
+    missed: Wide
 
     def forget(self) -> None:
         self.cache.fill(0)
@@ -70,8 +71,8 @@ def make_window() -> Window:
         memory = np.zeros((_ENTRY << bits) + _ENTRY, np.int64)
         return memory[-memory.ctypes.data % 64 // 8 :][: _ENTRY << bits]
 
-    most = WORDS + 2 * LANES
-    return Window(table(WORD_BITS), table(PIECE_BITS), np.empty(most, np.int64), np.empty(3 * most, np.int64))
+    cuts, keys, missed = (np.empty(each * (WORDS + 2 * LANES), np.int64) for each in (1, 3, 1))
+    return Window(table(WORD_BITS), table(PIECE_BITS), cuts, keys, missed)
 
 
 @inline
@@ -118,11 +119,22 @@ def remember(cache: Wide, low: int, high: int, slot: int, ids: Bytes, first: int
 
 
 @step
-def hash_words(text: Bytes, window: Window, count: int) -> None:
+def look_up(text: Bytes, window: Window, count: int) -> int:
+    """Hash the words, and list in `missed` those that the cache lacks and has room for. Returns their number."""
     for w in range(count):
         low, high, slot = key_of(text, window.cuts[u(w)], window.cuts[u(w + 1)], WORD_BITS)
         prefetch(window.cache, slot)
         window.keys[u(3 * w)], window.keys[u(3 * w + 1)], window.keys[u(3 * w + 2)] = low, high, slot
+    for w in range(count):
+        low = window.keys[u(3 * w)]
+        is_word = (low != 0) & (~low & 0xFF < 0xF4)  # Markers begin with 0xF4 or above.
+        known = is_cached(window.cache, low, window.keys[u(3 * w + 1)], window.keys[u(3 * w + 2)])
+        window.missed[u(w)] = is_word & (not known)
+    misses = 0
+    for w in range(count):  # In a loop of its own, no store's address waits for the cache.
+        lacking, window.missed[u(misses)] = window.missed[u(w)], w
+        misses += lacking
+    return misses
 
 
 @inline

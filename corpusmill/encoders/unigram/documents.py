@@ -115,7 +115,7 @@ def _encode(
         if model.wordwise:
             count = split_words(text, bounds, doc, start, window)
             misses = gather_missed(model, text, window, look_up(text, window, count), lattice)
-            find_pieces(model, lattice, window.ends[misses])
+            find_pieces(model.pieces, lattice, window.ends[misses])
             choose_pieces(lattice, window.ends[misses])
             store_missed(model, window, misses, lattice)
         else:  # The document is one word, with a limit of 0.

@@ -32,6 +32,7 @@ from corpusmill.encoders.unigram.model import (
     SYMBOL,
     WEIGHT_AT,
     Model,
+    Pieces,
 )
 from corpusmill.encoders.unigram.normalise import ROOM
 from corpusmill.native.intrinsics import copy16, pick, prefetch
@@ -75,13 +76,13 @@ def make_lattice() -> Lattice:
 
 
 @step
-def find_pieces(model: Model, lattice: Lattice, count: int) -> None:
+def find_pieces(pieces: Pieces, lattice: Lattice, count: int) -> None:
     """Find every piece in `lattice.points[:count]`."""
-    trie, symbols, walkers, edges = model.pieces.trie, lattice.symbols, lattice.walkers, lattice.edges
+    trie, symbols, walkers, edges = pieces.trie, lattice.symbols, lattice.walkers, lattice.edges
     zero = lattice.best[0]  # For a literal 0, Numba would compile a step a second time.
     alive = node = link = zero
     for i in range(count):
-        symbol = model.pieces.symbols[u(lattice.points[u(i)])] & SYMBOL
+        symbol = pieces.symbols[u(lattice.points[u(i)])] & SYMBOL
         alive += _walk_on(trie, walkers, alive, node, link, symbol, i)
         node, link = symbol, trie[u(symbol * NODE + LINK)]
         symbols[u(i)], lattice.newest_long[u(i)] = symbol, 0
@@ -141,35 +142,43 @@ def choose_pieces(lattice: Lattice, count: int) -> None:
 
 
 @inline
-def _prepend(model: Model, piece: int, point: int, ids: Numbers, at: int) -> int:
+def _prepend(pieces: Pieces, piece: int, point: int, ids: Numbers, at: int) -> int:
     """Write a piece's ids so that they end before `ids[at]`, and return where they begin."""
-    if not len(model.pieces.byte_ids) or piece != model.pieces.unknown:
+    if not len(pieces.byte_ids) or piece != pieces.unknown:
         ids[u(at - 1)] = piece
         return at - 1
     bits, size = spell(point)
     for byte in range(size):
-        ids[u(at - size + byte)] = model.pieces.byte_ids[u(bits >> 8 * byte & 0xFF)]
+        ids[u(at - size + byte)] = pieces.byte_ids[u(bits >> 8 * byte & 0xFF)]
     return at - size
 
 
 @inline
 def trace_word(
-    model: Model, lattice: Lattice, start: int, stop: int, ids: Numbers, at: int
+    pieces: Pieces, lattice: Lattice, start: int, stop: int, ids: Numbers, at: int
 ) -> tuple[int, int]:
     """Write a word's ids so that they end before `ids[at]`.
 
-    Returns where they begin, and the word's limit: its split holds while the running score's
-    magnitude is below that. Each of the at most n additions on each of two paths errs by at most
-    2**-24 of the magnitude, which grows by less than `largest` a piece, and must not reach RECENTRE.
-    Fixed point adds half a unit a piece, and the bits below the weights less than one.
+    Returns where they begin, and the word's margin in units of weight. Fixed point errs by half a unit a
+    piece on each of two paths, and the bits below the weights by less than one, which is taken off.
     """
-    n = stop - start + 1
-    lead = 1 << WEIGHT_AT + 30
+    lead, error = 1 << WEIGHT_AT + 30, stop - start + 2
     while stop > start:
         top = lattice.best[u(stop)]
-        at = _prepend(model, top >> LENGTH_BITS & ID, lattice.points[u(stop - 1)], ids, at)
+        at = _prepend(pieces, top >> LENGTH_BITS & ID, lattice.points[u(stop - 1)], ids, at)
         lead = _ranked(lead, top - lattice.second[u(stop)])[1]
         stop -= top & LENGTH
-    magnitude = np.int64(((lead >> WEIGHT_AT) - 1 - n) * 2.0**23 / (n * model.scale))
-    limit = pick(magnitude > RECENTRE, RECENTRE, magnitude) - n * model.largest
-    return at, pick(limit > 0, limit, 0)
+    return at, (lead >> WEIGHT_AT) - error
+
+
+@inline
+def word_limit(model: Model, margin: int, characters: int) -> int:
+    """In float32, a word's split holds while the running score's magnitude is below this.
+
+    Each of the at most n additions on each of two paths errs by at most 2**-24 of the magnitude, which
+    grows by less than `largest` a piece, and must not reach RECENTRE.
+    """
+    n = characters + 1
+    magnitude = np.int64(margin * 2.0**23 / (n * model.scale))
+    limit: int = pick(magnitude > RECENTRE, RECENTRE, magnitude) - n * model.largest
+    return max(limit, 0)

@@ -1,7 +1,7 @@
 """The engine for a Unigram `tokenizer.json`, in which each word is searched by itself."""
 
 import base64
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -14,23 +14,32 @@ from corpusmill.encoders.base import Encoder, UnsupportedError
 from corpusmill.encoders.compiled.description import Description, prepend_scheme, with_added_tokens
 from corpusmill.encoders.compiled.engine import WordEngine
 from corpusmill.encoders.compiled.rewriting import Pass, Prefix, spacing
-from corpusmill.encoders.compiled.stream import PADDING, SPACE_MARK, Bytes, i64
+from corpusmill.encoders.compiled.stream import PADDING, SPACE_MARK, Bytes, Numbers, Wide, decode, i64
 from corpusmill.encoders.compiled.word_cache import (
+    KEY_BYTES,
     Output,
     Window,
-    hash_words,
+    look_up,
     remember_word,
     split_at_spaces,
+    write_id,
     write_known,
 )
 from corpusmill.encoders.unigram.exact import Paths, make_paths, search
 from corpusmill.encoders.unigram.graphemes import mapping
+from corpusmill.encoders.unigram.lattice import Lattice, choose_pieces, find_pieces, make_lattice, trace_word
 from corpusmill.encoders.unigram.model import NAME, Pieces
 from corpusmill.encoders.unigram.tables import UNKNOWN_PENALTY, build_pieces
-from corpusmill.native.jit import kernel
+from corpusmill.native.jit import inline, kernel
 
 _STRIP_RIGHT = {"type": "Strip", "strip_left": False, "strip_right": True}
 _SQUEEZES = [{"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": space} for space in " \u2581"]
+
+
+class _Scratch(NamedTuple):
+    lattice: Lattice
+    ends: Wide  # Where each word ends in the lattice, after a leading 0.
+    ids: Numbers  # Of one word.
 
 
 def from_json(encoder: Encoder, description: Description) -> WordEngine:
@@ -46,11 +55,16 @@ def from_json(encoder: Encoder, description: Description) -> WordEngine:
     if scores.min() >= UNKNOWN_PENALTY:  # Unknown characters could then beat a piece that spells them.
         raise UnsupportedError("its scores are not logarithms of probabilities")
     scores[unknown] = scores.min() - UNKNOWN_PENALTY
-    ids = np.array([index for index, text in enumerate(texts) if text and " " not in text])
+    ids = np.array(
+        [index for index, text in enumerate(texts) if text and " " not in text and "\u2581" not in text[1:]]
+    )
     pieces = build_pieces(texts, ids, scores, unknown, space=int(SPACE_MARK), in_float32=False)
 
     def encode_words(stream: Bytes, window: Window, out: Output) -> None:
-        _encode(pieces, np.zeros(256, np.uint8), stream, window, make_paths(len(stream)), out)
+        scratch = _Scratch(
+            make_lattice(), np.zeros(len(window.missed) + 1, np.int64), np.empty(KEY_BYTES, np.int32)
+        )
+        _encode(pieces, np.zeros(256, np.uint8), stream, window, scratch, make_paths(len(stream)), out)
 
     return WordEngine(NAME, encoder, passes, encode_words)
 
@@ -93,14 +107,49 @@ def _as_the_library_reads(scores: list[Any]) -> NDArray[np.float64]:
     return np.asarray(np.where(exponents < 0, digits / powers, digits * powers))
 
 
+@inline
+def _solve_short_words(
+    pieces: Pieces, text: Bytes, window: Window, misses: int, scratch: _Scratch, out: Output, written: int
+) -> None:
+    """Cache the missed words whose split rounding cannot change. The output from `written` on is scratch space."""
+    lattice, ends = scratch.lattice, scratch.ends
+    words = count = i64(0)
+    while words < misses and count + KEY_BYTES <= len(lattice.points):
+        w = window.missed[u(words)]
+        at, stop = window.cuts[u(w)] + 1, window.cuts[u(w + 1)]
+        lattice.points[u(count)], count = SPACE_MARK, count + 1  # Every word begins with a space.
+        while at < stop:
+            lattice.points[u(count)], at = decode(text, at)
+            count += 1
+        ends[u(words + 1)], words = count, words + 1
+    find_pieces(pieces, lattice, count)
+    choose_pieces(lattice, count)
+    for m in range(words):
+        first, margin = trace_word(pieces, lattice, ends[u(m)], ends[u(m + 1)], scratch.ids, len(scratch.ids))
+        end, last = written, -1
+        for i in range(first, len(scratch.ids)):
+            piece = i64(scratch.ids[u(i)])
+            if piece != pieces.unknown or last != piece:
+                end = write_id(out.ids, end, out.width, piece)
+            last = piece
+        if margin > 0:
+            remember_word(window, window.missed[u(m)], out.ids, written, end)
+
+
 @kernel
 def _encode(
-    pieces: Pieces, holds_space: Bytes, text: Bytes, window: Window, paths: Paths, out: Output
+    pieces: Pieces,
+    holds_space: Bytes,
+    text: Bytes,
+    window: Window,
+    scratch: _Scratch,
+    paths: Paths,
+    out: Output,
 ) -> None:
     at = written = doc = i64(0)
     while at < len(text) - PADDING:
         count = split_at_spaces(text, at, holds_space, window.cuts)
-        hash_words(text, window, count)
+        _solve_short_words(pieces, text, window, look_up(text, window, count), scratch, out, written)
         w, at = i64(0), window.cuts[u(count)]
         while True:
             w, written, doc = write_known(text, window, w, count, out, written, doc)

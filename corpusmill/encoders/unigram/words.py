@@ -4,7 +4,7 @@ The key is a word's raw bytes, so a hit needs no decoding or normalising. The ta
 the processor's near caches, so a whole window is hashed and prefetched before any entry is read.
 
 A word's value is two 64-bit numbers: five ids of ID_BITS bits, their count, and the word's limit
-(see `lattice.trace_word`). With a limit of 0 the word is always left to the exact search.
+(see `lattice.word_limit`). With a limit of 0 the word is always left to the exact search.
 """
 
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from corpusmill.encoders.unigram.lattice import (
     LONGEST_WORD,
     Lattice,
     trace_word,
+    word_limit,
 )
 from corpusmill.encoders.unigram.model import ID, ID_BITS, Model
 from corpusmill.encoders.unigram.normalise import FAILED, decode_plain, normalise
@@ -149,7 +150,9 @@ def store_missed(model: Model, window: Window, misses: int, lattice: Lattice) ->
     spill, stop = window.spill, len(window.spill) - HELD
     for m in range(misses):
         w = window.missed[u(m)]
-        at, limit = trace_word(model, lattice, window.ends[u(m)], window.ends[u(m + 1)], spill, stop)
+        first, last = window.ends[u(m)], window.ends[u(m + 1)]
+        at, margin = trace_word(model.pieces, lattice, first, last, spill, stop)
+        limit = word_limit(model, margin, last - first)
         if stop - at > HELD:
             window.values[u(2 * w)] = at << 32 | stop - at
             window.values[u(2 * w + 1)] = SPILLED << COUNT_AT | limit << LIMIT_AT
