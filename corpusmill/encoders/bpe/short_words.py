@@ -22,7 +22,7 @@ from corpusmill.encoders.bpe.vocabulary import (
 )
 from corpusmill.encoders.compiled.stream import Bytes, Wide, i64
 from corpusmill.encoders.compiled.word_cache import KEY_BYTES, Output, Window, remember_word, write_id
-from corpusmill.native.intrinsics import pick
+from corpusmill.native.intrinsics import load64, pick
 from corpusmill.native.jit import inline, step
 
 
@@ -42,6 +42,12 @@ def _load_words(
     for m in range(misses):
         w, base = window.missed[u(m)], KEY_BYTES * (words + 1)
         start, stop = window.cuts[u(w)], window.cuts[u(w + 1)]
+        if (
+            stop - start > 3
+            and text[u(stop - 3)] >= 0xE0
+            and not merges.joins[u(load64(text, stop - 4) & 0xFFFF)]
+        ):
+            continue  # It probably falls into single characters, which the cache of pieces has.
         if merges.whole_words and find_token(merges.vocabulary, text, start, stop) != ABSENT:
             continue
         end = load_symbols(merges, text, start, stop, symbols, base)[0]
