@@ -67,7 +67,7 @@ class TokenizerJsonEncoder(LibraryEncoder):
         self._library = once(lambda: self._load(self._encoding_config()))
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
         spelled = added + [flags | {"id": self._vocab[token], "content": token} for token in beside]
-        self._decoder = once(lambda: self._load(config | {"added_tokens": spelled}))
+        self._decoder = once(lambda: self._load(_for_decoding(config) | {"added_tokens": spelled}))
 
     def decode(self, ids: Ids) -> str:
         return self._decoder().decode(ids)
@@ -119,7 +119,7 @@ def merge_sides(model: Config) -> tuple[list[str], list[str]]:
     """The left and the right token of each merge. Older files write the two with a space between them."""
     merges = model.get("merges") or []
     if merges and isinstance(merges[0], str):
-        sides = " ".join(merge for merge in merges if not merge.startswith("#version")).split(" ")
+        sides = " ".join(merges[merges[0].startswith("#version") :]).split(" ")
     else:
         sides = list(chain.from_iterable(merges))
     return sides[::2], sides[1::2]
@@ -145,6 +145,15 @@ def _vocabulary(config: Config) -> dict[str, int]:
     return vocab
 
 
+def _for_decoding(config: Config) -> Config:
+    """Decoding needs only the spellings, and the library's trie for a large Unigram model takes 250 MB."""
+    entries = config["model"]["vocab"]
+    vocab = {entry[0]: i for i, entry in enumerate(entries)} if isinstance(entries, list) else {}
+    if len(vocab) < len(entries):
+        return config
+    return config | {"model": {"type": "WordLevel", "vocab": vocab, "unk_token": entries[0][0]}}
+
+
 def _hide_special_tokens(config: Config) -> Config:
     """Respell the special tokens so that no text matches them.
 
@@ -160,10 +169,14 @@ def _hide_special_tokens(config: Config) -> Config:
         for spelling in special.difference(lefts, rights, map(add, lefts, rights))
         if len(spelling) > 1 and not re.fullmatch("<0x..>", spelling)
     }
-    if isinstance(model["vocab"], dict):
-        model = model | {"vocab": {hidden.get(piece, piece): i for piece, i in model["vocab"].items()}}
+    vocab = model["vocab"].copy()
+    if isinstance(vocab, dict):
+        vocab.update(
+            {hiding: vocab.pop(spelling) for spelling, hiding in hidden.items() if spelling in vocab}
+        )
     else:
-        model = model | {"vocab": [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]}
+        vocab = [[hidden[entry[0]], entry[1]] if entry[0] in hidden else entry for entry in vocab]
+    model = model | {"vocab": vocab}
     if model.get("unk_token") in hidden:
         model["unk_token"] = hidden[model["unk_token"]]
     added = [t | {"content": hidden.get(t["content"], t["content"])} for t in config["added_tokens"]]

@@ -202,4 +202,5 @@ def test_t5_has_the_librarys_ids_but_does_not_find_its_eos_in_text():
     texts = [text for text in hard_texts(3000) if not re.search("</s>|<pad>|<unk>", text)]
     assert rows(encoder.encode(texts)) == judge(texts)
     assert encoder.info.eos_id == 1
+    assert encoder.decode(np.array([*judge(["Hello there"])[0], 1])) == "Hello there</s>"
     assert not {0, 1, 32099} & set(encoder.encode(["a</s> <pad> <extra_id_0>"])[0].tolist())
