@@ -73,5 +73,6 @@ def test_a_document_of_each_batch(shared, name, engine):
     """Only these, and cut short, because tokenizers 0.2x would need minutes for the whole corpus."""
     texts = [batch[0].as_py()[:8000] for batch in corpus_batches(shared)]
     encoder = load_encoder(name)
+    encoder.encode_reference = None  # So that it cannot defer a document.
     assert encoder.engine == engine
     assert_rows(texts, rows(encoder.encode(texts)), library_encode(hub_file(name))(texts))

@@ -74,6 +74,13 @@ def test_other_forms_go_to_the_library(tmp_path, parts):
     check_json(tmp_path, like_t5(**parts), "tokenizers", TEXTS[:300])
 
 
+def test_graphemes_that_further_rules_join(tmp_path):
+    """After a joiner or a virama, a character may not begin a grapheme, and then its mark is kept."""
+    odd = ["\u2122\u200d\u2122\u0301", "\u0915\u094d\u0958\u0301", "\u2122\u0301", "\u0958\u0301"]
+    vocab = [[c, -1.0] for c in "▁TM\u0301\u0915\u093c\u094d"]
+    check_json(tmp_path, like_t5(vocab), UNIGRAM, [*odd, *TEXTS[:20]], defers=True)
+
+
 @pytest.mark.parametrize("scale", [1, 1e-7])
 def test_ties_fall_as_the_library_reads_and_adds_scores(tmp_path, scale):
     """The same pieces in another order have the same sum, but for rounding."""

@@ -33,8 +33,14 @@ from corpusmill.native.jit import inline, kernel
 # An entry of `_Forms.entries`: the combining class, two flags, and where the decomposition begins.
 _CLASS, _JOINS, _CHANGES, _PARTS_AT = 0xFF, 0x100, 0x200, 10
 _LONGEST_RUN = 1024  # Sorting a run of marks is quadratic, so a longer one is left to the reference.
-# tokenizers 0.2x composes by Unicode 9, and 1.x by a later one. These hold all on which they differ.
-_NEWER_MARKS = "7FD 890-8D3 9FE C3C D3B-D3C EBA 1715 1ABF-1AFF 1DF6-1DFA A82C 10000-1CFFF 1E000-1EFFF"
+# tokenizers 0.2x composes by Unicode 9, and 1.x by a later one. They differ on the marks that were added
+# since, and on five scripts with new compositions, so a document with one of these is left to the reference.
+_NEWER = """
+    7FD 897-89F 8CA-8D3 9FE C3C D3B-D3C EBA 1715 1ABF-1AFF 1DF6-1DFA A82C 10D24-10D27 10D69-10D6D 10EAB-10EAC
+    10EFA-10EFF 10F46-10F50 10F82-10F85 11070 1133B 1145E 11839-1183A 119E0 11A34 11A47 11A99 11D42-11D45 11D97
+    11F41-11F42 16FF0-16FF1 1E08F 1E130-1E136 1E2AE 1E2EC-1E2EF 1E4EC-1E4EF 1E5EE-1E5EF 1E6E3-1E6F5
+    105C0-105FF 11380-113FF 11900-1195F 16100-1613F 16D40-16D7F
+"""
 _LEADS, _VOWELS, _TAILS, _SYLLABLES = 0x1100, 0x1161, 0x11A7, 0xAC00  # Hangul composes by arithmetic.
 
 
@@ -46,7 +52,7 @@ class _Forms(NamedTuple):
 
 
 def composing() -> list[Pass]:
-    return [deferring(unicode.parse_ranges(_NEWER_MARKS)), partial(_run, _forms())]
+    return [deferring(unicode.parse_ranges(_NEWER)), partial(_run, _forms())]
 
 
 def _run(forms: _Forms, source: Bytes, target: Bytes) -> int:

@@ -75,6 +75,16 @@ def _grapheme_end(kinds: Bytes, text: Bytes, start: int) -> int:
 
 
 @inline
+def _has_further_rules(kinds: Bytes, text: Bytes, start: int, point: int) -> bool:
+    """Whether the rules for Hangul, Indic conjuncts or emoji may join this character to a neighbour."""
+    if point == 0xA9 or point == 0xAE or 0x1100 <= point < 0x1200 or 0xA960 <= point < 0xD800:
+        return True
+    if point < 0x900 or start == 0:
+        return False
+    return bool(kinds[u(decode(text, previous(text, start, i64(0)))[0])] == _EXTENDING)
+
+
+@inline
 def _shortest_rule(rules: Units, text: Bytes, at: int, stop: int) -> int:
     """Where the replacement begins, or -1."""
     state = first_state(rules)
@@ -114,12 +124,7 @@ def _apply(charmap: _Map, source: Bytes, target: Bytes) -> int:
                 found = _shortest_rule(charmap.rules, source, start, end)
             if found >= 0:
                 at = end
-                # Hangul jamo, Indic consonants and pictographs join their neighbours by further rules.
-                if (
-                    point == 0xA9
-                    or point == 0xAE
-                    or (point >= 0x900 and start > 0 and source[u(start - 1)] >= 0x80)
-                ):
+                if _has_further_rules(charmap.kinds, source, start, point):
                     to = put(target, to, DEFER)
         if found < 0:
             found = _shortest_rule(charmap.rules, source, start, at)
