@@ -13,6 +13,8 @@ from pydantic import (
     ConfigDict,
     Field,
     SerializerFunctionWrapHandler,
+    ValidationInfo,
+    WithJsonSchema,
     field_validator,
     model_serializer,
     model_validator,
@@ -24,6 +26,7 @@ Export = Literal["megatron", "datatrove", "olmo", "nanogpt", "llmc", "nanotron"]
 Pack = Literal["stream", "blocks", "best-fit"]
 Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "text", "wikiextractor"]
 TextUnit = Literal["file", "paragraph", "line"]
+_URL = re.compile(r"[A-Za-z][\w+.-]*://")
 
 
 def _as_text(value: Any) -> Any:
@@ -76,7 +79,11 @@ class Locations(_Options):
         description="For a tiktoken rank file: its splitting rule (gpt2, cl100k, o200k, llama3 or qwen), "
         "then any special tokens of its own, with commas between.",
     )
-    output: Path = Field(description="The folder for the token files. {date} stands for the day of the run.")
+    # With Path first, pydantic would take a URL in JSON for a path.
+    output: Annotated[str | Path, WithJsonSchema({"type": "string"})] = Field(
+        description="The folder for the token files, or a URL such as s3://bucket/tokens. "
+        "{date} stands for the day of the run."
+    )
     single: bool = Field(False, description="Treat the input as one source, not as a folder of sources.")
     only: Names = Field([], description="Build just the sources with these names.")
     limit: int | None = Field(
@@ -92,13 +99,22 @@ class Locations(_Options):
 
     @field_validator("output", "cache_dir", mode="before", check_fields=False)
     @classmethod
-    def _not_a_url(cls, folder: Any) -> Any:
+    def _folder_or_url(cls, place: Any, field: ValidationInfo) -> Any:
+        """Only the output can be a URL."""
+        if isinstance(place, str):
+            place = place.removeprefix("file://")
+            if field.field_name == "output" and _URL.match(place):
+                return place
         # A Path has already made s3://bucket into s3:/bucket, whose parent is s3:.
-        if re.match(r"\s*[A-Za-z][\w+.:-]+:(/|$)", str(folder)):
-            raise ValueError(
-                "a URL can be read but not written to; give a local folder, and upload it afterwards"
-            )
-        return folder
+        if re.match(r"\s*[A-Za-z][\w+.:-]+:(/|$)", str(place)):
+            url = ", or a URL such as s3://bucket/tokens as a plain string" * (field.field_name == "output")
+            raise ValueError(f"give a local folder{url}")
+        return place
+
+    @field_validator("output")
+    @classmethod
+    def _folder_as_path(cls, output: Path | str) -> Path | str:
+        return output if _URL.match(str(output)) else Path(output)
 
     @field_validator("name")
     @classmethod
@@ -311,7 +327,8 @@ class RunOptions(_Options):
         None, description="Encode on a Dask cluster: its scheduler's address or scheduler file, or 'local'."
     )
     cache_dir: Path | None = Field(
-        None, description="Where encoded parts lie. By default OUTPUT/.corpusmill."
+        None,
+        description="Where encoded parts lie. By default OUTPUT/.corpusmill; an output at a URL needs it.",
     )
     keep_parts: bool = Field(True, description="Keep encoded parts after publishing, for the next run.")
     force: bool = Field(False, description="Ignore every cache and build anew.")

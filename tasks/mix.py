@@ -9,7 +9,6 @@ from corpusmill.mixing.describe import cells, remarks
 from corpusmill.mixing.mix import prepare_mix
 from corpusmill.mixing.names import match_sources
 from corpusmill.runs.run import Run
-from corpusmill.runs.state import published_manifest
 from corpusmill.store.mixes import MIXES_FOLDER, MixSummary
 from corpusmill.store.summary import SourceSummary
 from corpusmill.workers.scheduler import Step
@@ -39,7 +38,7 @@ def _mix(run: Run, last_steps: Sequence[Step[SourceSummary]], subject: str) -> M
             continue
         if not step.result:
             raise DataError(f"{subject}: its source {job.label} failed, so any previous mix is as it was.")
-        if not (manifest := published_manifest(plan.output, job.name)):
+        if not (manifest := plan.output.published(job.name)):
             raise OutputError(f"{subject}: another run is replacing its source {job.label}. Run again.")
         sets.append(manifest)
     mix = prepare_mix(

@@ -74,10 +74,10 @@ def write_source(
     if previous := output.previous_with(digests, attempt.workers):
         outcome = output.keep(previous, rivals)
     else:
-        with staging(attempt.plan.output, attempt.job.name) as staged:
+        with staging(attempt.plan.output.folder, attempt.job.name) as staged:
             manifest = _stage(attempt, encoded, copies, staged).model_copy(update=digests)
-            attempt.raise_if_stopped()
-            outcome = output.replace(staged, manifest, rivals)
+            attempt.enter("publish", f"{len(manifest.files):,} files")
+            outcome = output.replace(staged, manifest, rivals, attempt.raise_if_stopped)
     if not attempt.plan.is_trial:
         part_cache(attempt.job, attempt.plan).keep_only([part.path for part in records.parts])
     return outcome.model_copy(update={"chunks_reused": records.reused})
@@ -96,7 +96,7 @@ def _stage(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, stag
     counts = tally.accounts(copies)
 
     attempt.enter("write", f"splitting {counts.documents:,} documents; dropped: {counts.dropped or 'none'}")
-    require_space(plan.output, plan.bytes_needed(counts))
+    require_space(plan.output.folder, plan.bytes_needed(counts))
     splitting = Splitting(encoded.inputs.listing, job.options, layout)
     packed = pack(split(selection, splitting, workers), layout)
     paths = {side: staged / name for side, name in job.token_files.items()}

@@ -14,9 +14,8 @@ from corpusmill.loader import TokenFile
 from corpusmill.settings.layers import load_settings
 from corpusmill.store.manifest import FORMAT_VERSION
 from corpusmill.store.tables import INDEX_SCHEMA
-from corpusmill.store.verify import verify_folder
 from corpusmill.store.writer import TokenFileWriter
-from support.building import BOS, EOS, pairs, segments
+from support.building import BOS, EOS, pairs, segments, verify_folder
 
 FIXTURES = Path(__file__).parent / "fixtures"
 VERSIONS = [FIXTURES / f"format-{version}" for version in range(1, FORMAT_VERSION + 1)]

@@ -4,7 +4,7 @@ import pytest
 import sentencepiece
 
 from corpusmill import Settings, build
-from corpusmill.report import write_report
+from corpusmill.report import render_report
 from corpusmill.report.figures import describe_character, format_count, format_share, length_bins
 from corpusmill.store.manifest import read_manifest
 from support.browser import browser_page
@@ -161,7 +161,8 @@ def test_long_lists_are_cut_short_and_say_so(page, tmp_path):
     sources = [source.model_copy(update={"source": f"s{n}", "name": f"s{n}"}) for n in range(300)]
     manifests = {source.name: manifest for source in sources[:-1]}
     manifests["s7"] = manifest.model_copy(update={"findings": findings})
-    write_report(tmp_path / "out/report.html", summary.model_copy(update={"sources": sources}), manifests)
+    page = render_report(summary.model_copy(update={"sources": sources}), manifests)
+    (tmp_path / "out/report.html").write_text(page, "utf-8")
 
     assert (tmp_path / "out/report.html").stat().st_size < 1_000_000
     visit(page, tmp_path)

@@ -128,9 +128,10 @@ def test_an_empty_config_sets_nothing_and_settings_alone_reads_no_variables(tmp_
     assert load_settings(PLACES).seed == 7
 
 
-@pytest.mark.parametrize("key", ["output", "cache_dir"])
-@pytest.mark.parametrize("url", ["s3://key:secret@bucket/out", "file:///out", "simplecache::gs://bucket"])
-def test_a_url_is_refused_as_a_place_to_write(tmp_path, key, url):
+@pytest.mark.parametrize(
+    ("key", "url"), [("cache_dir", "s3://key:secret@bucket/out"), ("output", "simplecache::gs://bucket")]
+)
+def test_a_url_that_cannot_serve_is_refused(tmp_path, key, url):
     others = {name: value for name, value in PLACES.items() if name != key}
     for place, load in {
         "--" + key.replace("_", "-"): lambda: load_settings(others | {key: url}),
@@ -139,12 +140,20 @@ def test_a_url_is_refused_as_a_place_to_write(tmp_path, key, url):
         ),
         f"c.toml: {key}": lambda: from_file(tmp_path, f'{key} = "{url}"', others),
     }.items():
-        with pytest.raises(SettingsError, match=f"{place}: .*not written to.*local folder") as caught:
+        with pytest.raises(SettingsError, match=f"{place}: .*give a local folder") as caught:
             load()
         assert "secret" not in str(caught.value)
     for value in (url, Path(url), Path(url).parent):
-        with pytest.raises(ValueError, match="not written to"):
+        with pytest.raises(ValueError, match="give a local folder"):
             Settings(**others, **{key: value})
+
+
+def test_an_output_is_a_path_unless_it_is_a_url():
+    for given, kept in {"out": Path("out"), "file:///out": Path("/out"), "s3://b/out": "s3://b/out"}.items():
+        settings = Settings(**PLACES | {"output": given})
+        assert settings.output == Settings.model_validate_json(settings.model_dump_json()).output == kept
+    with pytest.raises(ValueError, match="as a plain string"):
+        Settings(**PLACES | {"output": Path("s3://b/out")})
 
 
 @pytest.mark.parametrize("folder", ["run-12:30/out", "/mnt/s3:/out", "s3"])

@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add_settings_flags(serve)
 
     verify = command("verify", "Check token files against their manifests.")
-    verify.add_argument("output", type=Path, metavar="OUT")
+    verify.add_argument("output", metavar="OUT", help="A folder or a URL.")
 
     show = command(
         "show", "Print a document with the file and row that it came from, or some dropped records."
@@ -76,10 +76,10 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     mix = command("mix", "Mix finished token files by weights.", "%(prog)s OUT --mix NAME=WEIGHT [options]")
-    mix.add_argument("output", metavar="OUT", help="The --output folder of a run.")
+    mix.add_argument("output", metavar="OUT", help="The --output of a run. A URL needs --cache-dir.")
     mix.add_argument("--dry-run", action="store_true", help="Show the plan, and write nothing.")
     mix.add_argument("--json", action="store_true", help="Print the outcome alone on standard output.")
-    add_settings_flags(mix, only={*MixOptions.model_fields, *LAYOUT_OF_MIX, "workers", "force"})
+    add_settings_flags(mix, only={*MixOptions.model_fields, *LAYOUT_OF_MIX, "workers", "force", "cache_dir"})
 
     merge = command("merge", "Join token files into one, with an index and a manifest.")
     merge.add_argument("files", type=Path, nargs="+", metavar="FILE.bin")
@@ -91,6 +91,6 @@ def _parser() -> argparse.ArgumentParser:
     merge.add_argument("--export", action="append", default=[], choices=get_args(Export), help="Repeatable.")
 
     clean = command("clean", "Remove the cache of encoded parts.")
-    clean.add_argument("output", type=Path, metavar="OUT")
+    clean.add_argument("output", metavar="OUT", help="A folder, or a URL with --cache-dir.")
     clean.add_argument("--cache-dir", type=Path, metavar="DIR", help="If the runs were given one.")
     return parser

@@ -14,6 +14,8 @@ from corpusmill.errors import OutputError, SettingsError, explain
 from corpusmill.mixing.describe import cells, remarks
 from corpusmill.mixing.mix import finished_sets, prepare_mix
 from corpusmill.process import keep_pandas_out
+from corpusmill.sources.locations import absolute
+from corpusmill.store.destinations import open_destination
 from corpusmill.store.mixes import MixRecord, MixSummary
 from corpusmill.text import printable
 from corpusmill.workers.threads import ThreadPool, Workers
@@ -25,7 +27,9 @@ def main(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
     if not settings.mix:
         raise SettingsError("There is nothing to mix. Name the sources, as in --mix web=70 --mix code=30.")
-    output = settings.output.expanduser()
+    output = open_destination(
+        absolute(str(settings.output)), settings.cache_dir and settings.cache_dir.expanduser()
+    )
     mix = prepare_mix(output, finished_sets(output), settings)
     if not arguments.json:
         print_plan(mix.plan)
@@ -41,7 +45,7 @@ def main(arguments: argparse.Namespace) -> int:
             try:
                 outcome = mix.make(workers)
             except (OSError, MemoryError) as error:
-                raise OutputError(explain(error, mix.folder)) from error
+                raise OutputError(explain(error, mix.mixes)) from error
     if arguments.json:
         print(outcome.model_dump_json(indent=1, ensure_ascii=True))
     elif arguments.dry_run:

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 
 from corpusmill.errors import CorpusmillError, OutputError, SettingsError, explain
 from corpusmill.report.rereading import Place, read_items, read_records
-from corpusmill.runs.state import published_manifest
-from corpusmill.store.manifest import SUFFIX, Manifest, manifest_paths
+from corpusmill.store.destinations import open_destination
+from corpusmill.store.manifest import Manifest
 from corpusmill.store.tables import DROPPED_SUFFIX, describe_place
 from corpusmill.text import legible, printable
 
@@ -20,7 +20,7 @@ Drop = dict[str, Any]  # A row of the list.
 
 
 def show_dropped(path: Path, reason: str | None, count: int) -> Iterator[str]:
-    manifest = published_manifest(path.parent, path.name.removesuffix(DROPPED_SUFFIX))
+    manifest = open_destination(path.parent).published(path.name.removesuffix(DROPPED_SUFFIX))
     if manifest is None or path.name not in manifest.files or not path.is_file():
         raise OutputError(
             f"{path}: no finished set beside it lists this file. Only a source that dropped records has one."
@@ -75,7 +75,8 @@ def _read_matches(
     for drop in drops:
         if drop.get("match_source") is not None:
             wanted[_whose(drop)].add((drop["match_file"], drop["match_row"]))
-    sets = (published_manifest(folder, path.name.removesuffix(SUFFIX)) for path in manifest_paths(folder))
+    output = open_destination(folder)
+    sets = map(output.published, output.names())
     by_source = {made.source: made for made in (*sets, manifest) if made and made.key}
     found = {}
     for (name, is_benchmark), places in wanted.items():

@@ -16,12 +16,13 @@ from corpusmill.readers.sample import Spot, choose_files, choose_spots
 from corpusmill.readers.types import ReadPlan
 from corpusmill.runs.output import refreshed
 from corpusmill.runs.plan import Job, RunPlan, plan_run
-from corpusmill.runs.state import Inputs, identify_inputs, is_made_from, published_manifest, rivals_keys
+from corpusmill.runs.state import Inputs, identify_inputs, is_made_from, rivals_keys
 from corpusmill.runs.trial import refuse_to_replace_whole, trial_warnings
 from corpusmill.runs.trust import EngineTrust
 from corpusmill.settings import Settings
 from corpusmill.sources.listing import list_files
 from corpusmill.sources.types import Listing
+from corpusmill.store.destinations import Destination
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.mixes import MixSummary
 from corpusmill.store.summary import SourceSummary
@@ -127,7 +128,7 @@ def _estimate_source(
     facts: dict[str, Any] = {"source": job.label}  # What is learned before a fault is still shown.
     try:
         with Workers(pool) as workers:
-            inputs, previous = _inputs(job, plan), published_manifest(plan.output, job.name)
+            inputs, previous = _inputs(job, plan), plan.output.published(job.name)
             listing = inputs.listing
             facts.update(files=len(listing.files), input_bytes=sum(file.size for file in listing.files))
             facts["left_out"] = [(storable(path), storable(why)) for path, why in listing.left_out]
@@ -149,12 +150,9 @@ def _estimate_source(
         return SourceEstimate(status="would fail", error=explain(error, job.label), **facts)
 
 
-def _is_there(output: Path, manifest: Manifest) -> bool:
+def _is_there(output: Destination, manifest: Manifest) -> bool:
     """Judged by sizes alone, since a dry run neither reads the whole output nor notes that it did."""
-    return all(
-        (path := output / name).is_file() and path.stat().st_size == record.size
-        for name, record in manifest.files.items()
-    )
+    return all(output.size(file) == record.size for file, record in manifest.files.items())
 
 
 def _built(manifest: Manifest) -> dict[str, Any]:
@@ -198,7 +196,7 @@ def _describe(reading: ReadPlan, listing: Listing) -> dict[str, Any]:
 def _disks(plan: RunPlan, sources: list[SourceEstimate], mix_bytes: int) -> list[Disk]:
     disks: dict[int, Disk] = {}
     needs: list[tuple[Path, int]] = [
-        (plan.output, mix_bytes + sum(source.output_bytes for source in sources)),
+        (plan.output.folder, mix_bytes + sum(source.output_bytes for source in sources)),
         (plan.cache, sum(source.cache_bytes for source in sources)),
     ]
     for folder, needed in needs:

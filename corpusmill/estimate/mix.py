@@ -7,7 +7,6 @@ from corpusmill.mixing.mix import earlier_positions
 from corpusmill.mixing.names import match_sources
 from corpusmill.mixing.shares import Supply, plan_mix
 from corpusmill.runs.plan import Job, RunPlan
-from corpusmill.runs.state import published_manifest
 from corpusmill.store.mixes import MixSummary
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ def estimate_mix(plan: RunPlan, sources: "list[SourceEstimate]") -> MixSummary |
 
 
 def _supply(job: Job, source: "SourceEstimate", plan: RunPlan) -> Supply:
-    if source.status == "current" and (manifest := published_manifest(plan.output, job.name)):
+    if source.status == "current" and (manifest := plan.output.published(job.name)):
         return Supply.of(manifest)
     tokens, documents = (
         round(count * job.options.val_fraction) for count in (source.tokens, source.documents)

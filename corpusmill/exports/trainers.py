@@ -6,18 +6,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from corpusmill.settings.model import Export
+from corpusmill.sources.locations import absolute
 from corpusmill.store.manifest import Manifest, TokenizerRecord, TokenSet
 
 _ROLES = ("train", "val")
 
 
-def trainer_lines(output: Path, manifests: Sequence[Manifest]) -> list[str]:
+def trainer_lines(place: Path | str, manifests: Sequence[Manifest]) -> list[str]:
     """What to give each trainer that the manifests were exported for. Empty token files are left out."""
-    output = output.absolute()
+    output = absolute(str(place)).rstrip("/")
 
     def paths(name: Export, role: str, pattern: str) -> str:
         sides = (_filled(manifest, name, role) for manifest in manifests)
-        return shlex.join(str(output / pattern.format(side.stem)) for side in sides if side)
+        return shlex.join(f"{output}/{pattern.format(side.stem)}" for side in sides if side)
 
     lines = []
     if train := paths("megatron", "train", "{}"):
@@ -63,13 +64,13 @@ def _filled(manifest: Manifest, name: Export, role: str) -> TokenSet | None:
     return side if name in manifest.exports and side and side.tokens else None
 
 
-def _nanogpt(output: Path, manifest: Manifest) -> Iterator[str]:
+def _nanogpt(output: str, manifest: Manifest) -> Iterator[str]:
     if _filled(manifest, "nanogpt", "train"):
         note = "" if _filled(manifest, "nanogpt", "val") else " (it also needs a val.bin with tokens there)"
-        yield f"nanoGPT: --dataset={shlex.quote(str(output / nanogpt_folder(manifest)))}{note}"
+        yield f"nanoGPT: --dataset={shlex.quote(f'{output}/{nanogpt_folder(manifest)}')}{note}"
 
 
-def _nanogpt_sampling(_: Path, manifest: Manifest) -> Iterator[str]:
+def _nanogpt_sampling(_: str, manifest: Manifest) -> Iterator[str]:
     """Given a meta.pkl, sample.py maps single characters to ids, which cannot express a subword tokenizer."""
     if not _filled(manifest, "nanogpt", "train"):
         return
@@ -99,7 +100,7 @@ def _sampling_code(tokenizer: TokenizerRecord) -> str:
     )
 
 
-def _llmc(output: Path, manifest: Manifest) -> Iterator[str]:
+def _llmc(output: str, manifest: Manifest) -> Iterator[str]:
     if manifest.dtype == "uint16":
         program, names = "llm.c", ("-i", "-j")
     else:
@@ -108,7 +109,7 @@ def _llmc(output: Path, manifest: Manifest) -> Iterator[str]:
             ("--input_bin", "--input_val_bin"),
         )
     flags = [
-        f"{flag} {shlex.quote(str(output / 'llmc' / f'{side.stem}_??????.bin'))}"
+        f"{flag} {shlex.quote(f'{output}/llmc/{side.stem}_??????.bin')}"
         for flag, role in zip(names, _ROLES, strict=True)
         if (side := _filled(manifest, "llmc", role))
     ]
@@ -116,10 +117,10 @@ def _llmc(output: Path, manifest: Manifest) -> Iterator[str]:
         yield f"{program}: {' '.join(flags)}"
 
 
-def _nanotron(output: Path, manifest: Manifest) -> Iterator[str]:
+def _nanotron(output: str, manifest: Manifest) -> Iterator[str]:
     roles = [role for role in _ROLES if _filled(manifest, "nanotron", role)]
     for role in roles:
-        yield f"nanotron{', for validation' if role == 'val' else ''}: dataset_folder: {output / 'nanotron' / role}"
+        yield f"nanotron{', for validation' if role == 'val' else ''}: dataset_folder: {output}/nanotron/{role}"
     if roles and not pretrained_name(manifest.tokenizer):
         vocab_size = manifest.tokenizer.vocab_size if manifest.tokenizer else "N"
         yield (

@@ -23,7 +23,7 @@ _MUST_AGREE: dict[str, Callable[[Manifest], str | None]] = {
 }
 
 
-def check_alike(sets: Sequence[tuple[Path, Manifest]], aspects: Iterable[str] = _MUST_AGREE) -> None:
+def check_alike(sets: Sequence[tuple[Path | str, Manifest]], aspects: Iterable[str] = _MUST_AGREE) -> None:
     for what in aspects:
         paths = {value: path for path, manifest in sets if (value := _MUST_AGREE[what](manifest))}
         if len(paths) > 1:

@@ -1,7 +1,6 @@
 """A mix of published sets: what is refused, whether it is current, and how it is published."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,54 +13,39 @@ from corpusmill.mixing.shares import Supply, plan_mix
 from corpusmill.settings import Settings
 from corpusmill.settings.model import LAYOUT_OF_MIX, MixOptions
 from corpusmill.store.checksums import fingerprint
-from corpusmill.store.lock import locked
+from corpusmill.store.destinations import Destination
 from corpusmill.store.manifest import (
-    DamagedManifest,
+    SUFFIX,
     Findings,
     InputRecord,
     Manifest,
-    find_manifest,
-    manifest_path,
-    manifest_paths,
-    read_manifest,
 )
 from corpusmill.store.mixes import MIXES_FOLDER, MixPosition, MixRecord, MixSummary
 from corpusmill.store.publish import (
-    STATE_FOLDER,
-    finish_publishing,
-    publish,
-    refuse_unfinished,
     staging,
-    unfinished,
-    write_atomically,
 )
 from corpusmill.store.space import require_space
-from corpusmill.store.verify import find_faults, is_intact, note_intact
+from corpusmill.store.verify import find_faults
 from corpusmill.workers.threads import Workers
 
 
-def finished_sets(output: Path) -> list[Manifest]:
-    """The sets in a folder that can be mixed. Merged files are not among them: they repeat the others."""
-    if not output.is_dir():
-        raise SettingsError(f"{output} is not a folder. Give the --output folder of a run.")
-    for name in unfinished(output):
-        refuse_unfinished(output, name)
-    found = (read_manifest(path) for path in manifest_paths(output))
+def finished_sets(output: Destination) -> list[Manifest]:
+    """The sets in an output that can be mixed. Merged files are not among them: they repeat the others."""
+    output.require_readable()
+    found = map(output.read_manifest, output.names())
     if not (sets := [its for its in found if MERGED not in its.settings and not its.mix]):
         raise SettingsError(f"{output} holds no source's token files. Give the --output folder of a run.")
     return sets
 
 
-def earlier_positions(output: Path, settings: Settings) -> dict[str, MixPosition]:
+def earlier_positions(output: Destination, settings: Settings) -> dict[str, MixPosition]:
     """Where the mix that --mix-after names stopped."""
     if not (name := settings.mix_after):
         return {}
-    folder = output / MIXES_FOLDER
-    refuse_unfinished(folder, name)
-    path = manifest_path(folder, name)
-    if not (earlier := read_manifest(path).mix if path.is_file() else None):
+    mixes = output.below(MIXES_FOLDER)
+    if not (earlier := mixes.read_manifest(name).mix if name in mixes.names() else None):
         raise SettingsError(
-            f"--mix-after {name}: there is no such mix in {folder}. Give an earlier --mix-name."
+            f"--mix-after {name}: there is no such mix in {mixes}. Give an earlier --mix-name."
         )
     if earlier.seed != settings.seed:
         raise SettingsError(
@@ -74,45 +58,42 @@ def earlier_positions(output: Path, settings: Settings) -> dict[str, MixPosition
 class Mix:
     """A mix that is planned, and that nothing in the settings or the manifests stands against."""
 
-    output: Path
+    output: Destination
     sets: list[Manifest]  # In the order of the plan's rows.
     plan: MixRecord
     draft: Manifest  # As far as it is known before the writing.
     settings: Settings
 
     @property
-    def folder(self) -> Path:
-        return self.output / MIXES_FOLDER
+    def mixes(self) -> Destination:
+        return self.output.below(MIXES_FOLDER)
 
     def make(self, workers: Workers, before_writing: Callable[[], None] = lambda: None) -> MixSummary:
         """Publish the mix, unless it is current. A failure leaves the previous one in place."""
         name = self.plan.name
-        with locked(self.folder / STATE_FOLDER, name):
-            finish_publishing(self.folder, name)
+        with self.mixes.writing(name):
             if manifest := self._keep(workers):
                 return summarize(self.output, self.sets, manifest, "cached")
             before_writing()
-            require_space(self.folder, self.plan.bytes_needed)
-            with staging(self.folder, name) as staged:
+            require_space(self.mixes.folder, self.plan.bytes_needed)
+            with staging(self.mixes.folder, name) as staged:
                 manifest = self._stage(staged, workers)
-                workers.raise_if_stopped()
-                publish(staged, self.folder, manifest)
-            note_intact(self.folder, manifest)
+                self.mixes.publish(staged, manifest, workers.raise_if_stopped, force=self.settings.force)
         return summarize(self.output, self.sets, manifest, "built")
 
     def _keep(self, workers: Workers) -> Manifest | None:
         """The published manifest, brought up to date, if its files are those that would be written."""
-        previous = _previous(self.folder, self.plan.name)
+        previous = self.mixes.published(self.plan.name)
         if self.settings.force or not previous or not previous.mix or previous.key != self.draft.key:
             return None
-        if not is_intact(self.folder, previous, map=workers.map):
+        if not self.mixes.is_intact(previous, workers.map):
             return None
         plan = self.plan.model_copy(update={"positions": self.plan.positions | _own_positions(previous.mix)})
         news = {name: getattr(self.draft, name) for name in ("settings", "findings", "partial")} | {
             "mix": plan
         }
         if (manifest := previous.model_copy(update=news)) != previous:
-            write_atomically(manifest_path(self.folder, plan.name), manifest.model_dump_json(indent=1))
+            self.mixes.write_manifest(manifest)
         return manifest
 
     def _stage(self, staged: Path, workers: Workers) -> Manifest:
@@ -120,7 +101,9 @@ class Mix:
 
         for source in self.sets:
             self._check_files(source, workers)
-        manifest = write_mix(self.output, self.sets, self.plan, self.draft, staged, workers)
+        files = {name: source.files[name] for source in self.sets for name in _files(source)}
+        with self.output.on_disk(files, f"mix-{self.plan.name}", workers.map) as folder:
+            manifest = write_mix(folder, self.sets, self.plan, self.draft, staged, workers)
         for source in self.sets:
             self._check_not_replaced(source)
         exported = write_exports(staged, manifest, self.settings.export, check_stop=workers.raise_if_stopped)
@@ -139,22 +122,19 @@ class Mix:
 
     def _check_files(self, source: Manifest, workers: Workers) -> None:
         """Files that are untouched since they were last found whole are not read for this."""
-        if not is_intact(self.output, source, map=workers.map):
+        if not self.output.is_intact(source, workers.map):
             # The exports and the table of dropped records are not needed, and may have been left behind.
             needed = {name: source.files[name] for name in _files(source)}
-            if faults := find_faults(
-                self.output, source.model_copy(update={"files": needed}), map=workers.map
-            ):
+            if faults := self.output.find_faults(source.model_copy(update={"files": needed}), workers.map):
                 raise OutputError(f"{source.source} cannot be mixed: {faults[0]}")
 
     def _check_not_replaced(self, source: Manifest) -> None:
-        refuse_unfinished(self.output, source.name)
-        if read_manifest(manifest_path(self.output, source.name)).files != source.files:
+        if self.output.read_manifest(source.name).files != source.files:
             raise OutputError(f"{source.source}: another run has just replaced its output. Mix again.")
 
 
 def prepare_mix(
-    output: Path, sets: Sequence[Manifest], settings: Settings, others: Sequence[str] = ()
+    output: Destination, sets: Sequence[Manifest], settings: Settings, others: Sequence[str] = ()
 ) -> Mix:
     """Plan a mix of these sets in `output`, or raise. Reads only manifests, and writes nothing.
 
@@ -165,10 +145,11 @@ def prepare_mix(
     plan = plan_mix(supplies, settings, positions, lambda name: 2 if by_name[name].dtype == "uint16" else 4)
     named = [by_name[row.name] for row in plan.sources]
     check_alike(
-        [(output / its.sides["train"].file, its) for its in named], ("tokenizers", "dtypes", "special ids")
+        [(output.place(its.sides["train"].file), its) for its in named],
+        ("tokenizers", "dtypes", "special ids"),
     )
     check_exports(settings.export, dtype=named[0].dtype, pack=settings.pack)
-    _check_destination(output / MIXES_FOLDER, settings, is_partial=any(its.partial for its in named))
+    _check_destination(output.below(MIXES_FOLDER), settings, is_partial=any(its.partial for its in named))
     starts = {its.source: _start(its, positions, settings) for its in named}
     plan = plan.model_copy(
         update={"positions": positions | starts, "left_out": sorted([*plan.left_out, *others])}
@@ -203,29 +184,19 @@ def _files(source: Manifest) -> list[str]:
     return [name for its in names for name in its if name in source.files]
 
 
-def _previous(folder: Path, name: str) -> Manifest | None:
-    with suppress(
-        FileNotFoundError, NotADirectoryError, DamagedManifest
-    ):  # Mixing again is the cure for that.
-        return read_manifest(manifest_path(folder, name))
-    return None
-
-
-def _check_destination(folder: Path, settings: Settings, *, is_partial: bool) -> None:
+def _check_destination(mixes: Destination, settings: Settings, *, is_partial: bool) -> None:
     """A mix replaces only an earlier mix of its name: not a merged file, or a source that was built there."""
     name = settings.mix_name
-    owners = [previous := _previous(folder, name)]
-    for role in ("train", "val"):
-        with suppress(DamagedManifest):
-            owners += (find_manifest(folder / f"{name}_{role}.bin") or ())[:1]
+    previous = mixes.published(name)
+    owners = [previous, *(mixes.owner(f"{name}_{role}.bin") for role in ("train", "val"))]
     if other := next((its for its in owners if its and not its.mix), None):
         raise SettingsError(
-            f"{manifest_path(folder, other.name)} is not a mix's, and its files would be replaced. "
+            f"{mixes.place(other.name + SUFFIX)} is not a mix's, and its files would be replaced. "
             "Choose another --mix-name."
         )
     if is_partial and previous and not previous.partial and not settings.force:
         raise SettingsError(
-            f"{folder} holds a whole mix named {name}, which a mix of partial sets would replace. "
+            f"{mixes} holds a whole mix named {name}, which a mix of partial sets would replace. "
             "Choose another --mix-name, or pass --force."
         )
 

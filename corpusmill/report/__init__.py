@@ -1,5 +1,5 @@
 """report.html: the last run, for people."""
 
-from corpusmill.report.page import write_report
+from corpusmill.report.page import render_report
 
-__all__ = ["write_report"]
+__all__ = ["render_report"]

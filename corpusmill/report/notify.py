@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from corpusmill.errors import explain
 from corpusmill.settings import Settings
+from corpusmill.sources.locations import public_location
 from corpusmill.store.summary import Summary
 
 log = logging.getLogger(__name__)
@@ -40,8 +41,9 @@ def notify(url: str | None, summary: Summary) -> None:
 
 def notify_failure(settings: Settings, error: BaseException) -> None:
     """Tell the monitor of a run that could not start or finish."""
-    message = explain(error, settings.output) if isinstance(error, Exception) else "The run was stopped."
-    notify(settings.notify_url, Summary(output=str(settings.output), finished=now(), error=message))
+    output = public_location(str(settings.output))
+    message = explain(error, output) if isinstance(error, Exception) else "The run was stopped."
+    notify(settings.notify_url, Summary(output=output, finished=now(), error=message))
 
 
 def now() -> str:

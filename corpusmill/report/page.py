@@ -2,7 +2,6 @@
 
 from collections import Counter
 from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from corpusmill import __version__
@@ -10,7 +9,6 @@ from corpusmill.curation.verdicts import REASONS
 from corpusmill.mixing import describe
 from corpusmill.report import figures
 from corpusmill.store.manifest import Manifest
-from corpusmill.store.publish import write_atomically
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.text import format_bytes, printable
 
@@ -49,8 +47,8 @@ class Section(NamedTuple):
     left_out: list[figures.LeftOut]
 
 
-def write_report(path: Path, summary: Summary, manifests: dict[str, Manifest]) -> None:
-    """Write the page. `manifests` go by output name."""
+def render_report(summary: Summary, manifests: dict[str, Manifest]) -> str:
+    """The page. `manifests` go by output name."""
     sections = [
         Section(
             f"source-{number}",
@@ -61,7 +59,7 @@ def write_report(path: Path, summary: Summary, manifests: dict[str, Manifest]) -
         )
         for number, source in enumerate(summary.sources)
     ]
-    page = _template().render(
+    return _template().render(
         summary=summary,
         sections=sections,
         totals=_totals(summary.sources, list(manifests.values())),
@@ -70,7 +68,6 @@ def write_report(path: Path, summary: Summary, manifests: dict[str, Manifest]) -
         ),
         first=next(iter(manifests.values()), None),
     )
-    write_atomically(path, page)
 
 
 def _totals(sources: list[SourceSummary], manifests: list[Manifest]) -> Totals:

@@ -4,7 +4,7 @@ import shlex
 from typing import TYPE_CHECKING
 
 from corpusmill.runs.plan import Job, RunPlan
-from corpusmill.runs.state import Inputs, published_manifest
+from corpusmill.runs.state import Inputs
 
 if TYPE_CHECKING:
     from corpusmill.curation.copies import Copies
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def warn_of_changed_sets(compared: "list[tuple[Job, Inputs, Copies | None]]", plan: RunPlan) -> list[str]:
     """Takes the sources in rank order."""
-    manifests = {job.label: published_manifest(plan.output, job.name) for job, _, _ in compared}
+    manifests = {job.label: plan.output.published(job.name) for job, _, _ in compared}
     new = {label for label, manifest in manifests.items() if manifest is None}
     robbed, takers, unwritten = [], set(), []
     for job, inputs, copies in compared:

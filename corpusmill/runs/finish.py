@@ -7,17 +7,15 @@ from typing import Any
 
 from corpusmill.errors import CorpusmillError, OutputError, Stopped, explain
 from corpusmill.exports import trainer_lines
-from corpusmill.report import write_report
+from corpusmill.report import render_report
 from corpusmill.report.notify import notify, now
 from corpusmill.runs.orphans import mark_orphans
 from corpusmill.runs.output import part_cache
 from corpusmill.runs.overlap import with_overlap
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.run import Run
-from corpusmill.runs.state import published_manifest
 from corpusmill.store.lock import locked
 from corpusmill.store.mixes import MixSummary
-from corpusmill.store.publish import write_atomically
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.workers.scheduler import Step
 
@@ -32,7 +30,7 @@ def finish(run: Run, last_steps: list[Step[SourceSummary]], mix: Step[MixSummary
     summary = Summary(output=str(output), finished=now(), sources=outcomes, mix=mixed, partial=plan.is_trial)
     try:
         done = [job for job, outcome in zip(plan.jobs, outcomes, strict=True) if outcome.status != "failed"]
-        manifests = {job.name: found for job in done if (found := published_manifest(output, job.name))}
+        manifests = {job.name: found for job in done if (found := output.published(job.name))}
         # While one source is undecided, the next run needs the parts of all to compare them.
         are_needed = plan.is_trial or plan.shares_sources or (plan.compares_sources and not summary.ok)
         if not plan.settings.keep_parts and not are_needed:
@@ -43,12 +41,12 @@ def finish(run: Run, last_steps: list[Step[SourceSummary]], mix: Step[MixSummary
             update={
                 "sources": outcomes,
                 "warnings": [*run.warnings, *mark_orphans(plan, run.listed)],
-                "trainer_lines": trainer_lines(output, list(manifests.values())),
+                "trainer_lines": trainer_lines(str(output), list(manifests.values())),
                 "elapsed_s": round(time.monotonic() - run.started, 3),
             }
         )
-        write_atomically(output / "summary.json", summary.model_dump_json(indent=1))
-        write_report(output / "report.html", summary, manifests)
+        output.write("summary.json", summary.model_dump_json(indent=1))
+        output.write("report.html", render_report(summary, manifests))
     except OSError as error:
         summary = summary.model_copy(update={"error": explain(error, output)})
     run.summary = summary

@@ -10,9 +10,7 @@ from corpusmill.runs.plan import RunPlan
 from corpusmill.runs.state import Inputs
 from corpusmill.sources.find import find_sources
 from corpusmill.sources.locations import Storage
-from corpusmill.store.lock import locked
-from corpusmill.store.manifest import SUFFIX, Manifest, manifest_paths, read_manifest
-from corpusmill.store.publish import STATE_FOLDER, write_atomically
+from corpusmill.store.manifest import SUFFIX, Manifest
 from corpusmill.text import storable
 
 
@@ -22,24 +20,21 @@ def mark_orphans(plan: RunPlan, listed: dict[str, Inputs]) -> list[str]:
     Nothing is deleted, and a source that fails in any other way keeps its previous output as it was.
     """
     ours, warnings = {job.name: job.source.location for job in plan.jobs}, []
-    for path in manifest_paths(plan.output):
-        name = path.name.removesuffix(SUFFIX)
+    for name in plan.output.names():
         if name in ours and name in listed and listed[name].listing.files:
             continue
         with suppress(CorpusmillError, OSError):  # Another run's business, or for `verify` to name.
-            manifest = read_manifest(path)
+            manifest = plan.output.read_manifest(name)
             if _has_its_files(manifest, ours[name]) if name in ours else not _has_gone(manifest, plan):
                 continue
             stale = (
-                f"{path.name}: its source {manifest.source} is no longer in {manifest.location}, so its files "
+                f"{name}{SUFFIX}: its source {manifest.source} is no longer in {manifest.location}, so its files "
                 "are not current. Put the source back, or delete the manifest and the files that it lists."
             )
             warnings.append(stale)
-            with locked(plan.output / STATE_FOLDER, name):
-                if manifest.stale != stale and read_manifest(path) == manifest:
-                    write_atomically(
-                        path, manifest.model_copy(update={"stale": stale}).model_dump_json(indent=1)
-                    )
+            with plan.output.locked(name):
+                if manifest.stale != stale and plan.output.published(name) == manifest:
+                    plan.output.write_manifest(manifest.model_copy(update={"stale": stale}))
     return warnings
 
 

@@ -2,24 +2,24 @@
 
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from corpusmill.errors import OutputError, Stopped
 from corpusmill.runs.plan import Job, RunPlan
-from corpusmill.runs.state import Inputs, may_keep, note_rivals, published_manifest, recorded_settings
+from corpusmill.runs.state import Inputs, may_keep, note_rivals, recorded_settings
 from corpusmill.settings import Settings
 from corpusmill.sources.locations import public_location
 from corpusmill.store.cache import PartCache, parts_folder
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.lock import locked
-from corpusmill.store.manifest import DamagedManifest, Manifest, TokenizerRecord, find_manifest, manifest_path
-from corpusmill.store.publish import STATE_FOLDER, finish_publishing, publish, write_atomically
+from corpusmill.store.manifest import Manifest, TokenizerRecord
+from corpusmill.store.publish import STATE_FOLDER
 from corpusmill.store.summary import SourceSummary
-from corpusmill.store.verify import leftovers, note_intact
 from corpusmill.text import storable
 from corpusmill.workers.threads import Workers
 
@@ -64,38 +64,34 @@ class Output:
     def keep(self, previous: Manifest, rivals: str) -> SourceSummary:
         """Leave the token files as they are, and bring the manifest up to date if it has to be."""
         if (manifest := refreshed(previous, self.inputs, self.plan.settings)) != previous:
-            write_atomically(
-                manifest_path(self.plan.output, manifest.name), manifest.model_dump_json(indent=1)
-            )
+            self.plan.output.write_manifest(manifest)
         note_rivals(self.plan.output, manifest, rivals)
         return SourceSummary.of(manifest)
 
-    def replace(self, staged: Path, manifest: Manifest, rivals: str) -> SourceSummary:
+    def replace(
+        self, staged: Path, manifest: Manifest, rivals: str, check_stop: Callable[[], object]
+    ) -> SourceSummary:
         """Publish a staged set."""
-        folder, warnings = self.plan.output, list(manifest.findings.warnings)
-        removed = publish(staged, folder, manifest)
-        note_intact(folder, manifest)
-        note_rivals(folder, manifest, rivals)
+        output, warnings = self.plan.output, list(manifest.findings.warnings)
+        removed = output.publish(staged, manifest, check_stop, force=self.plan.settings.force)
+        note_rivals(output, manifest, rivals)
         if gone := [name for name in removed if not name.endswith(".dropped.parquet")]:
             warnings.append(f"removed what these settings no longer make: {', '.join(gone)}.")
         if self.previous and self.previous.location != manifest.location:
             warnings.append(f"replaced an output that was built from {self.previous.location}.")
-        warnings += leftovers(folder, manifest)
+        warnings += output.leftovers(manifest)
         return SourceSummary.of(manifest).model_copy(update={"status": "built", "warnings": warnings})
 
     def refuse_others_files(self) -> None:
         """A build replaces only its own earlier output: not a merged file, or one that another name made."""
-        folder, files, previous = self.plan.output, self.job.token_files, self.previous
-        owners: list[Manifest] = []
-        for file in files.values():
-            if (not previous or file not in previous.files) and (folder / file).exists():
-                with suppress(DamagedManifest):  # Building again is the cure for that.
-                    owners += (find_manifest(folder / file) or ())[:1]
+        output, files, previous = self.plan.output, self.job.token_files, self.previous
+        new = [file for file in files.values() if not previous or file not in previous.files]
+        owners = list(filter(None, map(output.owner, new)))
         if previous and (not previous.key or previous.sides["train"].file != files["train"]):
             owners.append(previous)
         if owners:
             raise OutputError(
-                f"{folder / next(iter(owners[0].files))}, which this source did not make, would be harmed. "
+                f"{output.place(next(iter(owners[0].files)))}, which this source did not make, would be harmed. "
                 "Move it away with the files of its manifest, or choose another --name."
             )
 
@@ -104,20 +100,26 @@ class Output:
 def locked_output(job: Job, plan: RunPlan, inputs: Inputs, stop: threading.Event) -> Iterator[Output]:
     """Take the output's lock, and the cache's if it lies elsewhere: runs with other outputs may share it."""
     with ExitStack() as stack:
-        for folder in dict.fromkeys(path.resolve() for path in (plan.output / STATE_FOLDER, plan.cache)):
-            _take_lock(stack, folder, job.name, stop if plan.shares_sources else None)
-        finish_publishing(plan.output, job.name)
-        output = Output(job, plan, inputs, published_manifest(plan.output, job.name))
+        wait_until = stop if plan.shares_sources else None
+        _take_lock(stack, plan.output.writing, job.name, wait_until)
+        if plan.cache.resolve() != (plan.output.folder / STATE_FOLDER).resolve():
+            _take_lock(stack, partial(locked, plan.cache), job.name, wait_until)
+        output = Output(job, plan, inputs, plan.output.published(job.name))
         output.refuse_others_files()
         yield output
 
 
-def _take_lock(stack: ExitStack, folder: Path, name: str, wait_until: threading.Event | None) -> None:
+def _take_lock(
+    stack: ExitStack,
+    lock: Callable[[str], AbstractContextManager[None]],
+    name: str,
+    wait_until: threading.Event | None,
+) -> None:
     """Raises `OutputError` if another run holds the lock, unless there is an event to end the wait for it."""
     has_waited = False
     while True:
         try:
-            return stack.enter_context(locked(folder, name))
+            return stack.enter_context(lock(name))
         except OutputError:
             if wait_until is None:
                 raise
@@ -130,8 +132,11 @@ def _take_lock(stack: ExitStack, folder: Path, name: str, wait_until: threading.
 
 def part_cache(job: Job, plan: RunPlan) -> PartCache:
     """An output's own cache has one user. In a shared one, each output and tokenizer is another."""
-    output = plan.settings.output.expanduser().resolve()  # With {date} in it, so all days are one user.
-    user = [str(output), plan.encoder.info.fingerprint] if plan.settings.cache_dir else []
+    given = plan.settings.output  # With {date} in it, so all days are one user.
+    output = (
+        public_location(given).rstrip("/") if isinstance(given, str) else str(given.expanduser().resolve())
+    )
+    user = [output, plan.encoder.info.fingerprint] if plan.settings.cache_dir else []
     return PartCache(parts_folder(plan.cache, job.name), fingerprint(user))
 
 

@@ -4,10 +4,9 @@ import json
 from contextlib import suppress
 
 from corpusmill.runs.plan import RunPlan
-from corpusmill.runs.state import published_manifest
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.manifest import Manifest
-from corpusmill.store.publish import STATE_FOLDER, write_atomically
+from corpusmill.store.publish import STATE_FOLDER
 from corpusmill.store.summary import SourceSummary
 from corpusmill.workers.threads import Workers
 
@@ -40,21 +39,26 @@ def with_overlap(outcomes: list[SourceSummary], plan: RunPlan, workers: Workers)
 
 def _shares(plan: RunPlan, workers: Workers) -> Shares:
     """Of every source that has a set in the output. The result is kept for as long as the sets stay."""
-    found = ((job, published_manifest(plan.output, job.name)) for job in plan.ranked)
+    found = ((job, plan.output.published(job.name)) for job in plan.ranked)
     ranked: list[Manifest] = [made for job, made in found if made and made.key and made.source == job.label]
     indexes = [
         (made.source, [made.files[side.index_file].blocks for side in made.sides.values()]) for made in ranked
     ]
-    key, note = fingerprint(indexes), plan.output / STATE_FOLDER / "overlap.json"
+    key, note = fingerprint(indexes), f"{STATE_FOLDER}/overlap.json"
     with suppress(OSError, ValueError, LookupError, TypeError):
-        return {source: (share, mostly_of) for source, share, mostly_of in json.loads(note.read_text())[key]}
+        return {
+            source: (share, mostly_of) for source, share, mostly_of in json.loads(plan.output.read(note))[key]
+        }
     from corpusmill.curation.overlap import estimate_overlap
 
     # A set that this run did not check may be damaged, or another run may be replacing it.
     with suppress(OSError, ValueError, IndexError):
-        overlaps = estimate_overlap(plan.output, ranked, workers)
+        files = {
+            side.index_file: made.files[side.index_file] for made in ranked for side in made.sides.values()
+        }
+        with plan.output.on_disk(files, "overlap", workers.map) as folder:
+            overlaps = estimate_overlap(folder, ranked, workers)
         rows = [(made.source, *overlap) for made, overlap in zip(ranked, overlaps, strict=True)]
-        note.parent.mkdir(exist_ok=True)
-        write_atomically(note, json.dumps({key: rows}))
+        plan.output.write(note, json.dumps({key: rows}))
         return {source: (share, mostly_of) for source, share, mostly_of in rows}
     return {}

@@ -4,7 +4,6 @@ import glob
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache as cache_results
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 from corpusmill.curation.benchmarks import Benchmarks, list_benchmarks, split_field
 from corpusmill.curation.scripts import script_ranges
 from corpusmill.encoders import Encoder, load_encoder
-from corpusmill.errors import OutputError, SettingsError, require
+from corpusmill.errors import SettingsError, require
 from corpusmill.exports import check_exports, export_bytes
 from corpusmill.mixing.mix import earlier_positions
 from corpusmill.mixing.names import match_sources
@@ -21,7 +20,8 @@ from corpusmill.runs.selection import choose_sources
 from corpusmill.settings.model import Settings, SourceOptions
 from corpusmill.sources.locations import public_location
 from corpusmill.sources.types import Source
-from corpusmill.store.manifest import Accounts, SpecialIds, manifest_path, read_manifest
+from corpusmill.store.destinations import Destination, open_destination
+from corpusmill.store.manifest import Accounts, Manifest, SpecialIds
 from corpusmill.store.publish import STATE_FOLDER
 from corpusmill.store.space import BYTES_PER_SEGMENT
 from corpusmill.text import storable
@@ -52,7 +52,7 @@ class RunPlan:
     ranked: list[Job]  # All that are not skipped. Of copies, the one in the earliest source stays.
     encoder: Encoder
     specials: SpecialIds
-    output: Path
+    output: Destination
     cache: Path
     ignore: tuple[Path, ...]  # Our own folders and the benchmarks, should they lie inside the input.
     present: set[str]  # The labels of all sources, also those that are skipped.
@@ -86,13 +86,8 @@ class RunPlan:
 
 def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     """Raises `SettingsError` for whatever is wrong with the settings. Writes nothing."""
-    pattern = str(_expanded(settings.output))
-    output = Path(pattern.replace("{date}", time.strftime("%Y-%m-%d")))
-    cache = _expanded(settings.cache_dir) if settings.cache_dir else output / STATE_FOLDER
-    earlier = glob.glob(glob.escape(pattern).replace("{date}", "????-??-??"))  # noqa: PTH207 - absolute
-    ignore = tuple(dict.fromkeys([output, cache, *map(Path, earlier), *_benchmark_paths(settings)]))
-    _check_folder(output, "--output")
-    _check_folder(cache, "--cache-dir")
+    output, cache, ours = _places(settings)
+    ignore = tuple(dict.fromkeys([*ours, *_benchmark_paths(settings)]))
     choice = choose_sources(settings, output, ignore)
     if settings.dask:
         require("distributed", extra="dask", purpose="--dask")
@@ -106,7 +101,7 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
         key: _job(source, choice.tables.get(key), settings, listed) for key, source in choice.wanted.items()
     }
     for job in jobs.values():
-        if job.benchmarks and not _was_read(job.benchmarks, manifest_path(output, job.name)):
+        if job.benchmarks and not _was_read(job.benchmarks, output.published(job.name)):
             job.benchmarks.load()  # Refuses one that cannot be read.
     preferred = [key for key in map(composed, settings.prefer) if key in jobs]
     ranked = sorted(
@@ -119,6 +114,33 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     return RunPlan(
         settings, chosen, ranked, encoder, specials, output, cache, ignore, choice.present, choice.warnings
     )
+
+
+def _places(settings: Settings) -> tuple[Destination, Path, list[Path]]:
+    """Today's output, the cache, and all local folders that runs with these settings write to."""
+    given, today = settings.output, time.strftime("%Y-%m-%d")
+    pattern = given if isinstance(given, str) else str(_expanded(given))
+    cache = settings.cache_dir and _expanded(settings.cache_dir)
+    output = open_destination(pattern.replace("{date}", today), cache)
+    cache, earlier = cache or output.folder / STATE_FOLDER, []
+    if isinstance(given, str):
+        _refuse_within_input(output, settings)
+        output.require_readable()
+    else:
+        _check_folder(output.folder, "--output")
+        earlier = glob.glob(glob.escape(pattern).replace("{date}", "????-??-??"))  # noqa: PTH207 - absolute
+    _check_folder(cache, "--cache-dir")
+    return output, cache, [output.folder, cache, *map(Path, earlier)]
+
+
+def _refuse_within_input(output: Destination, settings: Settings) -> None:
+    """Only local folders are left out of a listing."""
+    for location in (settings.input, *(table.path for table in settings.sources.values() if table.path)):
+        if output.place("").startswith(f"{public_location(location).rstrip('/')}/"):
+            raise SettingsError(
+                f"{output} lies within the input {public_location(location)}, so the next run would take it "
+                "for a source. Choose an --output beside the input."
+            )
 
 
 def _job(source: Source, table: str | None, settings: Settings, listed: Callable[..., Benchmarks]) -> Job:
@@ -134,11 +156,9 @@ def _job(source: Source, table: str | None, settings: Settings, listed: Callable
     return Job(source, name, token_files(name, settings, options), options, benchmarks, keeps_copies)
 
 
-def _was_read(benchmarks: Benchmarks, manifest: Path) -> bool:
+def _was_read(benchmarks: Benchmarks, manifest: Manifest | None) -> bool:
     """Whether an earlier run read these very files, so that a run with nothing to do need not."""
-    with suppress(FileNotFoundError, OutputError):
-        return read_manifest(manifest).settings.get("benchmarks_key") == benchmarks.key
-    return False
+    return manifest is not None and manifest.settings.get("benchmarks_key") == benchmarks.key
 
 
 def _benchmark_paths(settings: Settings) -> list[Path]:

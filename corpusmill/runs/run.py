@@ -13,7 +13,7 @@ from corpusmill.errors import CorpusmillError, OutputError
 from corpusmill.report.notify import notify_failure
 from corpusmill.runs.output import Output, locked_output, refreshed
 from corpusmill.runs.plan import Job, RunPlan, plan_run
-from corpusmill.runs.state import Inputs, identify_inputs, is_made_from, may_keep, published_manifest
+from corpusmill.runs.state import Inputs, identify_inputs, is_made_from, may_keep
 from corpusmill.runs.trial import refuse_to_replace_whole, trial_warnings
 from corpusmill.runs.trust import EngineCaught, EngineTrust
 from corpusmill.settings import Settings
@@ -96,9 +96,9 @@ class Run:
 
     def current_manifest(self, job: Job, rivals: str = "") -> Manifest | None:
         """The source's manifest, if its output is current. This takes no lock."""
-        folder, inputs = self.plan.output, self.listed.get(job.name)
-        manifest = published_manifest(folder, job.name)
-        if not manifest or not inputs or not is_made_from(manifest, inputs, rivals, folder):
+        output, inputs = self.plan.output, self.listed.get(job.name)
+        manifest = output.published(job.name)
+        if not manifest or not inputs or not is_made_from(manifest, inputs, rivals, output):
             return None
         with self.workers() as workers:
             return manifest if may_keep(manifest, self.plan, workers) else None
@@ -189,7 +189,7 @@ def open_run(plan: RunPlan) -> Iterator[Run]:
                 make_workers = partial(
                     DaskWorkers, client=stack.enter_context(connect(settings.dask, settings.workers))
                 )
-            plan.output.mkdir(parents=True, exist_ok=True)
+            plan.output.prepare()
             pool = stack.enter_context(ThreadPool(settings.workers))
             run = Run(plan, pool, partial(make_workers, pool))
             _active.append(run)

@@ -13,7 +13,8 @@ from corpusmill.sources.listing import list_files
 from corpusmill.sources.locations import absolute
 from corpusmill.sources.names import BESIDE_SOURCES, may_be_metadata, warn_of_left_out
 from corpusmill.sources.types import Source
-from corpusmill.store.manifest import manifest_path
+from corpusmill.store.destinations import Destination
+from corpusmill.store.manifest import SUFFIX
 from corpusmill.text import storable
 
 Ignored = tuple[Path, ...]
@@ -30,7 +31,7 @@ class ChosenSources:
     warnings: list[str]
 
 
-def choose_sources(settings: Settings, output: Path, ignore: Ignored) -> ChosenSources:
+def choose_sources(settings: Settings, output: Destination, ignore: Ignored) -> ChosenSources:
     found = find_sources(settings.input, single=settings.single, ignore=ignore, options=settings)
     if twins := [name for name, count in Counter(composed(s.name) for s in found).items() if count > 1]:
         raise SettingsError(
@@ -69,11 +70,11 @@ def choose_sources(settings: Settings, output: Path, ignore: Ignored) -> ChosenS
 
 
 def _with_tables(
-    sources: dict[str, Source], settings: Settings, output: Path, ignore: Ignored
+    sources: dict[str, Source], settings: Settings, output: Destination, ignore: Ignored
 ) -> dict[str, Source]:
     """A table whose source is missing is a mistake, unless it was built before: then the source has gone."""
     for name, table in settings.sources.items():
-        was_built = manifest_path(output, output_name(name, settings)).exists()
+        was_built = output.size(output_name(name, settings) + SUFFIX) is not None
         if table.path is not None:
             location = absolute(table.path)  # If it has gone, it fails by itself and the others go on.
             with suppress(*[SettingsError] * (was_built or table.skip)):

@@ -2,11 +2,9 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from corpusmill import __version__
-from corpusmill.errors import OutputError
 from corpusmill.readers import types as readers
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.trust import EngineTrust
@@ -14,9 +12,9 @@ from corpusmill.settings.model import LayoutOptions, Settings
 from corpusmill.sources.types import Listing
 from corpusmill.store import parts
 from corpusmill.store.checksums import fingerprint
-from corpusmill.store.manifest import Manifest, manifest_path, read_manifest
-from corpusmill.store.publish import STATE_FOLDER, refuse_unfinished, write_atomically
-from corpusmill.store.verify import is_intact
+from corpusmill.store.destinations import Destination
+from corpusmill.store.manifest import Manifest
+from corpusmill.store.publish import STATE_FOLDER
 from corpusmill.workers.threads import Workers
 
 # These act through the listing, or not at all, so they are no part of the key.
@@ -61,15 +59,6 @@ def recorded_settings(job: Job, settings: Settings) -> dict[str, Any]:
     return job.options.model_dump(mode="json") | shared
 
 
-def published_manifest(output: Path, name: str) -> Manifest | None:
-    """None if there is no such set, or if it is damaged or half published."""
-    try:
-        refuse_unfinished(output, name)
-        return read_manifest(manifest_path(output, name))
-    except (FileNotFoundError, OutputError):
-        return None
-
-
 def rivals_keys(ranked: list[tuple[Job, Inputs]]) -> dict[str, str]:
     """By output name, a digest of the better-ranked sources. It is empty for one that loses nothing to them."""
     keys, better = {}, ""
@@ -79,31 +68,30 @@ def rivals_keys(ranked: list[tuple[Job, Inputs]]) -> dict[str, str]:
     return keys
 
 
-def is_made_from(manifest: Manifest, inputs: Inputs, rivals: str, output: Path) -> bool:
+def is_made_from(manifest: Manifest, inputs: Inputs, rivals: str, output: Destination) -> bool:
     """Whether it is known, without reading any text, that building again would give the same set."""
     if (manifest.key, manifest.stamp) != (inputs.key, inputs.stamp):
         return False
     if not rivals:
         return manifest.counts.copies_of.keys() <= {manifest.source}
     with suppress(FileNotFoundError):
-        return _rivals_note(output, manifest).read_bytes() == _rivals_text(manifest, rivals).encode()
+        return output.read(_rivals_note(manifest)) == _rivals_text(manifest, rivals).encode()
     return False
 
 
 def may_keep(manifest: Manifest, plan: RunPlan, workers: Workers) -> bool:
     """Whether its files are whole, and the user has not asked for new ones."""
-    return not plan.settings.force and is_intact(plan.output, manifest, map=workers.map)
+    return not plan.settings.force and plan.output.is_intact(manifest, workers.map)
 
 
-def note_rivals(output: Path, manifest: Manifest, rivals: str) -> None:
+def note_rivals(output: Destination, manifest: Manifest, rivals: str) -> None:
     """Remember what a set was compared with. Not in its manifest, which a new source must leave untouched."""
     if rivals:
-        _rivals_note(output, manifest).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(_rivals_note(output, manifest), _rivals_text(manifest, rivals))
+        output.write(_rivals_note(manifest), _rivals_text(manifest, rivals))
 
 
-def _rivals_note(output: Path, manifest: Manifest) -> Path:
-    return output / STATE_FOLDER / "compared" / manifest.name
+def _rivals_note(manifest: Manifest) -> str:
+    return f"{STATE_FOLDER}/compared/{manifest.name}"
 
 
 def _rivals_text(manifest: Manifest, rivals: str) -> str:

@@ -2,14 +2,13 @@
 
 from corpusmill.errors import SettingsError
 from corpusmill.runs.plan import Job, RunPlan
-from corpusmill.runs.state import published_manifest
 
 
 def refuse_to_replace_whole(plan: RunPlan, jobs: list[Job]) -> None:
     if not plan.is_trial or plan.settings.force:
         return
     for job in jobs:
-        if (previous := published_manifest(plan.output, job.name)) and not previous.partial:
+        if (previous := plan.output.published(job.name)) and not previous.partial:
             raise SettingsError(
                 f"{plan.output} holds a whole set of {job.label}, which --limit would replace with a partial one. "
                 "Choose another --output, or pass --force."

@@ -4,7 +4,9 @@ import errno
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from http.client import responses
+from pathlib import Path
 from typing import Any, TypeVar, cast
 from urllib.parse import unquote
 
@@ -71,6 +73,19 @@ class Server:
             self._call(path, lambda system, key: system.cat_file(key, start=start, end=stop, **options)),
         )
 
+    def upload(self, local: Path, path: str, check_stop: Callable[[], object] = lambda: None) -> None:
+        """`check_stop` is called between the pieces of a large file, and may raise."""
+        from fsspec import Callback
+
+        callback = Callback(hooks={"stop": lambda *_: check_stop()})
+        # s3fs would hold ten pieces of 50 MB at a time.
+        options = {"max_concurrency": 4} if self._url.startswith(("s3://", "s3a://")) else {}
+        self._call(path, lambda system, key: system.put_file(str(local), key, callback=callback, **options))
+
+    def remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._call(path, lambda system, key: system.rm_file(key))
+
     def forget_listings(self) -> None:
         """hf:// keeps its listings for the life of the process, though it is told not to."""
         if self._url.startswith("hf://"):
@@ -117,7 +132,7 @@ def _file_system(url: str) -> tuple[Any, str]:
 
     options: dict[str, Any] = {"use_listings_cache": False}
     if url.startswith(("s3://", "s3a://")):
-        require("s3fs", extra="s3", purpose="Reading from S3")
+        require("s3fs", extra="s3", purpose="Using S3")
         if user := _USER.search(url):
             key, _, secret = user[2].partition(":")
             options.update(key=unquote(key), secret=unquote(secret))

@@ -192,8 +192,12 @@ def manifest_paths(folder: Path) -> list[Path]:
 
 
 def read_manifest(path: Path) -> Manifest:
+    return parse_manifest(path.read_bytes(), path)
+
+
+def parse_manifest(stored: bytes, path: Path | str) -> Manifest:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(stored)
         if (version := content["format_version"]) > FORMAT_VERSION:
             raise OutputError(
                 f"{path}: format version {version} is newer than this release. Upgrade corpusmill."
@@ -203,10 +207,14 @@ def read_manifest(path: Path) -> Manifest:
         raise
     except (ValidationError, ValueError, KeyError, TypeError) as error:
         raise DamagedManifest(f"{path}: the manifest is damaged. Build the source again.") from error
-    # Listed files are deleted when they are replaced, so none may lie outside the folder.
-    if any(Path(name).is_absolute() or ".." in Path(name).parts for name in manifest.files):
+    if not all(map(lies_within, manifest.files)):
         raise OutputError(f"{path}: the manifest lists a file outside its folder. Build the source again.")
     return manifest
+
+
+def lies_within(file: str) -> bool:
+    """Listed files are deleted when they are replaced, so none may lie outside the folder."""
+    return not Path(file).is_absolute() and ".." not in Path(file).parts
 
 
 def find_manifest(token_file: Path) -> tuple[Manifest, TokenSet] | None:

@@ -14,5 +14,5 @@ def require_space(folder: Path, needed_bytes: int) -> None:
     if needed_bytes > free:
         raise OutputError(
             f"{folder}: the disk is too full: writing needs {format_bytes(needed_bytes)} and "
-            f"{format_bytes(free)} is free. Free some space, or choose another --output."
+            f"{format_bytes(free)} is free. Free some space, or move --output or --cache-dir."
         )

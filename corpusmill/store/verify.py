@@ -1,7 +1,7 @@
 """Checking a set of files against its manifest."""
 
 import builtins
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -9,43 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from corpusmill.errors import OutputError
 from corpusmill.store.checksums import checksum, fingerprint, read_array
-from corpusmill.store.manifest import SUFFIX, Manifest, TokenSet, find_manifest, manifest_paths, read_manifest
-from corpusmill.store.publish import STATE_FOLDER, refuse_unfinished, unfinished, write_atomically
+from corpusmill.store.manifest import FileRecord, Manifest, TokenSet
+from corpusmill.store.publish import STATE_FOLDER, write_atomically
 
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
-_REBUILD = "Run the build again to replace it."
-
-
-def verify_folder(output: Path, *, map: Map = builtins.map) -> Iterator[tuple[str, list[str]]]:
-    """Each set's name and its faults, then the token files that no manifest lists."""
-    paths = {path.name.removesuffix(SUFFIX): path for path in manifest_paths(output)}
-    names = sorted({*paths, *unfinished(output)})
-    listed: set[str] = set()
-    for name in names:
-        try:
-            refuse_unfinished(output, name)
-            manifest = read_manifest(paths[name])
-        except OutputError as error:
-            yield name, [str(error)]
-            continue
-        listed.update(manifest.files)
-        stale = [manifest.stale] if manifest.stale else []
-        yield name, stale + leftovers(output, manifest) + find_faults(output, manifest, map=map)
-    for offsets in sorted(output.glob("*.offsets")):
-        if offsets.name not in listed and offsets.stem.rpartition("_")[0] not in names:
-            yield offsets.stem, [f"{offsets.with_suffix('.bin')}: no manifest lists this file. {_REBUILD}"]
-
-
-def leftovers(output: Path, manifest: Manifest) -> list[str]:
-    """Files that a trainer would take for part of this set, but that are from some earlier one."""
-    names = [f"{manifest.name}_val.bin", *(f"{side.stem}.idx" for side in manifest.sides.values())]
-    return [
-        f"{path}: this file is left from an earlier build, and does not go with the present one. Delete it."
-        for name in names
-        if name not in manifest.files and (path := output / name).exists() and not find_manifest(path)
-    ]
+REBUILD = "Run the build again to replace it."
 
 
 def find_faults(folder: Path, manifest: Manifest, *, map: Map = builtins.map) -> list[str]:
@@ -56,25 +25,35 @@ def find_faults(folder: Path, manifest: Manifest, *, map: Map = builtins.map) ->
     # Token files come last, since reading them relies on their offsets.
     for name, record in sorted(manifest.files.items(), key=lambda item: item[0] in token_files):
         path = folder / name
-        if not path.is_file():
-            faults.append(f"{path}: the file is missing. {_REBUILD}")
-        elif (found := path.stat()).st_size != record.size:
-            faults.append(
-                f"{path}: {found.st_size:,} bytes, but the manifest says {record.size:,}. {_REBUILD}"
-            )
+        if fault := size_fault(path, path.stat().st_size if path.is_file() else None, record):
+            faults.append(fault)
         elif name in token_files and not faults:
             faults += _token_faults(folder, manifest, token_files[name], map)
-        elif (identity := (found.st_ino, hash(tuple(record.blocks)))) not in checked or name in token_files:
+        elif (
+            identity := (path.stat().st_ino, hash(tuple(record.blocks)))
+        ) not in checked or name in token_files:
             checked.add(identity)  # Exports are often links to the same tokens.
-            faults += [fault for fault in map(partial(_checksum_fault, path), record.ranges()) if fault][:1]
+            faults += [fault for fault in map(partial(_range_fault, path), record.ranges()) if fault][:1]
     return faults
 
 
-def _checksum_fault(path: Path, block: tuple[int, int, str], data: Any = None) -> str | None:
-    start, size, expected = block
-    if checksum(read_array(path, "u1", start, size) if data is None else data) == expected:
+def size_fault(place: Path | str, size: int | None, record: FileRecord) -> str | None:
+    if size is None:
+        return f"{place}: the file is missing. {REBUILD}"
+    if size != record.size:
+        return f"{place}: {size:,} bytes, but the manifest says {record.size:,}. {REBUILD}"
+    return None
+
+
+def checksum_fault(place: Path | str, its_range: tuple[int, int, str], data: Any) -> str | None:
+    start, size, expected = its_range
+    if checksum(data) == expected:
         return None
-    return f"{path}: bytes {start:,} to {start + size:,} do not match their checksum. {_REBUILD}"
+    return f"{place}: bytes {start:,} to {start + size:,} do not match their checksum. {REBUILD}"
+
+
+def _range_fault(path: Path, its_range: tuple[int, int, str]) -> str | None:
+    return checksum_fault(path, its_range, read_array(path, "u1", *its_range[:2]))
 
 
 def _token_faults(folder: Path, manifest: Manifest, side: TokenSet, map: Map) -> list[str]:
@@ -82,10 +61,10 @@ def _token_faults(folder: Path, manifest: Manifest, side: TokenSet, map: Map) ->
 
     def check(block: tuple[int, int, str]) -> str | tuple[int, int]:
         ids = read_array(path, manifest.dtype, block[0], block[1] // width)
-        if fault := _checksum_fault(path, block, ids):
+        if fault := checksum_fault(path, block, ids):
             return fault
         if manifest.tokenizer and ids.max(initial=0) >= manifest.tokenizer.vocab_size:
-            return f"{path}: id {ids.max()} is outside the vocabulary. {_REBUILD}"
+            return f"{path}: id {ids.max()} is outside the vocabulary. {REBUILD}"
         return _count_delimiters(folder, manifest, side, ids, block[0] // width)
 
     begun = ended = 0
@@ -96,7 +75,7 @@ def _token_faults(folder: Path, manifest: Manifest, side: TokenSet, map: Map) ->
     # Only a build, which has a key, vouches for delimiters: bare files that were merged may lack some.
     for label, token, count in (("BOS", manifest.bos_id, begun), ("EOS", manifest.eos_id, ended)):
         if manifest.key and token is not None and count < side.documents:
-            return [f"{path}: {side.documents - count:,} documents lack their {label}. {_REBUILD}"]
+            return [f"{path}: {side.documents - count:,} documents lack their {label}. {REBUILD}"]
     return []
 
 

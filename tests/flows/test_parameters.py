@@ -14,17 +14,18 @@ given = {"input": url, "tokenizer": "binaryllm", "output": "out", "exclude": ["a
 stored = tokenize_corpus.serialize_parameters({"settings": Settings(**given)})["settings"]
 print(stored["input"], *stored["exclude"])
 try:
-    tokenize_corpus.validate_parameters({"settings": given | {"output": url, "notify_url": sys.argv[1]}})
+    given |= {"output": url, "cache_dir": url, "notify_url": sys.argv[1]}
+    tokenize_corpus.validate_parameters({"settings": given})
 except CorpusmillError as error:
     print(error)
 """
 
 
-def test_urls_in_lists_are_masked_and_a_url_as_output_is_refused_without_its_secret(site, tmp_path):
+def test_urls_in_lists_are_masked_and_a_url_as_cache_is_refused_without_its_secret(site, tmp_path):
     with Command([site.webhook], program=["-c", PROGRAM], cwd=tmp_path, PREFECT_HOME=tmp_path) as command:
         stored, refusal = command.finish(0).stdout.splitlines()
     assert stored == "s3://bucket/data a s3://bucket/data"
-    assert refusal.startswith("--output: ") and "not written to" in refusal
+    assert refusal.startswith("--cache-dir: ") and "give a local folder" in refusal
     ((_, body),) = site.posts
     assert body["error"] == refusal
     assert "hunter2" not in json.dumps(body)

@@ -13,7 +13,7 @@ from corpusmill.encoders import load_encoder
 from corpusmill.errors import SettingsError
 from corpusmill.loader import TokenFile, TokenLoader
 from corpusmill.merging.merge import merge
-from corpusmill.store.verify import verify_folder
+from support.building import verify_folder
 
 BOS, EOS, SEQ_LEN = 65536, 65537, 16
 RNG = random.Random(0)

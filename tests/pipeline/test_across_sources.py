@@ -11,8 +11,7 @@ from corpusmill import CorpusmillError, build
 from corpusmill.curation import overlap
 from corpusmill.estimate.dry_run import estimate
 from corpusmill.loader import TokenFile
-from corpusmill.store.verify import verify_folder
-from support.building import contents, prose, settings_in, write_jsonl
+from support.building import contents, prose, settings_in, verify_folder, write_jsonl
 from support.copies import ACROSS, dropped_rows, expected_drops, found_drops, plant_copies
 from support.pausing import paused_at
 

@@ -15,9 +15,8 @@ import pytest
 from corpusmill.errors import OutputError
 from corpusmill.loader import TokenFile
 from corpusmill.store.lock import locked
-from corpusmill.store.verify import verify_folder
 from support import unavailable
-from support.building import built, command, contents, corpusmill, prose, write_jsonl
+from support.building import built, command, contents, corpusmill, prose, verify_folder, write_jsonl
 from support.pausing import paused_at, resume
 
 OPTIONS = {"chunk_mb": 0.01, "val_fraction": 0.2, "workers": 2}

@@ -8,8 +8,7 @@ import pytest
 
 from corpusmill import build
 from corpusmill.store.lock import locked
-from corpusmill.store.verify import verify_folder
-from support.building import built, command, contents, prose, settings_in, write_jsonl
+from support.building import built, command, contents, prose, settings_in, verify_folder, write_jsonl
 from support.copies import ACROSS, plant_copies
 from support.pausing import paused_at, resume
 

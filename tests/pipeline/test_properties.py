@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from corpusmill.curation import exact
 from corpusmill.packing import reorder
 from corpusmill.store import parts
-from corpusmill.store.verify import verify_folder
-from support.building import BOS, EOS, built, contents, pairs, segments, write_jsonl
+from support.building import BOS, EOS, built, contents, pairs, segments, verify_folder, write_jsonl
 
 TEXTS = st.lists(
     st.none() | st.sampled_from(["same", "twin text"]) | st.text("ab 가\n", max_size=70), max_size=25

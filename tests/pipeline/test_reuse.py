@@ -10,13 +10,22 @@ import pytest
 
 from corpusmill import build
 from corpusmill.encoders.binaryllm import BinaryLLMEncoder
-from corpusmill.runs import output
+from corpusmill.store import publish as publishing
 from corpusmill.store.manifest import read_manifest
-from corpusmill.store.verify import verify_folder
 from corpusmill.tasks import tokenize
 from corpusmill.tasks.corpus import build_with
 from corpusmill.workers import scheduler
-from support.building import MODEL, built, contents, documents, prose, segments, settings_in, write_jsonl
+from support.building import (
+    MODEL,
+    built,
+    contents,
+    documents,
+    prose,
+    segments,
+    settings_in,
+    verify_folder,
+    write_jsonl,
+)
 
 SMALL = {"chunk_mb": 0.005, "val_fraction": 0.2}
 
@@ -219,7 +228,7 @@ def test_an_output_inside_the_input_is_not_read(tmp_path):
 )
 def test_only_transient_faults_are_retried(tmp_path, monkeypatch, code, attempts, status):
     write_jsonl(tmp_path / "in/s/a.jsonl", prose(5))
-    calls, publish = [], output.publish
+    calls, publish = [], publishing.publish
 
     def flaky(*arguments):
         calls.append(1)
@@ -228,7 +237,7 @@ def test_only_transient_faults_are_retried(tmp_path, monkeypatch, code, attempts
         return publish(*arguments)
 
     assert scheduler.retry_delays(3) == [1, 4, 16]
-    monkeypatch.setattr(output, "publish", flaky)
+    monkeypatch.setattr(publishing, "publish", flaky)
     monkeypatch.setattr(scheduler, "retry_delays", lambda _: [0, 0, 0])
     (outcome,) = build(settings_in(tmp_path)).sources
     assert (len(calls), outcome.status) == (attempts, status)

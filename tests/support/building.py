@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from corpusmill import Settings, build
+from corpusmill.store.destinations import open_destination
 
 ROOT = Path(__file__).resolve().parents[2]
 MODEL = ROOT / "examples/tokenizer.model"
@@ -73,6 +74,11 @@ def contents(folder):
     """The bytes of the files that must be the same on every run."""
     kinds = {".bin", ".offsets", ".parquet", ".fill", ".idx"}
     return {path.name: path.read_bytes() for path in sorted(folder.iterdir()) if path.suffix in kinds}
+
+
+def verify_folder(output):
+    """Each set's name and its faults."""
+    return open_destination(output).verify()
 
 
 def command(*arguments):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from corpusmill import Settings
 from corpusmill.mixing.mix import finished_sets, prepare_mix
+from corpusmill.store.destinations import open_destination
 from corpusmill.workers.threads import ThreadPool, Workers
 from support.building import segments
 
@@ -18,7 +19,8 @@ class Document(NamedTuple):
 
 def prepared(folder, **options):
     settings = Settings(input="none", tokenizer="none", output=folder, **options)
-    return prepare_mix(folder, finished_sets(folder), settings)
+    output = open_destination(folder)
+    return prepare_mix(output, finished_sets(output), settings)
 
 
 def mix(folder, **options):
