@@ -1,4 +1,4 @@
-"""The `binaryllm` tokenizer for transformers."""
+"""For transformers: the `binaryllm` tokenizer, and the public name of `TokenDataset`."""
 
 import json
 from itertools import groupby
@@ -16,13 +16,14 @@ from corpusmill.encoders.binaryllm import (
     pair_token,
 )
 from corpusmill.errors import require
+from corpusmill.loader.token_dataset import TokenDataset
 
 if TYPE_CHECKING:
     transformers: Any
 else:
     transformers = require("transformers", extra="transformers", purpose="corpusmill.hf")
 
-__all__ = ["BinaryLLMTokenizer"]
+__all__ = ["BinaryLLMTokenizer", "TokenDataset"]
 
 # Saved with the tokenizer, so that AutoTokenizer finds the class in a process that has not imported it.
 _LOADER_MODULE = "tokenization_binaryllm"

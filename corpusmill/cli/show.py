@@ -124,8 +124,7 @@ def _heading(file: TokenFile, number: int, tokens: int) -> Iterator[str]:
 
 def _index_in_document(file: TokenFile, number: int, position: int) -> int:
     """How many of the document's tokens come before this one. Its pieces lie in order, but maybe apart."""
-    pieces = (file._offsets[segment : segment + 2].tolist() for segment in file._segments(number))
-    return sum(max(min(stop, position) - start, 0) for start, stop in pieces)
+    return sum(max(min(stop, position) - start, 0) for start, stop in file._document_bounds(number))
 
 
 def _marked(encoder: Encoder, ids: NDArray[Any], index: int) -> str:

@@ -40,6 +40,13 @@ class Mix:
         files[~first], turns[~first] = self._halves[1].deal((samples - given)[~first])
         return files + self._middle * ~first, turns
 
+    def counts(self, samples: int) -> list[int]:
+        """How many of the first `samples` each file gives."""
+        if not self._middle:
+            return [samples]
+        given = samples * self._share.numerator // self._share.denominator
+        return self._halves[0].counts(given) + self._halves[1].counts(samples - given)
+
 
 def _floor_times(numbers: Numbers, share: Fraction) -> Numbers:
     """Exact although the product may pass 2**63: the small remainder survives wrapping around."""

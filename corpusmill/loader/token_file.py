@@ -4,6 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -57,6 +58,8 @@ class TokenFile:
         if stored.side:
             self._offsets = stored.map(stored.side.offsets_file, "<i8")
             self.fill = stored.map(stored.side.fill_file, "<u4") if self.seq_len else None
+            with suppress(OutputError):  # Training needs no index, so a fault is raised only on its use.
+                self._index  # noqa: B018
         if manifest and manifest.stale:
             warnings.warn(f"{path} is out of date: {manifest.stale}", stacklevel=2)
 
@@ -112,7 +115,7 @@ class TokenFile:
 
     def document(self, number: int) -> NDArray[Any]:
         """A document's ids with its BOS and EOS, joined again if best-fit cut it."""
-        pieces = [self.tokens[self._offsets[at] : self._offsets[at + 1]] for at in self._segments(number)]
+        pieces = [self.tokens[start:stop] for start, stop in self._document_bounds(number)]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def document_at(self, position: int) -> int | None:
@@ -123,9 +126,7 @@ class TokenFile:
     def origin(self, number: int) -> tuple[str, str, int]:
         """The source, the file within it and the row (from 0) that a document came from."""
         segment = self._segments(number)[0]
-        if not (side := self._stored.side):
-            raise OutputError(f"{self.path}: a bare file does not record where its documents came from.")
-        return read_origin(self._stored.map(side.index_file, np.uint8), segment)
+        return read_origin(self._index, segment)
 
     def segment_starts(self, windows: NDArray[np.int64], length: int) -> NDArray[np.int64]:
         """Where a new document, piece or padding begins inside the windows that start at `windows`.
@@ -152,11 +153,28 @@ class TokenFile:
         return np.concatenate([np.zeros(1, np.int64), *document_ends(self.tokens, self.eos_id)])
 
     @cached_property
+    def _index(self) -> NDArray[np.uint8]:
+        if not (side := self._stored.side):
+            raise OutputError(f"{self.path}: a bare file does not record where its documents came from.")
+        return self._stored.map(side.index_file, np.uint8)
+
+    @cached_property
     def _documents(self) -> DocumentMap:
         side = self._stored.side
         if side is None or side.segments == side.documents:
             return DocumentMap(None)
-        return DocumentMap(self._stored.map(side.index_file, np.uint8))
+        return DocumentMap(self._index)
+
+    def _document_bounds(self, number: int) -> list[tuple[int, int]]:
+        """The start and stop of each piece of a document, in its order. For use within corpusmill."""
+        return [(int(self._offsets[at]), int(self._offsets[at + 1])) for at in self._segments(number)]
+
+    def _documents_between(self, start: int, stop: int) -> list[int]:
+        """The documents that have a token in this range, in order. For use within corpusmill."""
+        first = int(self._offsets.searchsorted(start, "right")) - 1
+        segments = range(first, int(self._offsets.searchsorted(min(stop, len(self)))))
+        numbers = dict.fromkeys(map(self._documents.document_of, segments))
+        return [number for number in numbers if number is not None]
 
     def _segments(self, number: int) -> list[int]:
         return self._documents.segments_of(self._within(number, self.num_documents, "document"))

@@ -1,24 +1,47 @@
 """Training batches from a weighted mix of token files."""
 
-import mmap
+import ctypes
+import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from multiprocessing.context import get_spawning_popen
+from multiprocessing.sharedctypes import RawValue
 from numbers import Integral
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from corpusmill.errors import OutputError, SettingsError
-from corpusmill.loader.order import Mix, shuffled
-from corpusmill.loader.sources import Files, open_sources
-from corpusmill.loader.token_file import Tokenizer, same_content
-from corpusmill.loader.windows import Batch, Plan
+from corpusmill.errors import SettingsError
+from corpusmill.loader.order import Mix, Numbers, shuffled
+from corpusmill.loader.state import Blend, KnownFile, Position, State, resume
+from corpusmill.loader.token_file import Tokenizer
+from corpusmill.loader.weighted_files import Files, open_files
+from corpusmill.loader.windows import BLANK, EXTRAS, Arrays, Rows, window_stride
 
-STATE_VERSION = 1
-_PLAN_WINDOWS, _PLAN_TOKENS = 4096, 1 << 22  # A plan ends at whichever limit comes first.
+# Rows are prepared for many batches at once, up to whichever of these limits comes first.
+_PREPARED_ROWS, _PREPARED_TOKENS = 4096, 1 << 22
+
+
+class Location(NamedTuple):
+    """Where a row of a batch came from. A blank row, which fills a last batch, has no path or start."""
+
+    path: Path | None
+    start: int | None
+    documents: list[int]
+
+
+class _Shared(ctypes.Structure):
+    """Memory that a loader shares with its copies in a DataLoader's workers, which may outlive a pass."""
+
+    _fields_ = (
+        ("owner", ctypes.c_int64),  # The id of the process that the workers follow.
+        ("loads", ctypes.c_int64),  # How many states it has loaded.
+        ("epoch", ctypes.c_int64),  # What it last gave to `set_epoch`, or -1.
+        ("read_by_index", ctypes.c_bool),
+    )
 
 
 class TokenLoader:
@@ -32,15 +55,19 @@ class TokenLoader:
     windows. A last step that cannot be filled is dropped, or with `drop_last=False` completed with
     rows whose targets are all ignored.
 
-    Iteration goes on where it last stopped, and starts over once it has run to the end. Indexing,
-    which is how `DataLoader(loader, batch_size=None)` reads, counts from the loaded state.
+    Iteration goes on where it last stopped, and begins another pass once it has run to the end.
+    Indexing, which is how `DataLoader(loader, batch_size=None)` reads, counts from the loaded state
+    or from where `set_epoch` moved.
+
+    `extra` names more keys for each batch: `file` has each row's index in `loader.files`, and
+    `cu_seqlens` has the bounds of the documents in the flattened batch.
     """
 
-    _start: int  # The sample of the loaded state.
+    _state: State  # As it was made or loaded.
+    _start: Position  # Where indexing and `batches` count from.
     _taken: int  # Batches that iteration has given since.
     _finished: bool
-    _planned: tuple[range, Plan] | None
-    _read_elsewhere: mmap.mmap  # A flag that forked workers share.
+    _prepared: tuple[range, Rows] | None
 
     def __init__(
         self,
@@ -56,146 +83,246 @@ class TokenLoader:
         drop_last: bool = True,
         tokenizer: "Tokenizer | None" = None,
         dtype: DTypeLike | None = None,
+        extra: Iterable[str] = (),
     ) -> None:
-        self.seq_len = _whole("seq_len", seq_len, 1)
-        self.batch_size = _whole("batch_size", batch_size, 1)
-        self.world_size = _whole("world_size", world_size, 1)
-        self.rank = _whole("rank", rank, 0, world_size - 1)
-        self.seed = _whole("seed", seed, 0, 2**64 - 1)
+        self.seq_len = whole_number("seq_len", seq_len, 1)
+        self.batch_size = whole_number("batch_size", batch_size, 1)
+        self.world_size = whole_number("world_size", world_size, 1)
+        self.rank = whole_number("rank", rank, 0, world_size - 1)
+        self.seed = whole_number("seed", seed, 0, 2**64 - 1)
         self.shuffle, self.drop_last = bool(shuffle), drop_last
-        sources = open_sources(files, self.seq_len, dtype=dtype, tokenizer=tokenizer)
-        self.files = [source.file for source in sources]
-        self._windows = np.array([source.windows for source in sources], np.int64)
-        weights = [source.weight for source in sources]
-        self._mix, total = Mix(weights), sum(weights)
-        self._shares = [float(weight / total) for weight in weights]
-        self._step = self.batch_size * self.world_size
+        self._extra = (extra,) if isinstance(extra, str) else tuple(extra)
+        if unknown := [name for name in self._extra if name not in EXTRAS]:
+            raise SettingsError(f"extra has {unknown[0]!r}. Choose from {' and '.join(map(repr, EXTRAS))}.")
+        opened = open_files(files, self.seq_len, dtype=dtype, tokenizer=tokenizer)
+        self.files = [each.file for each in opened]
+        self._windows = np.array([each.windows for each in opened], np.int64)
         self.samples_per_epoch = int(self._windows.sum())
-        self._end = None if epochs is None else _whole("epochs", epochs, 1) * self.samples_per_epoch
-        self._seek(0)
-        if sources and not len(self):
+        total = sum(each.weight for each in opened)
+        weights = [each.weight / total for each in opened]
+        self._mix = Mix(weights)
+        start = Position(
+            pass_length=None
+            if epochs is None
+            else whole_number("epochs", epochs, 1) * self.samples_per_epoch,
+            step_size=self.batch_size * self.world_size,
+            drop_last=bool(drop_last),
+            blend=Blend(files=list(range(len(opened))), weights=weights, used_before=[0] * len(opened)),
+        )
+        self._fresh = State(
+            files=[KnownFile(name=file.path.name, identity=file.identity) for file in self.files],
+            seq_len=self.seq_len,
+            seed=self.seed,
+            shuffle=self.shuffle,
+            position=start,
+        )
+        self._loads, self._epoch = 0, -1  # This copy's values of the fields of `_Shared`.
+        self._shared = self._new_shared()
+        self._begin(self._fresh)
+        if opened and not start.steps_left:
             warnings.warn(
-                f"{self._end} samples do not fill one step of {self._step}. Pass drop_last=False.",
+                f"{start.pass_length} samples do not fill one step of {start.step_size}. Pass drop_last=False.",
                 stacklevel=2,
             )
 
     def __len__(self) -> int:
-        """The batches from the loaded state to the end, the same on all ranks; `sys.maxsize` if endless."""
-        if self._end is None:
-            return sys.maxsize if self.files else 0
-        samples = max(self._end - self._start, 0)
-        return samples // self._step if self.drop_last else -(-samples // self._step)
+        """The batches that indexing can give, the same on all ranks; `sys.maxsize` if endless."""
+        # With workers, this call by the sampler is all that happens in the user's own process.
+        if self._should_warn and sys._getframe(1).f_globals.get("__name__", "").startswith(
+            "torch.utils.data"
+        ):
+            self._warn_of_short_passes()
+        return self._length
 
-    def __getitem__(self, number: int) -> Batch:
-        if not 0 <= number < len(self):
+    def __getitem__(self, number: int) -> Arrays:
+        self._follow_owner()
+        if not 0 <= number < self._length:
             raise IndexError(f"There is no batch {number}: count from 0 to below len(loader).")
-        self._read_elsewhere[0] = 1
+        if self._should_warn:
+            self._warn_of_short_passes()
+        self._shared.read_by_index = True
         return self._batch(int(number))
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Arrays]:
         torch_data = sys.modules.get("torch.utils.data")
         if torch_data and (worker := torch_data.get_worker_info()):  # Wrapped in an IterableDataset.
-            yield from (self[n] for n in range(self._taken + worker.id, len(self), worker.num_workers))
+            self._follow_owner()
+            yield from (self[n] for n in range(self._taken + worker.id, self._length, worker.num_workers))
             return
         if self._finished:
-            self._seek(0)
-        self._read_elsewhere[0] = 0
-        while self._taken < len(self):
+            self._seek(self._start.start_of(self._start.epoch + 1))
+        self._shared.read_by_index = False
+        while self._taken < self._length:
             batch = self._batch(self._taken)
             self._taken += 1
             yield batch
         self._finished = True
 
+    def set_epoch(self, epoch: int) -> None:
+        """Move to the start of this pass, counted from 0, or to the loaded state if that lies within it.
+
+        As with PyTorch's samplers, call it before each pass. Each pass then has an order of its own.
+        """
+        epoch = whole_number("epoch", epoch, 0)
+        if epoch and self._start.pass_length is None:
+            raise SettingsError(f"This loader is endless, so it has no pass {epoch}. Make it with epochs=1.")
+        self._move_to_pass(epoch)
+        self._tell_workers()
+
+    def locate(self, step: int) -> list[Location]:
+        """Where each row of this rank's batch comes from, at a step counted from 0 since training began.
+
+        It does not move the loader. `documents` numbers those in the row's `input_ids`, in their order.
+        """
+        state = self._state.moved_to(self._start)
+        position = state.before_step(whole_number("step", step, 0))
+        if not position.steps_left:
+            raise IndexError(f"There is no step {step}: the files do not fill one.")
+        samples = np.array_split(position.samples + np.arange(position.step_size), self.world_size)[self.rank]
+        real = samples[samples < position.pass_end]
+        numbers, turns = position.blend.deal(real)
+        choices = np.array([self._index_of(number, step) for number in numbers.tolist()], np.int64)
+        rows = []
+        for choice, window in zip(choices, self._windows_at(choices, numbers, turns).tolist(), strict=True):
+            file = self.files[choice]
+            start = window * window_stride(file, self.seq_len)
+            rows.append(Location(file.path, start, file._documents_between(start, start + self.seq_len)))
+        return rows + [Location(None, None, []) for _ in samples[len(real) :]]
+
+    def usage(self, *, batches: int | None = None) -> dict[Path, dict[str, float]]:
+        """How much of each file all ranks have used: its `samples`, and how many `epochs` of it they are.
+
+        `batches` is as for `state_dict`.
+        """
+        position = self._position(batches, "usage")
+        used = position.blend.used(position.samples)
+        return {
+            file.path: {"samples": used[number], "epochs": used[number] / windows}
+            for file, number, windows in zip(
+                self.files, position.blend.files, self._windows.tolist(), strict=True
+            )
+        }
+
     def state_dict(self, *, batches: int | None = None) -> dict[str, Any]:
         """What resumes at the next batch: plain values, the same on every rank.
 
-        A DataLoader reads ahead, on copies of the loader. With one, pass the number of `batches`
-        that were used since the loader was made or its state was loaded.
+        A DataLoader reads ahead, on copies of the loader. With one, pass the number of `batches` that
+        were used since the loader was made, its state was loaded, or `set_epoch` was last called.
         """
-        if batches is None and self._read_elsewhere[0]:
-            raise SettingsError(
-                "This loader was read through a DataLoader or by index, so it cannot know how far training "
-                "is. Call state_dict(batches=N), with the batches used since it was made or last resumed."
-            )
-        samples = self._start + self._step * (
-            self._taken if batches is None else _whole("batches", batches, 0)
-        )
-        return {
-            "version": STATE_VERSION,
-            "samples": samples if self._end is None else min(samples, max(self._end, self._start)),
-            "files": [{"name": file.path.name, "identity": list(file.identity)} for file in self.files],
-            "weights": list(self._shares),
-            "seq_len": self.seq_len,
-            "seed": self.seed,
-            "shuffle": self.shuffle,
-        }
+        return self._state.moved_to(self._position(batches, "state_dict")).as_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume, in constant time. Ranks, batch size and epochs may differ; nothing else may."""
-        own = self.state_dict(batches=0)
-        if (
-            not isinstance(state, Mapping)
-            or state.get("version") != STATE_VERSION
-            or own.keys() - state.keys()
-        ):
-            raise SettingsError(f"This is not a TokenLoader state of version {STATE_VERSION}.")
-        if changed := _absent(state["files"], own["files"]) | _absent(own["files"], state["files"]):
-            raise OutputError(
-                f"The files have changed since this state was saved: {', '.join(sorted(changed))}. "
-                "Restore them, or start without the state."
-            )
-        for key in ("seq_len", "seed", "shuffle", "weights"):
-            if not np.array_equal(state[key], own[key]):
-                raise SettingsError(
-                    f"The state was saved with {key}={state[key]}, and this loader has {own[key]}. "
-                    "Use the same, or start without the state."
-                )
-        self._seek(_whole("The state's samples", state["samples"], 0))
+    def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
+        """Resume, in constant time. Ranks, batch size and epochs may differ.
+
+        With `remix`, so may the weights and the files: each file that stays goes on where it was.
+        """
+        self._begin(resume(state, self._fresh, remix=remix))
+        self._loads, self._epoch = self._loads + 1, -1
+        self._tell_workers()
 
     def __getstate__(self) -> dict[str, Any]:
-        if get_spawning_popen():  # A worker that is not forked cannot set the flag itself.
-            self._read_elsewhere[0] = 1
-        return {**self.__dict__, "_planned": None, "_read_elsewhere": None}
+        # Only a process that is being started can share the memory. Any other copy is a loader of its own.
+        return {**self.__dict__, "_prepared": None, "_shared": self._shared if get_spawning_popen() else None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _read_elsewhere=mmap.mmap(-1, 1))
+        self.__dict__.update(state)
+        self._shared = state["_shared"] or self._new_shared()
 
-    def _seek(self, sample: int) -> None:
-        self._start, self._taken, self._finished = sample, 0, False
-        self._planned = None
-        self._read_elsewhere = mmap.mmap(-1, 1)
+    def _begin(self, state: State) -> None:
+        at = state.position
+        self._state = state
+        self._should_warn = at.pass_length is not None and at.samples > at.pass_start
+        self._indexes = np.full(len(state.files), BLANK)  # In `self.files`, by a file's number.
+        self._indexes[at.blend.files] = np.arange(len(self.files))
+        self._seek(at)
 
-    def _batch(self, number: int) -> Batch:
-        planned = self._planned
-        if planned is None or number not in planned[0]:
-            count = max(min(_PLAN_WINDOWS, _PLAN_TOKENS // self.seq_len) // self.batch_size, 1)
-            numbers = range(number, min(number + count, len(self)))
-            self._planned = planned = numbers, self._plan(numbers)
-        return planned[1].batch(number - planned[0].start)
+    def _move_to_pass(self, epoch: int) -> None:
+        loaded = self._state.position.replace(passes_differ=True)
+        self._state = self._state.replace(position=loaded)
+        self._epoch, self._should_warn = epoch, False
+        self._seek(loaded if epoch == loaded.epoch else loaded.start_of(epoch))
 
-    def _plan(self, numbers: range) -> Plan:
-        firsts = (
-            self._start + self.rank * self.batch_size + np.arange(numbers.start, numbers.stop) * self._step
+    def _seek(self, position: Position) -> None:
+        self._start, self._length = position, position.steps_left
+        self._taken, self._finished, self._prepared = 0, False, None
+
+    def _position(self, batches: int | None, method: str) -> Position:
+        since = "since set_epoch" if self._epoch >= 0 else "since it was made or last resumed"
+        if batches is None:
+            if self._shared.read_by_index:
+                raise SettingsError(
+                    "This loader was read through a DataLoader or by index, so it cannot know how far "
+                    f"training is. Call {method}(batches=N), with the batches used {since}."
+                )
+            return self._start.after(self._taken)
+        if whole_number("batches", batches, 0) > self._length and self._epoch >= 0:
+            raise SettingsError(
+                f"batches is {batches}, but this pass has only {self._length}. Count the batches used {since}."
+            )
+        return self._start.after(int(batches))
+
+    def _warn_of_short_passes(self) -> None:
+        self._should_warn = False
+        warnings.warn(
+            f"This loader was resumed within pass {self._start.epoch}. Under a DataLoader, every later pass "
+            f"would also give only the {self._length} batches that are left of it. "
+            "Call loader.set_epoch(n) before each pass.",
+            stacklevel=3,
         )
-        samples = np.add.outer(firsts, np.arange(self.batch_size)).ravel()
-        choices, turns = self._mix.deal(samples)
+
+    def _new_shared(self) -> _Shared:
+        shared: _Shared = RawValue(_Shared, os.getpid(), self._loads, self._epoch, False)
+        return shared
+
+    def _tell_workers(self) -> None:
+        if self._shared.owner != os.getpid():  # A copy that is moved by its own process stops following.
+            self._shared = self._new_shared()
+        self._shared.loads, self._shared.epoch, self._shared.read_by_index = self._loads, self._epoch, False
+
+    def _follow_owner(self) -> None:
+        shared = self._shared
+        if (shared.loads, shared.epoch) == (self._loads, self._epoch):
+            return
+        if shared.loads != self._loads:
+            raise SettingsError(
+                "A state was loaded after this DataLoader's workers had started, and they cannot see it. "
+                "Make a new DataLoader after load_state_dict."
+            )
+        self._move_to_pass(shared.epoch)
+
+    def _index_of(self, number: int, step: int) -> int:
+        """Where a known file is in `self.files`."""
+        if (index := int(self._indexes[number])) == BLANK:
+            raise SettingsError(
+                f"Step {step} read {self._state.files[number].name}, which a remix has removed since. "
+                "Ask a loader that has the files and a state of that time."
+            )
+        return index
+
+    def _windows_at(self, choices: Numbers, numbers: Numbers, turns: Numbers) -> Numbers:
         sizes = self._windows[choices]
-        windows = shuffled(turns, sizes, choices, self.seed) if self.shuffle else turns % sizes
-        if self._end is not None:
-            choices[samples >= self._end] = -1
-        return Plan(self.files, choices, windows, (self.batch_size, self.seq_len))
+        return shuffled(turns, sizes, numbers, self.seed) if self.shuffle else turns % sizes
+
+    def _batch(self, number: int) -> Arrays:
+        prepared = self._prepared
+        if prepared is None or number not in prepared[0]:
+            count = max(min(_PREPARED_ROWS, _PREPARED_TOKENS // self.seq_len) // self.batch_size, 1)
+            batches = range(number, min(number + count, self._length))
+            self._prepared = prepared = batches, self._prepare(batches)
+        return prepared[1].batch(number - prepared[0].start, self._extra)
+
+    def _prepare(self, batches: range) -> Rows:
+        start = self._start
+        firsts = start.samples + np.arange(batches.start, batches.stop) * start.step_size
+        samples = np.add.outer(firsts, self.rank * self.batch_size + np.arange(self.batch_size)).ravel()
+        numbers, turns = start.blend.deal(samples, self._mix)
+        choices = self._indexes[numbers]
+        windows = self._windows_at(choices, numbers, turns)
+        choices[samples >= start.pass_end] = BLANK
+        return Rows(self.files, choices, windows, (self.batch_size, self.seq_len))
 
 
-def _absent(files: list[dict[str, Any]], others: list[dict[str, Any]]) -> set[str]:
-    """The names of the files whose content none of the others has."""
-    return {
-        file["name"]
-        for file in files
-        if not any(same_content(file["identity"], other["identity"]) for other in others)
-    }
-
-
-def _whole(name: str, value: object, lowest: int, highest: int | None = None) -> int:
+def whole_number(name: str, value: object, lowest: int, highest: int | None = None) -> int:
     if (
         not isinstance(value, Integral)
         or int(value) < lowest

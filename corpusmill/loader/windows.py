@@ -1,10 +1,11 @@
 """Cutting windows out of token files and into batches.
 
-A NumPy call costs about as much as copying a window, so everything but the copies is planned
+A NumPy call costs about as much as copying a window, so everything but the copies is prepared
 for thousands of windows at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +14,10 @@ from corpusmill.errors import SettingsError
 from corpusmill.loader.token_file import TokenFile
 
 IGNORED = -100  # The target that PyTorch's cross entropy leaves out.
+BLANK = -1  # In place of a file's index: a row that only fills a batch.
+EXTRAS = ("file", "cu_seqlens")
 
-Batch = dict[str, NDArray[np.int64]]
+Arrays = dict[str, NDArray[Any]]
 
 
 def count_windows(file: TokenFile, seq_len: int) -> int:
@@ -29,8 +32,13 @@ def count_windows(file: TokenFile, seq_len: int) -> int:
     return len(file) // file.seq_len
 
 
-class Plan:
-    """Consecutive batches. Row `i` is window `windows[i]` of `files[choices[i]]`, or blank at choice -1."""
+def window_stride(file: TokenFile, seq_len: int) -> int:
+    """The tokens from the start of one window to the start of the next."""
+    return file.seq_len or seq_len
+
+
+class Rows:
+    """The rows of consecutive batches. Row `i` is window `windows[i]` of `files[choices[i]]`, or blank."""
 
     def __init__(
         self,
@@ -41,13 +49,14 @@ class Plan:
     ) -> None:
         self._size, self._seq_len = size, seq_len = shape
         self._dtype = np.result_type(*{file.dtype for file in files})
+        self._choices = choices
         self._ramp = np.arange(seq_len)
         starts, lengths = np.zeros_like(windows), np.zeros_like(windows)
         # Places where positions restart, counted through all rows: at each row, document and padding.
         restarts = [np.arange(len(windows) + 1) * seq_len]
-        for choice in np.unique(choices[choices >= 0]).tolist():
+        for choice in np.unique(choices[choices != BLANK]).tolist():
             file, rows = files[choice], np.flatnonzero(choices == choice)
-            starts[rows] = windows[rows] * (file.seq_len or seq_len)
+            starts[rows] = windows[rows] * window_stride(file, seq_len)
             if file.fill is None:
                 lengths[rows] = np.minimum(len(file) - starts[rows], seq_len + 1)
             else:
@@ -59,14 +68,14 @@ class Plan:
         places = np.sort(np.concatenate([*restarts, short * seq_len + lengths[short]]), kind="stable")
         self._run_columns, self._run_lengths = places % seq_len, np.diff(places)
         self._first_runs = places.searchsorted(restarts[0][::size]).tolist()
-        sources = [(file.tokens, _pad_id(file)) for file in files]
+        contents = [(file.tokens, _pad_id(file)) for file in files]
         self._rows = [
-            (*sources[choice], start, length)
+            (*contents[choice], start, length)
             for choice, start, length in zip(choices.tolist(), starts.tolist(), lengths.tolist(), strict=True)
         ]
 
-    def batch(self, number: int) -> Batch:
-        """Three new, contiguous arrays that the caller may keep or change."""
+    def batch(self, number: int, extra: Collection[str] = ()) -> Arrays:
+        """New, contiguous arrays that the caller may keep or change."""
         size, seq_len = self._size, self._seq_len
         ids = np.empty((size, seq_len + 1), self._dtype)
         short = []
@@ -85,7 +94,13 @@ class Plan:
         runs = slice(self._first_runs[number], self._first_runs[number + 1])
         positions = self._run_columns[runs].repeat(self._run_lengths[runs]).reshape(size, seq_len)
         np.subtract(self._ramp, positions, out=positions)
-        return {"input_ids": input_ids, "targets": targets, "position_ids": positions}
+        batch: Arrays = {"input_ids": input_ids, "targets": targets, "position_ids": positions}
+        if "file" in extra:
+            batch["file"] = self._choices[number * size : (number + 1) * size].copy()
+        if "cu_seqlens" in extra:
+            lengths = self._run_lengths[runs]
+            batch["cu_seqlens"] = np.append(0, lengths[lengths > 0].cumsum()).astype(np.int32)
+        return batch
 
 
 def _pad_id(file: TokenFile) -> int:

@@ -145,13 +145,28 @@ def test_bare_files_that_would_be_misread(tmp_path, content, options, message):
         TokenFile(tmp_path / "other.bin", **options)
 
 
+def test_an_open_file_outlives_a_rebuild(tmp_path):
+    file = TokenFile(make_best_fit_set(tmp_path))
+    make_set(tmp_path, "packed", DOCS)
+    assert file.document(0).tolist() == [10, 11, 12, 13, 14, 2]
+    assert (file.document_at(10), file.origin(2)) == (0, ("packed", "a.jsonl", 20))
+
+
+def test_a_file_without_its_index_still_gives_tokens(tmp_path):
+    path = make_set(tmp_path, "wiki", DOCS)
+    (tmp_path / "wiki_train.index.parquet").unlink()
+    file = TokenFile(path)
+    assert file.document(1).tolist() == DOCS[1]
+    with pytest.raises(OutputError, match=r"index\.parquet.*missing"):
+        file.origin(1)
+
+
 def test_a_pickle_holds_no_tokens_and_notices_a_rebuild(tmp_path):
     file = TokenFile(make_set(tmp_path, "wiki", numbered_documents([5000, 5000])))
     pickled = pickle.dumps(file)
     assert len(pickled) < 1000
     assert np.array_equal(pickle.loads(pickled).tokens, file.tokens)
     make_set(tmp_path, "wiki", DOCS)
-    assert len(file.document(1)) == 5000  # The open file keeps the old set.
     with pytest.raises(OutputError, match="has changed since it was opened"):
         pickle.loads(pickled)
 

@@ -59,6 +59,36 @@ def test_blocks_by_eye(tmp_path):
         TokenLoader(path, 2, 1)
 
 
+def test_extra_keys_by_eye(tmp_path):
+    packed, stream = make_best_fit_set(tmp_path), make_set(tmp_path, "wiki", [[20, 2], [21, 22, 2]])
+    options = {"shuffle": False, "epochs": 1, "drop_last": False, "extra": ["file", "cu_seqlens"]}
+    first, second = TokenLoader(packed, 4, 2, **options)
+    assert (first["file"].tolist(), first["cu_seqlens"].tolist()) == ([0, 0], [0, 4, 7, 8])
+    assert (second["file"].tolist(), second["cu_seqlens"].tolist()) == ([0, -1], [0, 2, 4, 8])
+    assert first["cu_seqlens"].dtype == np.int32
+
+    loader = TokenLoader([packed, stream], 4, 4, **options)
+    (batch,) = take(loader)
+    assert [loader.files[index].path == stream for index in batch["file"]] == [
+        row[0] == 20 for row in batch["input_ids"]
+    ]
+    assert batch["cu_seqlens"] == [*np.flatnonzero(np.ravel(batch["position_ids"]) == 0), 16]
+    with pytest.raises(SettingsError, match="extra has 'source'"):
+        TokenLoader(packed, 4, 2, extra=["source"])
+
+
+def test_locate_by_eye(tmp_path):
+    path = make_best_fit_set(tmp_path)
+    loader = TokenLoader(path, 4, 2, shuffle=False, epochs=1, drop_last=False)
+    assert loader.locate(0) == [(path, 0, [0]), (path, 4, [1])]
+    assert loader.locate(1) == [(path, 8, [2, 0]), (None, None, [])]
+    path = make_set(tmp_path, "wiki", [[10, 11, 2], [12, 13, 14, 2], [15, 2], [16, 2]])
+    found = TokenLoader(path, 4, 3, shuffle=False).locate(10**12)
+    assert [(row.start, row.documents) for row in found] == [(0, [0, 1]), (4, [1, 2]), (8, [2, 3])]
+    with pytest.raises(SettingsError, match="step is -1"):
+        loader.locate(-1)
+
+
 def test_batches_are_fresh_contiguous_int64(mix):
     loader = iter(TokenLoader(mix, 4, 2))
     arrays = [*next(loader).values(), *next(loader).values()]
@@ -195,7 +225,7 @@ def test_a_state_refuses_another_order(mix):
             TokenLoader(mix, **{"seq_len": 4, "batch_size": 1, key: value}).load_state_dict(state)
     with pytest.raises(SettingsError, match="saved with weights="):
         TokenLoader(list(mix), 4, 1).load_state_dict(state)
-    for other in ({}, None, state | {"version": 2}):
+    for other in ({}, None, state | {"version": 3}, state | {"samples": -1}):
         with pytest.raises(SettingsError, match="not a TokenLoader state"):
             TokenLoader(mix, 4, 1).load_state_dict(other)
 

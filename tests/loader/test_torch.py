@@ -26,7 +26,7 @@ def path(tmp_path):
     return make_set(tmp_path, "wiki", numbered_documents([40] * 10))
 
 
-@pytest.mark.parametrize(("workers", "start"), [(0, None), (3, "fork"), (1, "spawn")])
+@pytest.mark.parametrize(("workers", "start"), [(0, None), (3, "fork")])
 def test_a_dataloader_keeps_the_order_and_can_be_resumed(path, workers, start):
     expected = inputs(TokenLoader(path, 4, 3, rank=1, world_size=2), 30)
     loader = TokenLoader(path, 4, 3, rank=1, world_size=2)
@@ -41,6 +41,56 @@ def test_a_dataloader_keeps_the_order_and_can_be_resumed(path, workers, start):
     assert inputs(batches) + inputs(DataLoader(resumed, batch_size=None, num_workers=2), 23) == expected
 
 
+def eighteen_batches(path):
+    return TokenLoader(path, 2, 11, epochs=1)
+
+
+@pytest.mark.filterwarnings("error:This loader was resumed")
+@pytest.mark.parametrize(
+    ("workers", "start", "persistent"),
+    [(0, None, False), (2, "fork", False), (2, "fork", True), (1, "spawn", True)],
+)
+def test_set_epoch_gives_whole_passes_after_a_resume(path, workers, start, persistent):
+    whole, expected = eighteen_batches(path), []
+    for epoch in range(4):
+        whole.set_epoch(epoch)
+        expected.append(inputs(whole))
+    whole.set_epoch(1)
+    loader = eighteen_batches(path)
+    loader.load_state_dict(whole.state_dict(batches=16))
+    batches = DataLoader(
+        loader, None, num_workers=workers, multiprocessing_context=start, persistent_workers=persistent
+    )
+    seen = []
+    for epoch in (1, 2, 3):
+        loader.set_epoch(epoch)
+        seen.append(inputs(batches))
+    assert [len(each) for each in seen] == [2, 18, 18]
+    assert seen == [expected[1][16:], *expected[2:]]
+    with pytest.raises(SettingsError, match=r"state_dict\(batches=N\).*since set_epoch"):
+        loader.state_dict()
+
+
+@pytest.mark.parametrize(("workers", "used", "left"), [(0, 16, 2), (2, 16, 2), (0, 18, 0), (0, 23, 13)])
+def test_a_resumed_loader_warns_without_set_epoch(path, workers, used, left):
+    loader = eighteen_batches(path)
+    loader.load_state_dict(loader.state_dict(batches=used))
+    with pytest.warns(UserWarning, match=rf"only the {left} batches.*set_epoch\(n\)"):
+        seen = inputs(DataLoader(loader, batch_size=None, num_workers=workers))
+    assert seen == inputs(eighteen_batches(path))[18 - left :]
+
+
+def test_persistent_workers_refuse_to_miss_a_loaded_state(path):
+    loader = TokenLoader(path, 4, 3)
+    batches = DataLoader(loader, batch_size=None, num_workers=1, persistent_workers=True)
+    inputs(batches, 1)
+    loader.load_state_dict(loader.state_dict(batches=1))
+    with pytest.raises(SettingsError, match="Make a new DataLoader"):
+        inputs(batches, 1)
+    # The traceback keeps the workers' iterator alive, and collecting it later waits five seconds.
+    batches._iterator._shutdown_workers()
+
+
 def test_workers_end_with_the_epoch_also_inside_an_iterable_dataset(path):
     class Wrapper(IterableDataset):
         def __iter__(self):
@@ -49,7 +99,10 @@ def test_workers_end_with_the_epoch_also_inside_an_iterable_dataset(path):
     loader, expected = TokenLoader(path, 4, 7, epochs=1), inputs(TokenLoader(path, 4, 7, epochs=1))
     assert len(expected) == 14
     assert inputs(DataLoader(loader, batch_size=None, num_workers=3)) == expected
-    assert inputs(DataLoader(Wrapper(), batch_size=None, num_workers=3)) == expected
+    wrapped = DataLoader(Wrapper(), batch_size=None, num_workers=3, persistent_workers=True)
+    assert inputs(wrapped) == expected
+    loader.set_epoch(1)
+    assert inputs(wrapped) == inputs(loader) != expected
 
 
 def test_packed_dataset(tmp_path):

@@ -18,38 +18,38 @@ File: TypeAlias = PathLike | TokenFile
 Files: TypeAlias = File | Iterable[File] | Mapping[File, float]
 
 
-class Source(NamedTuple):
+class WeightedFile(NamedTuple):
     file: TokenFile
     windows: int
     weight: Fraction
 
 
-def open_sources(
+def open_files(
     files: Files, seq_len: int, *, dtype: DTypeLike | None, tokenizer: "Tokenizer | None"
-) -> list[Source]:
+) -> list[WeightedFile]:
     """The files that have both a weight and a window. Without weights, every window counts the same.
 
     They are sorted by content, so that ranks agree however each one listed or named them.
     """
     entries = [files] if isinstance(files, str | os.PathLike | TokenFile) else list(files)
     expected = None if tokenizer is None else tokenizer_fingerprint(tokenizer)
-    sources = []
+    opened = []
     for entry in entries:
         file = entry if isinstance(entry, TokenFile) else TokenFile(entry, dtype)
         if expected is not None:
             file.expect_tokenizer(expected)
         windows = count_windows(file, seq_len)
         weight = _weight(file, files[entry]) if isinstance(files, Mapping) else Fraction(windows or 1)
-        sources.append(Source(file, windows, weight))
-    _check_together([source.file for source in sources])
-    if not (sources := [source for source in sources if source.weight]):
-        raise SettingsError("TokenLoader has no file to read. Give it at least one, with a weight above 0.")
-    for source in sources:
-        if not source.windows:
-            warnings.warn(f"{source.file.path} has no tokens to predict, and is left out.", stacklevel=3)
+        opened.append(WeightedFile(file, windows, weight))
+    _check_together([each.file for each in opened])
+    if not (opened := [each for each in opened if each.weight]):
+        raise SettingsError("There is no file to read. Give at least one, with a weight above 0.")
+    for each in opened:
+        if not each.windows:
+            warnings.warn(f"{each.file.path} has no tokens to predict, and is left out.", stacklevel=3)
     return sorted(
-        (source for source in sources if source.windows),
-        key=lambda source: (source.file.identity[0], source.weight),
+        (each for each in opened if each.windows),
+        key=lambda each: (each.file.identity[0], each.weight),
     )
 
 
