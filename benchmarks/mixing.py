@@ -63,7 +63,8 @@ def _publish_source(folder: Path, name: str, tokens: int) -> None:
             ids[np.cumsum(lengths) - 1] = EOS
             names = (pa.repeat(text, len(rows)) for text in (name, f"train-{writer.documents:09}.parquet"))
             hashes = rng.integers(2**64, size=len(rows), dtype=np.uint64)
-            index = pa.table([lengths, writer.documents + rows, *names, rows, hashes], schema=INDEX_SCHEMA)
+            columns = [lengths, writer.documents + rows, *names, rows, hashes, 4 * lengths]
+            index = pa.table(columns, schema=INDEX_SCHEMA)
             writer.write_block(writer.add_segments(index), ids)
         side, files = writer.finish()
         manifest = Manifest(

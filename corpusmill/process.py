@@ -28,6 +28,12 @@ def _reuse_freed_memory() -> None:
             mallopt(option, megabytes << 20)
 
 
+def return_freed_memory() -> None:
+    """Give the kernel back the buffers that glibc has kept, before a large array that could not reuse them."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
+
+
 def keep_numba_extensions_out() -> None:
     """Numba imports every installed package that extends it, such as awkward. No kernel uses one."""
     if _ours:

@@ -84,11 +84,11 @@ def warm_pipeline(folder: Path) -> None:
             "decontaminate": folder / "items.txt",
             "pack": "best-fit",
             "seq_len": 16,
+            "mix": {"in": 1},
         } | filters
         places = {"input": folder / "in", "tokenizer": "binaryllm", "output": folder / "out"}
-        for source in build(Settings.model_validate(options | places)).sources:
-            if source.error:
-                raise SystemExit(source.error)
+        if not (summary := build(Settings.model_validate(options | places))).ok:
+            raise SystemExit(summary.model_dump_json())
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 """The documents of several token files, packed or not, as if they lay whole and end to end in one."""
 
 import os
+import threading
+from functools import partial
+from operator import call
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +21,7 @@ from corpusmill.store.tables import PADDING
 from corpusmill.workers.threads import Workers
 
 ORIGIN = np.dtype([("row", "<i8"), ("hash", "<u8"), ("file", "<i4"), ("text_bytes", "<i4")])
+_ORIGIN_COLUMNS = ["doc", "file", "row", "hash", "text_bytes"]
 _SEEK_BYTES = 64 << 10  # Runs that lie further apart than this, on average, are read one by one.
 
 
@@ -85,33 +89,30 @@ def _split_at_gaps(
 
 def read_origins(files: list[SourceFile], workers: Workers) -> Origins:
     """For the documents of all the files, numbered through."""
-    rows = np.zeros(sum(file.side.documents for file in files), ORIGIN)
-    names: dict[tuple[str, str], int] = {}
+    firsts = bounds_of(np.array([file.side.documents for file in files], np.int64))
+    rows, names, naming = np.zeros(firsts[-1], ORIGIN), dict[tuple[str, str], int](), threading.Lock()
 
-    def read(job: tuple[SourceFile, Any, int]) -> pa.Table:
-        file, metadata, group = job
+    def read(file: SourceFile, its_rows: NDArray[np.void], metadata: Any, group: int) -> None:
         with pq.ParquetFile(file.index, metadata=metadata, read_dictionary=["file"]) as index:
-            table = index.read_row_group(
-                group, ["doc", "file", "row", "hash", "text_bytes"], use_threads=False
-            )
+            table = index.read_row_group(group, _ORIGIN_COLUMNS, use_threads=False)
         if "text_bytes" not in table.column_names:  # Version 0.1.0 wrote none.
             table = table.append_column("text_bytes", pa.nulls(len(table), pa.int64()))
         table = table.set_column(table.num_columns - 1, "text_bytes", table["text_bytes"].fill_null(-1))
-        return table.drop_null().combine_chunks()  # Padding has no file.
+        for batch in table.drop_null().to_batches():  # Padding has no file.
+            docs, paths = batch["doc"].to_numpy(), batch["file"].dictionary.to_pylist()
+            with naming:
+                codes = [names.setdefault((file.source, path), len(names)) for path in paths]
+            its_rows["row"][docs], its_rows["hash"][docs] = batch["row"].to_numpy(), batch["hash"].to_numpy()
+            its_rows["file"][docs] = np.array(codes, np.int32)[batch["file"].indices.to_numpy()]
+            sizes = batch["text_bytes"].to_numpy()
+            its_rows["text_bytes"][docs[sizes != 0]] = sizes[sizes != 0]  # A document's later pieces have 0.
 
-    first = 0
-    for file in files:
-        metadata = pq.read_metadata(file.index)
-        its = rows[first : (first := first + file.side.documents)]
-        jobs = ((file, metadata, group) for group in range(metadata.num_row_groups))
-        for table in filter(len, workers.map(read, jobs)):
-            docs, paths = table["doc"].to_numpy(), table["file"].chunk(0)
-            codes = [
-                names.setdefault((file.source, path), len(names)) for path in paths.dictionary.to_pylist()
-            ]
-            its["row"][docs], its["hash"][docs] = table["row"].to_numpy(), table["hash"].to_numpy()
-            sizes = table["text_bytes"].to_numpy()
-            its["text_bytes"][docs[sizes != 0]] = sizes[sizes != 0]  # A document's later pieces have 0.
-            its["file"][docs] = np.array(codes, np.int32)[paths.indices.to_numpy()]
+    calls = (
+        partial(read, file, rows[first:], metadata, group)
+        for file, first in zip(files, firsts, strict=False)
+        for metadata in [pq.read_metadata(file.index)]
+        for group in range(metadata.num_row_groups)
+    )
+    workers.gather(call, calls)
     sources, paths = (pa.array([name[at] for name in names], pa.string()) for at in (0, 1))
     return Origins(rows, sources, paths)

@@ -12,18 +12,20 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from corpusmill.packing.order import best_fit_pieces, count_cut, last_padding, scramble
+from corpusmill.native.jit import kernel
+from corpusmill.packing.order import best_fit_pieces, count_cut, last_padding
 from corpusmill.packing.segments import Numbers, bounds_of
 from corpusmill.settings.model import Pack
 from corpusmill.store.tables import PADDING
 
+Narrow = NDArray[np.signedinteger[Any]]  # Of 32 bits, where its values allow.
+
 
 class Drawn(NamedTuple):
-    """Documents in order. All arrays but `starts` are as narrow as their values allow."""
+    """Documents, in order."""
 
-    documents: NDArray[Any]
-    starts: Numbers
-    lengths: NDArray[Any]  # After any cut.
+    documents: Narrow
+    lengths: Narrow  # After any cut.
     is_cut: NDArray[np.bool_]  # Its last token is to be replaced by EOS.
 
 
@@ -31,88 +33,137 @@ class Layout(NamedTuple):
     """The segments of one token file of a mix."""
 
     segments: Drawn
-    numbers: NDArray[Any]  # Of each one's document in the new file, or PADDING.
+    numbers: Narrow  # Of each one's document in the new file, or PADDING.
+    skipped: Narrow | None  # Under best fit, the tokens of its document that come before it.
     documents_cut: int  # Those that lie in more than one block.
-
-
-def epoch_order(count: int, source: str, seed: int, epoch: int) -> Numbers:
-    """A permutation. `--mix-after` rests on it, so it can never change.
-
-    Each number rides in the low bits of its random key, since sorting is several times faster than argsort.
-    """
-    numbers, low_bits = np.arange(count, dtype=np.uint64), np.uint64((1 << count.bit_length()) - 1)
-    keys = scramble(numbers, xxhash.xxh64_intdigest(f"{seed} {epoch} {source}".encode()))
-    keys &= ~low_bits
-    keys |= numbers
-    keys.sort()
-    keys &= low_bits
-    return keys.view(np.int64)
 
 
 def draw(bounds: Numbers, tokens: int, *, source: str, seed: int, after: int, delimiters: int) -> Drawn:
     """Exactly so many tokens of a source's stream, past its first `after` documents."""
-    count, left, epochs = len(bounds) - 1, tokens, [np.empty(0, np.int32)]
-    whole, cut = _narrow(np.diff(bounds)), [np.empty(0, np.int32)]
+    count, whole, left = len(bounds) - 1, _narrow(np.diff(bounds)), tokens
+    epochs = [_count_up(0)]
     while left > 0:
-        epoch, skip = divmod(after, count)
-        order = epoch_order(count, source, seed, epoch)[skip:]
-        lengths = whole[order]
-        ends = bounds_of(lengths)
-        taken = min(int(ends.searchsorted(left)), len(order))
-        epochs.append(_narrow(order[:taken]))
-        cut.append(lengths[:taken])
-        left, after = left - int(ends[taken]), after + taken
-    documents, lengths = np.concatenate(epochs), np.concatenate(cut)
-    is_cut = np.zeros(len(lengths), np.bool_)
+        (epoch, first), order = divmod(after, count), _count_up(count)
+        key = np.uint64(xxhash.xxh64_intdigest(f"{seed} {epoch} {source}".encode()))
+        stop, left = _shuffle_until(order, key, whole, first, left)
+        epochs.append(order[first:stop])
+        after += stop - first
+    documents = np.concatenate(epochs)
+    lengths, is_cut = whole[documents], np.zeros(len(documents), np.bool_)
     if left:
         lengths[-1] += left
         is_cut[-1] = True
         if lengths[-1] < delimiters:  # One token cannot hold BOS and EOS, so the document before gives one.
             lengths[-2:] += (-1, 1)
             is_cut[-2] = True
-    return Drawn(documents, bounds[documents], lengths, is_cut)
+    return Drawn(documents, lengths, is_cut)
+
+
+@kernel
+def _shuffle_until(order: Narrow, key: np.uint64, lengths: Narrow, first: int, left: int) -> tuple[int, int]:
+    """Fisher and Yates's shuffle, until the documents from `first` on hold the tokens that are left.
+
+    Returns where it stopped, and what is left then. The random numbers are SplitMix64's. `--mix-after`
+    rests on this order, so it can never change.
+    """
+    for at in range(len(order)):
+        z = key + np.uint64(at) * np.uint64(0x9E3779B97F4A7C15)
+        z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        other = at + np.int64((z ^ (z >> np.uint64(31))) % np.uint64(len(order) - at))
+        order[at], order[other] = order[other], order[at]
+        if at >= first:
+            left -= lengths[order[at]]
+            if left <= 0:
+                return at + 1, left
+    return len(order), left
 
 
 def take_all(bounds: Numbers) -> Drawn:
     count = len(bounds) - 1
-    return Drawn(_narrow(np.arange(count)), bounds[:-1], _narrow(np.diff(bounds)), np.zeros(count, np.bool_))
+    return Drawn(_count_up(count), _narrow(np.diff(bounds)), np.zeros(count, np.bool_))
 
 
-def interleave(lengths: Sequence[NDArray[Any]], shares: Sequence[float]) -> Numbers:
-    """The order in which the documents of all sources, numbered through, fall due."""
-    due = np.concatenate(
-        [(bounds_of(its)[:-1] + 1) / share for its, share in zip(lengths, shares, strict=True)]
-    )
-    return np.argsort(due, kind="stable")
+def join(drawn: list[Drawn], first_documents: Numbers, shares: Sequence[float] | None) -> Drawn:
+    """All sources' documents, numbered through: interleaved by these shares, or else source by source.
 
-
-def join(
-    drawn: list[Drawn], first_documents: Numbers, first_positions: Numbers, order: Numbers | slice
-) -> Drawn:
-    """All sources' documents in this order, numbered through. Empties `drawn`, to hold one column twice at most."""
-    columns = [list(column) for column in zip(*drawn, strict=True)]
+    Empties `drawn`, so that no more than one column is held twice.
+    """
+    bounds = bounds_of(np.array([len(its.documents) for its in drawn], np.int64))
+    columns = [np.concatenate(column) for column in zip(*drawn, strict=True)]
     drawn.clear()
-    for at in range(len(columns[0])):
-        columns[0][at] = _narrow(columns[0][at] + first_documents[at])
-        columns[1][at] = columns[1][at] + first_positions[at]
-    return Drawn(*(np.concatenate(columns.pop(0))[order] for _ in Drawn._fields))
+    columns[0] = columns[0].astype(_type_for(int(first_documents[-1])), copy=False)
+    for source, first in enumerate(first_documents[:-1].tolist()):
+        columns[0][bounds[source] : bounds[source + 1]] += first
+    if shares is not None:
+        order = _interleaved(columns[1], bounds, np.array(shares))
+        for at in range(len(columns)):
+            columns[at] = columns[at][order]
+    return Drawn(*columns)
+
+
+def _interleaved(lengths: Narrow, bounds: Numbers, shares: NDArray[np.float64]) -> Narrow:
+    """The order in which the documents fall due. Those of each source lie between two of the bounds."""
+    leaves = 1 << (len(shares) - 1).bit_length()
+    due, has_documents = np.full(leaves, np.inf), np.flatnonzero(np.diff(bounds))
+    due[has_documents] = 1 / shares[has_documents]
+    earliest = np.arange(-leaves, leaves)
+    for node in range(leaves - 1, 0, -1):
+        earliest[node] = min(earliest[2 * node : 2 * node + 2], key=lambda source: due[source])
+    order, given = np.empty(len(lengths), _type_for(len(lengths))), np.zeros(len(shares), np.int64)
+    _merge(lengths, bounds[:-1].copy(), bounds[1:].copy(), shares, given, due, earliest, order)
+    return order
+
+
+@kernel
+def _merge(
+    lengths: Narrow,
+    upcoming: Numbers,
+    stops: Numbers,
+    shares: NDArray[np.float64],
+    given: Numbers,
+    due: NDArray[np.float64],
+    earliest: Numbers,
+    order: Narrow,
+) -> None:
+    """`earliest` is a tournament tree of the sources: node n has the winner of nodes 2n and 2n + 1."""
+    for at in range(len(order)):
+        source = earliest[1]
+        order[at] = upcoming[source]
+        given[source] += lengths[upcoming[source]]
+        upcoming[source] += 1
+        due[source] = (given[source] + 1) / shares[source] if upcoming[source] < stops[source] else np.inf
+        node = (len(due) + source) >> 1
+        while node:
+            left, right = earliest[2 * node], earliest[2 * node + 1]
+            earliest[node] = right if due[right] < due[left] else left
+            node >>= 1
 
 
 def lay_out(drawn: Drawn, pack: Pack, seq_len: int | None, seed: int | None) -> Layout:
     """Best fit needs the seed: left in order, its blocks of short documents would come first."""
     if pack == "best-fit" and seq_len:
         pieces = best_fit_pieces(drawn.lengths.astype(np.int64), seq_len, seed)
-        documents, starts, whole, is_cut = (column[pieces.arrival] for column in drawn)
-        is_cut &= pieces.skipped + pieces.length == whole
-        segments = Drawn(documents, starts + pieces.skipped, _narrow(pieces.length), is_cut)
-        return Layout(segments, _narrow(pieces.doc), int(np.count_nonzero(drawn.lengths > seq_len)))
-    numbers, cut = _narrow(np.arange(len(drawn.lengths))), count_cut(drawn.lengths, 0, seq_len)
+        is_last = pieces.skipped + pieces.length == drawn.lengths[pieces.arrival]
+        is_cut = drawn.is_cut[pieces.arrival] & is_last
+        segments = Drawn(drawn.documents[pieces.arrival], _narrow(pieces.length), is_cut)
+        too_long = int(np.count_nonzero(drawn.lengths > seq_len))
+        return Layout(segments, _narrow(pieces.doc), _narrow(pieces.skipped), too_long)
+    numbers, cut = _count_up(len(drawn.lengths)), count_cut(drawn.lengths, 0, seq_len)
     for length in last_padding(int(drawn.lengths.sum()), seq_len)["length"]:
-        columns = zip((numbers, *drawn), (PADDING, 0, 0, length, False), strict=True)
+        columns = zip((numbers, *drawn), (PADDING, 0, length, False), strict=True)
         numbers, *padded = (np.append(column, column.dtype.type(value)) for column, value in columns)
         drawn = Drawn(*padded)
-    return Layout(drawn, numbers, cut)
+    return Layout(drawn, numbers, None, cut)
 
 
-def _narrow(numbers: NDArray[Any]) -> NDArray[Any]:
-    return numbers.astype(np.int32 if numbers.max(initial=0) < 2**31 else np.int64)
+def _type_for(highest: int) -> type[np.signedinteger[Any]]:
+    return np.int32 if highest < 2**31 else np.int64
+
+
+def _narrow(numbers: Numbers) -> Narrow:
+    return numbers.astype(_type_for(int(numbers.max(initial=0))))
+
+
+def _count_up(count: int) -> Narrow:
+    return np.arange(count, dtype=_type_for(count))

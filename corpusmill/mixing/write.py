@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from corpusmill.errors import OutputError
 from corpusmill.mixing.documents import Origins, SourceFile, read_origins
-from corpusmill.mixing.order import Drawn, Layout, draw, interleave, join, lay_out, take_all
-from corpusmill.packing.reorder import Destination, bucket_tokens, write_in_two_passes
+from corpusmill.mixing.order import Drawn, Layout, Narrow, draw, join, lay_out, take_all
+from corpusmill.packing.reorder import Destination, bucket_tokens, sum_by_group, write_in_two_passes
 from corpusmill.packing.segments import Numbers, bounds_of
+from corpusmill.process import return_freed_memory
 from corpusmill.store.checksums import read_array
 from corpusmill.store.manifest import Accounts, FileRecord, Manifest, TokenSet
 from corpusmill.store.mixes import MixPosition, MixRecord
@@ -20,7 +21,7 @@ from corpusmill.store.tables import INDEX_SCHEMA, PADDING
 from corpusmill.store.writer import TokenFileWriter
 from corpusmill.workers.threads import Workers
 
-_INDEX_ROWS = 1 << 17  # Made at a time.
+_AT_ONCE = 1 << 17  # Segments that are worked on at a time.
 _SAMPLES = 64  # Segments of each file that are read back and compared with their source.
 
 
@@ -31,12 +32,12 @@ def write_mix(
     train = _Side(folder, sets, "train", draft, workers)
     drawn, positions = _draw(train, plan, draft, workers)
     cuts = sum(int(np.count_nonzero(its.is_cut)) for its in drawn)
-    order = interleave([its.lengths for its in drawn], [row.share or 1 for row in plan.sources])
-    layout = lay_out(train.join(drawn, order), draft.pack, draft.seq_len, plan.seed)
-    del order
+    mixed = join(drawn, train.first_documents, [row.share for row in plan.sources])
+    layout = lay_out(mixed, draft.pack, draft.seq_len, plan.seed)
+    del mixed
     written = {"train": train.write(layout, staged / f"{plan.name}_train.bin")}
     if (val := _Side(folder, sets, "val", draft, workers)).files:
-        everything = val.join([take_all(file.bounds) for file in val.files], slice(None))
+        everything = join([take_all(file.bounds) for file in val.files], val.first_documents, None)
         layout = lay_out(everything, draft.pack, draft.seq_len, None)
         written["val"] = val.write(layout, staged / f"{plan.name}_val.bin")
 
@@ -91,11 +92,7 @@ def _draw(
 
 
 class _Side:
-    """The sources' files of one side, and the making of one file from them.
-
-    Their documents are numbered through. So are their positions, with each file starting a new page:
-    a range of positions that is read at once.
-    """
+    """The sources' files of one side, with their documents numbered through, and one file made from them."""
 
     def __init__(
         self, folder: Path, sets: list[Manifest], role: str, draft: Manifest, workers: Workers
@@ -105,31 +102,24 @@ class _Side:
             lambda its: SourceFile(folder, its.source, its.sides[role], its.dtype),
             [its for its in sets if role in its.sides],
         )
-        tokens = np.array([file.bounds[-1] for file in self.files], np.int64)
-        self._size = bucket_tokens(draft.mix.tokens if draft.mix and role == "train" else int(tokens.sum()))
-        self._first_positions = bounds_of((tokens // self._size + 1) * self._size)
-
-    def join(self, drawn: list[Drawn], order: Numbers | slice) -> Drawn:
-        documents = np.array([file.side.documents for file in self.files], np.int64)
-        for file in self.files:
-            del file.bounds  # The draw has what is needed of them.
-        return join(drawn, bounds_of(documents), self._first_positions, order)
+        self.first_documents = bounds_of(np.array([file.side.documents for file in self.files], np.int64))
 
     def write(self, layout: Layout, path: Path) -> tuple[TokenSet, dict[str, FileRecord]]:
-        draft, workers = self._draft, self._workers
+        draft, workers, size = self._draft, self._workers, bucket_tokens(int(layout.segments.lengths.sum()))
         with TokenFileWriter(path, np.dtype(draft.dtype), draft.seq_len) as writer:
             try:
                 write_in_two_passes(
-                    [Destination(writer, layout.segments.lengths, self._groups(layout))],
-                    lambda _, members: [self._read(layout.segments, members[0])],
-                    self._size,
+                    [Destination(writer, layout.segments.lengths, self._groups(layout, size))],
+                    lambda _, members: [self._read(layout, members[0])],
+                    size,
                     draft.pad_id,
                     workers,
                 )
+                return_freed_memory()
                 # The index comes second, so that it is made while the disk takes the tokens.
                 cut = layout.numbers[layout.segments.is_cut]
-                rows = partial(_index_rows, layout, read_origins(self.files, workers), _openings(layout), cut)
-                for table in workers.map(rows, range(0, len(layout.numbers), _INDEX_ROWS)):
+                rows = partial(_index_rows, layout, read_origins(self.files, workers), cut)
+                for table in workers.map(rows, range(0, len(layout.numbers), _AT_ONCE)):
                     writer.add_segments(table, documents_cut=0 if writer.tokens else layout.documents_cut)
             finally:
                 workers.cancel_and_wait()  # No thread may write to a file that is closed.
@@ -137,24 +127,37 @@ class _Side:
         self._compare_samples(layout, path, side)
         return side, files
 
-    def _groups(self, layout: Layout) -> NDArray[Any]:
-        """A group for each page that is drawn from, or several where repeats would make it too large."""
-        pages = layout.segments.starts // self._size
-        counts = np.ceil(np.bincount(pages, layout.segments.lengths) / (1.5 * self._size)).astype(np.int64)
-        firsts = 1 + bounds_of(counts)
-        groups = firsts.astype(np.min_scalar_type(firsts[-1]))[pages]
-        shared = np.flatnonzero((counts > 1)[pages])
-        groups[shared] += (shared % counts[pages[shared]]).astype(groups.dtype)
+    def _groups(self, layout: Layout, size: int) -> NDArray[Any]:
+        """Neighbours in a source are read together: `size` tokens of it, and not much more with repeats."""
+        firsts = [
+            first + file.bounds[:-1].searchsorted(np.arange(0, file.bounds[-1], size))
+            for first, file in zip(self.first_documents, self.files, strict=False)
+        ]
+        counts = np.diff(np.concatenate([*firsts, self.first_documents[-1:]]))
+        ranges = np.repeat(np.arange(len(counts), dtype=np.min_scalar_type(len(counts))), counts)
+        ranges = ranges[layout.segments.documents]
+        tokens = sum_by_group(ranges, layout.segments.lengths, len(counts))
+        groups_of_range = np.ceil(tokens / (1.5 * size)).astype(np.int64)
+        first_groups = 1 + bounds_of(groups_of_range)
+        groups: NDArray[Any] = first_groups.astype(np.min_scalar_type(first_groups[-1]))[ranges]
+        if groups_of_range.max(initial=0) > 1:
+            for first in range(0, len(groups), _AT_ONCE):
+                among = groups_of_range[ranges[first : first + _AT_ONCE]]
+                groups[first : first + _AT_ONCE] += (np.arange(len(among)) % among).astype(groups.dtype)
         groups[layout.numbers == PADDING] = 0
         return groups
 
-    def _read(self, segments: Drawn, members: Numbers) -> NDArray[Any]:
+    def _read(self, layout: Layout, members: Numbers) -> NDArray[Any]:
         """The tokens of segments that all lie in one file."""
-        starts, lengths = segments.starts[members], segments.lengths[members].astype(np.int64)
-        at = int(self._first_positions.searchsorted(starts[0], "right")) - 1
-        tokens = self.files[at].read(starts - self._first_positions[at], lengths)
-        if self._draft.eos_id is not None:
-            tokens[np.cumsum(lengths)[segments.is_cut[members]] - 1] = self._draft.eos_id
+        documents, lengths = layout.segments.documents[members], layout.segments.lengths[members]
+        is_cut = layout.segments.is_cut[members]
+        at = int(self.first_documents.searchsorted(documents[0], "right")) - 1
+        starts = self.files[at].bounds[documents - self.first_documents[at]]
+        if layout.skipped is not None:
+            starts += layout.skipped[members]
+        tokens = self.files[at].read(starts, lengths.astype(np.int64))
+        if self._draft.eos_id is not None and is_cut.any():
+            tokens[np.cumsum(lengths)[is_cut] - 1] = self._draft.eos_id
         return tokens
 
     def _compare_samples(self, layout: Layout, path: Path, side: TokenSet) -> None:
@@ -163,7 +166,7 @@ class _Side:
             start, end = read_array(path.with_name(side.offsets_file), "<u8", at * 8, 2).tolist()
             written = read_array(path, dtype, start * dtype.itemsize, end - start)
             if layout.numbers[at] != PADDING and not np.array_equal(
-                written, self._read(layout.segments, np.array([at]))
+                written, self._read(layout, np.array([at]))
             ):
                 raise OutputError(
                     f"{path.name}: validation failed, so nothing was published: document {layout.numbers[at]} "
@@ -171,22 +174,15 @@ class _Side:
                 )
 
 
-def _openings(layout: Layout) -> NDArray[np.bool_]:
-    """Which segments are the first of their document. Documents are numbered as they first appear."""
-    highest = np.maximum.accumulate(layout.numbers)
-    return np.append(True, highest[1:] > highest[:-1])
-
-
-def _index_rows(
-    layout: Layout, origins: Origins, openings: NDArray[np.bool_], cut: Numbers, first: int
-) -> pa.Table:
+def _index_rows(layout: Layout, origins: Origins, cut: Narrow, first: int) -> pa.Table:
     """`cut` has the numbers of the documents that were cut short, whose text bytes are not known."""
-    these = slice(first, first + _INDEX_ROWS)
+    these = slice(first, first + _AT_ONCE)
     numbers, rows = layout.numbers[these], np.take(origins.rows, layout.segments.documents[these])
     padding = numbers == PADDING
     rows["row"][padding], rows["hash"][padding] = PADDING, 0
     files = pa.array(rows["file"].copy(), mask=padding if padding.any() else None)
-    sizes = np.where(np.isin(numbers, cut), -1, rows["text_bytes"]).astype(np.int64) * openings[these]
+    sizes = np.where(np.isin(numbers, cut), -1, rows["text_bytes"]).astype(np.int64)
+    sizes[padding if layout.skipped is None else padding | (layout.skipped[these] > 0)] = 0
     columns = [
         layout.segments.lengths[these].astype(np.int64),
         numbers.astype(np.int64),

@@ -1,6 +1,6 @@
 """The order of one side's documents, and their fixed-length blocks."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +41,7 @@ def last_padding(tokens: int, seq_len: int | None) -> Segments:
     return padding([-tokens % seq_len] if seq_len and tokens % seq_len else [])
 
 
-def count_cut(lengths: NDArray[np.int64], first: int, seq_len: int | None) -> int:
+def count_cut(lengths: NDArray[np.signedinteger[Any]], first: int, seq_len: int | None) -> int:
     """How many of these documents, laid end to end from `first`, lie in more than one block."""
     if not seq_len:
         return 0

@@ -24,6 +24,7 @@ from corpusmill.workers.threads import Workers
 Ids = NDArray[Any]
 # Given a group and the numbers of its segments in each destination, gives those segments' tokens end to end.
 ReadGroup = Callable[[int, list[Numbers]], list[Ids]]
+_SLICE = 1 << 17
 _BUCKET_TOKENS = (1 << 22, 1 << 26)  # The least and the most.
 _WRITE_TOKENS = 1 << 19  # The first pass gathers enough groups to give each bucket about so much at a time.
 
@@ -32,7 +33,7 @@ class Destination(NamedTuple):
     """A token file, and its segments in their final order."""
 
     writer: TokenFileWriter
-    lengths: Numbers
+    lengths: NDArray[Any]
     groups: NDArray[Any]  # Where each is read from, counted from 1. Padding is in group 0.
 
 
@@ -81,7 +82,9 @@ def write_in_two_passes(
         }
 
     def append(held: list[dict[tuple[int, int], Ids]], place: tuple[int, int]) -> None:
-        routes[place[0]].append(place[1], np.concatenate([its[place] for its in held if place in its]))
+        for pieces in held:
+            if place in pieces:
+                routes[place[0]].append(place[1], pieces[place])
 
     tokens = sum((route.group_tokens for route in routes), np.zeros(count, np.int64))
     groups = 1 + np.flatnonzero(tokens[1:])
@@ -93,6 +96,14 @@ def write_in_two_passes(
     for route in routes:
         for first, stop in workers.map(partial(route.sort_bucket, pad), range(len(route.buckets) - 1)):
             route.writer.start_sync(first, stop)
+
+
+def sum_by_group(groups: NDArray[Any], values: NDArray[Any], count: int) -> Numbers:
+    """In slices, since `np.bincount` makes wide copies of both arrays."""
+    sums = np.zeros(count)
+    for first in range(0, len(groups), _SLICE):
+        sums += np.bincount(groups[first : first + _SLICE], values[first : first + _SLICE], count)
+    return sums.astype(np.int64)
 
 
 def _divide(starts: Numbers, size: int) -> Numbers:
@@ -110,12 +121,10 @@ class _Route:
         self._positions = bounds[self.buckets]
         self._filled_to = self._positions.copy()
         del bounds
-        self.group_tokens, members = np.zeros(count, np.int64), np.zeros(count, np.int64)
-        for low, high in pairwise(self.buckets.tolist()):
-            groups = self._groups[low:high]
-            self.group_tokens += np.bincount(groups, self._lengths[low:high], count).astype(np.int64)
-            members += np.bincount(groups, minlength=count)
-        self._by_group, self._group_bounds = np.argsort(self._groups, kind="stable"), bounds_of(members)
+        self.group_tokens = sum_by_group(self._groups, self._lengths, count)
+        ones = np.broadcast_to(1, len(self._groups))
+        self._group_bounds = bounds_of(sum_by_group(self._groups, ones, count))
+        self._by_group = np.argsort(self._groups, kind="stable")
 
     def members(self, group: int) -> Numbers:
         return self._by_group[self._group_bounds[group] : self._group_bounds[group + 1]]

@@ -15,7 +15,7 @@ from corpusmill.errors import SettingsError
 from corpusmill.loader import TokenFile, TokenLoader
 from support.building import ROOT, contents, manifest_of, prose, settings_in, write_jsonl
 from support.mixing import mix, mixed_documents
-from support.token_sets import make_best_fit_set, numbered_documents
+from support.token_sets import make_best_fit_set, make_set, numbered_documents
 
 WEIGHTS = {"a": 3, "b": 1}
 
@@ -179,6 +179,14 @@ def test_pieces_that_lie_apart_are_joined(tmp_path):
     mix(tmp_path, mix={"packed": 1})
     found = sorted(document.ids for document in mixed_documents(tmp_path / "mixes/mix_train.bin"))
     assert found == numbered_documents([6, 3, 2])
+
+
+@pytest.mark.parametrize("layout", [{}, {"pack": "best-fit", "seq_len": 4}])
+def test_empty_files_and_sources_without_validation(tmp_path, layout):
+    make_set(tmp_path, "a1", [], val=[])
+    make_set(tmp_path, "a2", numbered_documents([4]))
+    assert "less than a token, so they give none: a1" in mix(tmp_path, mix={"a*": 1}, **layout).warnings[0]
+    assert [len(TokenFile(tmp_path / f"mixes/mix_{side}.bin")) for side in ("train", "val")] == [4, 0]
 
 
 def test_the_first_releases_output_will_do(tmp_path):

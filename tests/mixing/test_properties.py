@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corpusmill.mixing import documents
-from corpusmill.mixing.order import epoch_order
+from corpusmill.mixing.order import draw
 from corpusmill.packing import reorder
 from support.mixing import mix, mixed_documents
 from support.token_sets import EOS, make_set, numbered_documents
@@ -45,6 +45,12 @@ def published(sources):
 def mixed(folder, weights, tokens, **options):
     outcome = mix(folder, mix=weights, mix_tokens=tokens, max_epochs=1000, **options)
     return mixed_documents(Path(outcome.file))
+
+
+def stream(count, documents, source="wiki", seed=42):
+    """The first documents that a source of `count` gives."""
+    drawn = draw(np.arange(count + 1), documents, source=source, seed=seed, after=0, delimiters=0)
+    return drawn.documents.tolist()
 
 
 def of_source(found, name):
@@ -96,9 +102,7 @@ def test_each_phase_takes_up_where_the_earlier_ones_stopped(sources, budgets, se
         ]
         for name in weights:
             rows = [document.row for phase in phases for document in of_source(phase, name)]
-            epochs = range(len(rows) // len(texts[name]) + 1)
-            stream = [10 * at for epoch in epochs for at in epoch_order(len(texts[name]), name, seed, epoch)]
-            assert rows == stream[: len(rows)]
+            assert rows == [10 * at for at in stream(len(texts[name]), len(rows), name, seed)]
 
 
 @settings(max_examples=20)
@@ -136,6 +140,6 @@ def test_without_eos_a_cut_document_just_ends(tmp_path):
 
 
 def test_the_order_never_changes_and_is_new_for_each_source_seed_and_epoch():
-    assert epoch_order(8, "wiki", 42, 0).tolist() == [3, 4, 1, 2, 5, 6, 7, 0]
-    cases = [("wiki", 42, 0), ("wiki", 42, 1), ("wiki", 43, 0), ("web", 42, 0)]
-    assert len({tuple(epoch_order(50, *case)) for case in cases}) == 4
+    assert stream(8, 16) == [0, 1, 7, 3, 2, 5, 4, 6, 0, 5, 3, 6, 2, 7, 1, 4]
+    orders = [stream(50, 50), stream(50, 100)[50:], stream(50, 50, seed=43), stream(50, 50, source="web")]
+    assert len(set(map(tuple, orders))) == 4

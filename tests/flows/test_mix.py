@@ -1,0 +1,18 @@
+"""A mix, asked for as Prefect's form asks, and as its server records it."""
+
+import json
+
+
+def test_the_mix_is_the_last_task_and_its_plan_an_artifact(served, tmp_path):
+    api = served.api
+    run = api.trigger(output=tmp_path, sources={}, mix={"n*": 95, "wiki": 5}, mix_tokens="2k")
+    assert api.final_state(run)["message"].endswith("Mix: built.")
+    tasks = api.tasks(run, 3)
+    waited_for = {edge["id"] for edge in tasks["mix"]["task_inputs"]["wait_for"]}
+    assert waited_for == {tasks["news"]["id"], tasks["wiki"]["id"]}
+    (plan,) = [table for table in api.artifacts(run, "table") if table["key"] == "corpusmill-mix"]
+    assert json.loads(plan["data"]) == [
+        {"source": "news", "available": "4,936", "taken": "1,900", "share": "95%", "epochs": "0.385"},
+        {"source": "wiki", "available": "80", "taken": "100", "share": "5%", "epochs": "1.25"},
+    ]
+    assert "The source wiki limits the budget" in plan["description"]
