@@ -34,6 +34,17 @@ class DataError(CorpusmillError):
     """A source cannot be read without losing something."""
 
 
+class TooMuchLost(DataError):
+    """Too many of a source's records would be dropped."""
+
+    def __init__(self, message: str, records: int, dropped: dict[str, int]) -> None:
+        super().__init__(message, records, dropped)
+        self.records, self.dropped = records, dict(sorted(dropped.items()))
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class OutputError(CorpusmillError, ValueError):
     """Stored files are missing, damaged, locked or not the ones expected."""
 

@@ -54,6 +54,7 @@ def is_scheduler_file(dask: str) -> bool:
 
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_location)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
+TokenCount = Annotated[int, Field(ge=1, lt=2**63)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -89,6 +90,7 @@ class Locations(_Options):
     limit: int | None = Field(
         None,
         ge=1,
+        lt=2**63,
         description="A trial run: read only so many records of each source. The output is partial.",
     )
     loose_files: bool = Field(True, description="Data files directly in the input are one more source.")
@@ -166,7 +168,7 @@ class ReadOptions(_Options):
     max_malformed: Share = Field(0.01, description="Fail a source when more than this share is malformed.")
     max_record_mb: float = Field(256, gt=0, le=2000, description="Fail a source that has a larger record.")
     chunk_mb: float = Field(
-        32, gt=0, description="Megabytes of text in a unit of work. Never changes the output."
+        32, gt=0, le=1e9, description="Megabytes of text in a unit of work. Never changes the output."
     )
 
     @field_validator("encoding")
@@ -189,9 +191,11 @@ class FilterOptions(_Options):
         description="Keep a document if any named script has this share of its characters, as in "
         "hangul=0.1. ascii means ASCII letters; other Unicode scripts go by name.",
     )
-    min_doc_tokens: int = Field(1, ge=1, description="Drop documents with fewer tokens, before BOS and EOS.")
+    min_doc_tokens: int = Field(
+        1, ge=1, lt=2**63, description="Drop documents with fewer tokens, before BOS and EOS."
+    )
     max_doc_tokens: int | None = Field(
-        None, ge=1, description="Cut documents to this many tokens, before BOS and EOS."
+        None, ge=1, lt=2**63, description="Cut documents to this many tokens, before BOS and EOS."
     )
     max_repetition: Share | None = Field(
         None, description="Drop documents that repeat more than this share of themselves, such as 0.3."
@@ -289,19 +293,19 @@ MixName = Annotated[str, AfterValidator(mix_name)]
 class MixOptions(_Options):
     """Mixing sources into one token file"""
 
-    mix: Annotated[dict[str, Annotated[float, Field(gt=0)]], BeforeValidator(weights)] = Field(
+    mix: Annotated[dict[str, Annotated[float, Field(gt=0, le=1e18)]], BeforeValidator(weights)] = Field(
         {},
         description="A source's share of the mix's tokens, on any scale, as in wiki=10. "
         "A pattern such as web_* shares its weight among its sources, by their tokens.",
     )
     mix_tokens: Annotated[
-        Annotated[int, Field(ge=1)] | None,
-        BeforeValidator(token_count, json_schema_input_type=int | str | None),
+        TokenCount | None,
+        BeforeValidator(token_count, json_schema_input_type=TokenCount | str | None),
     ] = Field(
         None,
         description="The size of the mix, such as 500M or 10B. By default, the most that repeats nothing.",
     )
-    max_epochs: float = Field(4, gt=0, description="How often the mix may use a source.")
+    max_epochs: float = Field(4, gt=0, le=1e6, description="How often the mix may use a source.")
     mix_name: MixName = Field("mix", description="NAME in OUT/mixes/NAME_train.bin.")
     mix_after: MixName | None = Field(None, description="Start each source where this earlier mix stopped.")
 
@@ -322,7 +326,9 @@ class MixOptions(_Options):
 class RunOptions(_Options):
     """Running"""
 
-    workers: int | None = Field(None, ge=1, description="Threads that encode. By default, the usable cores.")
+    workers: int | None = Field(
+        None, ge=1, le=65_536, description="Threads that encode. By default, the usable cores."
+    )
     dask: Annotated[str | None, BeforeValidator(_as_text)] = Field(
         None, description="Encode on a Dask cluster: its scheduler's address or scheduler file, or 'local'."
     )
@@ -383,4 +389,6 @@ class Settings(RunOptions, MixOptions, LayoutOptions, CompareOptions, SourceOpti
         values = {key: getattr(table if key in given else self, key) for key in SourceOptions.model_fields}
         if "dedup" in given and "near_dedup" not in given and not table.dedup:
             values["near_dedup"] = False  # `dedup = false` switches all deduplication off.
-        return SourceOptions(**values | {"dedup": values["dedup"] or values["near_dedup"]})
+        if values["near_dedup"] or (self.near_dedup and "dedup" not in given):
+            values["dedup"] = True
+        return SourceOptions(**values)

@@ -101,10 +101,16 @@ def _add_near_copies(
     found = find_near_copies(list(map(sketch_page, pages)), similarity, scratch, workers.gather)
     near = np.zeros(len(originals), np.float32)
     originals[found.dropped], near[found.dropped] = found.match, found.similarity
-    for ranked in pages:  # An exact copy of a near copy must name the document that stays.
+    stand_ins: dict[int, int] = {}
+    for ranked in pages:  # An exact copy of a near copy must name a document that stays.
         copies = ranked.first_record + np.flatnonzero(originals[ranked.records] != NO_ORIGINAL)
         copies = copies[near[originals[copies]] > 0]
-        near[copies], originals[copies] = near[originals[copies]], originals[originals[copies]]
+        if ranked.source.options.near_dedup:
+            near[copies], originals[copies] = near[originals[copies]], originals[originals[copies]]
+            continue
+        for copy in copies.tolist():  # Its source drops no near copies, so the first one stays.
+            first = stand_ins.setdefault(int(originals[copy]), copy)
+            originals[copy] = NO_ORIGINAL if first == copy else first
     return near
 
 

@@ -62,6 +62,7 @@ def encode_source(attempt: Attempt) -> EncodedSource:
     records = join_parts(job.label, files, reading.spans, parts)
     attempt.enter("select", f"{len(records.parts):,} chunks, of which {records.reused:,} were reused")
     verdicts = apply_filters(records, job.options, workers)
+    attempt.progress.counts = {"records": len(records)}
     return EncodedSource(inputs, reading, Filtered(records, verdicts, job.options))
 
 
@@ -70,7 +71,11 @@ def write_source(
 ) -> SourceSummary:
     """Publish a new set, unless the present one was made from the same text and has the same verdicts."""
     output, records = attempt.output, encoded.filtered.records
-    digests = {"text_digest": records.text_digest, "copies_digest": copies.digest if copies else ""}
+    searched = attempt.job.benchmarks.load().index.fingerprint if attempt.job.benchmarks else ""
+    digests = {
+        "text_digest": records.text_digest + searched,
+        "copies_digest": copies.digest if copies else "",
+    }
     if previous := output.previous_with(digests, attempt.workers):
         outcome = output.keep(previous, rivals)
     else:
@@ -94,6 +99,7 @@ def _stage(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, stag
     dropped_file = staged / (job.name + DROPPED_SUFFIX)
     tally = count_records(decided, dropped_file, workers)
     counts = tally.accounts(copies)
+    attempt.progress.counts |= {"dropped": counts.dropped}
 
     attempt.enter("write", f"splitting {counts.documents:,} documents; dropped: {counts.dropped or 'none'}")
     require_space(plan.output.folder, plan.bytes_needed(counts))

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from corpusmill.curation.verdicts import Verdict
 from corpusmill.encoders.base import Encoder, Ids
 from corpusmill.errors import OutputError
+from corpusmill.runs.trust import EngineCaught
 from corpusmill.store.checksums import read_array
 from corpusmill.store.manifest import Manifest, TokenSet
 from corpusmill.store.records import SourcePage
@@ -89,7 +90,11 @@ def _is_encoded(text: bytes, tokens: Ids, selection: Selection, encoder: Encoder
         shared = min(len(opening) // 2, len(ids))
         if shared and np.array_equal(opening[:shared], ids[:shared]):
             return True
-    return np.array_equal(encoder.encode_reference([text.decode()])[0][: selection.max_doc_tokens], ids)
+    if np.array_equal(encoder.encode_reference([text.decode()])[0][: selection.max_doc_tokens], ids):
+        return True
+    if np.array_equal(encoder.encode([text.decode()])[0][: selection.max_doc_tokens], ids):
+        raise EngineCaught  # The ids were written as the engine gave them.
+    return False
 
 
 def _read_again(page: SourcePage, selection: Selection) -> list[_Sample]:

@@ -75,7 +75,9 @@ def _token(file: TokenFile, position: int, tokenizer: str | None) -> Iterator[st
 
 def _check_range(file: TokenFile, flag: str, number: int, count: int, unit: str) -> None:
     if not count:
-        raise SettingsError(f"{file.path} is empty: no document fell on this side of the split.")
+        raise SettingsError(
+            f"{file.path} is empty: no document fell on this side of the split, or all were copies."
+        )
     if not 0 <= number < count:
         raise SettingsError(f"{file.path} has no {unit} {number}. Pass {flag} 0 to {count - 1}.")
 

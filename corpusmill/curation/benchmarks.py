@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -11,7 +12,8 @@ from corpusmill.errors import CorpusmillError, DataError, SettingsError, explain
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources.find import find_sources
 from corpusmill.sources.listing import list_files
-from corpusmill.sources.locations import absolute, public_location
+from corpusmill.sources.locations import absolute, location_parts, public_location
+from corpusmill.sources.names import some_of, warn_of_left_out
 from corpusmill.sources.types import Listing
 from corpusmill.store.checksums import fingerprint
 from corpusmill.text import storable
@@ -24,7 +26,8 @@ _loading = threading.Lock()
 
 
 class Benchmark(NamedTuple):
-    name: str  # Where it lies, without credentials.
+    name: str  # The last part of its path, unless another benchmark has the same.
+    location: str  # Without credentials.
     only_field: str | None
     listing: Listing
 
@@ -40,6 +43,7 @@ class LoadedBenchmarks:
     names: list[str]
     items: list[list[Item]]  # Of each benchmark.
     openings: list[str]  # Of each string.
+    warnings: list[str]
 
     def locate(self, string: int) -> tuple[str, str, int]:
         """The benchmark, file and row of a string's item."""
@@ -53,7 +57,22 @@ class Benchmarks:
 
     listed: tuple[Benchmark, ...] = field(compare=False, repr=False)
     overlap: int
-    key: str  # Changes when any of the files may have.
+    encoding: str | None
+    key: str  # Of their names, and of their files' names, sizes and times.
+    stamp: str  # Tells their files from others that look the same.
+
+    @property
+    def locations(self) -> list[str]:
+        """As `--decontaminate` takes them, in full and without credentials."""
+        return ["::".join(filter(None, (each.location, each.only_field))) for each in self.listed]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [
+            storable(f"--decontaminate {each.location}: {warning}")
+            for each in self.listed
+            for warning in warn_of_left_out(each.listing.left_out)
+        ]
 
     def load(self) -> LoadedBenchmarks:
         with _loading:
@@ -66,11 +85,12 @@ def split_field(given: str) -> tuple[str, str | None]:
     return (absolute(found[1]), found[2]) if found else (absolute(given), None)
 
 
-def list_benchmarks(given: tuple[str, ...], overlap: int) -> Benchmarks:
+def list_benchmarks(given: tuple[str, ...], overlap: int, encoding: str | None) -> Benchmarks:
     """Raises `SettingsError` for one that is not there."""
-    listed = []
-    for location, only_field in map(split_field, dict.fromkeys(given)):
-        name = storable(public_location(location))
+    listed, wanted = [], list(dict.fromkeys(map(split_field, given)))
+    last_parts = Counter(location_parts(location)[-1] for location in dict(wanted))
+    for location, only_field in wanted:
+        name, last_part = storable(public_location(location)), location_parts(location)[-1]
         try:
             (source,) = find_sources(location, single=True, ignore=())
             listing = list_files(source, ReadOptions(), ignore=(), every_split=True)
@@ -80,11 +100,13 @@ def list_benchmarks(given: tuple[str, ...], overlap: int) -> Benchmarks:
             raise SettingsError(
                 f"--decontaminate {name}: there are no data files here. Give the benchmark's files."
             )
-        listed.append(Benchmark(name, only_field, listing))
-    files = [
-        [(file.path, file.size, file.version, file.stamp) for file in each.listing.files] for each in listed
-    ]
-    return Benchmarks(tuple(listed), overlap, fingerprint([each[:2] for each in listed], files, overlap))
+        listed.append(
+            Benchmark(name if last_parts[last_part] > 1 else storable(last_part), name, only_field, listing)
+        )
+    files = [[(file.path, file.size, file.version) for file in each.listing.files] for each in listed]
+    key = fingerprint([(each.name, each.only_field) for each in listed], files, overlap, encoding)
+    stamp = fingerprint([file.stamp for each in listed for file in each.listing.files])
+    return Benchmarks(tuple(listed), overlap, encoding, key, stamp)
 
 
 @lru_cache(8)
@@ -95,33 +117,46 @@ def _load(benchmarks: Benchmarks) -> LoadedBenchmarks:
     strings = [
         (number, item, path, string)
         for number, benchmark in enumerate(benchmarks.listed)
-        for item, path, string in _read_strings(benchmark, items[number])
+        for item, path, string in _read_strings(benchmark, benchmarks.encoding, items[number])
     ]
     names, openings = (
         [each.name for each in benchmarks.listed],
         [storable(each[3][:_SHOWN]) for each in strings],
     )
-    return LoadedBenchmarks(build_index(strings, benchmarks.overlap), names, items, openings)
+    warnings = [
+        storable(
+            f"--decontaminate {each.location}: nothing is searched for from {some_of(unused)}. Check their fields."
+        )
+        for each, its in zip(benchmarks.listed, items, strict=True)
+        if (
+            unused := sorted(
+                {storable(file.path) for file in each.listing.files} - {item.file for item in its}
+            )
+        )
+    ]
+    return LoadedBenchmarks(build_index(strings, benchmarks.overlap), names, items, openings, warnings)
 
 
-def _read_strings(benchmark: Benchmark, items: list[Item]) -> Iterator[tuple[int, str, str]]:
+def _read_strings(
+    benchmark: Benchmark, encoding: str | None, items: list[Item]
+) -> Iterator[tuple[int, str, str]]:
     """Each string that is to be searched for, with its item's number and its field. Fills `items`."""
     from corpusmill.readers.whole_records import read_whole_records
 
     fields: dict[str, None] = {}
     try:
-        for file, row, record in read_whole_records(benchmark.listing):
+        for file, row, record in read_whole_records(benchmark.listing, ReadOptions(encoding=encoding)):
             strings = list(strings_of(record))
             fields |= dict.fromkeys(path for path, _ in strings)
             if wanted := [pair for pair in strings if is_within(pair[0], benchmark.only_field)]:
                 yield from ((len(items), path, string) for path, string in wanted)
                 items.append(Item(storable(file), row))
     except (DataError, OSError) as error:
-        raise SettingsError(f"--decontaminate: {explain(error, benchmark.name)}") from None
+        raise SettingsError(f"--decontaminate: {explain(error, benchmark.location)}") from None
     if not items:
         lacks = f"the field {benchmark.only_field!r}" if benchmark.only_field else "any text"
         raise SettingsError(
-            f"--decontaminate {benchmark.name}: no item has {lacks}. "
+            f"--decontaminate {benchmark.location}: no item has {lacks}. "
             f"The fields with text are: {', '.join(map(repr, list(fields)[:40])) or 'none'}."
         )
 

@@ -49,12 +49,14 @@ def _sample(folder: Path, manifest: Manifest, workers: Workers) -> tuple[Hashes,
     """Some segments' hashes, and the weight of each in tokens."""
     sides = manifest.sides.values()
     is_small = sum(side.segments for side in sides) <= SAMPLE
-    step = 1 if is_small else sum(side.tokens for side in sides) / SAMPLE
+    # One point at a random place in each of so many equal stretches, so that no regular pattern can mislead.
+    places = np.arange(SAMPLE) + np.random.Generator(np.random.PCG64(0)).random(SAMPLE)
+    places *= sum(side.tokens for side in sides) / SAMPLE
     hashes, weights, passed = [np.zeros(0, np.uint64)], [np.zeros(0, np.int64)], 0
     groups = (_row_groups(folder / side.index_file, ["hash", "doc", "length"], workers) for side in sides)
     for its_hashes, docs, lengths in chain.from_iterable(groups):
         ends = passed + np.cumsum(lengths)
-        points = np.diff((np.r_[passed, ends] / step + 0.5).astype(np.int64))
+        points = lengths if is_small else np.diff(places.searchsorted(np.r_[passed, ends]))
         chosen, passed = (points > 0) & (docs != PADDING), int(ends[-1])
         hashes.append(its_hashes[chosen])
         weights.append(points[chosen])

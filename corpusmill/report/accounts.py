@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from corpusmill.curation.benchmarks import LoadedBenchmarks
 from corpusmill.curation.copies import Copies
 from corpusmill.curation.verdicts import REASONS, Verdict, Verdicts, count_reasons, script_shares
-from corpusmill.errors import DataError
+from corpusmill.errors import TooMuchLost
 from corpusmill.readers.types import Status
 from corpusmill.settings.model import SourceOptions
 from corpusmill.store.manifest import Accounts
@@ -185,14 +185,18 @@ def refuse_losses(
     """Fail a source that is too malformed, or of which the filters leave nothing."""
     malformed = dropped.get("malformed", 0)
     if malformed > 1 and malformed / records > max_malformed:
-        raise DataError(
+        raise TooMuchLost(
             f"{source}: {malformed:,} of {records:,} records ({malformed / records:.1%}) are malformed, first at "
-            f"{', '.join(malformed_at[:3])}. Mend them, check --text-column, or raise --max-malformed to drop them."
+            f"{', '.join(malformed_at[:3])}. Mend them, check --text-column, or raise --max-malformed to drop them.",
+            records,
+            dropped,
         )
     if sum(dropped.values()) == records:
         reasons = "; ".join(f"{n:,} {reason} ({REASONS[reason][1]})" for reason, n in sorted(dropped.items()))
-        raise DataError(
+        raise TooMuchLost(
             f"{source}: no document is left of {records:,} records: {reasons}. Change those options."
             if records
-            else f"{source}: no document is left, since its files hold no records. Add data, or skip the source."
+            else f"{source}: no document is left, since its files hold no records. Add data, or skip the source.",
+            records,
+            dropped,
         )

@@ -1,9 +1,11 @@
 """Showing what the filters did: a few dropped documents beside what they matched, and what benchmarks cost."""
 
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 
+from corpusmill.curation.verdicts import REASONS
 from corpusmill.encoders.base import Encoder
 from corpusmill.report.accounts import Decided, Sighting, Tally
 from corpusmill.settings.model import FilterOptions
@@ -14,21 +16,15 @@ from corpusmill.text import storable
 
 _EXAMPLES = 3  # For each reason.
 _TOKENS, _CHARACTERS = 300, 400  # Of a document's opening.
-_SHOWN = (
-    "script",
-    "too_short",
-    "repetitive",
-    "contaminated",
-    "duplicate",
-    "near_duplicate",
-)  # Others have no ids.
 
 
 def drop_examples(decided: Decided, tally: Tally, encoder: Encoder) -> list[Example]:
     """The texts are decoded from the parts, since a compressed input cannot be read from the middle."""
 
     def opening(records: SourceRecords, record: int) -> str:
-        return storable(encoder.decode(records.read_opening(record, _TOKENS))[:_CHARACTERS])
+        with suppress(OSError):  # Another source's parts may have been cleaned away.
+            return storable(encoder.decode(records.read_opening(record, _TOKENS))[:_CHARACTERS])
+        return ""
 
     def example(reason: str, seen: Sighting) -> Example:
         match_place = match_text = measure = None
@@ -57,7 +53,10 @@ def drop_examples(decided: Decided, tally: Tally, encoder: Encoder) -> list[Exam
         )
 
     return [
-        example(reason, seen) for reason in _SHOWN for seen in tally.sightings.get(reason, [])[:_EXAMPLES]
+        example(reason, seen)
+        for reason in REASONS
+        for seen in tally.sightings.get(reason, [])[:_EXAMPLES]
+        if seen.row["length"]
     ]
 
 
@@ -96,12 +95,12 @@ def tell_of_benchmarks(fields: list[BenchmarkField], options: FilterOptions) -> 
     """A note on the field that costs most, and a warning for each benchmark that cannot be found at all."""
     notes = []
     if fields and (worst := max(fields, key=lambda field: field.tokens)).documents:
-        count, fate = (
+        count, outcome = (
             sum(field.documents for field in fields),
             "dropped" if options.drop_contaminated else "kept",
         )
         notes.append(
-            f"Documents that hold a benchmark's item: {count:,}, {fate}. The field {worst.field!r} of "
+            f"Documents that hold a benchmark's item: {count:,}, {outcome}. The field {worst.field!r} of "
             f"{worst.benchmark} costs most, {worst.tokens:,} tokens. PATH::FIELD searches for one field alone."
         )
     blind = dict.fromkeys(field.benchmark for field in fields if field.unsearched_items == field.items)

@@ -46,7 +46,7 @@ def gather_findings(
     return Findings(
         text_fields=[storable(name) for name in plan.text_fields],
         notes=[storable(note) for note in plan.notes] + notes,
-        warnings=warnings + doubts,
+        warnings=warnings + doubts + (decided.benchmarks.warnings if decided.benchmarks else []),
         left_out=[(storable(path), storable(why)) for path, why in plan.left_out],
         places={what: [seen.place for seen in sightings] for what, sightings in tally.sightings.items()},
         lengths=np.trim_zeros(tally.histograms["length"], "b").tolist(),

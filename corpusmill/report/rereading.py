@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from corpusmill.curation.benchmarks import is_within, split_field, strings_of
+from corpusmill.curation.benchmarks import is_within, list_benchmarks, strings_of
 from corpusmill.errors import DataError
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.spans import FileSpan
@@ -15,8 +15,6 @@ from corpusmill.readers.text.lines import text_pieces, whole_records
 from corpusmill.readers.types import Span, Status
 from corpusmill.readers.whole_records import read_whole_records
 from corpusmill.settings.model import ReadOptions
-from corpusmill.sources.find import find_sources
-from corpusmill.sources.listing import list_files
 from corpusmill.sources.locations import Storage
 from corpusmill.sources.types import InputFile, Listing, Source
 from corpusmill.store.manifest import Manifest
@@ -44,11 +42,12 @@ def read_records(manifest: Manifest, places: Collection[Place]) -> dict[Place, s
 
 def read_items(benchmark: str, manifest: Manifest, places: Collection[Place]) -> dict[Place, str]:
     """The strings of a benchmark's items, a line for each field that was searched for."""
-    fields = [
-        field for name, field in map(split_field, manifest.settings["decontaminate"]) if name == benchmark
-    ]
-    (source,) = find_sources(benchmark, single=True, ignore=())
-    listing = list_files(source, ReadOptions(), ignore=(), every_split=True)
+    settings = manifest.settings
+    benchmarks = list_benchmarks(tuple(settings["decontaminate"]), settings["overlap"], settings["encoding"])
+    if benchmarks.key != settings["benchmarks_key"]:
+        raise DataError(f"{benchmark}: the benchmarks have changed since the build. Run the build again.")
+    named = [each for each in benchmarks.listed if each.name == benchmark]
+    fields, listing = [each.only_field for each in named], named[0].listing
     listing = replace(listing, files=[file for file in listing.files if file.path in dict(places)])
     return {
         (file, row): "\n".join(
@@ -56,7 +55,7 @@ def read_items(benchmark: str, manifest: Manifest, places: Collection[Place]) ->
             for path, string in strings_of(record)
             if any(is_within(path, field) for field in fields)
         )
-        for file, row, record in read_whole_records(listing)
+        for file, row, record in read_whole_records(listing, ReadOptions(encoding=benchmarks.encoding))
         if (file, row) in places
     }
 

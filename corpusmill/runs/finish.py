@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from corpusmill.errors import CorpusmillError, OutputError, Stopped, explain
+from corpusmill.errors import CorpusmillError, OutputError, Stopped, TooMuchLost, explain
 from corpusmill.exports import trainer_lines
 from corpusmill.report import render_report
 from corpusmill.report.notify import notify, now
@@ -35,12 +35,13 @@ def finish(run: Run, last_steps: list[Step[SourceSummary]], mix: Step[MixSummary
         are_needed = plan.is_trial or plan.shares_sources or (plan.compares_sources and not summary.ok)
         if not plan.settings.keep_parts and not are_needed:
             _give_up_parts(plan, plan.ranked if plan.compares_sources else done)
+        orphans = mark_orphans(plan, run.listed)
         with run.workers() as workers:
             outcomes = with_overlap(outcomes, plan, workers)
         summary = summary.model_copy(
             update={
                 "sources": outcomes,
-                "warnings": [*run.warnings, *mark_orphans(plan, run.listed)],
+                "warnings": [*run.warnings, *orphans],
                 "trainer_lines": trainer_lines(str(output), list(manifests.values())),
                 "elapsed_s": round(time.monotonic() - run.started, 3),
             }
@@ -57,7 +58,10 @@ def finish(run: Run, last_steps: list[Step[SourceSummary]], mix: Step[MixSummary
 def _outcome(run: Run, job: Job, step: Step[SourceSummary]) -> SourceSummary:
     if step.result:
         return step.result.model_copy(update={"elapsed_s": round(run.seconds[job.name], 3)})
-    return SourceSummary(source=job.label, name=job.name, status="failed", error=_fault(step))
+    counts = run.progress[job.name].counts
+    if isinstance(step.error, TooMuchLost):
+        counts = {"records": step.error.records, "dropped": step.error.dropped}
+    return SourceSummary(source=job.label, name=job.name, status="failed", error=_fault(step), **counts)
 
 
 def _mix_outcome(plan: RunPlan, step: Step[MixSummary]) -> MixSummary:

@@ -32,10 +32,15 @@ def mark_orphans(plan: RunPlan, listed: dict[str, Inputs]) -> list[str]:
                 "are not current. Put the source back, or delete the manifest and the files that it lists."
             )
             warnings.append(stale)
-            with plan.output.locked(name):
-                if manifest.stale != stale and plan.output.published(name) == manifest:
-                    plan.output.write_manifest(manifest.model_copy(update={"stale": stale}))
+            mark_stale(plan, manifest, stale)
     return warnings
+
+
+def mark_stale(plan: RunPlan, manifest: Manifest, why: str) -> None:
+    """Make `verify` fail on a set, until a run finds it current or replaces it."""
+    with suppress(CorpusmillError, OSError), plan.output.locked(manifest.name):
+        if manifest.stale != why and plan.output.published(manifest.name) == manifest:
+            plan.output.write_manifest(manifest.model_copy(update={"stale": why}))
 
 
 def _has_its_files(manifest: Manifest, location: str) -> bool:

@@ -159,6 +159,7 @@ def refreshed(manifest: Manifest, inputs: Inputs, settings: Settings) -> Manifes
             "location": storable(public_location(listing.source.location)),
             "input": input_label(settings),
             "stamp": inputs.stamp,
+            "settings": manifest.settings | {"decontaminate": inputs.benchmarks},
             "stale": None,
             "findings": old.model_copy(update=findings),
         }

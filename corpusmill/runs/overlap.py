@@ -11,15 +11,14 @@ from corpusmill.store.summary import SourceSummary
 from corpusmill.workers.threads import Workers
 
 NOTABLE_SHARE = 0.02
-Shares = dict[
-    str, tuple[float, str | None]
-]  # By source: its copied share, and who has most of the originals.
+# By source: its copied share, and the source that has most of the originals.
+Shares = dict[str, tuple[float, str | None]]
 
 
 def with_overlap(outcomes: list[SourceSummary], plan: RunPlan, workers: Workers) -> list[SourceSummary]:
     """The outcomes with their `copied_share`, and a warning where it is notable."""
-    spared = {job.label for job in plan.ranked if job.keeps_copies or plan.compares_sources}
-    shares = {} if plan.compares_sources else _shares(plan, workers)
+    spared = {job.label for job in plan.ranked if job.exempt or (plan.compares_sources and job.options.dedup)}
+    shares = _shares(plan, workers) if len(spared) < len(plan.ranked) else {}
     shares |= dict.fromkeys(spared, (0.0, None))
 
     def completed(outcome: SourceSummary) -> SourceSummary:
@@ -40,7 +39,9 @@ def with_overlap(outcomes: list[SourceSummary], plan: RunPlan, workers: Workers)
 def _shares(plan: RunPlan, workers: Workers) -> Shares:
     """Of every source that has a set in the output. The result is kept for as long as the sets stay."""
     found = ((job, plan.output.published(job.name)) for job in plan.ranked)
-    ranked: list[Manifest] = [made for job, made in found if made and made.key and made.source == job.label]
+    ranked: list[Manifest] = [
+        made for job, made in found if made and made.key and not made.stale and made.source == job.label
+    ]
     indexes = [
         (made.source, [made.files[side.index_file].blocks for side in made.sides.values()]) for made in ranked
     ]

@@ -36,7 +36,7 @@ class Job:
     token_files: dict[str, str]  # By side.
     options: SourceOptions
     benchmarks: Benchmarks | None
-    keeps_copies: bool  # Deduplication across sources takes nothing from it.
+    exempt: bool  # Its table switches deduplication off.
 
     @property
     def label(self) -> str:
@@ -104,15 +104,17 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
         if job.benchmarks and not _was_read(job.benchmarks, output.published(job.name)):
             job.benchmarks.load()  # Refuses one that cannot be read.
     preferred = [key for key in map(composed, settings.prefer) if key in jobs]
-    ranked = sorted(
-        map(jobs.__getitem__, dict.fromkeys([*preferred, *jobs])), key=lambda job: not job.keeps_copies
-    )
+    ranked = [jobs[key] for key in dict.fromkeys([*preferred, *jobs])]
+    # Sources that lose nothing come first. Without the corpus scope, only the estimate of overlap uses the order.
+    ranked.sort(key=lambda job: job.options.dedup if settings.dedup_scope == "corpus" else not job.exempt)
     chosen = [job for key, job in jobs.items() if key in choice.chosen]
     if not settings.only:  # Which makes no mix.
         match_sources(settings.mix, {job.name: job.label for job in chosen})
         earlier_positions(output, settings)
+    unread = (warning for job in jobs.values() if job.benchmarks for warning in job.benchmarks.warnings)
+    warnings = [*choice.warnings, *dict.fromkeys(unread)]
     return RunPlan(
-        settings, chosen, ranked, encoder, specials, output, cache, ignore, choice.present, choice.warnings
+        settings, chosen, ranked, encoder, specials, output, cache, ignore, choice.present, warnings
     )
 
 
@@ -147,13 +149,11 @@ def _job(source: Source, table: str | None, settings: Settings, listed: Callable
     options, name = settings._options_for(table), output_name(source.name, settings)
     for script in options.keep_script:
         script_ranges(script)
-    # Without the corpus scope, this says what would happen with it, for the estimate of overlap.
-    is_switched_off = table is not None and bool(
-        {"dedup", "near_dedup"} & settings.sources[table].model_fields_set
-    )
-    keeps_copies = not options.dedup and (is_switched_off or settings.dedup_scope == "corpus")
-    benchmarks = listed(tuple(options.decontaminate), options.overlap) if options.decontaminate else None
-    return Job(source, name, token_files(name, settings, options), options, benchmarks, keeps_copies)
+    exempt = table is not None and "dedup" in settings.sources[table].model_fields_set and not options.dedup
+    benchmarks = None
+    if options.decontaminate:
+        benchmarks = listed(tuple(options.decontaminate), options.overlap, options.encoding)
+    return Job(source, name, token_files(name, settings, options), options, benchmarks, exempt)
 
 
 def _was_read(benchmarks: Benchmarks, manifest: Manifest | None) -> bool:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -97,11 +97,11 @@ class Run:
     def current_manifest(self, job: Job, rivals: str = "") -> Manifest | None:
         """The source's manifest, if its output is current. This takes no lock."""
         output, inputs = self.plan.output, self.listed.get(job.name)
-        manifest = output.published(job.name)
-        if not manifest or not inputs or not is_made_from(manifest, inputs, rivals, output):
-            return None
-        with self.workers() as workers:
-            return manifest if may_keep(manifest, self.plan, workers) else None
+        with suppress(OSError), self.workers() as workers:  # A fault is left for the attempt to fail on.
+            manifest = output.published(job.name)
+            if manifest and inputs and is_made_from(manifest, inputs, rivals, output):
+                return manifest if may_keep(manifest, self.plan, workers) else None
+        return None
 
     def keep(self, job: Job, manifest: Manifest, rivals: str = "") -> SourceSummary:
         """The outcome of a current source. A lock is needed only if its manifest has to be brought up to date."""

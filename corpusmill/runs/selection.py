@@ -1,5 +1,6 @@
 """Which sources a run builds: those of the input and the config, less those skipped."""
 
+import difflib
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -65,7 +66,7 @@ def choose_sources(settings: Settings, output: Destination, ignore: Ignored) -> 
         chosen,
         tables,
         {storable(source.name) for source in sources.values()},
-        _unread_beside(found, settings, ignore),
+        _unread_beside(found, settings, ignore) + _needless_skips(sources, settings, output),
     )
 
 
@@ -85,6 +86,20 @@ def _with_tables(
                 f"[sources.{name}] names no source. Give it a path, or use one of: {_list(sources)}."
             )
     return sources
+
+
+def _needless_skips(sources: dict[str, Source], settings: Settings, output: Destination) -> list[str]:
+    """A skip that names no source may be a slip of the keys, by which another is built after all."""
+    warnings = []
+    for name, table in settings.sources.items():
+        if table.skip and composed(name) not in sources and not output.published(output_name(name, settings)):
+            (nearest,) = difflib.get_close_matches(composed(name), sources, n=1, cutoff=0)
+            warnings.append(
+                storable(
+                    f"[sources.{name}] skips nothing, since there is no such source. The nearest is {nearest}."
+                )
+            )
+    return warnings
 
 
 def _list(sources: dict[str, Source]) -> str:

@@ -17,8 +17,8 @@ from corpusmill.store.manifest import Manifest
 from corpusmill.store.publish import STATE_FOLDER
 from corpusmill.workers.threads import Workers
 
-# These act through the listing, or not at all, so they are no part of the key.
-_IMMATERIAL = {"include", "exclude", "chunk_mb", "single", "loose_files"}
+# These act through a listing, or not at all, so they are no part of the key.
+_IMMATERIAL = {"include", "exclude", "chunk_mb", "single", "loose_files", "decontaminate"}
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Inputs:
     listing: Listing
     key: str
     stamp: str
+    benchmarks: list[str]  # Where they lie.
 
 
 def identify_inputs(listing: Listing, job: Job, plan: RunPlan, trust: EngineTrust) -> Inputs:
@@ -45,7 +46,8 @@ def identify_inputs(listing: Listing, job: Job, plan: RunPlan, trust: EngineTrus
         [(file.path, file.size, file.version) for file in listing.files],
         sorted(listing.validation),
     )
-    return Inputs(listing, key, fingerprint([file.stamp for file in listing.files]))
+    stamp = fingerprint([file.stamp for file in listing.files], job.benchmarks and job.benchmarks.stamp)
+    return Inputs(listing, key, stamp, job.benchmarks.locations if job.benchmarks else [])
 
 
 def recorded_settings(job: Job, settings: Settings) -> dict[str, Any]:
@@ -53,8 +55,7 @@ def recorded_settings(job: Job, settings: Settings) -> dict[str, Any]:
     shared = settings.model_dump(mode="json", include={*LayoutOptions.model_fields, "single", "loose_files"})
     shared["limit"] = settings.limit
     shared["similarity"] = settings.similarity if job.options.near_dedup else None
-    benchmarks = [[each.name, each.only_field] for each in job.benchmarks.listed] if job.benchmarks else []
-    shared["decontaminate"] = ["::".join(filter(None, names)) for names in benchmarks]
+    shared["decontaminate"] = job.benchmarks.locations if job.benchmarks else []
     shared["benchmarks_key"] = job.benchmarks and job.benchmarks.key
     return job.options.model_dump(mode="json") | shared
 
@@ -63,7 +64,7 @@ def rivals_keys(ranked: list[tuple[Job, Inputs]]) -> dict[str, str]:
     """By output name, a digest of the better-ranked sources. It is empty for one that loses nothing to them."""
     keys, better = {}, ""
     for job, inputs in ranked:
-        keys[job.name] = "" if job.keeps_copies else better
+        keys[job.name] = better if job.options.dedup else ""
         better = fingerprint(better, inputs.key, inputs.stamp)
     return keys
 

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+import xxhash
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
 from corpusmill.errors import OutputError
 from corpusmill.settings.model import Pack
@@ -178,6 +180,11 @@ class Manifest(Record):
     mix: MixRecord | None = None  # Its plan, if the set is a mix.
     files: dict[str, FileRecord]  # Every file of the set but the manifest, by path from its folder.
 
+    @model_serializer(mode="wrap", when_used="json")
+    def _with_checksum(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        content: dict[str, Any] = dump(self)
+        return content | {"checksum": _checksum(content)}
+
     @property
     def specials(self) -> SpecialIds:
         return SpecialIds(self.bos_id, self.eos_id, self.pad_id)
@@ -197,15 +204,12 @@ def read_manifest(path: Path) -> Manifest:
 
 def parse_manifest(stored: bytes, path: Path | str) -> Manifest:
     try:
-        content = json.loads(stored)
-        if (version := content["format_version"]) > FORMAT_VERSION:
-            raise OutputError(
-                f"{path}: format version {version} is newer than this release. Upgrade corpusmill."
-            )
-        manifest = Manifest.model_validate(content)
-    except OutputError:
-        raise
-    except (ValidationError, ValueError, KeyError, TypeError) as error:
+        manifest = _parse(stored)
+    except _NewerFormat as newer:
+        raise OutputError(
+            f"{path}: format version {newer} is newer than this release. Upgrade corpusmill."
+        ) from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedManifest(f"{path}: the manifest is damaged. Build the source again.") from error
     if not all(map(lies_within, manifest.files)):
         raise OutputError(f"{path}: the manifest lists a file outside its folder. Build the source again.")
@@ -215,6 +219,32 @@ def parse_manifest(stored: bytes, path: Path | str) -> Manifest:
 def lies_within(file: str) -> bool:
     """Listed files are deleted when they are replaced, so none may lie outside the folder."""
     return not Path(file).is_absolute() and ".." not in Path(file).parts
+
+
+class _NewerFormat(Exception):
+    pass
+
+
+@lru_cache(4)  # A run reads each manifest several times, and one can list a million files.
+def _parse(text: bytes) -> Manifest:
+    content = json.loads(text)
+    if content["format_version"] > FORMAT_VERSION:
+        raise _NewerFormat(content["format_version"])
+    if (stored := content.pop("checksum", None)) is None:
+        # Version 0.1.0 wrote neither a checksum nor a stamp, so only its keys can be checked.
+        manifest = Manifest.model_validate(content, extra="forbid")
+        is_whole = "stamp" not in content and all(
+            side.file in manifest.files for side in manifest.sides.values()
+        )
+    else:
+        manifest, is_whole = Manifest.model_validate(content), stored == _checksum(content)
+    if not is_whole or not manifest.sides or manifest.sides.keys() - {"train", "val"}:
+        raise ValueError("it is not as it was written")
+    return manifest
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
 def find_manifest(token_file: Path) -> tuple[Manifest, TokenSet] | None:

@@ -1,12 +1,14 @@
 """Opening a token file for reading: ours by its manifest, another tool's by a dtype."""
 
+import ctypes
 import mmap
 import os
 import struct
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -39,15 +41,27 @@ class StoredFile:
         path = self.path.with_name(name)
         try:
             with path.open("rb") as file:
-                # An empty file cannot be mapped.
-                empty = os.fstat(file.fileno()).st_size == 0
-                data = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                data = _map_whole(file)
         except FileNotFoundError:
             raise mismatch(path, "the file is missing") from None
         if self.manifest:
             _check_ends(path, np.frombuffer(data, np.uint8), self.manifest.files[name])
             refuse_unfinished(path.parent, self.manifest.name)
         return np.frombuffer(data, dtype)
+
+
+def _map_whole(file: BinaryIO) -> memoryview:
+    """Python's own map keeps a file descriptor open, and a mix of a few hundred files would run out of them."""
+    if not (size := os.fstat(file.fileno()).st_size):
+        return memoryview(b"")  # An empty file cannot be mapped.
+    libc, length = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t(size)
+    libc.mmap.restype = ctypes.c_ssize_t
+    address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), ctypes.c_long(0))
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.name)
+    data = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(data, libc.munmap, ctypes.c_void_p(address), length).atexit = False
+    return memoryview(data).toreadonly()
 
 
 def describe(path: Path, dtype: DTypeLike | None = None, eos_id: int | None = None) -> StoredFile:

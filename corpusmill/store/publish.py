@@ -60,7 +60,7 @@ def publish(staged: Path, output: Path, manifest: Manifest) -> list[str]:
     for name in manifest.files:
         if (output / name).is_dir():
             raise OutputError(f"{output / name}: a folder is in the way of this file. Move it away.")
-        (output / name).parent.mkdir(parents=True, exist_ok=True)
+    _check_folders(staged, output, manifest)
     write_atomically(manifest_path(staged, manifest.name), manifest.model_dump_json(indent=1))
     for folder in {(staged / name).parent for name in manifest.files} | {staged}:
         _sync_folder(folder)
@@ -70,6 +70,28 @@ def publish(staged: Path, output: Path, manifest: Manifest) -> list[str]:
     staged.rename(committed)
     _sync_folder(committed.parent)
     return finish_publishing(output, manifest.name)
+
+
+def _check_folders(staged: Path, output: Path, manifest: Manifest) -> None:
+    """Try a move into each subfolder that publishing will change, while the previous set is still whole."""
+    names = set(manifest.files)
+    with suppress(FileNotFoundError, OutputError):
+        names.update(
+            name
+            for name in read_manifest(manifest_path(output, manifest.name)).files
+            if (output / name).exists()
+        )
+    for folder in sorted({(output / name).parent for name in names} - {output}):
+        trial = staged / f".{os.urandom(4).hex()}.trial"
+        trial.touch()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            trial.rename(folder / trial.name).unlink()
+        except OSError as error:
+            raise OutputError(
+                f"{folder}: files cannot be moved into this folder ({error.strerror}), so nothing was replaced. "
+                "Make it a writable folder on the output's file system."
+            ) from None
 
 
 def finish_publishing(output: Path, name: str) -> list[str]:

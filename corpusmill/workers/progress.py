@@ -3,6 +3,7 @@
 import logging
 import threading
 from dataclasses import dataclass, field
+from typing import Any
 
 # The terminal shows these lines as its bar and its table, so they go only to Prefect's log.
 stage_log = logging.getLogger(__name__)
@@ -14,6 +15,7 @@ class Progress:
     stage: str = "waiting"  # Then the name of a stage, and at last "done" or "failed".
     total_bytes: int = 0  # Of the input, as it is stored.
     done_bytes: int = 0
+    counts: dict[str, Any] = field(default_factory=dict)  # Of its summary, as far as they are known.
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
     @property

@@ -34,6 +34,7 @@ class Step(Generic[T]):
         self.attempts = 0
         self.result: T | None = None
         self.error: Exception | None = None  # Of the last attempt.
+        self.ended = threading.Event()  # Set after the last attempt.
 
     def attempt(self) -> None:
         self.attempts += 1
@@ -47,11 +48,23 @@ class Scheduler:
     def __init__(self, concurrency: int, retries: int, stop: threading.Event) -> None:
         self._concurrency, self._stop = concurrency, stop
         self.delays = retry_delays(retries)
-        self.perform: Callable[[Step[Any]], None] = self._persevere  # The flow puts a Prefect task here.
+        self.perform: Callable[[Step[Any]], None] = (
+            self._attempt_with_retries
+        )  # The flow puts a Prefect task here.
 
     def run(self, steps: Sequence[Step[Any]]) -> None:
-        """Perform the steps. Each keeps its own result or error, and only a stop is raised."""
-        self.map(self.perform, steps)
+        """Perform the steps. Each keeps its own result or error, and only a stop is raised.
+
+        They start in order, so one may wait for an earlier one to end.
+        """
+
+        def perform(step: Step[Any]) -> None:
+            try:
+                self.perform(step)
+            finally:
+                step.ended.set()
+
+        self.map(perform, steps)
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Call a function on threads that are not the pool's, so that it may wait for the pool."""
@@ -72,7 +85,7 @@ class Scheduler:
         log.warning("%s Trying again in %g s.", explain(step.error, step.subject), delay)
         return not self._stop.wait(delay)
 
-    def _persevere(self, step: Step[Any]) -> None:
+    def _attempt_with_retries(self, step: Step[Any]) -> None:
         step.attempt()
         while self.wait_to_retry(step):
             step.attempt()

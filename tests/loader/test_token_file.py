@@ -2,6 +2,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -178,3 +179,12 @@ def test_training_imports_nothing_heavy(tmp_path):
     )
     command = [sys.executable, "-c", script, make_best_fit_set(tmp_path)]
     assert subprocess.check_output(command, text=True) == "[]\n"
+
+
+def test_an_open_file_holds_no_descriptor_and_its_slices_outlive_it():
+    before = len(list(Path("/proc/self/fd").iterdir()))
+    file = TokenFile(Path(__file__).parents[1] / "fixtures/format-1/out/notes_val.bin")
+    tokens = file.tokens[:1]
+    assert len(list(Path("/proc/self/fd").iterdir())) <= before
+    del file
+    assert tokens.tolist() == [65536] and not tokens.flags.writeable

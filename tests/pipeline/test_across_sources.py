@@ -11,6 +11,7 @@ from corpusmill import CorpusmillError, build
 from corpusmill.curation import overlap
 from corpusmill.estimate.dry_run import estimate
 from corpusmill.loader import TokenFile
+from corpusmill.store.cache import remove_parts
 from support.building import contents, prose, settings_in, verify_folder, write_jsonl
 from support.copies import ACROSS, dropped_rows, expected_drops, found_drops, plant_copies
 from support.pausing import paused_at
@@ -127,7 +128,51 @@ def test_only_compares_all_and_writes_the_named(tmp_path):
     assert found_drops(tmp_path / "out", "c")["c"] == expected_drops("bc")["c"]
     assert not (tmp_path / "out/b_train.bin").exists()
     plant_copies(tmp_path / "in", "a")
-    assert "The sets of c are no longer current" in run(tmp_path, only="a").warnings[-1]
+    warning = run(tmp_path, only="a").warnings[-1]
+    assert warning.startswith("The set of c is no longer current")
+    assert dict(verify_folder(tmp_path / "out")) == {"a": [], "c": [warning]}
+    assert run(tmp_path).ok and dict(verify_folder(tmp_path / "out")) == {"a": [], "b": [], "c": []}
+
+
+def test_a_set_that_lacks_what_another_dropped_for_it_is_marked_stale(tmp_path):
+    write_jsonl(tmp_path / "in/a/a.jsonl", ["one"])
+    write_jsonl(tmp_path / "in/b/b.jsonl", ["two", "three"])
+    run(tmp_path)
+    write_jsonl(tmp_path / "in/a/a.jsonl", ["one", "two"])
+    (warning,) = run(tmp_path, only="b").warnings
+    assert "its files have changed" in warning and dict(verify_folder(tmp_path / "out")) == {
+        "a": [warning],
+        "b": [],
+    }
+    assert "the source is skipped" in run(tmp_path, sources={"a": {"skip": True}}).warnings[0]
+
+
+@pytest.mark.parametrize("obstacle", ["a_train.bin", "a.manifest.json"])
+def test_no_copy_is_dropped_for_a_document_that_could_not_be_published(tmp_path, obstacle):
+    plant_copies(tmp_path / "in", "ab")
+    (tmp_path / "out" / obstacle).mkdir(parents=True)
+    a, b = run(tmp_path).sources
+    assert obstacle in a.error and "The source a, which ranks above it, failed" in b.error
+    assert not (tmp_path / "out/b_train.bin").exists()
+
+
+def test_parts_that_are_cleaned_away_after_comparing_are_encoded_again(tmp_path, whole, monkeypatch):
+    def clean(*_):
+        for name in "abc":
+            remove_parts(tmp_path / "out/.corpusmill", name)
+        return []
+
+    plant_copies(tmp_path / "in")
+    monkeypatch.setattr("corpusmill.tasks.together.report_changed_sets", clean)
+    monkeypatch.setattr("corpusmill.workers.scheduler.retry_delays", lambda _: [0])
+    assert run(tmp_path).ok and contents(tmp_path / "out") == whole
+
+
+def test_a_source_that_is_not_deduplicated_still_gets_its_estimate(tmp_path):
+    write_jsonl(tmp_path / "in/a/a.jsonl", ["one"])
+    write_jsonl(tmp_path / "in/b/b.jsonl", ["two"] * 10)
+    summary = run(tmp_path, dedup=False, sources={"a": {"dedup": True}})
+    assert [source.copied_share for source in summary.sources] == [0, 0.9]
 
 
 def test_a_source_with_deduplication_off_loses_nothing_and_ranks_first(tmp_path):

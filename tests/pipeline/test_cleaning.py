@@ -30,7 +30,7 @@ def drops(folder, name):
 
 def test_each_record_gets_its_first_reason_and_names_its_match(tmp_path, dirty):
     a, b = build(settings_in(tmp_path, **dirty)).sources
-    exam = str(tmp_path / "exam")
+    exam = "exam"
     assert drops(tmp_path, "a") == [
         (20, "empty", None, None, None),
         (21, "repetitive", None, None, None),
@@ -76,6 +76,30 @@ def test_a_table_sets_filters_or_switches_deduplication_off(tmp_path, dirty):
     a, b = build(settings_in(tmp_path, **dirty, sources=tables)).sources
     assert b.dropped == {}
     assert a.dropped == {"empty": 1, "repetitive": 1, "contaminated": 1, "duplicate": 2, "near_duplicate": 1}
+
+
+def test_a_table_that_switches_near_copies_off_keeps_its_rank_and_loses_exact_ones(tmp_path, dirty):
+    build(settings_in(tmp_path, **dirty, sources={"b": {"near_dedup": False}}))
+    assert [(row, reason) for row, reason, *_ in drops(tmp_path, "b")] == [
+        (0, "duplicate"),
+        (2, "contaminated"),
+        (3, "contaminated"),
+    ]
+
+
+def test_a_moved_benchmark_changes_nothing_and_unread_files_are_named(tmp_path, dirty):
+    build(settings_in(tmp_path, **dirty))
+    moved = shutil.copytree(tmp_path / "exam", tmp_path / "elsewhere/exam")
+    (moved / "more.zip").write_bytes(b"PK")
+    summary = build(settings_in(tmp_path, **dirty | {"decontaminate": moved}))
+    assert {source.status for source in summary.sources} == {"cached"}
+    assert "more.zip" in summary.warnings[0]
+    (moved / "ko.csv").write_bytes(f"Q,A\n{ANSWER},1\n".encode("cp949"))
+    a, b = build(settings_in(tmp_path, **dirty | {"decontaminate": f"{moved}::Q"}, encoding="cp949")).sources
+    assert (
+        b.dropped["contaminated"] == 1
+        and "nothing is searched for from test.jsonl, train.jsonl" in a.warnings[0]
+    )
 
 
 def test_one_field_of_a_benchmark_and_a_changed_benchmark(tmp_path, dirty):
@@ -165,6 +189,8 @@ def test_show_prints_dropped_records_beside_their_matches(tmp_path, dirty, capsy
     assert f"question: {QUESTION}" in everything and f"answers.text: {ANSWER}" in everything
     assert everything.count("\nmatches ") == 4 and show(capsys, listed, "--count", 1).count("\nmatches ") == 3
     assert "Use one of: contaminated, duplicate" in show(capsys, listed, "--reason", "empty", status=2)
+    (tmp_path / "exam/test.jsonl").touch()
+    assert "the benchmarks have changed" in show(capsys, listed, "--reason", "contaminated")
     shutil.rmtree(tmp_path / "in/a")
     assert "the source is no longer there" in show(capsys, listed, "--reason", "duplicate")
     (tmp_path / "in/b/b.parquet").touch()

@@ -109,7 +109,9 @@ def test_a_cluster_gives_the_local_bytes_through_faults(tmp_path, local, monkeyp
         with midway(tmp_path, address) as process:
             scheduler.send_signal(signal.SIGKILL)
             errors = process.communicate(timeout=100)[1]
-        assert process.returncode == 1 and "the Dask scheduler has gone" in errors
+        assert (
+            process.returncode == 1 and "the Dask scheduler has gone" in errors and "Traceback" not in errors
+        )
 
 
 def test_paused_and_frozen_workers_never_hang_a_run(tmp_path, local, monkeypatch):

@@ -178,3 +178,10 @@ def test_an_unwritable_output_is_refused_before_any_work(tmp_path, scene):
     result = on_own_disk(tmp_path, "mount -o remount,ro,bind out", scene[0])
     assert (result.returncode, result.stderr.count("\n")) == (2, 1) and "is not writable" in result.stderr
     assert contents(tmp_path / "left") == scene[1]
+
+
+def test_an_export_folder_that_takes_no_files_fails_the_run_before_any_rename(tmp_path, scene):
+    setup = "mkdir out/olmo && mount -t tmpfs -o ro disk out/olmo"
+    result = on_own_disk(tmp_path, setup, [*scene[0], "--export", "olmo"])
+    assert result.returncode == 1 and "out/olmo: files cannot be moved into this folder" in result.stderr
+    assert contents(tmp_path / "left") == scene[1] and passes(tmp_path / "left")

@@ -260,6 +260,18 @@ def test_an_engine_that_fails_the_spot_check_gives_way_to_the_reference(tmp_path
     assert documents(tmp_path / "out/s_train.bin") == documents(tmp_path / "right/s_train.bin")
 
 
+def test_an_engine_that_only_validation_catches_is_distrusted_too(tmp_path):
+    class WrongAtFirst(BinaryLLMEncoder):
+        def _encode(self, texts):
+            ids, offsets = super()._encode(texts)
+            return ids ^ (ids == 0x7A7A), offsets
+
+    write_jsonl(tmp_path / "in/s/a.jsonl", ["zz", *prose(200)])
+    (outcome,) = build_with(settings_in(tmp_path), WrongAtFirst()).sources
+    assert "disagreed with the reference" in outcome.warnings[0]
+    assert documents(tmp_path / "out/s_train.bin")[0][0] == 0x7A7A
+
+
 class Sly(BinaryLLMEncoder):
     """Wrong in the middle of each large batch, where no check looks, and wherever a text says so."""
 

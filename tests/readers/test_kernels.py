@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -203,6 +204,7 @@ def test_kernels_stay_in_bounds(tmp_path):
         "-p",
         "no:cacheprovider",
         __file__,
+        Path(__file__).with_name("test_fuzz.py"),
         "-k",
         "not in_bounds",
     ]

@@ -20,7 +20,7 @@ PUBLIC = {
     "corpusmill.encoders": ["load_encoder", "Encoder"],
     "corpusmill.loader": ["TokenFile", "TokenLoader"],
     "corpusmill.loader.torch": ["PackedDataset", "TextDataset", "create_train_dataloader", "pack_documents"],
-    "corpusmill.hf": ["BinaryLLMTokenizer"],
+    "corpusmill.hf": ["BinaryLLMTokenizer", "TokenDataset"],
 }
 
 
