@@ -46,10 +46,12 @@ def warm_encoder() -> None:
         encoder.encode(_LINES)
 
     # What only a tokenizer.json needs is compiled without the tokenizers library, which may be absent.
+    import numpy as np
     import pyarrow as pa
 
     from corpusmill.encoders.compiled.description import Description
     from corpusmill.encoders.unigram.tokenizer_json import from_json
+    from corpusmill.report.unknown import UnknownCharacters
 
     charmap = base64.b64encode(proto.normalizer_spec.precompiled_charsmap)
     config = {
@@ -60,6 +62,9 @@ def warm_encoder() -> None:
     }
     engine = from_json(encoder, Description(config, {}))
     replace(engine, passes=[*composing(), *engine.passes]).encode(pa.array(_LINES, pa.large_string()))
+    UnknownCharacters(encoder).add(
+        pa.array(_LINES, pa.large_string()), np.ones(len(_LINES), [("unknown", "<u4")])
+    )
 
 
 def warm_pipeline(folder: Path) -> None:

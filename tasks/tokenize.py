@@ -105,19 +105,18 @@ def _encode_chunk(
             next_row = batch.next_row
             if not len(rows):
                 continue
-            text, bounds = string_buffers(batch.texts)
+            _, bounds = string_buffers(batch.texts)
             if recipe.trust.needs_reference:
                 encoded = encoder.encode_reference(batch.texts)
             elif not spot_check.passes(batch.texts, bounds, encoded := encoder.encode(batch.texts)):
                 raise EngineCaught
             beside = measure_records(rows, batch, encoded, encoder.info.unk_id, recipe.measures)
-            if rows["unknown"].any():
-                unknowns.sample(text)
+            unknowns.add(batch.texts, rows)
             benchmark_strings.update(beside.benchmark_strings)
             writer.add(encoded[0], rows, beside.sketches)
         return writer.commit(
             next_row=next_row,
-            unknown_characters=unknowns.commonest(),
+            unknown_characters=unknowns.counts(),
             benchmark_strings=sorted(benchmark_strings),
             text_digest=digest.hexdigest(),
             stamp=stamp,

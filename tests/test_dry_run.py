@@ -3,6 +3,7 @@ import gzip
 import json
 import lzma
 import random
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from corpusmill.cli import main
 from corpusmill.estimate import dry_run as estimating
 from corpusmill.estimate.dry_run import estimate
 from corpusmill.readers.streams import zstd
+from corpusmill.store.manifest import read_manifest
 from support.inspecting import EXAMPLES, TOKENIZER, build_files, jsonl, settings_for, write_files
 
 
@@ -111,6 +113,9 @@ def test_a_whole_sample_gives_the_figures_of_the_run(tmp_path, options):
                 real.format,
                 tokens,
             )
+            side = read_manifest(tmp_path / f"out/{real.name}.manifest.json").sides["val"]
+            assert (found.val_documents, found.val_tokens) == (side.documents, side.tokens - side.padding)
+            assert (found.bytes_per_token, found.lengths) == (after.bytes_per_token, after.lengths)
             assert (found.records, found.documents, found.dropped) == (
                 real.records,
                 real.documents,
@@ -225,3 +230,44 @@ def test_a_disk_too_small_for_output_and_parts_gets_a_warning(tmp_path, monkeypa
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1_500_000))
     (warning,) = estimate(settings_for(tmp_path)).warnings
     assert "needs about 2.0 MB and 1.5 MB is free" in warning
+
+
+def test_lengths_and_token_boundaries_are_shown(tmp_path, capsys):
+    write_files(tmp_path / "in/s", {"a.jsonl": jsonl(*["ab"] * 2, *["a\n가!"] * 7, "ab" * 200)})
+    assert dry_run(tmp_path) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "s 2.00 0% 1 3 3 200 0 0" in lines
+    assert sorted(line for line in lines if line.startswith(">")) == [
+        "> a\\n││가! (3 tokens)",
+        "> ab (1 token)",
+        f"> {'│'.join(['ab'] * 30)}… (200 tokens)",
+    ]
+
+
+def test_two_tokenizers_show_the_same_documents(tmp_path):
+    shown = []
+    for tokenizer in ("binaryllm", TOKENIZER):
+        settings = settings_for(tmp_path, input=EXAMPLES / "corpus/ko_weather", tokenizer=tokenizer)
+        (source,) = estimate(settings).sources
+        shown.append(["".join(sample.opening)[:20] for sample in source.samples])
+    assert shown[0] == shown[1]
+    assert len(shown[0]) == 3
+
+
+@pytest.mark.parametrize(
+    ("count", "words", "promise"), [(150, 400, "gives enough"), (6000, 40, "very likely gives enough")]
+)
+def test_the_fraction_that_is_named_works(tmp_path, small_sample, count, words, promise):
+    write_files(tmp_path / "in/s", {"a.jsonl": jsonl(*prose(count, words))})
+    (source,) = estimate(settings_for(tmp_path, val_fraction=0.0001)).sources
+    fraction = re.search(rf"--val-fraction (\S+) {promise}", source.warnings[0])[1]
+    settings = settings_for(tmp_path, val_fraction=fraction)
+    assert estimate(settings).sources[0].warnings == []
+    assert 2048 < build(settings).sources[0].val_tokens < source.tokens / 20
+
+
+def test_a_small_given_split_is_counted_beside_a_large_training_one(tmp_path, small_sample):
+    files = {"train.jsonl": jsonl(*prose(6000)), "validation.jsonl": jsonl(*prose(30))}
+    write_files(tmp_path / "in/s", files)
+    (source,) = estimate(settings_for(tmp_path, split="given")).sources
+    assert (source.exact, source.val_documents, source.val_tokens) == (False, 30, byte_pairs(prose(30)))

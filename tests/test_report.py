@@ -138,9 +138,9 @@ def test_unknown_characters_are_named(page, tmp_path):
     )
     visit(page, tmp_path)
     assert texts(page, ".characters li") == [
-        "U+200B ≈ 3 zero width space",
-        "U+000A ≈ 2 line feed",
-        "< U+003C ≈ 1 less-than sign",
+        "U+200B × 3 zero width space",
+        "U+000A × 2 line feed",
+        "< U+003C × 1 less-than sign",
     ]
     assert "Unknown tokens 46.2% 6 tokens" in texts(page, ".tiles > div")
 

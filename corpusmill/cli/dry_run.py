@@ -10,11 +10,19 @@ from rich.text import Text
 from corpusmill.cli.display import plain_console, say_problems
 from corpusmill.cli.mix import print_plan
 from corpusmill.estimate.dry_run import Estimate, SourceEstimate, estimate
-from corpusmill.report.figures import counted, format_count, format_seconds, group_left_out
+from corpusmill.estimate.preview import PERCENTILES
+from corpusmill.report.figures import (
+    counted,
+    describe_character,
+    format_count,
+    format_seconds,
+    format_share,
+    group_left_out,
+)
 from corpusmill.settings import Settings
 from corpusmill.text import format_bytes, printable
 
-_REASONS, _EXAMPLES = 8, 3
+_REASONS, _EXAMPLES, _CHARACTERS = 8, 3, 8
 
 
 def dry_run(settings: Settings, *, as_json: bool) -> int:
@@ -23,6 +31,8 @@ def dry_run(settings: Settings, *, as_json: bool) -> int:
         print(found.model_dump_json(indent=1, ensure_ascii=True))
     else:
         plain_console().print(_table(found.sources))
+        if usable := [source for source in found.sources if not source.error]:
+            plain_console().print("", _fit_table(usable))
         details = (line for source in found.sources for line in _details(source))
         print("\n".join(map(printable, ["", *details, ""])))
         if found.mix and found.mix.sources:
@@ -61,12 +71,41 @@ def _table(sources: list[SourceEstimate]) -> Table:
     return table
 
 
+def _fit_table(sources: list[SourceEstimate]) -> Table:
+    """How the tokenizer and the split suit each source."""
+    table = Table(box=box.SIMPLE, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("source", overflow="fold")
+    percentiles = [f"p{percent}" for percent in PERCENTILES]
+    for name in (
+        "bytes/token",
+        "unknown",
+        f"length {percentiles[0]}",
+        *percentiles[1:],
+        "val docs",
+        "val tokens",
+    ):
+        table.add_column(name.replace(" ", "\n").replace("/", "/\n"), justify="right", no_wrap=True)
+    for source in sources:
+        about = "" if source.exact else "~"
+        table.add_row(
+            Text(printable(source.source)),
+            f"{about}{source.bytes_per_token:.2f}",
+            about + format_share(source.unknown_rate, 1),
+            *(format_count(source.lengths[name]) if source.lengths else "" for name in percentiles),
+            *(_count(count, exact=source.exact) for count in (source.val_documents, source.val_tokens)),
+        )
+    return table
+
+
 def _details(source: SourceEstimate) -> Iterator[str]:
     fields = f", text from {', '.join(map(repr, source.text_fields))}" if source.text_fields else ""
     yield f"{source.source}: {counted(source.files, 'file')}{fields}"
     if source.dropped:
         drops = (f"{_count(count, exact=source.exact)} {why}" for why, count in source.dropped.items())
         yield f"  dropped: {', '.join(drops)}"
+    if source.unknown_characters:
+        counts = (f"{_named(text)} {count:,}" for text, count in source.unknown_characters[:_CHARACTERS])
+        yield f"  unknown{'' if source.exact else ', in the sample'}: {', '.join(counts)}"
     yield from (f"  {note}" for note in source.notes)
     groups = group_left_out(source.left_out, _EXAMPLES)
     for why, files, examples in groups[:_REASONS]:
@@ -74,6 +113,14 @@ def _details(source: SourceEstimate) -> Iterator[str]:
         yield f"  left out: {', '.join(examples)}{more} ({why})"
     if rest := groups[_REASONS:]:
         yield f"  left out: {sum(group.files for group in rest):,} more for other reasons; --json lists all"
+    for sample in source.samples:
+        more = "…" if sample.tokens > len(sample.opening) else ""
+        yield f"  > {'│'.join(sample.opening)}{more} ({counted(sample.tokens, 'token')})"
+
+
+def _named(character: str) -> str:
+    glyph, code, _ = describe_character(character)
+    return glyph or code
 
 
 def _totals(found: Estimate) -> Iterator[str]:

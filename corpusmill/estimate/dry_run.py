@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from corpusmill.errors import CorpusmillError, explain
+from corpusmill.errors import CorpusmillError, DataError, explain
 from corpusmill.estimate.extrapolate import count_trial, extrapolate
 from corpusmill.estimate.mix import estimate_mix
+from corpusmill.estimate.preview import SampleDocument
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.sample import Spot, choose_files, choose_spots
 from corpusmill.readers.types import ReadPlan
@@ -32,6 +33,7 @@ from corpusmill.workers.threads import ThreadPool, Workers, usable_cores
 # For all sources together, then the least and the most for one.
 _SAMPLE_BYTES = 24 << 20, 128 << 10, 4 << 20
 _FILES_OPENED = 4096, 16, 1024
+_WHOLE_IN_DOUBT = 8  # A source of up to so many samples is read whole, if its validation may be too small.
 _COPY_BYTES_PER_S = 500e6  # Assumed for parts and output, since measuring it would mean writing.
 
 
@@ -48,6 +50,14 @@ class SourceEstimate(BaseModel, frozen=True):
     documents: int = 0
     dropped: dict[str, int] = {}
     tokens: int = 0  # Of both sides, with BOS and EOS but without padding.
+    val_documents: int = 0
+    val_tokens: int = 0
+    # These three describe the kept documents whole: before truncation, BOS and EOS.
+    bytes_per_token: float = 0
+    unknown_rate: float = 0
+    lengths: dict[str, int] = {}  # In tokens, by percentile, as in "p50". Always from the sample.
+    unknown_characters: list[tuple[str, int]] = []  # As often as they were seen, never scaled up.
+    samples: list[SampleDocument] = []
     # What the run would still write and spend, so nothing for a current source.
     output_bytes: int = 0
     cache_bytes: int = 0
@@ -134,20 +144,38 @@ def _estimate_source(
             facts["left_out"] = [(storable(path), storable(why)) for path, why in listing.left_out]
             is_same = previous and rivals is not None and is_made_from(previous, inputs, rivals, plan.output)
             if previous and is_same and not plan.settings.force and _is_there(plan.output, previous):
+                with suppress(DataError):  # The whole was fit to build, though a sample of it may not be.
+                    sampled = _sample(job, plan, listing, workers, budget, files, {})
+                    facts |= {key: sampled[key] for key in ("lengths", "samples")}
                 return SourceEstimate(
                     status="current", **facts | _built(refreshed(previous, inputs, plan.settings))
                 )
-            if plan.settings.limit:
-                reading, counts = count_trial(job, plan, listing, plan.settings.limit)
-                facts |= _describe(reading, listing)
-            else:
-                counts = extrapolate(
-                    job, plan, _choose_spots(job, listing, workers, budget, files, facts), workers
-                )
+            counts = _sample(job, plan, listing, workers, budget, files, facts)
             counts["warnings"] += facts["warnings"]
             return SourceEstimate(status="to build", **facts | counts)
     except (CorpusmillError, OSError, MemoryError) as error:
         return SourceEstimate(status="would fail", error=explain(error, job.label), **facts)
+
+
+def _sample(
+    job: Job,
+    plan: RunPlan,
+    listing: Listing,
+    workers: Workers,
+    budget: int,
+    files: int,
+    facts: dict[str, Any],
+) -> dict[str, Any]:
+    """The figures of a sample. How the source would be read is added to `facts`."""
+    if plan.settings.limit:
+        reading, counts = count_trial(job, plan, listing, plan.settings.limit)
+        facts |= _describe(reading, listing)
+        return counts
+    spots = _choose_spots(job, listing, workers, budget, files, facts)
+    counts, size = extrapolate(job, plan, listing, spots, workers), sum(file.size for file in listing.files)
+    if counts["is_validation_in_doubt"] and budget < size <= _WHOLE_IN_DOUBT * budget:
+        return _sample(job, plan, listing, workers, size, files, facts)
+    return counts
 
 
 def _is_there(output: Destination, manifest: Manifest) -> bool:
@@ -156,10 +184,16 @@ def _is_there(output: Destination, manifest: Manifest) -> bool:
 
 
 def _built(manifest: Manifest) -> dict[str, Any]:
+    counts, val = manifest.counts, manifest.sides.get("val")
     return {
         **SourceSummary.of(manifest).model_dump(include={"format", "records", "documents", "dropped"}),
         **manifest.findings.model_dump(include={"text_fields", "left_out", "notes", "warnings"}),
         "tokens": sum(side.tokens - side.padding for side in manifest.sides.values()),
+        "val_documents": val.documents if val else 0,
+        "val_tokens": val.tokens - val.padding if val else 0,
+        "bytes_per_token": counts.text_bytes / max(counts.text_tokens, 1),
+        "unknown_rate": counts.unknown_tokens / max(counts.text_tokens, 1),
+        "unknown_characters": manifest.findings.unknown_characters,
         "files": len(manifest.inputs),
         "exact": True,
     }
@@ -169,7 +203,12 @@ def _choose_spots(
     job: Job, listing: Listing, workers: Workers, budget: int, files: int, facts: dict[str, Any]
 ) -> list[Spot]:
     """Choose where to read, and add to `facts` how the source would be read."""
-    chosen = choose_files(listing.files, files)
+    # A given validation split has a sample of its own, since it may be too small for the other to touch.
+    sides = [
+        choose_files([file for file in listing.files if (file.path in listing.validation) == is_val], files)
+        for is_val in (True, False)
+    ]
+    chosen = sides[0] | sides[1]
     # Chunks never change the output. At this size, a file that can be read whole is one span.
     options = job.options.model_copy(update={"chunk_mb": 64})
     reading = plan_reading(replace(listing, files=list(chosen)), options, map=workers.map)
@@ -179,7 +218,7 @@ def _choose_spots(
         facts["notes"].append(
             f"{len(chosen):,} of {len(listing.files):,} files were opened; the others are unchecked."
         )
-    return choose_spots(reading.spans, chosen, budget)
+    return [spot for side in sides for spot in choose_spots(reading.spans, side, budget)]
 
 
 def _describe(reading: ReadPlan, listing: Listing) -> dict[str, Any]:

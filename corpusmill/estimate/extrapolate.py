@@ -1,7 +1,7 @@
 """Encoding a sample of a source, and scaling its counts and time to the whole."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,9 @@ from corpusmill.curation.near import SKETCH_BYTES
 from corpusmill.curation.verdicts import Verdict, Verdicts, count_reasons, judge
 from corpusmill.encoders.base import Encoder
 from corpusmill.errors import DataError
+from corpusmill.estimate.preview import Opening, length_percentiles, openings, sample_documents
+from corpusmill.estimate.validation import Documents, estimate_validation
+from corpusmill.packing.sides import Splitting
 from corpusmill.readers.batches import assemble
 from corpusmill.readers.encoding import refuse_other_encoding
 from corpusmill.readers.first_records import plan_first_records
@@ -22,6 +25,7 @@ from corpusmill.readers.spans import FileSpan
 from corpusmill.readers.types import BATCH_BYTES, ReadPlan, Status, TextBatch
 from corpusmill.report.accounts import refuse_losses
 from corpusmill.report.findings import NOTABLE_UNKNOWN_RATE
+from corpusmill.report.unknown import UnknownCharacters, commonest
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.sources.types import Listing
 from corpusmill.store.manifest import Accounts
@@ -35,15 +39,21 @@ class _Measured(NamedTuple):
     rows: Rows  # Their `file` is the number of their spot.
     factors: list[tuple[float, float]]  # For each spot: per record and per byte.
     seconds: float  # For all that the spots stand for.
+    openings: list[Opening]
+    unknown: dict[str, int]
 
 
-def extrapolate(job: Job, plan: RunPlan, spots: list[Spot], workers: Workers) -> dict[str, Any]:
-    """Fields of a `SourceEstimate`. Raises as a run would if the records are not fit to build."""
+def extrapolate(
+    job: Job, plan: RunPlan, listing: Listing, spots: list[Spot], workers: Workers
+) -> dict[str, Any]:
+    """Fields of a `SourceEstimate`, and `is_validation_in_doubt`. Raises as a run would on these records."""
     encoder, measures = plan.encoder, _measures(job, plan)
     for spot in {spot.span.layouts: spot for spot in spots}.values():
-        _measure({0: replace(spot, limit=1)}, measures, encoder)  # Loads or compiles the kernels, untimed.
-    samples = workers.gather(lambda group: _measure(group, measures, encoder), _groups(spots))
-    return _count(job, plan, [spot.span for spot in spots], samples)
+        _measure(
+            {0: replace(spot, limit=1)}, job, measures, encoder
+        )  # Loads or compiles the kernels, untimed.
+    samples = workers.gather(lambda group: _measure(group, job, measures, encoder), _groups(spots))
+    return _count(job, plan, listing, [spot.span for spot in spots], samples)
 
 
 def count_trial(job: Job, plan: RunPlan, listing: Listing, limit: int) -> tuple[ReadPlan, dict[str, Any]]:
@@ -54,22 +64,22 @@ def count_trial(job: Job, plan: RunPlan, listing: Listing, limit: int) -> tuple[
     samples: list[_Measured] = []
 
     def measure(span: FileSpan, batch: TextBatch) -> None:
-        started, rows = time.perf_counter(), identify_records(batch, measures)
-        measure_records(rows, batch, encoder.encode(batch.texts), encoder.info.unk_id, measures)
         is_new_file = span not in spans[-1:]
         spans.extend([span] * is_new_file)
-        rows["file"] = len(spans) - 1
-        samples.append(_Measured(rows, [(1, 1)] * is_new_file, time.perf_counter() - started))
+        numbered = replace(batch, file=np.full_like(batch.file, len(spans) - 1))
+        samples.append(_encode([numbered], job, measures, encoder)._replace(factors=[(1, 1)] * is_new_file))
 
     reading = plan_first_records(listing, job.options, limit, measure)
-    return reading, _count(job, plan, spans, samples)
+    return reading, _count(job, plan, listing, spans, samples)
 
 
 def _measures(job: Job, plan: RunPlan) -> Measures:
     return Measures.for_filters(job.options, job.benchmarks, sketches=plan.needs_sketches(job))
 
 
-def _count(job: Job, plan: RunPlan, spans: list[FileSpan], samples: list[_Measured]) -> dict[str, Any]:
+def _count(
+    job: Job, plan: RunPlan, listing: Listing, spans: list[FileSpan], samples: list[_Measured]
+) -> dict[str, Any]:
     rows = np.concatenate([sample.rows for sample in samples])
     factors = np.array([pair for sample in samples for pair in sample.factors], np.float64)
     exact = bool((factors == 1).all())
@@ -86,10 +96,20 @@ def _count(job: Job, plan: RunPlan, spans: list[FileSpan], samples: list[_Measur
     dropped = count_reasons(verdicts, per_record)
     records = counts.documents + sum(dropped.values())
     ids_bytes = per_byte @ rows["length"] * plan.encoder.info.dtype.itemsize
-    warnings = []
-    if (
-        rate := per_byte[kept] @ rows["unknown"][kept] / (per_byte[kept] @ rows["length"][kept])
-    ) > NOTABLE_UNKNOWN_RATE:
+    whole = {column: per_byte[kept] @ rows[column][kept] for column in ("length", "bytes", "unknown")}
+
+    paths, delimiters = [storable(span.files[0].path) for span in spans], plan.specials.per_document
+    splitting = Splitting(listing, job.options, plan.settings)
+    documents = Documents(
+        hashes=rows["hash"][kept],
+        is_given=splitting.are_given(paths)[rows["file"][kept]],
+        lengths=rows["length"][kept].clip(max=min(longest, 2**62)) + delimiters,
+        documents=per_record[kept],
+        tokens=(lengths + per_record * delimiters)[kept],
+    )
+    validation = estimate_validation(documents, splitting, exact=exact)
+    warnings = validation.warnings
+    if (rate := whole["unknown"] / whole["length"]) > NOTABLE_UNKNOWN_RATE:
         warnings.append(f"{'' if exact else 'about '}{rate:.1%} of tokens are unknown to the tokenizer.")
     if job.options.dedup and not exact:
         flag = "--near-dedup" if job.options.near_dedup else "--dedup"
@@ -99,7 +119,15 @@ def _count(job: Job, plan: RunPlan, spans: list[FileSpan], samples: list[_Measur
         "records": records,
         "documents": counts.documents,
         "dropped": dropped,
-        "tokens": counts.text_tokens + counts.documents * plan.specials.per_document,
+        "tokens": counts.text_tokens + counts.documents * delimiters,
+        "val_documents": validation.documents,
+        "val_tokens": validation.tokens,
+        "is_validation_in_doubt": validation.is_in_doubt,
+        "bytes_per_token": whole["bytes"] / whole["length"],
+        "unknown_rate": rate,
+        "unknown_characters": commonest(sample.unknown for sample in samples),
+        "lengths": length_percentiles(rows["length"][kept], per_record[kept]),
+        "samples": sample_documents((one for each in samples for one in each.openings), paths, plan.encoder),
         "output_bytes": plan.bytes_needed(counts),
         "cache_bytes": round(ids_bytes)
         + records * (rows.dtype.itemsize + SKETCH_BYTES * plan.needs_sketches(job)),
@@ -119,20 +147,31 @@ def _groups(spots: list[Spot]) -> Iterator[dict[int, Spot]]:
             group, size = {}, 0
 
 
-def _measure(group: dict[int, Spot], measures: Measures, encoder: Encoder) -> _Measured:
+def _measure(group: dict[int, Spot], job: Job, measures: Measures, encoder: Encoder) -> _Measured:
     encoder.encode(["A thread sets up its engine on first use."])
     readings = [read_spot(spot) for spot in group.values()]
     excerpts = [
         e._replace(file=number) for number, r in zip(group, readings, strict=True) for e in r.excerpts
     ]
-    started = time.perf_counter()
-    rows = []
-    for batch in assemble(excerpts, BATCH_BYTES):
-        rows.append(identify_records(batch, measures))
-        measure_records(rows[-1], batch, encoder.encode(batch.texts), encoder.info.unk_id, measures)
-    pace = (time.perf_counter() - started) / max(sum(e.size for e in excerpts), 1)
+    measured = _encode(assemble(excerpts, BATCH_BYTES), job, measures, encoder)
+    pace = measured.seconds / max(sum(e.size for e in excerpts), 1)
     seconds = sum(r.seconds + pace * r.per_byte * sum(e.size for e in r.excerpts) for r in readings)
-    return _Measured(np.concatenate(rows), [(r.per_record, r.per_byte) for r in readings], seconds)
+    return measured._replace(factors=[(r.per_record, r.per_byte) for r in readings], seconds=seconds)
+
+
+def _encode(batches: Iterable[TextBatch], job: Job, measures: Measures, encoder: Encoder) -> _Measured:
+    """With no factors yet, and the seconds that these batches alone took."""
+    started, unknown = time.perf_counter(), UnknownCharacters(encoder)
+    found, all_rows = [], []
+    for batch in batches:
+        rows, encoded = identify_records(batch, measures), encoder.encode(batch.texts)
+        measure_records(rows, batch, encoded, encoder.info.unk_id, measures)
+        all_rows.append(rows)
+        found += openings(rows, judge(rows, job.options) == Verdict.kept, encoded)
+        paused = time.perf_counter()  # The first count loads a kernel.
+        unknown.add(batch.texts, rows)
+        started += time.perf_counter() - paused
+    return _Measured(np.concatenate(all_rows), [], time.perf_counter() - started, found, unknown.counts())
 
 
 def _duplicates(rows: Rows, verdicts: Verdicts) -> NDArray[np.int64]:

@@ -34,7 +34,5 @@ def estimate_mix(plan: RunPlan, sources: "list[SourceEstimate]") -> MixSummary |
 def _supply(job: Job, source: "SourceEstimate", plan: RunPlan) -> Supply:
     if source.status == "current" and (manifest := plan.output.published(job.name)):
         return Supply.of(manifest)
-    tokens, documents = (
-        round(count * job.options.val_fraction) for count in (source.tokens, source.documents)
-    )
+    tokens, documents = source.val_tokens, source.val_documents
     return Supply(job.label, source.tokens - tokens, source.documents - documents, tokens, documents)

@@ -56,11 +56,15 @@ def choose_files(files: Sequence[InputFile], count: int) -> dict[InputFile, floa
 
 
 def choose_spots(spans: Sequence[Span], factors: Mapping[InputFile, float], budget: int) -> list[Spot]:
-    """Spots evenly spaced in the stored bytes, for about `budget` bytes of text. A small source is whole."""
+    """Spots evenly spaced in the stored bytes, for about `budget` bytes of text. A small source is whole.
+
+    Only the files in `factors` count.
+    """
     units = [
         replace(span, files=(file,), layouts=(layout,))
         for span in cast(Sequence[FileSpan], spans)
         for file, layout in zip(span.files, span.layouts, strict=True)
+        if file in factors
     ]
     weights = np.array([unit.size * factors[unit.files[0]] for unit in units])
     if (stored := sum(unit.size for unit in units)) <= budget:

@@ -1,13 +1,12 @@
 """What a build says of itself beyond its counts: its notes and its warnings."""
 
-from collections import Counter
-
 import numpy as np
 
 from corpusmill.encoders.base import Encoder
 from corpusmill.readers.types import ReadPlan
 from corpusmill.report.accounts import Decided, Tally
 from corpusmill.report.drops import benchmark_fields, drop_examples, tell_of_benchmarks
+from corpusmill.report.unknown import commonest
 from corpusmill.store.manifest import Findings
 from corpusmill.text import storable
 
@@ -17,13 +16,11 @@ NOTABLE_UNKNOWN_RATE = 0.01
 def gather_findings(
     plan: ReadPlan, decided: Decided, tally: Tally, encoder: Encoder, more_warnings: list[str]
 ) -> Findings:
-    unknown: Counter[str] = Counter()
-    for part in decided.records.parts:
-        unknown.update(part.unknown_characters)
-    commonest = sorted(unknown.items(), key=lambda item: (-item[1], item[0]))[:20]
+    parts = decided.records.parts if tally.sums["unknown_tokens"] else []
+    unknown = commonest(part.read_unknown_characters() for part in parts)
     warnings = [*map(storable, plan.warnings), *more_warnings]
     if (rate := tally.sums["unknown_tokens"] / max(tally.sums["text_tokens"], 1)) > NOTABLE_UNKNOWN_RATE:
-        examples = " ".join(repr(character) for character, _ in commonest[:3])
+        examples = " ".join(repr(character) for character, _ in unknown[:3])
         warnings.append(
             f"{rate:.1%} of tokens are unknown to the tokenizer{f', most often {examples}' if examples else ''}. "
             "report.html lists the characters."
@@ -50,7 +47,7 @@ def gather_findings(
         left_out=[(storable(path), storable(why)) for path, why in plan.left_out],
         places={what: [seen.place for seen in sightings] for what, sightings in tally.sightings.items()},
         lengths=np.trim_zeros(tally.histograms["length"], "b").tolist(),
-        unknown_characters=commonest,
+        unknown_characters=unknown,
         histograms={name: counts.tolist() for name, counts in tally.histograms.items() if name != "length"},
         examples=drop_examples(decided, tally, encoder),
         benchmarks=benchmarks,

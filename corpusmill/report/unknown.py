@@ -1,48 +1,48 @@
-"""Which characters the tokenizer lacks, from a sample of each chunk."""
+"""Counting the characters that the tokenizer lacks. Only documents with an unknown token are looked at.
 
+A character is unknown if, encoded alone, it gives the unknown token.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from corpusmill.arrow import string_buffers
 from corpusmill.encoders.base import Encoder
+from corpusmill.native.code_points import CODE_POINTS, PLAIN, count_code_points
+from corpusmill.store.parts import Rows
 
-_WINDOW = 256  # Bytes that are sampled together.
-_is_unknown: WeakKeyDictionary[Encoder, NDArray[np.int8]] = (
-    WeakKeyDictionary()
-)  # By code point; -1 if untried.
+_SHOWN = 20
+# For each encoder, by code point: 1 if it is unknown, 0 if not, and -1 if it has not been tried.
+_is_unknown: WeakKeyDictionary[Encoder, NDArray[np.int8]] = WeakKeyDictionary()
 
 
 class UnknownCharacters:
-    """Estimates how often the characters that the tokenizer lacks occur in a chunk."""
-
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._pieces: list[bytes] = []
-        self._seen = 0
+        self._counts: NDArray[np.uint32] | None = None  # By code point.
 
-    def sample(self, text: NDArray[np.uint8]) -> None:
-        """Take evenly spaced windows: all of a small batch, more sparsely as the chunk goes on."""
-        self._seen += len(text)
-        stride = len(text) // (4096 if self._pieces else 16384)
-        if stride > 1:
-            text = text[: len(text) // _WINDOW * _WINDOW].reshape(-1, _WINDOW)[::stride].copy()
-            text[:, 0] = 0xFF  # Not UTF-8, so that the halves of two cut characters cannot make a third.
-        self._pieces.append(text.tobytes())
+    def add(self, texts: pa.Array, rows: Rows) -> None:
+        if len(documents := np.flatnonzero(rows["unknown"])):
+            if self._counts is None:
+                self._counts = np.zeros(CODE_POINTS, np.uint32)
+            lacks_plain = bool(self._are_unknown(np.array(PLAIN)).any())
+            count_code_points(*string_buffers(texts), documents, self._counts, plain=lacks_plain)
 
-    def commonest(self) -> dict[str, int]:
-        if not self._pieces:
+    def counts(self) -> dict[str, int]:
+        if self._counts is None:
             return {}
-        sample = b"".join(self._pieces)
-        points = np.frombuffer(sample.decode(errors="ignore").encode("utf-32-le"), "<u4")
-        points, counts = np.unique(points, return_counts=True)
-        counts[~self._are_unknown(points)] = 0
-        top = np.argsort(-counts, kind="stable")[:50]
-        return {chr(points[i]): round(counts[i] * self._seen / len(sample)) for i in top if counts[i]}
+        points = np.flatnonzero(self._counts > 0)
+        points = points[self._are_unknown(points)]
+        return dict(zip(map(chr, points.tolist()), self._counts[points].tolist(), strict=True))
 
-    def _are_unknown(self, points: NDArray[np.uint32]) -> NDArray[np.bool_]:
+    def _are_unknown(self, points: NDArray[np.intp]) -> NDArray[np.bool_]:
         if self._encoder not in _is_unknown:
-            _is_unknown[self._encoder] = np.full(0x110000, -1, np.int8)
+            _is_unknown[self._encoder] = np.full(CODE_POINTS, -1, np.int8)
         known = _is_unknown[self._encoder]
         new = points[known[points] < 0]
         if len(new):
@@ -50,3 +50,11 @@ class UnknownCharacters:
             before = np.flatnonzero(ids == self._encoder.info.unk_id).searchsorted(offsets)
             known[new] = before[1:] > before[:-1]
         return np.asarray(known[points] == 1)
+
+
+def commonest(counts: Iterable[dict[str, int]]) -> list[tuple[str, int]]:
+    """The leaders of several counts, added up."""
+    total: Counter[str] = Counter()
+    for each in counts:
+        total.update(each)
+    return sorted(total.items(), key=lambda item: (-item[1], item[0]))[:_SHOWN]

@@ -143,7 +143,7 @@ class Findings(Record):
     from_listing: list[str] = []  # The notes and warnings that can change while the tokens stay.
     places: dict[str, list[str]] = {}  # By reason for a drop, and "repaired": the first few places.
     lengths: list[int] = []  # Entry k counts the documents of 2**k to 2**(k + 1) - 1 tokens.
-    unknown_characters: list[tuple[str, int]] = []  # The commonest, counted in a sample.
+    unknown_characters: list[tuple[str, int]] = []  # The commonest, in all records read.
     histograms: dict[
         str, list[int]
     ] = {}  # By measure: the documents in each twentieth of the range from 0 to 1.

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from corpusmill.store.checksums import checksum, read_array
 
-PART_VERSION = 2  # In the key of every part and output. Raise it when a part would come out differently.
+PART_VERSION = 3  # In the key of every part and output. Raise it when a part would come out differently.
 _PAGE_TOKENS, _PAGE_ROWS = 1 << 22, 1 << 16
 _TAIL = 8 + 16
 _OPTIONAL = {
@@ -104,11 +104,15 @@ class Part:
     path: Path
     pages: list[Page]
     next_row: int  # Where the next chunk of the same file takes up.
-    unknown_characters: dict[str, int]
     benchmark_strings: list[int]  # All that its documents hold.
     text_digest: str  # Of its records' text and places.
     stamp: str  # Of the files that it was read from.
     reused: bool = False
+
+    def read_unknown_characters(self) -> dict[str, int]:
+        """How often each occurs. There can be thousands, so they are not held for every part."""
+        counts: dict[str, int] = (_read_footer(self.path) or {}).get("unknown_characters", {})
+        return counts
 
 
 class PartWriter:
@@ -140,7 +144,7 @@ class PartWriter:
         self._held, self._tokens, self._records = [], 0, 0
 
     def commit(self, **facts: Any) -> Part:
-        """Takes the other fields of the `Part`."""
+        """Takes the other fields of the `Part`, and its `unknown_characters`."""
         self._end_page()
         footer = {**self._shape, "pages": self._pages, **facts}
         self._file.write(_footer_bytes(footer))
@@ -160,6 +164,7 @@ class PartWriter:
 def _part(
     path: Path, *, dtype: str, scripts: int, measured: list[str], pages: list[list[Any]], **facts: Any
 ) -> Part:
+    facts.pop("unknown_characters", None)
     return Part(
         path,
         [Page(path, np.dtype(dtype), row_dtype(scripts, tuple(measured)), *page) for page in pages],
