@@ -161,8 +161,8 @@ def test_long_lists_are_cut_short_and_say_so(page, tmp_path):
     sources = [source.model_copy(update={"source": f"s{n}", "name": f"s{n}"}) for n in range(300)]
     manifests = {source.name: manifest for source in sources[:-1]}
     manifests["s7"] = manifest.model_copy(update={"findings": findings})
-    page = render_report(summary.model_copy(update={"sources": sources}), manifests)
-    (tmp_path / "out/report.html").write_text(page, "utf-8")
+    text = render_report(summary.model_copy(update={"sources": sources}), manifests)
+    (tmp_path / "out/report.html").write_text(text, "utf-8")
 
     assert (tmp_path / "out/report.html").stat().st_size < 1_000_000
     visit(page, tmp_path)

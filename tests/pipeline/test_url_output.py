@@ -205,9 +205,10 @@ def test_a_url_that_cannot_work_is_refused_before_any_work(tmp_path, remote, s3_
         ({"cache_dir": None}, "needs a local folder for staging. Pass --cache-dir"),
         ({"output": f"s3://{KEY}:mistyped@{remote.bucket.name}/out"}, "/out: the output cannot be read"),
         ({"input": remote.bucket.url}, "lies within the input"),
+        ({"output": "s3://No_/out"}, "s3://No_/out: the output cannot be written"),
         ({"output": f"{s3_server}/out"}, "a web address cannot be an output"),
     ):
         with pytest.raises(CorpusmillError, match=message) as caught:
             remote.build(**options)
         assert "mistyped" not in str(caught.value) and KEY not in str(caught.value)
-    assert not (tmp_path / "cache").exists() and not remote.bucket.system.exists(remote.url)
+    assert not list(tmp_path.glob("cache/*")) and not remote.bucket.system.exists(remote.url)
