@@ -16,7 +16,7 @@ from corpusmill.mixing.mix import finished_sets, prepare_mix
 from corpusmill.process import keep_pandas_out
 from corpusmill.sources.locations import absolute
 from corpusmill.store.destinations import open_destination
-from corpusmill.store.mixes import MixRecord, MixSummary
+from corpusmill.store.mixes import MIXES_FOLDER, MixRecord, MixSummary
 from corpusmill.text import printable
 from corpusmill.workers.threads import ThreadPool, Workers
 
@@ -66,7 +66,11 @@ def print_plan(plan: MixRecord, *, is_estimate: bool = False) -> None:
         table.add_column(title, justify="right", no_wrap=True)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row.values()))
-    print(printable(f"The mix {plan.name}, in tokens{', estimated from a sample' * is_estimate}:"))
+    print(
+        printable(
+            f"The plan of {MIXES_FOLDER}/{plan.name}, in tokens{', estimated from a sample' * is_estimate}:"
+        )
+    )
     plain_console().print(table)
     print("\n".join(map(printable, remarks(plan))), flush=True)
 

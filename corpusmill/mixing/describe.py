@@ -25,7 +25,7 @@ def cells(row: MixShare) -> dict[str, str]:
 
 def remarks(plan: MixRecord) -> Iterator[str]:
     """What stands below the plan's table."""
-    after = f" after {plan.after}, whose documents count in the epochs" if plan.after else ""
+    after = f" after {MIXES_FOLDER}/{plan.after}, whose documents count in the epochs" if plan.after else ""
     disk = format_bytes(plan.bytes_needed)
     yield f"{plan.tokens:,} tokens{after}. With validation and the index, about {disk} of disk."
     yield (
