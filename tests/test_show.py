@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -7,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from corpusmill.cli import main
+from corpusmill.store.destinations import open_destination
 from support.inspecting import TOKENIZER, build_files, jsonl, write_files
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
@@ -104,6 +104,8 @@ def test_only_the_tokenizer_that_made_the_file_is_accepted(tmp_path, show):
     build_files(tmp_path, {"s/a.jsonl": jsonl("맑은 날")}, tokenizer=copy)
     file = tmp_path / "out/s_train.bin"
     copy.unlink()
+    (kept,) = tmp_path.glob("out/tokenizer-*")
+    shutil.rmtree(kept)
     assert "If it has moved, pass --tokenizer" in show(file, status=2)
     assert show(file, "--tokenizer", TOKENIZER).endswith("맑은 날</s>\n")
     assert "binaryllm is not the tokenizer that made" in show(file, "--tokenizer", "binaryllm", status=2)
@@ -125,7 +127,26 @@ def test_numbers_out_of_range_and_bad_files_get_a_clear_error(tmp_path, show):
 
 def test_a_stale_file_is_shown_with_a_plain_warning(tmp_path, capsys):
     build_files(tmp_path, {"s/a.jsonl": jsonl("ab")})
-    manifest = tmp_path / "out/s.manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"stale": "its source is gone."}))
+    output = open_destination(tmp_path / "out")
+    output.write_manifest(output.read_manifest("s").model_copy(update={"stale": "its source is gone."}))
     assert main(["show", str(file := tmp_path / "out/s_train.bin")]) == 0
     assert capsys.readouterr().err == f"warning: {file} is out of date: its source is gone.\n"
+
+
+def test_a_colleague_needs_only_the_output(tmp_path, show):
+    copy = shutil.copy(TOKENIZER, tmp_path / "mine.model")
+    build_files(tmp_path, {"s/a.jsonl": jsonl("맑은 날")}, tokenizer=copy, mix={"s": 1})
+    copy.unlink()
+    out = (tmp_path / "out").rename(tmp_path / "theirs")
+    assert main(["merge", str(out / "s_train.bin"), "--output", str(tmp_path / "merged/all.bin")]) == 0
+    for file in (out / "s_train.bin", out / "mixes/mix_train.bin", tmp_path / "merged/all.bin"):
+        assert show(file).endswith("맑은 날</s>\n")
+
+
+def test_a_bare_file_is_shown_by_its_dtype(tmp_path, show):
+    write_files(tmp_path, {"bare.bin": np.array([0x6869, 65537, 0x796F, 0x2121, 65537], "<u4").tobytes()})
+    bare = tmp_path / "bare.bin", "--dtype", "uint32", "--tokenizer", "binaryllm"
+    assert "give its dtype" in show(bare[0], status=1)
+    assert show(*bare, "--doc", 1) == "document 1 of 2, 3 tokens\n\nyo!!<EOS>\n"
+    assert show(*bare, "--token", 3).endswith("yo⟦!!⟧<EOS>\n")
+    assert show(*bare, "--eos-id", 0x796F).endswith("\nhi<EOS>yo\n")

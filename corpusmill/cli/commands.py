@@ -69,7 +69,9 @@ def _parser() -> argparse.ArgumentParser:
     where = show.add_mutually_exclusive_group()
     where.add_argument("--doc", type=int, metavar="N", help="The document's number, from 0. Default: 0.")
     where.add_argument("--token", type=int, metavar="N", help="A position in the file, from 0.")
-    show.add_argument("--tokenizer", metavar="T", help="Where the tokenizer lies now, if it has moved.")
+    show.add_argument("--tokenizer", metavar="T", help="The tokenizer, if the output has no copy of it.")
+    show.add_argument("--dtype", choices=["uint16", "uint32"], help="Of a file that has no manifest.")
+    show.add_argument("--eos-id", type=int, metavar="N", help="Ends its documents. Default: the tokenizer's.")
     show.add_argument("--reason", metavar="R", help="Only the records that were dropped for this reason.")
     show.add_argument(
         "--count", type=int, default=5, metavar="N", help="Dropped records for each reason. Default: 5."

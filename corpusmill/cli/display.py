@@ -105,7 +105,7 @@ def print_summary(summary: Summary, *, as_json: bool) -> None:
         plain_console().print(_table(summary.sources))
         files = "Partial token files" if summary.partial else "Token files"
         print(printable(f"{summary.elapsed_s:.1f} s. {files} and report.html are in {summary.output}"))
-        for line in summary.trainer_lines:
+        for line in filter(None, [summary.delimiters, *summary.trainer_lines]):
             print(printable(line))
         if summary.mix and summary.mix.sources:
             from corpusmill.cli.mix import print_outcome, print_plan

@@ -124,6 +124,7 @@ def _named(character: str) -> str:
 
 
 def _totals(found: Estimate) -> Iterator[str]:
+    yield found.delimiters
     building = [source for source in found.sources if source.status == "to build"]
     if building:
         output = format_bytes(sum(source.output_bytes for source in building))

@@ -14,6 +14,7 @@ from corpusmill.errors import SettingsError
 from corpusmill.loader import TokenFile
 from corpusmill.sources import names
 from corpusmill.store.tables import DROPPED_SUFFIX, describe_place
+from corpusmill.store.tokenizers import find_copy
 from corpusmill.text import legible, printable
 
 _OPEN, _CLOSE = "⟦", "⟧"
@@ -33,28 +34,39 @@ def main(arguments: argparse.Namespace) -> int:
             f"--reason is for a list of dropped records. Give a file named NAME{DROPPED_SUFFIX}."
         )
     with warnings.catch_warnings(record=True, action="always") as caught:
-        file = TokenFile(arguments.file)
+        file = TokenFile(arguments.file, arguments.dtype, eos_id=arguments.eos_id)
     for warning in caught:
         say(f"warning: {warning.message}")
+    encoder = _encoder(file, arguments.tokenizer)
+    if not file.manifest and file.eos_id is None:
+        file = TokenFile(arguments.file, arguments.dtype, eos_id=_bare_eos(file, encoder))
     if arguments.token is None:
-        lines = _document(file, arguments.doc or 0, arguments.tokenizer)
+        lines = _document(file, arguments.doc or 0, encoder)
     else:
-        lines = _token(file, arguments.token, arguments.tokenizer)
+        lines = _token(file, arguments.token, encoder)
     print("\n".join(lines))
     return 0
 
 
-def _document(file: TokenFile, number: int, tokenizer: str | None) -> Iterator[str]:
+def _bare_eos(file: TokenFile, encoder: Encoder) -> int:
+    """Without one, the whole file would be decoded as one document."""
+    if encoder.info.eos_id is None:
+        raise SettingsError(
+            f"{encoder.info.name} has no EOS id to end the documents of {file.path}. Pass --eos-id."
+        )
+    return encoder.info.eos_id
+
+
+def _document(file: TokenFile, number: int, encoder: Encoder) -> Iterator[str]:
     _check_range(file, "--doc", number, file.num_documents, "document")
-    encoder = _encoder(file, tokenizer)
     ids = _ids(file, number, encoder)
     yield from _heading(file, number, len(ids))
     yield legible(encoder.decode(ids))
 
 
-def _token(file: TokenFile, position: int, tokenizer: str | None) -> Iterator[str]:
+def _token(file: TokenFile, position: int, encoder: Encoder) -> Iterator[str]:
     _check_range(file, "--token", position, len(file), "token")
-    encoder, number = _encoder(file, tokenizer), file.document_at(position)
+    number = file.document_at(position)
     title = f"token {position:,} (id {file.tokens[position]})"
     if number is None:
         yield f"{title} is padding, and belongs to no document"
@@ -90,7 +102,7 @@ def _encoder(file: TokenFile, given: str | None) -> Encoder:
         raise SettingsError(f"{file.path} records no tokenizer. Name the one that made it with --tokenizer.")
     else:
         try:
-            encoder = load_encoder(made_with.name)
+            encoder = load_encoder(find_copy(file.path, made_with) or made_with.name)
         except SettingsError as error:
             raise SettingsError(
                 f"{file.path}: its tokenizer cannot be loaded. If it has moved, pass --tokenizer. {error}"
@@ -115,12 +127,13 @@ def _ids(file: TokenFile, number: int, encoder: Encoder) -> NDArray[Any]:
 
 
 def _heading(file: TokenFile, number: int, tokens: int) -> Iterator[str]:
-    source, path, row = file.origin(number)
-    formats = {record.path: record.format for record in file.manifest.inputs} if file.manifest else {}
     yield f"document {number:,} of {file.num_documents:,}, {tokens:,} tokens"
-    # A merged file records no formats, so there the name decides.
-    file_format = formats.get(path) or names.FORMATS.get(names.suffix(path), "")
-    yield printable(f"source {source}, {describe_place(path, file_format, row)}")
+    if file.manifest:
+        source, path, row = file.origin(number)
+        formats = {record.path: record.format for record in file.manifest.inputs}
+        # A merged file records no formats, so there the name decides.
+        file_format = formats.get(path) or names.FORMATS.get(names.suffix(path), "")
+        yield printable(f"source {source}, {describe_place(path, file_format, row)}")
     yield ""
 
 

@@ -17,6 +17,7 @@ from corpusmill.readers.sample import Spot, choose_files, choose_spots
 from corpusmill.readers.types import ReadPlan
 from corpusmill.runs.output import refreshed
 from corpusmill.runs.plan import Job, RunPlan, plan_run
+from corpusmill.runs.replacing import warn_of_other_settings
 from corpusmill.runs.state import Inputs, identify_inputs, is_made_from, rivals_keys
 from corpusmill.runs.trial import refuse_to_replace_whole, trial_warnings
 from corpusmill.runs.trust import EngineTrust
@@ -24,9 +25,10 @@ from corpusmill.settings import Settings
 from corpusmill.sources.listing import list_files
 from corpusmill.sources.types import Listing
 from corpusmill.store.destinations import Destination
-from corpusmill.store.manifest import Manifest
+from corpusmill.store.manifest import Manifest, TokenizerRecord
 from corpusmill.store.mixes import MixSummary
 from corpusmill.store.summary import SourceSummary
+from corpusmill.store.tokenizers import tokenizers_of, warn_of_several
 from corpusmill.text import format_bytes, storable
 from corpusmill.workers.threads import ThreadPool, Workers, usable_cores
 
@@ -79,6 +81,7 @@ class Estimate(BaseModel, frozen=True):
     workers: int
     seconds: float
     warnings: list[str]
+    delimiters: str = ""  # As in a manifest.
     mix: MixSummary | None = None
 
 
@@ -111,9 +114,18 @@ def estimate(settings: Settings) -> Estimate:
         disks=disks,
         workers=pool.size,
         seconds=round(seconds, 3),
-        warnings=plan.warnings + trial_warnings(plan) + too_full,
+        warnings=plan.warnings + trial_warnings(plan) + _warn_of_tokenizers(plan, sources) + too_full,
+        delimiters=plan.delimiters,
         mix=mix,
     )
+
+
+def _warn_of_tokenizers(plan: RunPlan, sources: list[SourceEstimate]) -> list[str]:
+    """Of the folder as the run would leave it."""
+    ours = TokenizerRecord.model_validate(plan.encoder.info, from_attributes=True)
+    written = {job.name: ours for job, source in zip(plan.jobs, sources, strict=True) if not source.error}
+    others = (plan.output.published(name) for name in plan.output.names() if name not in written)
+    return warn_of_several(tokenizers_of(others) | written)
 
 
 def _inputs(job: Job, plan: RunPlan) -> Inputs:
@@ -151,7 +163,7 @@ def _estimate_source(
                     status="current", **facts | _built(refreshed(previous, inputs, plan.settings))
                 )
             counts = _sample(job, plan, listing, workers, budget, files, facts)
-            counts["warnings"] += facts["warnings"]
+            counts["warnings"] += facts["warnings"] + warn_of_other_settings(previous, job, plan, inputs)
             return SourceEstimate(status="to build", **facts | counts)
     except (CorpusmillError, OSError, MemoryError) as error:
         return SourceEstimate(status="would fail", error=explain(error, job.label), **facts)

@@ -22,12 +22,14 @@ from corpusmill.merging.checks import (
 )
 from corpusmill.settings.model import Export
 from corpusmill.store.checksums import BLOCK_BYTES, checksum, read_array
+from corpusmill.store.destinations import open_destination
 from corpusmill.store.lock import locked
 from corpusmill.store.manifest import SUFFIX, Accounts, Findings, InputRecord, Manifest
 from corpusmill.store.opening import StoredFile, describe, document_ends, mismatch
 from corpusmill.store.publish import STATE_FOLDER, finish_publishing, publish, staging
 from corpusmill.store.space import BYTES_PER_SEGMENT, require_space
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING
+from corpusmill.store.tokenizers import copy_tokenizer, find_copy
 from corpusmill.store.writer import TokenFileWriter
 
 _HASHED_AT_ONCE = 1 << 16
@@ -67,6 +69,9 @@ def merge(
         manifest = manifest.model_copy(update={"files": records, "exports": sorted(set(export))})
         check_destination(output, [*records, draft.name + SUFFIX], inputs)
         publish(staged, folder, manifest)
+    for file in inputs:
+        if draft.tokenizer and (copy := find_copy(file.path, draft.tokenizer)):
+            copy_tokenizer(copy, draft.tokenizer.fingerprint, open_destination(folder))
     return manifest
 
 

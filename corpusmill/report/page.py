@@ -1,6 +1,7 @@
 """Rendering the report: one file, with no script and nothing to fetch."""
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -47,8 +48,16 @@ class Section(NamedTuple):
     left_out: list[figures.LeftOut]
 
 
-def render_report(summary: Summary, manifests: dict[str, Manifest]) -> str:
-    """The page. `manifests` go by output name."""
+def render_report(summary: Summary, manifests: dict[str, Manifest], others: Sequence[Manifest] = ()) -> str:
+    """The page. `manifests` are the run's, by output name, and `others` are the other sets in its folder."""
+    ours = {source.name for source in summary.sources}
+    others = [its for its in others if its.name not in ours]  # A source that failed is shown as failed.
+    sources = summary.sources + [
+        SourceSummary.of(its).model_copy(update={"status": "stale" if its.stale else "earlier"})
+        for its in others
+        if its.key
+    ]
+    manifests = manifests | {its.name: its for its in others if its.key}
     sections = [
         Section(
             f"source-{number}",
@@ -57,15 +66,17 @@ def render_report(summary: Summary, manifests: dict[str, Manifest]) -> str:
             _totals([source], [manifest] if manifest else []),
             figures.group_left_out(manifest.findings.left_out if manifest else [], _EXAMPLES),
         )
-        for number, source in enumerate(summary.sources)
+        for number, source in enumerate(sources)
     ]
     return _template().render(
         summary=summary,
         sections=sections,
-        totals=_totals(summary.sources, list(manifests.values())),
+        totals=_totals(sources, list(manifests.values())),
         benchmarks=figures.join_benchmarks(
             field for m in manifests.values() for field in m.findings.benchmarks
         ),
+        merged=[its for its in others if not its.key],
+        tokenizers={its.tokenizer.fingerprint: its for its in manifests.values() if its.tokenizer}.values(),
         first=next(iter(manifests.values()), None),
     )
 

@@ -17,6 +17,7 @@ from corpusmill.runs.run import Run
 from corpusmill.store.lock import locked
 from corpusmill.store.mixes import MixSummary
 from corpusmill.store.summary import SourceSummary, Summary
+from corpusmill.store.tokenizers import tokenizers_of, warn_of_several
 from corpusmill.workers.scheduler import Step
 
 log = logging.getLogger(__name__)
@@ -38,16 +39,21 @@ def finish(run: Run, last_steps: list[Step[SourceSummary]], mix: Step[MixSummary
         orphans = mark_orphans(plan, run.listed)
         with run.workers() as workers:
             outcomes = with_overlap(outcomes, plan, workers)
+        others = list(
+            filter(None, (output.published(name) for name in output.names() if name not in manifests))
+        )
+        several = warn_of_several(tokenizers_of([*manifests.values(), *others]))
         summary = summary.model_copy(
             update={
                 "sources": outcomes,
-                "warnings": [*run.warnings, *orphans],
+                "warnings": [*run.warnings, *orphans, *several],
+                "delimiters": next((its.delimiters for its in manifests.values()), ""),
                 "trainer_lines": trainer_lines(str(output), list(manifests.values())),
                 "elapsed_s": round(time.monotonic() - run.started, 3),
             }
         )
         output.write("summary.json", summary.model_dump_json(indent=1))
-        output.write("report.html", render_report(summary, manifests))
+        output.write("report.html", render_report(summary, manifests, others))
     except OSError as error:
         summary = summary.model_copy(update={"error": explain(error, output)})
     run.summary = summary

@@ -11,6 +11,7 @@ from typing import Any
 
 from corpusmill.errors import OutputError, Stopped
 from corpusmill.runs.plan import Job, RunPlan
+from corpusmill.runs.replacing import warn_of_other_settings
 from corpusmill.runs.state import Inputs, may_keep, note_rivals, recorded_settings
 from corpusmill.settings import Settings
 from corpusmill.sources.locations import public_location
@@ -47,6 +48,7 @@ class Output:
             bos_id=plan.specials.bos,
             eos_id=plan.specials.eos,
             pad_id=plan.specials.pad,
+            delimiters=plan.delimiters,
             pack=plan.settings.pack,
             seq_len=plan.settings.seq_len,
             settings=recorded_settings(job, plan.settings),
@@ -79,6 +81,7 @@ class Output:
             warnings.append(f"removed what these settings no longer make: {', '.join(gone)}.")
         if self.previous and self.previous.location != manifest.location:
             warnings.append(f"replaced an output that was built from {self.previous.location}.")
+        warnings += warn_of_other_settings(self.previous, self.job, self.plan, self.inputs)
         warnings += output.leftovers(manifest)
         return SourceSummary.of(manifest).model_copy(update={"status": "built", "warnings": warnings})
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cache as cache_results
 from pathlib import Path
 
+import numpy as np
+
 from corpusmill.curation.benchmarks import Benchmarks, list_benchmarks, split_field
 from corpusmill.curation.scripts import script_ranges
 from corpusmill.encoders import Encoder, load_encoder
@@ -71,6 +73,18 @@ class RunPlan:
     def shares_sources(self) -> bool:
         """Whether runs with another --only need the same sources' parts, to compare their own with."""
         return self.compares_sources and bool(self.settings.only)
+
+    @property
+    def delimiters(self) -> str:
+        """A sentence on what is written around each document. It may load the tokenizer's decoder."""
+
+        def named(token: int) -> str:
+            return f"{self.encoder.decode(np.array([token], self.encoder.info.dtype))!r} (id {token})"
+
+        bos, eos, _ = self.specials
+        begin = "" if bos is None else f"begin with {named(bos)} and "
+        end = "no EOS" if eos is None else f"{named(eos)}; --eos-token names another"
+        return f"Documents {begin}end with {end}."
 
     def needs_sketches(self, job: Job) -> bool:
         """Also a source that loses no near copies needs them, if others are compared with it."""

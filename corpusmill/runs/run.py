@@ -20,6 +20,7 @@ from corpusmill.settings import Settings
 from corpusmill.sources.listing import list_files
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.summary import SourceSummary, Summary
+from corpusmill.store.tokenizers import keep_copy
 from corpusmill.text import format_bytes
 from corpusmill.workers.progress import Progress
 from corpusmill.workers.scheduler import Scheduler, Step, StepKind, T
@@ -192,6 +193,7 @@ def open_run(plan: RunPlan) -> Iterator[Run]:
             plan.output.prepare()
             pool = stack.enter_context(ThreadPool(settings.workers))
             run = Run(plan, pool, partial(make_workers, pool))
+            run.warnings += keep_copy(plan.output, plan.encoder)
             _active.append(run)
             stack.callback(_active.remove, run)
             stack.callback(run.stop.set)

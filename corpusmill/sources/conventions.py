@@ -1,6 +1,7 @@
 """Folders that programs lay out: saved datasets, and corpusmill's own output."""
 
 import json
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -8,6 +9,12 @@ from corpusmill.errors import DataError
 from corpusmill.sources.locations import Storage
 
 _OUR_SUFFIXES = (".manifest.json", ".index.parquet", ".dropped.parquet")
+_TOKENIZER_FOLDER = re.compile(r"tokenizer-[0-9a-f]{12}")
+
+
+def tokenizer_folder(fingerprint: str) -> str:
+    """Where in an output the copy of a tokenizer lies."""
+    return f"tokenizer-{fingerprint[:12]}"
 
 
 def within(folder: str, name: str) -> str:
@@ -47,6 +54,7 @@ def our_outputs(storage: Storage, folder: str, names: Collection[str], *, is_out
                 ours.update([name], (path.partition("/")[0] for path in manifest["files"]))
     if ours or is_output:
         ours.update(["summary.json", "report.html"], (name for name in names if name.endswith(_OUR_SUFFIXES)))
+        ours.update(filter(_TOKENIZER_FOLDER.fullmatch, names))
     return ours
 
 

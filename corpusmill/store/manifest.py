@@ -168,6 +168,7 @@ class Manifest(Record):
     bos_id: int | None = None  # The ids that were written, or None.
     eos_id: int | None = None
     pad_id: int | None = None
+    delimiters: str = ""  # Says in words what stands before and after each document.
     pack: Pack = "stream"
     seq_len: int | None = None
     settings: dict[str, Any] = {}

@@ -42,7 +42,7 @@ class SourceSummary(Record):
             partial=manifest.partial,
             format="+".join(sorted({file.format for file in manifest.inputs})),
             **counts.model_dump(include=set(cls.model_fields)),
-            train_tokens=sides["train"].tokens,
+            train_tokens=sides["train"].tokens if "train" in sides else 0,
             val_tokens=sides["val"].tokens if "val" in sides else 0,
             padding_tokens=sum(side.padding for side in sides.values()),
             documents_cut=sum(side.documents_cut for side in sides.values()),
@@ -62,6 +62,7 @@ class Summary(Record):
     mix: MixSummary | None = None
     error: str | None = None  # Why the run as a whole could not start or finish.
     warnings: list[str] = []
+    delimiters: str = ""  # As in a manifest.
     trainer_lines: list[str] = []  # What to give each trainer that was exported to.
 
     @property

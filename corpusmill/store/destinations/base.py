@@ -49,7 +49,7 @@ class Destination(ABC):
         """The whole of a small file."""
 
     @abstractmethod
-    def write(self, file: str, text: str) -> None:
+    def write(self, file: str, content: str | bytes) -> None:
         """Replace a small file, so that it is always whole."""
 
     @abstractmethod

@@ -41,9 +41,9 @@ class FolderDestination(Destination):
     def read(self, file: str) -> bytes:
         return (self.folder / file).read_bytes()
 
-    def write(self, file: str, text: str) -> None:
+    def write(self, file: str, content: str | bytes) -> None:
         (self.folder / file).parent.mkdir(parents=True, exist_ok=True)
-        publish.write_atomically(self.folder / file, text)
+        publish.write_atomically(self.folder / file, content)
 
     def read_manifest(self, name: str) -> Manifest:
         publish.refuse_unfinished(self.folder, name)

@@ -88,10 +88,10 @@ class UrlDestination(Destination):
     def read(self, file: str) -> bytes:
         return self._server.read(file)
 
-    def write(self, file: str, text: str) -> None:
+    def write(self, file: str, content: str | bytes) -> None:
         # An upload's content type follows the local file's suffix, and by that type a browser shows the report.
         with tempfile.NamedTemporaryFile(suffix=Path(file).suffix) as local:
-            local.write(text.encode(errors="backslashreplace"))
+            local.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
             local.flush()
             self._server.upload(Path(local.name), file)
 

@@ -1,0 +1,73 @@
+"""The tokenizers of an output: a copy of each, by which its tokens can be read anywhere."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from corpusmill.encoders.base import Encoder, LibraryEncoder
+from corpusmill.encoders.locate import is_json, locate, read_tokenizer_file
+from corpusmill.encoders.special_tokens import SIDE_FILES
+from corpusmill.encoders.tiktoken import IN_NAME
+from corpusmill.errors import SettingsError, explain
+from corpusmill.sources.conventions import tokenizer_folder
+from corpusmill.sources.names import some_of
+from corpusmill.store.destinations import Destination
+from corpusmill.store.manifest import Manifest, TokenizerRecord
+from corpusmill.store.mixes import MIXES_FOLDER
+
+_JSON, _MODEL = "tokenizer.json", "tokenizer.model"
+
+
+def keep_copy(output: Destination, encoder: Encoder) -> list[str]:
+    """Copy the encoder's files to the output, unless they are there. Returns a warning if that fails."""
+    if not isinstance(encoder, LibraryEncoder):  # The others were not loaded from a file.
+        return []
+    return copy_tokenizer(encoder.info.name, encoder.info.fingerprint, output)
+
+
+def copy_tokenizer(name: str, fingerprint: str, output: Destination) -> list[str]:
+    """As `keep_copy`, for what `load_encoder` finds under this name."""
+    folder = tokenizer_folder(fingerprint)
+    try:
+        if not any(output.size(f"{folder}/{file}") for file in (_MODEL, _JSON)):
+            path, _ = locate(name.partition(IN_NAME)[0])
+            content = read_tokenizer_file(path)
+            for file in SIDE_FILES if is_json(content) else ():
+                if path.with_name(file).is_file():
+                    output.write(f"{folder}/{file}", path.with_name(file).read_bytes())
+            # This goes last, since it marks the copy as whole.
+            output.write(f"{folder}/{_JSON if is_json(content) else _MODEL}", content)
+    except (SettingsError, OSError) as error:
+        return [
+            f"The output has no copy of the tokenizer, so show may need --tokenizer. {explain(error, output)}"
+        ]
+    return []
+
+
+def find_copy(token_file: Path, tokenizer: TokenizerRecord) -> str | None:
+    """What `load_encoder` takes for the copy that goes with this file, if there is one."""
+    beside = token_file.absolute().parent
+    for output in (beside, beside.parent) if beside.name == MIXES_FOLDER else (beside,):
+        for file in (_MODEL, _JSON):
+            if (path := output / tokenizer_folder(tokenizer.fingerprint) / file).is_file():
+                return "".join([str(path), *tokenizer.name.partition(IN_NAME)[1:]])
+    return None
+
+
+def tokenizers_of(manifests: Iterable[Manifest | None]) -> dict[str, TokenizerRecord]:
+    """By the name of the set."""
+    return {its.name: its.tokenizer for its in manifests if its and its.tokenizer}
+
+
+def warn_of_several(by_set: dict[str, TokenizerRecord]) -> list[str]:
+    """A warning if these sets of one folder were not all made with the same tokenizer."""
+    groups = defaultdict[str, list[str]](list)
+    for name, tokenizer in sorted(by_set.items()):
+        groups[tokenizer.fingerprint].append(name)
+    if len(groups) < 2:
+        return []
+    told = (f"{some_of(sets)} by {by_set[sets[0]].name} ({digest[:12]})" for digest, sets in groups.items())
+    return [
+        f"The sets in this folder were made by {len(groups)} tokenizers, so no model can train on them all: "
+        f"{'; '.join(told)}. Build them all with one, or give each tokenizer its own --output."
+    ]
