@@ -72,14 +72,21 @@ def warm_pipeline(folder: Path) -> None:
     from corpusmill import Settings, build
 
     (folder / "in").mkdir()
-    (folder / "in/a.jsonl").write_text("".join(json.dumps({"text": line}) + "\n" for line in _LINES))
+    (folder / "in/a.jsonl").write_text(
+        "".join(json.dumps({"text": line, "score": 1}) + "\n" for line in _LINES)
+    )
     (folder / "in/b.json").write_text(json.dumps([{"text": line} for line in _LINES]))
     (folder / "in/c.txt").write_text("\n\n".join(_LINES))
     (folder / "in/d.csv").write_text("\n".join(["text", *_LINES]))
     # The search for near copies has kernels of its own for those that come late.
     late = [*map(str, range(5000)), *(f"{' '.join(_LINES)} {number}" for number in range(3))]
     (folder / "in/e.txt").write_text("\n\n".join(late))
-    filters = {"keep_script": {"ascii": 0}, "near_dedup": True, "max_repetition": 1}
+    filters = {
+        "keep_script": {"ascii": 0},
+        "near_dedup": True,
+        "max_repetition": 1,
+        "where": "coalesce(score, 1) > 0",
+    }
     (folder / "items.txt").write_text(
         "An item of a benchmark, which is long enough to be searched for in any text."
     )

@@ -186,6 +186,11 @@ class ReadOptions(_Options):
 class FilterOptions(_Options):
     """Filters"""
 
+    where: str | None = Field(
+        None,
+        min_length=1,
+        description="Keep the records of which this SQL condition is true, such as: int_score >= 3.",
+    )
     keep_script: dict[str, Share] = Field(
         {},
         description="Keep a document if any named script has this share of its characters, as in "

@@ -13,7 +13,7 @@ from corpusmill.curation.copies import Copies
 from corpusmill.curation.verdicts import Verdict, Verdicts, count_reasons, judge
 from corpusmill.packing.segments import SEGMENT, Segments
 from corpusmill.readers.encoding import refuse_other_encoding
-from corpusmill.readers.types import Status
+from corpusmill.readers.types import is_garbled
 from corpusmill.report.accounts import refuse_losses
 from corpusmill.settings.model import SourceOptions
 from corpusmill.store.manifest import SpecialIds
@@ -30,7 +30,7 @@ def apply_filters(records: SourceRecords, options: SourceOptions, workers: Worke
         rows = page.read_rows()
         found = verdicts[page.records] = judge(rows, options)
         malformed = rows[np.flatnonzero(found == Verdict.malformed)[:3]]
-        return count_reasons(found), malformed, bool((rows["status"] == Status.GARBLED).any())
+        return count_reasons(found), malformed, bool(is_garbled(rows["status"]).any())
 
     dropped, malformed_at, any_garbled = Counter[str](), [], False
     for reasons, malformed, has_garbled in workers.map(filter_page, records.pages):
@@ -49,7 +49,7 @@ def _refuse_other_encodings(records: SourceRecords, workers: Workers) -> None:
     first_rows = np.full(len(records.inputs), np.iinfo(np.int64).max)
     for rows in workers.map(SourcePage.read_rows, records.pages):
         np.add.at(totals, rows["file"], 1)
-        rows = rows[rows["status"] == Status.GARBLED]
+        rows = rows[is_garbled(rows["status"])]
         np.add.at(garbled, rows["file"], 1)
         np.minimum.at(first_rows, rows["file"], rows["row"])
     for number in np.flatnonzero(garbled).tolist():

@@ -50,7 +50,7 @@ def build_source(attempt: Attempt) -> SourceSummary:
 
 def encode_source(attempt: Attempt) -> EncodedSource:
     job, plan, inputs, workers = attempt.job, attempt.plan, attempt.output.inputs, attempt.workers
-    reading, files = detect(inputs.listing, job.options, plan.settings.limit, workers)
+    reading, files = detect(inputs.listing, job.options, job.condition, plan.settings.limit, workers)
     attempt.start_encoding(sum(span.size for span in reading.spans), len(files))
     recipe = Recipe(
         part_cache(job, plan),

@@ -37,6 +37,7 @@ _PLACEHOLDERS = {
     "encoding": "NAME",
     "include": "GLOB",
     "exclude": "GLOB",
+    "where": "SQL",
     "keep_script": "NAME=SHARE",
     "eos_token": "TOKEN",
     "bos_token": "TOKEN",

@@ -6,15 +6,17 @@ that check, the connection can reach no file, network or extension.
 """
 
 import json
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from corpusmill.curation.condition_fields import find_mentions, outermost_paths
 from corpusmill.errors import DataError, SettingsError
+from corpusmill.readers.where.types import FieldPath, Use
 from corpusmill.text import printable
 
 if TYPE_CHECKING:
@@ -52,18 +54,51 @@ class Condition:
                 raise _Refused(f"{tree['alias']} follows it without an operator. {_TYPICAL}")
             # The top-level fields that it names, as it spells them.
             self.fields = tuple(dict.fromkeys(_check(tree, frozenset())))
+            mentions = list(find_mentions(tree))
         except duckdb.Error as error:
-            raise SettingsError(f"{self._flag} cannot be read: {_cause(error)}. {_TYPICAL}") from None
+            raise SettingsError(f"{self.flag} cannot be read: {_cause(error)}. {_TYPICAL}") from None
         except UnicodeError:
-            raise SettingsError(f"{self._flag} is not valid UTF-8. Check the terminal's encoding.") from None
+            raise SettingsError(f"{self.flag} is not valid UTF-8. Check the terminal's encoding.") from None
         except RecursionError:
-            raise SettingsError(f"{self._flag} is nested too deeply. Use IN for a list of values.") from None
+            raise SettingsError(f"{self.flag} is nested too deeply. Use IN for a list of values.") from None
         except _Refused as error:
-            raise SettingsError(f"{self._flag} cannot be used: {printable(str(error))}.") from None
+            raise SettingsError(f"{self.flag} cannot be used: {printable(str(error))}.") from None
+        self.identity = f"DuckDB {duckdb.__version__}: {sql}"
+        self.paths = outermost_paths(mentions)
+        inside = (each.inner_keys(self.paths) for each in mentions)
+        self.inner_keys = tuple(dict.fromkeys(key for keys in inside for key in keys))
+        self._hints = {(mention.path, hint) for mention in mentions for hint in mention.hints}
 
     @property
-    def _flag(self) -> str:
+    def flag(self) -> str:
         return f'--where "{printable(self.sql)}"'
+
+    @cached_property
+    def uses(self) -> Mapping[FieldPath, Use]:
+        """What it takes each field for. In CSV and JSON, that settles whether 3 and "3" are numbers."""
+        return {path: self._use(path) for path in self.paths}
+
+    def _use(self, path: FieldPath) -> Use:
+        takes_text, takes_number = (self._takes(path, kind) for kind in (pa.string(), pa.int64()))
+        if takes_number and (not takes_text or (path, "number") in self._hints):
+            return "number"
+        return "text" if takes_text and (not takes_number or (path, "text") in self._hints) else "any"
+
+    def _takes(self, path: FieldPath, kind: pa.DataType) -> bool:
+        try:
+            self.keeps_values({path: pa.nulls(0, kind)}, 0, "")
+        except DataError:
+            return False
+        return True
+
+    def keeps_values(self, values: Mapping[FieldPath, pa.Array], rows: int, place: str) -> NDArray[np.bool_]:
+        """As `keeps`, for fields that are given by their paths. One that is not given is null."""
+        nulls = {
+            path: pa.nulls(rows, pa.list_(pa.null()) if (path, "list") in self._hints else pa.null())
+            for path in self.paths
+            if not any(path[: len(given)] == given for given in values)
+        }
+        return self.keeps(pa.table(_nested({**values, **nulls}) or {"none": pa.nulls(rows)}), place)
 
     def resolve(self, available: Iterable[str], place: str) -> list[str]:
         """Which of a source's fields to read. As in DuckDB, case matters only outside ASCII."""
@@ -73,13 +108,13 @@ class Condition:
             alike = [name for name in names if _fold(name) == _fold(field)]
             if not alike:
                 raise DataError(
-                    f"{place}: {self._flag} names the field {printable(field)}, which is not there. The fields "
+                    f"{place}: {self.flag} names the field {printable(field)}, which is not there. The fields "
                     f"are: {printable(', '.join(names)) or 'none'}. A text value needs single quotes, as in 'ko'."
                 )
             found = [name for name in alike if name == field] or alike
             if len(found) > 1 or chosen.setdefault(_fold(field), found[0]) != found[0]:
                 raise DataError(
-                    f"{place}: {self._flag} cannot tell the fields {printable(' and '.join(alike))} apart. "
+                    f"{place}: {self.flag} cannot tell the fields {printable(' and '.join(alike))} apart. "
                     "Name only one of them, spelled exactly."
                 )
         return list(chosen.values())
@@ -97,17 +132,34 @@ class Condition:
         except (duckdb.Error, pa.ArrowException) as error:
             types = printable(", ".join(f"{field.name} is {field.type}" for field in records.schema if names))
             raise DataError(
-                f"{place}: {self._flag} fails: {_cause(error)}. {f'Here {types}. ' if types else ''}"
+                f"{place}: {self.flag} fails: {_cause(error)}. {f'Here {types}. ' if types else ''}"
                 "Where a value may have another type, convert it with try_cast(FIELD as TYPE)."
             ) from None
         if verdicts.null_count == len(verdicts) and kind != "BOOLEAN":
             return np.zeros(len(verdicts), np.bool_)  # A field that is null throughout has no type.
         if kind != "BOOLEAN":
             raise DataError(
-                f"{place}: {self._flag} gives {printable(kind)}, not true or false. "
+                f"{place}: {self.flag} gives {printable(kind)}, not true or false. "
                 "Compare it with something, as in: int_score >= 3"
             )
         return np.array(verdicts.fill_null(False), np.bool_)
+
+
+@cache
+def checked_condition(sql: str) -> Condition:
+    return Condition(sql)
+
+
+def _nested(values: Mapping[FieldPath, pa.Array]) -> dict[str, pa.Array]:
+    """The outermost fields, with a struct for each that holds others."""
+    columns = {}
+    for name in dict.fromkeys(path[0] for path in values):
+        if (name,) in values:
+            columns[name] = values[name,]
+        else:
+            inside = {path[1:]: array for path, array in values.items() if path[0] == name}
+            columns[name] = pa.table(_nested(inside)).to_struct_array()
+    return columns
 
 
 class _Refused(Exception):

@@ -18,6 +18,7 @@ class Verdict(IntEnum):
     kept = 0
     empty = auto()
     malformed = auto()
+    where = auto()
     script = auto()
     too_short = auto()
     repetitive = auto()
@@ -33,6 +34,7 @@ REASONS = {
         "The record cannot be parsed, or its text is of the wrong type.",
         "see --text-column and --encoding",
     ),
+    "where": ("The condition of --where is not true of it.", "--where"),
     "script": ("It has too little of the scripts in --keep-script.", "--keep-script"),
     "too_short": ("It has fewer tokens than --min-doc-tokens.", "--min-doc-tokens"),
     "repetitive": ("It repeats more of itself than --max-repetition.", "--max-repetition"),
@@ -47,6 +49,7 @@ def judge(rows: Rows, filters: FilterOptions) -> Verdicts:
     fails = {
         Verdict.empty: rows["status"] == Status.EMPTY,
         Verdict.malformed: rows["status"] == Status.MALFORMED,
+        Verdict.where: (rows["status"] == Status.UNWANTED) | (rows["status"] == Status.UNWANTED_GARBLED),
         Verdict.too_short: rows["length"] < filters.min_doc_tokens,
     }
     if filters.keep_script:

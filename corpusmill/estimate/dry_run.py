@@ -15,6 +15,7 @@ from corpusmill.estimate.preview import SampleDocument
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.sample import Spot, choose_files, choose_spots
 from corpusmill.readers.types import ReadPlan
+from corpusmill.readers.where.missing import find_missing_field
 from corpusmill.runs.output import refreshed
 from corpusmill.runs.plan import Job, RunPlan, plan_run
 from corpusmill.runs.replacing import warn_of_other_settings
@@ -223,13 +224,20 @@ def _choose_spots(
     chosen = sides[0] | sides[1]
     # Chunks never change the output. At this size, a file that can be read whole is one span.
     options = job.options.model_copy(update={"chunk_mb": 64})
-    reading = plan_reading(replace(listing, files=list(chosen)), options, map=workers.map)
+    reading = plan_reading(replace(listing, files=list(chosen)), options, job.condition, map=workers.map)
     facts |= _describe(reading, listing)
     if unopened := len(listing.files) - len(chosen):
         facts["files"] += unopened
         facts["notes"].append(
             f"{len(chosen):,} of {len(listing.files):,} files were opened; the others are unchecked."
         )
+    is_partial = bool(unopened) or facts["input_bytes"] > budget
+    if job.condition and (
+        missing := find_missing_field(reading.spans, job.condition, only_starts=is_partial)
+    ):
+        if not (unopened or (is_partial and "json" in facts["format"])):
+            raise DataError(f"{job.label}: {missing}")
+        facts["warnings"].append(f"in a sample, {missing}")
     return [spot for side in sides for spot in choose_spots(reading.spans, side, budget)]
 
 

@@ -22,7 +22,7 @@ from corpusmill.readers.encoding import refuse_other_encoding
 from corpusmill.readers.first_records import plan_first_records
 from corpusmill.readers.sample import SPOT_BYTES, Spot, read_spot
 from corpusmill.readers.spans import FileSpan
-from corpusmill.readers.types import BATCH_BYTES, ReadPlan, Status, TextBatch
+from corpusmill.readers.types import BATCH_BYTES, ReadPlan, TextBatch, is_garbled
 from corpusmill.report.accounts import refuse_losses
 from corpusmill.report.findings import NOTABLE_UNKNOWN_RATE
 from corpusmill.report.unknown import UnknownCharacters, commonest
@@ -69,7 +69,7 @@ def count_trial(job: Job, plan: RunPlan, listing: Listing, limit: int) -> tuple[
         numbered = replace(batch, file=np.full_like(batch.file, len(spans) - 1))
         samples.append(_encode([numbered], job, measures, encoder)._replace(factors=[(1, 1)] * is_new_file))
 
-    reading = plan_first_records(listing, job.options, limit, measure)
+    reading = plan_first_records(listing, job.options, job.condition, limit, measure)
     return reading, _count(job, plan, listing, spans, samples)
 
 
@@ -192,7 +192,7 @@ def _refuse_losses(job: Job, spans: list[FileSpan], rows: Rows, verdicts: Verdic
         describe_place(files[spot][0], files[spot][1], row) if exact else files[spot][0]
         for spot, row in malformed
     ]
-    garbled = rows[rows["status"] == Status.GARBLED]
+    garbled = rows[is_garbled(rows["status"])]
     try:
         for spot in np.unique(garbled["file"]).tolist():
             its, records = garbled["row"][garbled["file"] == spot], int((rows["file"] == spot).sum())

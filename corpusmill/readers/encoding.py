@@ -10,6 +10,9 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
+from corpusmill.arrow import Bytes, Positions
 from corpusmill.errors import DataError
 from corpusmill.readers.types import Status
 
@@ -78,6 +81,13 @@ def choose_encoding(sample: bytes, given: str | None, place: str) -> str:
             f"utf-16-{byte_order}; if it is not text, leave it out with --exclude."
         )
     return encoding
+
+
+def is_all_utf8(data: Bytes, bounds: Positions) -> bool:
+    from corpusmill.readers.text.kernels import is_utf8
+
+    first_bytes = data[bounds[: np.searchsorted(bounds, len(data))]]
+    return is_utf8(data) and not np.any(first_bytes & 0xC0 == 0x80)  # No text may start inside a character.
 
 
 def repair(record: bytes) -> tuple[bytes, Status]:

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from corpusmill.errors import DataError
 from corpusmill.readers.layout import MB
 from corpusmill.readers.plan import Probed, needs_unit, plan_probed
 from corpusmill.readers.probe import probe_file
 from corpusmill.readers.spans import FileSpan
 from corpusmill.readers.text.units import choose_unit
 from corpusmill.readers.types import BATCH_BYTES, Chunk, ReadPlan, Span, TextBatch
+from corpusmill.readers.where.missing import find_missing_field
+from corpusmill.readers.where.types import Where
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources import names
 from corpusmill.sources.locations import Storage, absolute
@@ -18,7 +21,11 @@ from corpusmill.sources.types import InputFile, Listing
 
 
 def plan_first_records(
-    listing: Listing, options: ReadOptions, limit: int, visit: Callable[[FileSpan, TextBatch], object]
+    listing: Listing,
+    options: ReadOptions,
+    where: Where | None,
+    limit: int,
+    visit: Callable[[FileSpan, TextBatch], object],
 ) -> ReadPlan:
     """As `plan_reading`. The records are read to count them, and `visit` is shown each batch with its file."""
     storage = Storage(absolute(listing.source.location), is_file=listing.is_file)
@@ -31,15 +38,18 @@ def plan_first_records(
         if needs_unit(layout := probe.layout):
             unit = unit or choose_unit(storage, [(file, layout)], among=_count_text_files(listing, file))
             layout = layout._replace(unit=unit, unit_is_guessed=not options.text_unit)
-        whole = FileSpan(storage, (file,), (layout,))
+        whole = FileSpan(storage, (file,), (layout._replace(where=where),))
         is_counted = file.path not in listing.validation  # A given validation split is read whole.
         for batch in (_ChunkStart(whole, wanted) if is_counted else whole).batches(MB):
             visit(whole, batch)
             counts[file] += len(batch.texts)
         if is_counted and not (wanted := wanted - counts[file]):
             break
-    plan = plan_probed(storage, listing, probed, options, unit)
-    return plan if wanted else replace(plan, spans=list(_cut(plan.spans, counts, probed[-1][0])))
+    plan = plan_probed(storage, listing, probed, options, unit, where)
+    spans = plan.spans if wanted else list(_cut(plan.spans, counts, probed[-1][0]))
+    if where and (missing := find_missing_field(plan.spans[: len(spans)], where)):
+        raise DataError(f"{storage.place()}: {'' if wanted else 'in what --limit reads, '}{missing}")
+    return replace(plan, spans=spans)
 
 
 def _count_text_files(listing: Listing, first: InputFile) -> int:

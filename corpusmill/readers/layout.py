@@ -3,6 +3,7 @@
 These are named tuples because a source can have a million files, and tuples are quick to make and hash.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from corpusmill.arrow import Bytes
 from corpusmill.errors import DataError
 from corpusmill.readers.fields import Fields
+from corpusmill.readers.where.types import Group, Where
 from corpusmill.settings.model import TextUnit
 
 MB = 1 << 20
@@ -42,6 +44,7 @@ class Layout(NamedTuple):
     separator: str | None = None  # A regular expression for what stands between a text file's documents.
     records: str | None = None  # Where a JSON document's records are, as an ijson prefix.
     dialect: Dialect = Dialect(",")
+    where: Where | None = None  # The last field, since a span's identity treats it apart.
 
     @property
     def splits_by_bytes(self) -> bool:
@@ -88,6 +91,7 @@ class Records(NamedTuple):
     malformed: NDArray[np.bool_]
     row: NDArray[np.int64]
     rows: int  # Rows passed, with those that hold no record.
+    groups: Sequence[Group] = ()  # The fields that a condition names. A text file has none.
 
 
 class Excerpt(NamedTuple):
@@ -98,3 +102,12 @@ class Excerpt(NamedTuple):
     layout: Layout
     place: str
     file: int = 0
+
+    @property
+    def held_bytes(self) -> int:
+        """Its size, with that of the fields that were read for a condition."""
+        if self.layout.where is None or not isinstance(self.content, Records):
+            return self.size
+        return self.size + sum(
+            array.nbytes for group in self.content.groups for array in group.values.values()
+        )

@@ -16,6 +16,7 @@ from corpusmill.readers.spans import FileSpan
 from corpusmill.readers.text.records import ARTICLE_TAGS, END_OF_TEXT
 from corpusmill.readers.text.units import choose_unit
 from corpusmill.readers.types import ReadPlan, Span
+from corpusmill.readers.where.types import Where
 from corpusmill.settings.model import ReadOptions, TextUnit
 from corpusmill.sources.locations import Storage, absolute
 from corpusmill.sources.names import NO_TEXT_FIELD, warn_of_left_out
@@ -29,7 +30,11 @@ _SWELLING = 4  # What compressed text is taken to grow by.
 
 
 def plan_reading(
-    listing: Listing, options: ReadOptions, *, map: Callable[..., Iterable[list[Probe]]] = builtins.map
+    listing: Listing,
+    options: ReadOptions,
+    where: Where | None = None,
+    *,
+    map: Callable[..., Iterable[list[Probe]]] = builtins.map,
 ) -> ReadPlan:
     """Look into every file and cut the source into spans. `map` must keep the order of its items."""
     storage = Storage(absolute(listing.source.location), is_file=listing.is_file)
@@ -37,12 +42,17 @@ def plan_reading(
     groups = [listing.files[start : start + step] for start in range(0, len(listing.files), step)]
     probes = chain.from_iterable(map(partial(_probe_files, storage, options), groups))
     return plan_probed(
-        storage, listing, list(zip(listing.files, probes, strict=True)), options, options.text_unit
+        storage, listing, list(zip(listing.files, probes, strict=True)), options, options.text_unit, where
     )
 
 
 def plan_probed(
-    storage: Storage, listing: Listing, probed: list[Probed], options: ReadOptions, unit: TextUnit | None
+    storage: Storage,
+    listing: Listing,
+    probed: list[Probed],
+    options: ReadOptions,
+    unit: TextUnit | None,
+    where: Where | None,
 ) -> ReadPlan:
     """Cut these files of the listing into spans. Without a `unit` for text files, a sample decides."""
     data = [(file, probe) for file, probe in probed if not probe.no_data]
@@ -60,6 +70,9 @@ def plan_probed(
             for layout in {probe.layout for _, probe in texts}
         }
         data = [(file, with_unit.get(probe.layout, probe)) for file, probe in data]
+    if where:
+        with_where = {layout: layout._replace(where=where) for layout in {probe.layout for _, probe in data}}
+        data = [(file, probe._replace(layout=with_where[probe.layout])) for file, probe in data]
     return ReadPlan(
         spans=list(_spans(storage, data, max(1, int(options.chunk_mb * MB)))),
         formats={file.path: probe.layout.format for file, probe in data},

@@ -50,9 +50,8 @@ class FileSpan:
             (file.path, file.size, file.version, numbers[layout])
             for file, layout in zip(self.files, self.layouts, strict=True)
         ]
-        return json.dumps(
-            [READER_VERSION, files, list(numbers), self.extent and self.extent[:2], self.chunk_bytes]
-        )
+        layouts = [[*layout[:-1], *([layout.where.identity] if layout.where else [])] for layout in numbers]
+        return json.dumps([READER_VERSION, files, layouts, self.extent and self.extent[:2], self.chunk_bytes])
 
     def chunks(self) -> Iterator[Chunk]:
         return iter([self]) if self.chunk_bytes is None else self._held_chunks(self.chunk_bytes)
@@ -89,7 +88,7 @@ class FileSpan:
                     yield _HeldChunk(excerpts, passed - reported)
                     excerpts, held, reported = [], 0, passed
                 excerpts.append(excerpt)
-                held += excerpt.size
+                held += excerpt.held_bytes
         yield _HeldChunk(excerpts, self.size - reported)
 
     def _excerpts(self, stream: BinaryIO, index: int, size: int) -> Iterator[Excerpt]:
@@ -133,6 +132,8 @@ class _HeldChunk:
         for content in (excerpt.content for excerpt in self.excerpts):
             for array in string_buffers(content.texts) if isinstance(content, Records) else [content]:
                 state.update(array if isinstance(array, bytes) else array.data)
+            for group in content.groups if isinstance(content, Records) else ():
+                state.update(group.serialized())
         return state.hexdigest()
 
     def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]:

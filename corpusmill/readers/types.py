@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 if TYPE_CHECKING:
     import numpy as np
@@ -26,13 +26,21 @@ class Status(IntEnum):
     EMPTY = 2
     MALFORMED = 3
     GARBLED = 4  # Kept and counted as repaired, but its damage looks like another encoding.
+    UNWANTED = 5  # It fails the condition of --where, so its text is not passed on.
+    UNWANTED_GARBLED = 6  # The same, but it still counts against its file's encoding.
+
+
+def is_garbled(status: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    return cast("NDArray[np.bool_]", (status == Status.GARBLED) | (status == Status.UNWANTED_GARBLED))
 
 
 @dataclass(frozen=True)
 class TextBatch:
     """Consecutive records, including those that gave no text."""
 
-    texts: pa.Array  # large_string, valid UTF-8, no nulls; "" exactly where the status is EMPTY or MALFORMED.
+    texts: (
+        pa.Array
+    )  # large_string, valid UTF-8, no nulls; "" exactly where it is empty, malformed or unwanted.
     status: NDArray[np.uint8]
     file: NDArray[np.int32]  # An index into the span's files.
     row: NDArray[np.int64]  # The line or row, from 0, counted from where this chunk enters the file.

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from corpusmill.curation.benchmarks import Benchmarks, list_benchmarks, split_field
+from corpusmill.curation.conditions import Condition, checked_condition
 from corpusmill.curation.scripts import script_ranges
 from corpusmill.encoders import Encoder, load_encoder
 from corpusmill.errors import SettingsError, require
@@ -43,6 +44,11 @@ class Job:
     @property
     def label(self) -> str:
         return storable(self.source.name)
+
+    @property
+    def condition(self) -> Condition | None:
+        """Raises `SettingsError` for a bad one. The first use loads DuckDB."""
+        return checked_condition(self.options.where) if self.options.where else None
 
 
 @dataclass(frozen=True)
@@ -115,8 +121,10 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
         key: _job(source, choice.tables.get(key), settings, listed) for key, source in choice.wanted.items()
     }
     for job in jobs.values():
-        if job.benchmarks and not _was_read(job.benchmarks, output.published(job.name)):
+        if job.benchmarks and not _was_used("benchmarks_key", job.benchmarks.key, output.published(job.name)):
             job.benchmarks.load()  # Refuses one that cannot be read.
+        if job.options.where and not _was_used("where", job.options.where, output.published(job.name)):
+            checked_condition(job.options.where)
     preferred = [key for key in map(composed, settings.prefer) if key in jobs]
     ranked = [jobs[key] for key in dict.fromkeys([*preferred, *jobs])]
     # Sources that lose nothing come first. Without the corpus scope, only the estimate of overlap uses the order.
@@ -170,9 +178,9 @@ def _job(source: Source, table: str | None, settings: Settings, listed: Callable
     return Job(source, name, token_files(name, settings, options), options, benchmarks, exempt)
 
 
-def _was_read(benchmarks: Benchmarks, manifest: Manifest | None) -> bool:
-    """Whether an earlier run read these very files, so that a run with nothing to do need not."""
-    return manifest is not None and manifest.settings.get("benchmarks_key") == benchmarks.key
+def _was_used(setting: str, value: str, manifest: Manifest | None) -> bool:
+    """Whether an earlier run succeeded with this value, so that a run with nothing to do need not check it."""
+    return manifest is not None and manifest.settings.get(setting) == value
 
 
 def _benchmark_paths(settings: Settings) -> list[Path]:

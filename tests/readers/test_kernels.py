@@ -141,7 +141,7 @@ def test_csv_rows_equal_pythons_wherever_the_pieces_end():
         for excerpt in read_rows(
             pieces, Layout("csv", 10**6, fields=Fields(("b",)), dialect=dialect), "place"
         ):
-            cells, malformed, row, rows = excerpt.content
+            cells, malformed, row, rows, _ = excerpt.content
             for cell, is_bad, line in zip(cells.to_pylist(), malformed, row, strict=True):
                 found.append((passed + line, None if is_bad else cell.decode()))
             passed += rows

@@ -14,6 +14,7 @@ from corpusmill.errors import DataError
 from corpusmill.readers.encoding import to_text, to_utf8
 from corpusmill.readers.layout import MB, Dialect, Excerpt, Layout, Records
 from corpusmill.readers.text.lines import PADDING, joined, line_ends
+from corpusmill.readers.where.columns import csv_groups, named_columns
 
 
 class Rows(NamedTuple):
@@ -114,18 +115,22 @@ def _records(rows: Rows, layout: Layout, header_line: int) -> Records:
     is_record = (rows.cells != 0) & (rows.lines[:-1] > header_line)
     is_good = is_record & (rows.cells > max(columns))
     found: list[pa.Array] = []
+    named, named_cells = named_columns(header, layout.fields, layout.where), []
     order = np.full(len(rows.cells), is_good.sum())
     for width in np.unique(rows.cells[is_good]).tolist():
         chosen = is_good & (rows.cells == width)
         order[chosen] = sum(map(len, found)) + np.arange(chosen.sum())
-        cells = _parse(rows, chosen, width, columns, layout.dialect)
+        present = {path: column for path, column in named.items() if column < width and len(path) == 1}
+        cells = _parse(rows, chosen, width, [*columns, *present.values()], layout.dialect)
+        named_cells += [(path, np.flatnonzero(chosen), cells.pop()) for path in reversed(present)]
         if width == len(header) > 1:  # Files that were joined repeat their header.
             for index in np.flatnonzero(chosen)[_may_be(cells[0], header[columns[0]])]:
                 is_record[index] = tuple(map(str.strip, cells_of(rows.raw(index), layout.dialect))) != header
         found.append(join_columns(cells))
     if len(found) != 1 or not np.array_equal(is_good, is_record):
         found = [pa.concat_arrays([*found, pa.array([b""], pa.large_binary())]).take(order[is_record])]
-    return Records(found[0], ~is_good[is_record], rows.lines[:-1][is_record], int(rows.lines[-1]))
+    groups = csv_groups(is_record, named_cells, layout.where) if layout.where else []
+    return Records(found[0], ~is_good[is_record], rows.lines[:-1][is_record], int(rows.lines[-1]), groups)
 
 
 def _parse(

@@ -45,7 +45,7 @@ class Search(NamedTuple):
 
 
 @inline
-def _past_space(data: Bytes, at: int) -> int:
+def past_space(data: Bytes, at: int) -> int:
     while data[at] == SPACE or data[at] == TAB or data[at] == CR:
         at += 1
     return at
@@ -101,7 +101,7 @@ def _put_character(out: Bytes, to: int, code: int) -> int:
 
 
 @step
-def _copy_string(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
+def copy_string(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
     """Unescape the string that opens at `at`. Gives the positions past it, in the data and the output."""
     at += 1
     while True:
@@ -165,7 +165,7 @@ def _copy_text(data: Bytes, at: int, search: Search, out: Bytes, start: int) -> 
     closers, places = search.closers, search.places
     stop, depth, best, strings, is_odd = start, 0, len(search.name_bounds), 0, False
     while True:
-        at = _past_space(data, at)
+        at = past_space(data, at)
         if depth == 0:
             is_document = data[at] == QUOTE and search.takes_strings
             place = WANTED if is_document else 0 if data[at] == OPEN_OBJECT else ASIDE
@@ -174,7 +174,7 @@ def _copy_text(data: Bytes, at: int, search: Search, out: Bytes, start: int) -> 
         else:
             if data[at] != QUOTE:
                 return start
-            at, key_stop = _copy_string(data, at, out, stop)
+            at, key_stop = copy_string(data, at, out, stop)
             if at == UNSURE:
                 return start
             place, parent = ASIDE, places[depth - 1]
@@ -187,14 +187,14 @@ def _copy_text(data: Bytes, at: int, search: Search, out: Bytes, start: int) -> 
                 rank = _rank(out, stop, key_stop, search.names, search.name_bounds)
                 if rank != UNSURE and rank <= best:  # Of equal keys, the last wins.
                     place, best, stop, strings, is_odd = WANTED, rank, start, 0, False
-            at = _past_space(data, at)
+            at = past_space(data, at)
             if data[at] != COLON:
                 return start
-            at = _past_space(data, at + 1)
+            at = past_space(data, at + 1)
 
         if data[at] == QUOTE:
             out[stop] = LF  # It stays if a wanted string came before.
-            at, copied = _copy_string(data, at, out, stop + (1 if strings else 0))
+            at, copied = copy_string(data, at, out, stop + (1 if strings else 0))
             if place == WANTED:
                 stop, strings = copied, strings + 1
         elif data[at] == OPEN_OBJECT or data[at] == OPEN_ARRAY:
@@ -203,7 +203,7 @@ def _copy_text(data: Bytes, at: int, search: Search, out: Bytes, start: int) -> 
             is_odd |= place == WANTED and data[at] == OPEN_OBJECT
             closers[depth], places[depth] = data[at] + 2, place
             depth += 1
-            at = _past_space(data, at + 1)
+            at = past_space(data, at + 1)
             if data[at] != closers[depth - 1]:
                 continue
         else:
@@ -212,10 +212,10 @@ def _copy_text(data: Bytes, at: int, search: Search, out: Bytes, start: int) -> 
         if at == UNSURE:
             return start
 
-        at = _past_space(data, at)
+        at = past_space(data, at)
         while depth > 0 and data[at] == closers[depth - 1]:
             depth -= 1
-            at = _past_space(data, at + 1)
+            at = past_space(data, at + 1)
         if depth == 0 or data[at] != COMMA:
             has_text = stop - start >= strings  # More than the line feeds between empty strings.
             return stop if depth == 0 and data[at] == LF and has_text and not is_odd else start

@@ -75,7 +75,7 @@ def python_rows(batch: pa.RecordBatch) -> list[Record]:
 
 
 def _column(batch: pa.RecordBatch, name: str) -> pa.Array:
-    return _as_bytes(batch.column(batch.schema.get_all_field_indices(name)[-1]))
+    return as_bytes(batch.column(batch.schema.get_all_field_indices(name)[-1]))
 
 
 def _texts(columns: dict[str, pa.Array], fields: Fields) -> pa.Array:
@@ -95,7 +95,7 @@ def _texts(columns: dict[str, pa.Array], fields: Fields) -> pa.Array:
     return pa.array([fields.text_of(row) or b"" for row in pa.table(columns).to_pylist()], pa.large_binary())
 
 
-def _as_bytes(column: pa.Array) -> pa.Array:
+def as_bytes(column: pa.Array) -> pa.Array:
     """The column with its strings seen as bytes, which may be invalid UTF-8, and its offsets checked."""
     column.validate()
     column = column.view(_binary_type(column.type))

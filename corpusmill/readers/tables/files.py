@@ -15,6 +15,7 @@ from corpusmill.readers import streams
 from corpusmill.readers.fields import Record, pick_columns
 from corpusmill.readers.layout import MB, Excerpt, Extent, Layout, Probe
 from corpusmill.readers.tables.columns import column_excerpts, column_names, field_kinds, python_rows
+from corpusmill.readers.where.columns import named_columns, with_table_groups
 from corpusmill.settings.model import ReadOptions
 
 Unit = tuple[int, int, int]  # A row group or record batch: its start, its stop and its bytes of text.
@@ -68,7 +69,17 @@ def read_table(
         for batch in (
             _parquet_batches(table, layout, extent, size) if is_parquet else _arrow_batches(table, extent)
         ):
-            yield from column_excerpts(batch, layout, size, place)
+            excerpts = column_excerpts(batch, layout, size, place)
+            yield from (
+                with_table_groups(excerpts, batch, layout.fields, layout.where) if layout.where else excerpts
+            )
+
+
+def table_fields(stream: BinaryIO, layout: Layout, place: str) -> list[str]:
+    """The paths of a table's fields."""
+    with _opened(stream, layout, place) as table:
+        is_parquet = layout.format == "parquet"
+        return list(field_kinds(pq.read_schema(table) if is_parquet else _arrow_reader(table).schema))
 
 
 def whole_rows(stream: BinaryIO, layout: Layout, place: str) -> Iterator[Record]:
@@ -136,11 +147,13 @@ def _parquet_batches(
     stored = sum(file.metadata.row_group(index).total_byte_size for index in groups)
     most = _SHORT_PARQUET_ROWS if missing > 50_000 and stored < 512 * missing else _PARQUET_ROWS
     if missing:
-        names = column_names(file.schema_arrow, layout.fields)
+        schema = file.schema_arrow
+        named = named_columns(schema.names, layout.fields, layout.where).values()
+        names = list(dict.fromkeys(column_names(schema, layout.fields) + [schema.names[at] for at in named]))
         held: list[pa.RecordBatch] = []
         held_bytes = 0
         # Batches of short rows are joined, unless each has a dictionary of its own.
-        enough = 0 if "dictionary<" in str(file.schema_arrow.types) else min(size // 2, MB)
+        enough = 0 if "dictionary<" in str(schema.types) else min(size // 2, MB)
         for batch in file.iter_batches(4, list(groups), names, use_threads=False):
             rows, batch_bytes = len(batch), batch.get_total_buffer_size()
             file.reader.set_batch_size(max(1, min(size * rows // (batch_bytes + 1), rows * 8, most)))
