@@ -101,12 +101,12 @@ def test_a_machine_with_no_cache_finds_everything_current(tmp_path, remote, monk
     assert min(shares[1:]) > 0.1
 
     def current(**options):
+        foreseen = estimate(remote.settings("elsewhere", **shared, **options)).sources
         with monkeypatch.context() as patch:
             read = Server.read
             patch.setattr(
                 Server, "read", lambda it, path, *part: read(it, path) if not part else pytest.fail(path)
             )
-            foreseen = estimate(remote.settings("elsewhere", **shared, **options)).sources
             sources = remote.build(cache="elsewhere", **shared, **options).sources
         assert {source.status for source in (*foreseen, *sources)} == {"current", "cached"}
         return sources
