@@ -7,6 +7,7 @@ from operator import add
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import orjson
 import pyarrow as pa
 
@@ -65,12 +66,23 @@ class TokenizerJsonEncoder(LibraryEncoder):
         self._config, self._match_special = config, match_special
         self._encoding_config = once(lambda: config if match_special else _hide_special_tokens(config))
         self._library = once(lambda: self._load(self._encoding_config()))
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
-        spelled = added + [flags | {"id": self._vocab[token], "content": token} for token in beside]
-        self._decoder = once(lambda: self._load(_for_decoding(config) | {"added_tokens": spelled}))
+        self._spellings = once(lambda: _spellings(model, self._vocab))
 
     def decode(self, ids: Ids) -> str:
-        return self._decoder().decode(ids)
+        # Decoding needs only these tokens' spellings. The whole tokenizer would take up to 300 MB more.
+        tokens = [token for token in map(self._spellings().get, ids.tolist()) if token is not None]
+        if not tokens:
+            return ""
+        vocab = dict(zip(dict.fromkeys(tokens), count()))
+        model = {"type": "WordLevel", "vocab": vocab, "unk_token": tokens[0]}
+        config = self._config | {
+            "model": model,
+            "added_tokens": [],
+            "normalizer": None,
+            "pre_tokenizer": None,
+        }
+        library = LibraryTokenizer(config, self.info.name, match_special=False)
+        return library.decode(np.array([vocab[token] for token in tokens]))
 
     def token_id(self, token: str) -> int | None:
         return self._vocab.get(token)
@@ -104,7 +116,7 @@ class TokenizerJsonEncoder(LibraryEncoder):
 
     def _load(self, config: Config) -> LibraryTokenizer:
         library = LibraryTokenizer(config, self.info.name, match_special=self._match_special)
-        for token, original in zip(config["added_tokens"], self._config["added_tokens"], strict=False):
+        for token, original in zip(config["added_tokens"], self._config["added_tokens"], strict=True):
             spelling = original["content"]
             # Version 1 knows a token that it normalises only by its normal form.
             if library.token_id(token["content"]) not in (None, self._vocab[spelling]):
@@ -145,13 +157,12 @@ def _vocabulary(config: Config) -> dict[str, int]:
     return vocab
 
 
-def _for_decoding(config: Config) -> Config:
-    """Decoding needs only the spellings, and the library's trie for a large Unigram model takes 250 MB."""
-    entries = config["model"]["vocab"]
-    vocab = {entry[0]: i for i, entry in enumerate(entries)} if isinstance(entries, list) else {}
-    if len(vocab) < len(entries):
-        return config
-    return config | {"model": {"type": "WordLevel", "vocab": vocab, "unk_token": entries[0][0]}}
+def _spellings(model: Config, vocab: dict[str, int]) -> dict[int, str]:
+    """Each id's token. A Unigram model may list a piece twice, and `vocab` then has only its last id."""
+    pieces = model["vocab"] if isinstance(model["vocab"], list) else []
+    spellings = {index: piece for index, (piece, _) in enumerate(pieces)}
+    spellings.update(zip(vocab.values(), vocab, strict=True))
+    return spellings
 
 
 def _hide_special_tokens(config: Config) -> Config:

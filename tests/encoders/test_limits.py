@@ -79,7 +79,7 @@ def test_kernels_stay_in_bounds(tmp_path):
         f"{here}/test_limits.py::test_bytes_that_are_not_utf8_harm_no_later_text",
         here.parent / "pipeline/test_kernels.py",
     ]
-    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     result = subprocess.run(command, env=checked, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:]

@@ -15,6 +15,7 @@ from support.tokenizers import (
     byte_pairs_config,
     hard_texts,
     hub_file,
+    library_decode,
     library_encode,
     rows,
     save_json,
@@ -195,6 +196,8 @@ def test_real_tokenizers_by_name(name, engine, bos, eos, size):
     assert (info.name, info.bos_id, info.eos_id, info.vocab_size) == (name, bos, eos, size)
     assert rows(encoder.encode(texts)) == judge(texts)
     assert encoder.engine == engine
+    ids = [0, *encoder.encode(texts[:300])[0].tolist(), size - 1]
+    assert encoder.decode(np.array(ids)) == library_decode(hub_file(name), ids)
 
 
 def test_t5_has_the_librarys_ids_but_does_not_find_its_eos_in_text():

@@ -224,6 +224,15 @@ def corpus_batches(shared):
         yield from (texts[start : start + step] for start in range(0, len(texts), step))
 
 
+def library_decode(path, ids):
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    return (tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer).decode(
+        ids, skip_special_tokens=False
+    )
+
+
 def library_encode(path):
     """Texts to lists of ids, by either version of the tokenizers library and none of our code."""
     import tokenizers
