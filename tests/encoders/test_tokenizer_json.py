@@ -176,7 +176,7 @@ def test_a_part_that_the_library_does_not_know_is_a_settings_error(tmp_path):
 
 def test_a_missing_library_is_named_with_its_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(SettingsError, match=r"pip install 'corpusmill\[hf\]'"):
+    with pytest.raises(SettingsError, match=r"pip install '\.\[hf\]'"):
         load(tmp_path, AB)
 
 
