@@ -192,3 +192,8 @@ def test_merging_and_then_building_under_that_name(tmp_path, capsys):
     assert main([*RUN, "--no-prefect", "--only", "all"]) == 1
     assert "which this source did not make" in capsys.readouterr().err
     assert contents(tmp_path / "out") == made and main(["verify", "out"]) == 0
+
+
+def test_merge_refuses_a_url_as_its_output(capsys):
+    assert main(["merge", "a.bin", "--output", "s3://bucket/all.bin"]) == 2
+    assert "cannot write to a URL" in capsys.readouterr().err

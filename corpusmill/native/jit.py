@@ -9,10 +9,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.registry import cpu_target
 
 from corpusmill.process import keep_numba_extensions_out
 
 keep_numba_extensions_out()
+# Numba registers types when it first loads a kernel, which breaks a call that another thread is making then.
+cpu_target.target_context.refresh()
 F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.native.intrinsics import copy64
+from corpusmill.native.intrinsics import copy64, prefetch
 from corpusmill.native.jit import kernel
 
 
@@ -36,6 +36,8 @@ def _copy_runs(
     sizes: NDArray[np.int64],
 ) -> None:
     for i in range(len(sizes)):
+        if i + 8 < len(sizes) and sizes[i + 8]:  # Shuffled runs each begin with a wait for memory.
+            prefetch(source, starts[i + 8])
         write, read, size = to[i], starts[i], sizes[i]
         if size >= 64:
             for k in range(0, size - 64, 64):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import shutil
 import signal
 from collections import Counter
@@ -197,13 +196,12 @@ def test_the_first_releases_output_will_do(tmp_path):
     )
 
 
-def test_the_manuals_example_goes_from_folders_to_a_training_step(tmp_path, cli, monkeypatch):
-    (_, command), (_, code) = re.findall(
-        r"```(sh|python)\n(.*?)```", (ROOT / "docs/mixing.md").read_text(), re.DOTALL
-    )[:2]
+def test_the_readmes_example_goes_from_folders_to_a_training_step(tmp_path, cli, monkeypatch):
+    config, code = re.findall(r"```(?:toml|python)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "mix.toml").write_text(config)
     monkeypatch.chdir(tmp_path)
-    cli(*shlex.split(command.replace("\\\n", ""))[1:], "--no-prefect")
+    cli("run", "--config", "mix.toml", "--no-prefect")
     tokens = tokens_by_source(tmp_path / "out/mixes/mix_train.bin")
     assert tokens == {"ko_weather": 50_000, "en_recipes": 35_000, "walks": 15_000}
     exec(code, names := {})
