@@ -85,7 +85,7 @@ def test_a_cluster_gives_the_local_bytes_through_faults(tmp_path, local, monkeyp
         executed = client.run(lambda dask_worker: dask_worker.state.executed_count)
         assert len(executed) == 2 and min(executed.values()) > 0
 
-        cleaning = write_dirty_corpus(tmp_path / "dirty")
+        cleaning = write_dirty_corpus(tmp_path / "dirty") | {"where": "hash(text) % 7 > 0"}
         plant_copies(tmp_path / "dirty/in", "c")
         for name, where in (("here", {}), ("there", {"dask": address})):
             assert build(settings_in(tmp_path / "dirty", **cleaning, **where, output=tmp_path / name)).ok
