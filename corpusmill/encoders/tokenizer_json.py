@@ -1,5 +1,6 @@
 """Hugging Face `tokenizer.json` files, whose ids the tokenizers library defines."""
 
+import ctypes
 import hashlib
 import re
 from itertools import chain, count
@@ -112,7 +113,11 @@ class TokenizerJsonEncoder(LibraryEncoder):
             from corpusmill.encoders.bpe.sentencepiece import from_json
         else:
             raise UnsupportedError("its BPE is not byte-level and has no byte fallback")
-        return from_json(self, description)
+        engine = from_json(self, description)
+        # Loading a large vocabulary frees 100 MB and more, which glibc keeps and no other thread can use.
+        if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            malloc_trim(0)
+        return engine
 
     def _load(self, config: Config) -> LibraryTokenizer:
         library = LibraryTokenizer(config, self.info.name, match_special=self._match_special)

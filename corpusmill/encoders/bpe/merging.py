@@ -62,8 +62,9 @@ class Symbols(NamedTuple):
     before: Wide
     after: Wide
     tree: Wide
-    asked: Wide  # These two are for `short_words.py`.
+    asked: Wide  # These three are for `short_words.py`.
     live: Wide
+    recent: Wide
 
 
 def make_merges(
@@ -79,7 +80,7 @@ def make_merges(
 
 
 def make_symbols() -> Symbols:
-    return Symbols(*(np.empty(2 * SYMBOLS, np.int64) for _ in Symbols._fields))
+    return Symbols(*(np.zeros(2 * SYMBOLS, np.int64) for _ in Symbols._fields))
 
 
 @inline

@@ -25,6 +25,8 @@ from corpusmill.encoders.compiled.word_cache import KEY_BYTES, Output, Window, r
 from corpusmill.native.intrinsics import load64, pick
 from corpusmill.native.jit import inline, step
 
+_RECENT = 256
+
 
 @inline
 def _ask(pairs: Wide, symbols: Symbols, asked: int, at: int) -> None:
@@ -39,9 +41,15 @@ def _load_words(
 ) -> tuple[int, int]:
     """Keep in `window.missed` the words that need merging. Returns their number, and that of their pairs."""
     words = asked = i64(0)
+    stamp = window.cuts[0] + 1 << 32  # Tells this window's entries in `recent` from earlier ones.
     for m in range(misses):
         w, base = window.missed[u(m)], KEY_BYTES * (words + 1)
-        start, stop = window.cuts[u(w)], window.cuts[u(w + 1)]
+        start, stop, slot = window.cuts[u(w)], window.cuts[u(w + 1)], window.keys[u(3 * w + 2)]
+        # A new word, such as a name, often comes again within the window.
+        place = slot >> 3 & _RECENT - 1
+        if symbols.recent[u(place)] == slot + stamp:
+            continue
+        symbols.recent[u(place)] = slot + stamp
         if (
             stop - start > 3
             and text[u(stop - 3)] >= 0xE0
