@@ -76,7 +76,7 @@ class TokenizerJsonEncoder(LibraryEncoder):
             return ""
         vocab = dict(zip(dict.fromkeys(tokens), count()))
         model = {"type": "WordLevel", "vocab": vocab, "unk_token": tokens[0]}
-        config = self._config | {
+        config: Config = self._config | {
             "model": model,
             "added_tokens": [],
             "normalizer": None,
