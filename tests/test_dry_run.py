@@ -115,7 +115,7 @@ def test_a_whole_sample_gives_the_figures_of_the_run(tmp_path, options):
             )
             side = read_manifest(tmp_path / f"out/{real.name}.manifest.json").sides["val"]
             assert (found.val_documents, found.val_tokens) == (side.documents, side.tokens - side.padding)
-            assert (found.bytes_per_token, found.lengths) == (after.bytes_per_token, after.lengths)
+            assert found.bytes_per_token == after.bytes_per_token
             assert (found.records, found.documents, found.dropped) == (
                 real.records,
                 real.documents,

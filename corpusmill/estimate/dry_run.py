@@ -58,7 +58,7 @@ class SourceEstimate(BaseModel, frozen=True):
     # These three describe the kept documents whole: before truncation, BOS and EOS.
     bytes_per_token: float = 0
     unknown_rate: float = 0
-    lengths: dict[str, int] = {}  # In tokens, by percentile, as in "p50". Always from the sample.
+    lengths: dict[str, int] = {}  # In tokens, by percentile, as in "p50". A current source has none.
     unknown_characters: list[tuple[str, int]] = []  # As often as they were seen, never scaled up.
     samples: list[SampleDocument] = []
     # What the run would still write and spend, so nothing for a current source.
@@ -157,9 +157,6 @@ def _estimate_source(
             facts["left_out"] = [(storable(path), storable(why)) for path, why in listing.left_out]
             is_same = previous and rivals is not None and is_made_from(previous, inputs, rivals, plan.output)
             if previous and is_same and not plan.settings.force and _is_there(plan.output, previous):
-                with suppress(DataError):  # The whole was fit to build, though a sample of it may not be.
-                    sampled = _sample(job, plan, listing, workers, budget, files, {})
-                    facts |= {key: sampled[key] for key in ("lengths", "samples")}
                 return SourceEstimate(
                     status="current", **facts | _built(refreshed(previous, inputs, plan.settings))
                 )
