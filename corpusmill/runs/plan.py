@@ -111,7 +111,7 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     choice = choose_sources(settings, output, ignore)
     if settings.dask:
         require("distributed", extra="dask", purpose="--dask")
-    encoder = encoder or load_encoder(settings.tokenizer)
+    encoder = encoder or load_encoder(settings.tokenizer, tiktoken=settings.tiktoken)
     specials = _special_ids(settings, encoder)
     check_exports(
         settings.export, dtype=encoder.info.dtype.name, pack=settings.pack, train_file=settings.train_file

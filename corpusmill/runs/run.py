@@ -1,5 +1,6 @@
 """A run in progress: its threads, its scheduler, and what it knows of each source."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,7 @@ from corpusmill.workers.progress import Progress
 from corpusmill.workers.scheduler import Scheduler, Step, StepKind, T
 from corpusmill.workers.threads import ThreadPool, Workers
 
+log = logging.getLogger(__name__)
 _FRESH_S = 60  # A source whose turn comes later than this is listed again.
 _active: list["Run"] = []
 
@@ -46,6 +48,7 @@ class Attempt:
     progress: Progress
     trust: EngineTrust
     engine_caught: threading.Event
+    warn: Callable[[str], None]  # Of the whole run.
 
     def enter(self, stage: str, detail: str) -> None:
         self.raise_if_stopped()
@@ -54,6 +57,8 @@ class Attempt:
     def start_encoding(self, size: int, files: int) -> None:
         self.progress.total_bytes, self.progress.done_bytes = size, 0
         engine = "the reference" if self.trust.needs_reference else self.plan.encoder.engine
+        if slow_because := self.plan.encoder._slow_because:
+            self.warn(slow_because)
         self.enter("tokenize", f"{format_bytes(size)} in {files:,} files, by {engine}")
 
     def advance(self, size: int) -> None:
@@ -76,6 +81,7 @@ class Run:
         self.started = time.monotonic()
         self.seconds = dict.fromkeys(self.progress, 0.0)
         self.warnings = plan.warnings + trial_warnings(plan)
+        self._warning = threading.Lock()
         self.summary: Summary | None = None
         self.trust, self.engine_caught = EngineTrust.read(plan.cache, plan.encoder.info), threading.Event()
         self.listed: dict[str, Inputs] = {}  # By output name, as the run found them at its start.
@@ -126,7 +132,14 @@ class Run:
             # The workers end before the locks go.
             with locked_output(job, self.plan, inputs, self.stop) as output, self.workers() as workers:
                 attempt = Attempt(
-                    job, self.plan, output, workers, self.progress[job.name], self.trust, self.engine_caught
+                    job,
+                    self.plan,
+                    output,
+                    workers,
+                    self.progress[job.name],
+                    self.trust,
+                    self.engine_caught,
+                    self.warn_now,
                 )
                 attempt.raise_if_stopped()
                 if job in self.plan.jobs:  # Again, since a whole run may have ended meanwhile.
@@ -155,6 +168,13 @@ class Run:
             return result
 
         return Step(kind, job.label, shown, after)
+
+    def warn_now(self, warning: str) -> None:
+        """Show a warning once, before the wait that it is about, and keep it for the summary."""
+        with self._warning:
+            if warning not in self.warnings:
+                self.warnings.append(warning)
+                log.warning("%s", warning)
 
     def turn_to_reference(self) -> None:
         """Go on without the engine that was caught."""

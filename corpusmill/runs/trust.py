@@ -17,7 +17,9 @@ from corpusmill.store.publish import write_atomically
 from corpusmill.text import storable
 
 _FIRST_BYTES = 8192
-_CHECKED_SHARE = 1 / 1024  # At a tenth of the speed, this costs 1% of the time.
+_CHECKED_SHARE = (
+    1 / 4096
+)  # The slowest reference, at a hundredth of the speed, then costs under 3% of the time.
 
 
 class EngineCaught(CorpusmillError):
