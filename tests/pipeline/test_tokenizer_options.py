@@ -25,5 +25,5 @@ def test_a_run_says_once_that_its_tokenizer_will_be_slow_and_why(tmp_path):
         write_jsonl(tmp_path / f"in/{name}/a.jsonl", [name])
     settings = settings_in(tmp_path, tokenizer=tmp_path / "tokenizer.json", eos=False)
     (warning,) = build(settings).warnings
-    assert "slow" in warning and "WordPiece" in warning
+    assert "slow" in warning and "neither BPE nor Unigram" in warning
     assert build(settings).warnings == []
