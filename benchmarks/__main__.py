@@ -24,6 +24,7 @@ SUITES = (
     "starting",
     "training",
     "mixing",
+    "chat",
 )
 
 

@@ -74,6 +74,8 @@ def _with_full_paths(settings: Settings) -> dict[str, Any]:
         if table.get(key):
             table[key] = absolute(table[key])
     for table in (values, *values["sources"].values()):
+        if table.get("chat_template") and Path(table["chat_template"]).is_file():  # Otherwise it is a name.
+            table["chat_template"] = absolute(table["chat_template"])
         if "decontaminate" in table:
             table["decontaminate"] = list(map(absolute, table["decontaminate"]))
     return values

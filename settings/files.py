@@ -86,6 +86,8 @@ def _anchor(key: str, value: str, folder: Path) -> str:
     )
     if is_place and "://" not in value:
         return value if value.startswith("~") else str(folder / value)
-    if key in ("tokenizer", "preset") and (folder / value).exists():  # Otherwise it is a name.
+    if (
+        key in ("tokenizer", "preset", "chat_template") and (folder / value).exists()
+    ):  # Otherwise it is a name.
         return str(folder / value)
     return value

@@ -1,8 +1,10 @@
 """The options of a run. Flags, variables, config keys and Prefect's form all derive from these fields."""
 
 import codecs
+import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -25,6 +27,7 @@ from corpusmill.settings.mix import mix_name, token_count, weights
 Export = Literal["megatron", "datatrove", "olmo", "nanogpt", "llmc", "nanotron"]
 Pack = Literal["stream", "blocks", "best-fit"]
 Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "text", "wikiextractor"]
+TrainOn = Literal["assistant", "last", "all"]
 TextUnit = Literal["file", "paragraph", "line"]
 _URL = re.compile(r"[A-Za-z][\w+.-]*://")
 
@@ -45,6 +48,15 @@ def _as_location(value: Any) -> Any:
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _json_or_text(text: str) -> Any:
+    """Python's True, False and None count too: as text, all three would be true to a template."""
+    with suppress(ValueError):
+        return json.loads(
+            {"True": "true", "False": "false", "None": "null"}.get(text, text), parse_constant=str
+        )
+    return text
 
 
 def is_scheduler_file(dask: str) -> bool:
@@ -133,7 +145,60 @@ class Locations(_Options):
         return name
 
 
-class ReadOptions(_Options):
+class ShapeOptions(_Options):
+    """Finding conversations"""
+
+    chat: bool = Field(False, description="The records are conversations. A loss mask is written too.")
+    chat_field: Names = Field(
+        [],
+        description="For a shape that is not found: the field of a role, as in user=Q, assistant=A or "
+        "system=context. messages=FIELD names a list of messages.",
+    )
+
+    @field_validator("chat_field", mode="before")
+    @classmethod
+    def _table_of_roles(cls, value: Any) -> Any:
+        return [f"{role}={field}" for role, field in value.items()] if isinstance(value, dict) else value
+
+    @field_validator("chat_field")
+    @classmethod
+    def _known_roles(cls, pairs: list[str]) -> list[str]:
+        if not all(re.match(r"(system|user|assistant|messages)=.", pair) for pair in pairs):
+            raise ValueError("write ROLE=FIELD, where ROLE is system, user, assistant or messages")
+        roles = [pair.partition("=")[0] for pair in pairs if not pair.startswith("system=")]
+        if roles not in ([], ["messages"]) and set(roles) != {"user", "assistant"}:
+            raise ValueError("name the fields of both user and assistant, or one field of messages")
+        return pairs
+
+
+class ChatOptions(ShapeOptions):
+    """Conversations"""
+
+    chat_template: Location | None = Field(
+        None, description="A Jinja file, or the bundled chatml or plain. By default the tokenizer's own."
+    )
+    chat_system: str | None = Field(None, description="The system message for conversations that have none.")
+    chat_arg: dict[str, Any] = Field(
+        {},
+        description="A variable for the template, as in enable_thinking=false. The value is JSON, or text.",
+    )
+    train_on: TrainOn = Field(
+        "assistant", description="What the mask covers: every answer, the last answer, or all tokens."
+    )
+
+    @field_validator("chat_arg", mode="before")
+    @classmethod
+    def _variables(cls, value: Any) -> Any:
+        if isinstance(value := _as_list(value), list | tuple):
+            if not all(isinstance(pair, str) and "=" in pair for pair in value):
+                raise ValueError("write KEY=VALUE, such as enable_thinking=false")
+            value = {key.strip(): _json_or_text(text) for key, text in (pair.split("=", 1) for pair in value)}
+        if isinstance(value, dict) and (taken := {"messages", "add_generation_prompt"} & value.keys()):
+            raise ValueError(f"{min(taken)} is set by the run; leave it out")
+        return json.loads(json.dumps(value, default=str))  # A date in TOML becomes text.
+
+
+class ReadOptions(ShapeOptions):
     """Reading"""
 
     text_column: Names = Field(
@@ -242,7 +307,7 @@ class SplitOptions(_Options):
     )
 
 
-class SourceOptions(SplitOptions, FilterOptions, ReadOptions):
+class SourceOptions(SplitOptions, FilterOptions, ChatOptions, ReadOptions):
     """The options that may differ from source to source."""
 
 
@@ -378,6 +443,13 @@ class Settings(RunOptions, MixOptions, LayoutOptions, CompareOptions, SourceOpti
             )
             if in_table or (self._is_changed(key) and not any(options.decontaminate for options in every)):
                 raise ValueError(f"{flag} has no effect without a benchmark: pass --decontaminate")
+        for key in ChatOptions.model_fields.keys() - {"chat"}:
+            in_table = any(
+                table._is_changed(key) and not options.chat
+                for table, options in zip(self.sources.values(), every[1:], strict=True)
+            )
+            if in_table or (self._is_changed(key) and not any(options.chat for options in every)):
+                raise ValueError(f"--{key.replace('_', '-')} has no effect on text: pass --chat")
         if self.prefer and self.dedup_scope != "corpus":
             raise ValueError("--prefer has no effect within a source: pass --dedup-scope corpus")
         for name in (None, *self.sources):

@@ -8,16 +8,18 @@ from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from corpusmill.curation.copies import Copies
 from corpusmill.curation.verdicts import Verdict, Verdicts, count_reasons, judge
+from corpusmill.errors import DataError
 from corpusmill.packing.segments import SEGMENT, Segments
 from corpusmill.readers.encoding import refuse_other_encoding
 from corpusmill.readers.types import is_garbled
 from corpusmill.report.accounts import refuse_losses
 from corpusmill.settings.model import SourceOptions
 from corpusmill.store.manifest import SpecialIds
-from corpusmill.store.parts import Rows
+from corpusmill.store.parts import Rows, is_chat
 from corpusmill.store.records import SourcePage, SourceRecords
 from corpusmill.workers.threads import Workers
 
@@ -39,6 +41,11 @@ def apply_filters(records: SourceRecords, options: SourceOptions, workers: Worke
         any_garbled |= has_garbled
     if any_garbled:
         _refuse_other_encodings(records, workers)
+    if dropped["template"] and dropped.total() == len(records):
+        raise DataError(
+            f"{records.source}: no conversation is left, and the chat template rejects {dropped['template']:,}: "
+            f"{records.rejection}. Mend them, or pass another --chat-template."
+        )
     refuse_losses(records.source, len(records), dropped, malformed_at, options.max_malformed)
     return verdicts
 
@@ -85,7 +92,15 @@ class Selection:
         segments["text_bytes"] = rows["bytes"][kept]
         if self.max_doc_tokens:  # How much of a truncated document's text is left is not known.
             segments["text_bytes"][lengths > self.max_doc_tokens] = -1
+        if is_chat(rows):
+            segments["text_bytes"][rows["cut_tokens"][kept] > 0] = -1
         return segments
+
+    def split_hashes(self, page: SourcePage, documents: Segments) -> NDArray[np.uint64]:
+        """What decides each document's side: its text, or a conversation's first user message."""
+        if not page.stored.mask_checksum:
+            return documents["hash"]
+        return page.read_rows()["question_hash"].compress(self.verdicts[page.records] == Verdict.kept)
 
 
 def select(

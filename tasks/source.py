@@ -57,6 +57,7 @@ def encode_source(attempt: Attempt) -> EncodedSource:
         Measures.for_filters(job.options, job.benchmarks, sketches=plan.needs_sketches(job)),
         attempt.trust,
         plan.settings.force,
+        job.chat,
     )
     parts = tokenize(reading.spans, job.source.location, recipe, plan.encoder, workers, attempt.advance)
     records = join_parts(job.label, files, reading.spans, parts)
@@ -92,7 +93,8 @@ def _stage(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, stag
     job, plan, workers, (records, filtered, _) = attempt.job, attempt.plan, attempt.workers, encoded.filtered
     layout, dtype, limit = plan.settings, plan.encoder.info.dtype, job.options.max_doc_tokens
 
-    selection = select(records, filtered, copies, limit, plan.specials)
+    specials = plan.specials_of(job)
+    selection = select(records, filtered, copies, limit, specials)
     decided = Decided(
         records, selection.verdicts, copies, job.options, job.benchmarks.load() if job.benchmarks else None
     )
@@ -102,15 +104,21 @@ def _stage(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, stag
     attempt.progress.counts |= {"dropped": counts.dropped}
 
     attempt.enter("write", f"splitting {counts.documents:,} documents; dropped: {counts.dropped or 'none'}")
-    require_space(plan.output.folder, plan.bytes_needed(counts))
+    require_space(plan.output.folder, plan.bytes_needed(job, counts))
     splitting = Splitting(encoded.inputs.listing, job.options, layout)
     packed = pack(split(selection, splitting, workers), layout)
     paths = {side: staged / name for side, name in job.token_files.items()}
-    sides, files = write(packed, records, paths, dtype, layout.seq_len, plan.specials, workers)
+    sides, files = write(
+        packed, records, paths, dtype, layout.seq_len, specials, workers, masked=bool(job.chat)
+    )
 
     tokens = {name: side.tokens - side.padding for name, side in sides.items()}
     warnings = advise_fraction(selection, tokens, splitting) + attempt.trust.warnings()
     findings = gather_findings(encoded.reading, decided, tally, plan.encoder, warnings)
+    if job.chat:
+        from corpusmill.report.conversations import with_conversations
+
+        findings = with_conversations(findings, job.chat, decided, tally, plan.encoder, layout.pack)
     manifest = attempt.output.draft(
         inputs=records.inputs,
         chunks=len(records.parts),
@@ -124,5 +132,5 @@ def _stage(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, stag
     manifest = manifest.model_copy(update={"files": files})
 
     attempt.enter("validate", ", ".join(f"{side.tokens:,} {name} tokens" for name, side in sides.items()))
-    validate(staged, manifest, selection, plan.encoder, workers)
+    validate(staged, manifest, selection, plan.encoder, job.chat, workers)
     return manifest

@@ -21,7 +21,10 @@ def split(selection: Selection, splitting: Splitting, workers: Workers) -> Itera
         page, first_document = numbered
         documents = selection.documents(page)
         if splitting.is_drawn:
-            to_val = splitting.draw(documents["hash"], first_document) < splitting.options.val_fraction
+            to_val = (
+                splitting.draw(selection.split_hashes(page, documents), first_document)
+                < splitting.options.val_fraction
+            )
         elif splitting.listing.validation:
             to_val = is_given[documents["file"]]
         else:
@@ -37,7 +40,7 @@ def advise_fraction(selection: Selection, tokens: dict[str, int], splitting: Spl
     def drawn() -> Iterator[tuple[Draws, NDArray[Any]]]:
         for page, first_document in _pages(selection):
             documents = selection.documents(page)
-            yield splitting.draw(documents["hash"], first_document), documents["length"]
+            yield splitting.draw(selection.split_hashes(page, documents), first_document), documents["length"]
 
     return splitting.advise(tokens.get("val", 0), sum(tokens.values()), drawn())
 

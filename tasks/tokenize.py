@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import astuple, dataclass
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 from corpusmill.arrow import string_buffers
+from corpusmill.chat.options import Chat
 from corpusmill.curation.measures import Measures, identify_records, measure_records
-from corpusmill.encoders.base import Encoder
+from corpusmill.encoders.base import Encoded, Encoder
 from corpusmill.readers import types as readers
 from corpusmill.readers.types import Chunk, Span, TextBatch
 from corpusmill.report.unknown import UnknownCharacters
@@ -32,12 +34,14 @@ class Recipe:
     measures: Measures
     trust: EngineTrust
     force: bool  # Use no cached part.
+    chat: Chat | None
 
     def key(self, span: Span, encoder: Encoder) -> str:
         """Of all that decides a span's parts, but for its text: a part's stamp and digest answer for that."""
         tokenizer = encoder.info.fingerprint, encoder.info.versions, self.trust.key
+        chat = [astuple(self.chat)] if self.chat else []
         return fingerprint(
-            parts.PART_VERSION, readers.READER_VERSION, span.identity, tokenizer, self.measures.key
+            parts.PART_VERSION, readers.READER_VERSION, span.identity, tokenizer, self.measures.key, *chat
         )
 
 
@@ -96,7 +100,15 @@ def _encode_chunk(
 ) -> Part:
     """Raises `EngineCaught` if the reference gives other ids for a sample."""
     encoder.forget()  # Speed then depends on a chunk's own text, not on what this thread met before.
-    spot_check, unknowns = SpotCheck(encoder), UnknownCharacters(encoder)
+    spot_checks, unknowns, rejection = cache(SpotCheck), UnknownCharacters(encoder), ""
+
+    def encode(by: Encoder, texts: pa.Array) -> Encoded:
+        if recipe.trust.needs_reference:
+            return by.encode_reference(texts)
+        if not spot_checks(by).passes(texts, string_buffers(texts)[1], encoded := by.encode(texts)):
+            raise EngineCaught
+        return encoded
+
     digest, next_row, benchmark_strings = xxhash.xxh3_128(), 0, set[int]()
     with PartWriter(
         path, encoder.info.dtype, len(recipe.measures.scripts), recipe.measures.columns
@@ -105,21 +117,27 @@ def _encode_chunk(
             next_row = batch.next_row
             if not len(rows):
                 continue
-            _, bounds = string_buffers(batch.texts)
-            if recipe.trust.needs_reference:
-                encoded = encoder.encode_reference(batch.texts)
-            elif not spot_check.passes(batch.texts, bounds, encoded := encoder.encode(batch.texts)):
-                raise EngineCaught
-            beside = measure_records(rows, batch, encoded, encoder.info.unk_id, recipe.measures)
+            if recipe.chat:
+                from corpusmill.chat.rows import measure_conversations
+
+                chats, beside = measure_conversations(
+                    rows, batch, recipe.chat, encoder, encode, recipe.measures
+                )
+                batch, (ids, mask, _), rejection = chats.batch, chats.tokens, rejection or chats.rejection
+            else:
+                encoded = encode(encoder, batch.texts)
+                ids, mask = encoded[0], None
+                beside = measure_records(rows, batch, encoded, encoder.info.unk_id, recipe.measures)
             unknowns.add(batch.texts, rows)
             benchmark_strings.update(beside.benchmark_strings)
-            writer.add(encoded[0], rows, beside.sketches)
+            writer.add(ids, rows, beside.sketches, mask)
         return writer.commit(
             next_row=next_row,
             unknown_characters=unknowns.counts(),
             benchmark_strings=sorted(benchmark_strings),
             text_digest=digest.hexdigest(),
             stamp=stamp,
+            rejection=rejection,
         )
 
 

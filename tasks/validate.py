@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import xxhash
 from numpy.typing import NDArray
 
+from corpusmill.chat.options import Chat
 from corpusmill.curation.verdicts import Verdict
 from corpusmill.encoders.base import Encoder, Ids
 from corpusmill.errors import OutputError
@@ -34,11 +35,16 @@ class _Sample:
 
 
 def validate(
-    folder: Path, manifest: Manifest, selection: Selection, encoder: Encoder, workers: Workers
+    folder: Path,
+    manifest: Manifest,
+    selection: Selection,
+    encoder: Encoder,
+    chat: Chat | None,
+    workers: Workers,
 ) -> None:
     """Raises `OutputError` unless the staged set is fit to be published."""
     faults = [*_account_faults(manifest), *find_faults(folder, manifest, map=workers.map)]
-    faults = faults or list(_sample_faults(folder, manifest, selection, encoder, workers))
+    faults = faults or list(_sample_faults(folder, manifest, selection, encoder, chat, workers))
     if faults:
         raise OutputError(
             f"{manifest.source}: validation failed, so nothing was published: {faults[0]} "
@@ -57,7 +63,12 @@ def _account_faults(manifest: Manifest) -> Iterator[str]:
 
 
 def _sample_faults(
-    folder: Path, manifest: Manifest, selection: Selection, encoder: Encoder, workers: Workers
+    folder: Path,
+    manifest: Manifest,
+    selection: Selection,
+    encoder: Encoder,
+    chat: Chat | None,
+    workers: Workers,
 ) -> Iterator[str]:
     # A page that opens its span can be read again without reading anything before it.
     pages = list(filter(selection.count, selection.records.pages))
@@ -66,6 +77,9 @@ def _sample_faults(
         lambda page: _read_again(page, selection), pages[: min(_PAGES, 1 + len(pages) // 16)]
     )
     samples = [sample for samples in reread for sample in samples]
+    if chat:
+        yield from _conversation_faults(folder, manifest, samples, chat, encoder, workers)
+        return
     hashes = np.array([xxhash.xxh64_intdigest(sample.text) for sample in samples], np.uint64)
     places = {(manifest.inputs[sample.file].path, sample.row): sample for sample in samples}
     found: dict[tuple[str, int], list[Ids]] = {place: [] for place in places}
@@ -77,6 +91,32 @@ def _sample_faults(
         if not found[place] or not _is_encoded(sample.text, np.concatenate(found[place]), selection, encoder):
             where = describe_place(place[0], manifest.inputs[sample.file].format, sample.row)
             yield f"{where} is not as the reference encodes it."
+
+
+def _conversation_faults(
+    folder: Path, manifest: Manifest, samples: list[_Sample], chat: Chat, encoder: Encoder, workers: Workers
+) -> Iterator[str]:
+    from corpusmill.chat.checks import is_written_rightly
+    from corpusmill.chat.encoder import chat_encoder
+
+    chats = chat_encoder(chat, encoder)
+    hashes = np.array([xxhash.xxh64_intdigest(chats.text_of(sample.text)) for sample in samples], np.uint64)
+    found = {
+        (file, row): (side, segment)
+        for side in manifest.sides.values()
+        for segment, file, row in _look_up(folder / side.index_file, hashes, workers)
+    }
+    for sample in samples:
+        file = manifest.inputs[sample.file]
+        place = describe_place(file.path, file.format, sample.row)
+        if (file.path, sample.row) in found:
+            side, segment = found[file.path, sample.row]
+            ids = _read_segment(folder, manifest, side, segment)
+            start = int(read_array(folder / side.offsets_file, "<u8", segment * 8, 1)[0])
+            mask = read_array(folder / side.mask_file, "u1", start, len(ids))
+            if is_written_rightly(chats, sample.text, ids, mask, place):
+                continue
+        yield f"{place} is not as the reference encodes it."
 
 
 def _is_encoded(text: bytes, tokens: Ids, selection: Selection, encoder: Encoder) -> bool:

@@ -1,6 +1,7 @@
 """Write: copy tokens from the parts to their planned places, in parallel, and write each file's index."""
 
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,12 +14,14 @@ import pyarrow as pa
 from corpusmill.packing.reorder import write_reordered
 from corpusmill.packing.segments import Segments, Stretch, frame
 from corpusmill.store.manifest import FileRecord, SpecialIds, TokenSet
+from corpusmill.store.parts import Page
 from corpusmill.store.records import SourceRecords
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING
-from corpusmill.store.writer import TokenFileWriter
+from corpusmill.store.writer import ArrayWriter, TokenFileWriter
 from corpusmill.tasks.pack import Packed
 from corpusmill.workers.threads import Workers
 
+_MASK_SPECIALS = SpecialIds(bos=None, eos=None, pad=0)
 _INDEX_ROWS = 1 << 18  # Made at a time.
 
 
@@ -35,11 +38,14 @@ def write(
     seq_len: int | None,
     specials: SpecialIds,
     workers: Workers,
+    *,
+    masked: bool,
 ) -> Written:
-    """Write each side's token file at its path, with its offsets and index beside it."""
+    """Write each side's token file at its path, with its offsets, its index and any mask beside it."""
     with ExitStack() as stack:
         writers = {
-            side: stack.enter_context(TokenFileWriter(path, dtype, seq_len)) for side, path in paths.items()
+            side: stack.enter_context(TokenFileWriter(path, dtype, seq_len, masked=masked))
+            for side, path in paths.items()
         }
         stack.callback(workers.cancel_and_wait)  # No thread may write to a file that is closed.
         inputs = pa.array([file.path for file in records.inputs], pa.string())
@@ -73,19 +79,17 @@ class _Copier:
         for stretch in stretches:
             self._add_to_index(stretch)
         sides = [(self.writers[stretch.side], stretch.segments) for stretch in stretches]
-        write_reordered(sides, [page.stored for page in self.records.pages], self.specials, self.workers)
+        pages = [page.stored for page in self.records.pages]
+        write_reordered(sides, pages, self.specials, self.workers)
+        if masks := [(writer.mask, segments) for writer, segments in sides if writer.mask]:
+            write_reordered(masks, [page.mask for page in pages], _MASK_SPECIALS, self.workers)
 
     def _copy_page(self, stretches: list[Stretch], positions: list[int]) -> None:
-        page = stretches[0].segments["page"][0]
-        ids = None if page == PADDING else self.records.pages[page].stored.read_ids()
-        for stretch, position in zip(stretches, positions, strict=True):
-            writer, segments = self.writers[stretch.side], stretch.segments
-            if ids is None:
-                writer.write_block(
-                    position, np.full(segments["length"].sum(), self.specials.pad, writer.dtype)
-                )
-            else:
-                writer.write_block(position, frame(ids, segments["start"], segments, self.specials))
+        number, writers = stretches[0].segments["page"][0], [self.writers[each.side] for each in stretches]
+        page = None if number == PADDING else self.records.pages[number].stored
+        _copy(page, writers, stretches, positions, self.specials)
+        if masks := [writer.mask for writer in writers if writer.mask]:
+            _copy(page and page.mask, masks, stretches, positions, _MASK_SPECIALS)
 
     def _await_copy(self, copy: Future[None]) -> None:
         copy.result()
@@ -110,3 +114,20 @@ class _Copier:
         firsts = pa.array(np.zeros(len(segments), np.int8), mask=mask)
         columns["source"] = pa.array([self.records.source]).take(firsts)
         return pa.table(columns).select(INDEX_SCHEMA.names)
+
+
+def _copy(
+    page: Page | None,
+    writers: Sequence[ArrayWriter],
+    stretches: list[Stretch],
+    positions: list[int],
+    specials: SpecialIds,
+) -> None:
+    """Without a page, the stretches are padding."""
+    ids = page.read_ids() if page else None
+    for writer, stretch, position in zip(writers, stretches, positions, strict=True):
+        segments = stretch.segments
+        if ids is None:
+            writer.write_block(position, np.full(segments["length"].sum(), specials.pad, writer.dtype))
+        else:
+            writer.write_block(position, frame(ids, segments["start"], segments, specials))

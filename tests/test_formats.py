@@ -21,8 +21,8 @@ FIXTURES = Path(__file__).parent / "fixtures"
 VERSIONS = [FIXTURES / f"format-{version}" for version in range(1, FORMAT_VERSION + 1)]
 
 
-@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
-def test_a_stored_output_opens_whole(folder):
+def test_a_stored_output_opens_whole():
+    folder = FIXTURES / "format-1"
     assert list(verify_folder(folder / "out")) == [("notes", [])]
     stored = TokenFile(folder / "out/notes_train.bin")
     found = {stored.origin(n)[2]: stored.document(n).tolist() for n in range(stored.num_documents)}
@@ -34,12 +34,37 @@ def test_a_stored_output_opens_whole(folder):
     assert TokenFile(folder / "out/notes_val.bin").document(0).tolist() == [BOS, *pairs("grain"), EOS]
 
 
+def test_a_stored_output_with_masks_opens_whole():
+    out = FIXTURES / "format-2/out"
+    assert list(verify_folder(out)) == [("notes", [])]
+    found = {}
+    for stored in (TokenFile(out / "notes_train.bin"), TokenFile(out / "notes_val.bin")):
+        for number in range(stored.num_documents):
+            ((start, stop),) = stored._document_bounds(number)
+            found[stored.origin(number)[2]] = (
+                stored.document(number).tolist(),
+                stored.mask[start:stop].tolist(),
+            )
+    # The 22 bytes of each prompt are 11 tokens.
+    assert found == {
+        row: (
+            [*pairs(f"User: {question} Assistant: {answer}"), EOS],
+            [0] * 11 + [1] * (len(pairs(answer)) + 1),
+        )
+        for row, question, answer in ((0, "mill", "grinds"), (2, "corn", "낟알"), (3, "sack", "flour"))
+    }
+
+
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
 def test_a_stored_config_gives_the_stored_tokens(folder, tmp_path):
     assert build(load_settings({"output": tmp_path}, config=folder / "config.toml")).ok
     for name in ("notes_train.bin", "notes_val.bin"):
         stored = segments(folder / "out" / name)
         assert [{key: row[key] for key in stored[0]} for row in segments(tmp_path / name)] == stored
+    for mask in (folder / "out").glob("*.mask"):
+        assert (tmp_path / mask.name).read_bytes() == mask.read_bytes()
+    manifest = json.loads((tmp_path / "notes.manifest.json").read_text())
+    assert f"format-{manifest['format_version']}" == folder.name
 
 
 def test_a_newer_format_is_refused(tmp_path):

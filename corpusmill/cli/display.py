@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from corpusmill.chat.display import CLOSE, OPEN, with_marks
 from corpusmill.cli.exits import say
 from corpusmill.runs.run import active_runs
 from corpusmill.store.summary import SourceSummary, Summary
@@ -117,6 +118,10 @@ def print_summary(summary: Summary, *, as_json: bool) -> None:
     for source in summary.sources:
         for note in source.notes:
             say(f"{source.source}: {note}")
+        if source.conversation:
+            say(f"{source.source}: its first conversation, with what is trained on marked {OPEN}so{CLOSE}:")
+            for line in with_marks(source.conversation).splitlines():
+                say(f"    {line}")
     say_problems(summary, "failed")
     if summary.error:
         say(f"error: {summary.error}")
@@ -143,10 +148,15 @@ def _table(sources: list[SourceSummary]) -> Table:
         "truncated": [source.truncated for source in sources],
         "train tokens": [source.train_tokens for source in sources],
         "val tokens": [source.val_tokens for source in sources],
+        "trained": [source.trained_tokens or 0 for source in sources],
         "padding": [source.padding_tokens for source in sources],
         "cut": [source.documents_cut for source in sources],
     }
-    counts = {name: c for name, c in counts.items() if any(c) or name not in ("truncated", "padding", "cut")}
+    counts = {
+        name: c
+        for name, c in counts.items()
+        if any(c) or name not in ("truncated", "trained", "padding", "cut")
+    }
     table = Table(box=box.SIMPLE, show_footer=len(sources) > 1, show_edge=False, pad_edge=False)
     table.add_column("source", "total", overflow="fold")
     table.add_column("status", no_wrap=True)

@@ -14,6 +14,7 @@ from corpusmill.settings.layers import flag_of, load_settings
 _GROUPS = (
     model.Locations,
     model.ReadOptions,
+    model.ChatOptions,
     model.FilterOptions,
     model.CompareOptions,
     model.SplitOptions,
@@ -39,6 +40,10 @@ _PLACEHOLDERS = {
     "exclude": "GLOB",
     "where": "SQL",
     "keep_script": "NAME=SHARE",
+    "chat_template": "T",
+    "chat_field": "ROLE=FIELD",
+    "chat_system": "TEXT",
+    "chat_arg": "KEY=VALUE",
     "eos_token": "TOKEN",
     "bos_token": "TOKEN",
     "mix": "NAME=WEIGHT",
@@ -65,7 +70,7 @@ def add_settings_flags(parser: argparse.ArgumentParser, only: Collection[str] = 
                 continue
             if name == "input":
                 group.add_argument(name, nargs="?", metavar="INPUT", help=field.description)
-            else:
+            elif not (options is model.ReadOptions and name in model.ChatOptions.model_fields):
                 group.add_argument(flag_of(name), **flag_options(name, field))
     files = parser.add_argument_group(
         "Settings from files (flags beat CORPUSMILL_* variables, which beat these)"

@@ -6,8 +6,10 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill.chat.display import CLOSE, OPEN, decode_stretches, with_marks
 from corpusmill.cli.exits import say
 from corpusmill.encoders import Encoder, load_encoder
 from corpusmill.errors import SettingsError
@@ -61,13 +63,19 @@ def _document(file: TokenFile, number: int, encoder: Encoder) -> Iterator[str]:
     _check_range(file, "--doc", number, file.num_documents, "document")
     ids = _ids(file, number, encoder)
     yield from _heading(file, number, len(ids))
-    yield legible(encoder.decode(ids))
+    if file.mask is None:
+        yield legible(encoder.decode(ids))
+        return
+    mask = np.concatenate([file.mask[start:stop] for start, stop in file._document_bounds(number)])
+    yield legible(with_marks(decode_stretches(encoder, ids, mask)))
+    yield f"\nWhat is trained on is marked {OPEN}so{CLOSE}: {np.count_nonzero(mask):,} tokens."
 
 
 def _token(file: TokenFile, position: int, encoder: Encoder) -> Iterator[str]:
     _check_range(file, "--token", position, len(file), "token")
     number = file.document_at(position)
-    title = f"token {position:,} (id {file.tokens[position]})"
+    use = "" if file.mask is None else ", trained on" if file.mask[position] else ", not trained on"
+    title = f"token {position:,} (id {file.tokens[position]}{use})"
     if number is None:
         yield f"{title} is padding, and belongs to no document"
         return

@@ -12,8 +12,8 @@ from corpusmill.encoders.base import Encoded
 from corpusmill.native.counting import count_characters
 from corpusmill.native.xxh64 import hash_slices
 from corpusmill.readers.types import TextBatch
-from corpusmill.settings.model import FilterOptions
-from corpusmill.store.parts import Rows, row_dtype
+from corpusmill.settings.model import SourceOptions
+from corpusmill.store.parts import CHAT_COLUMNS, Rows, row_dtype
 from corpusmill.text import Ranges
 
 _NO_SKETCHES = np.zeros(0, np.uint8)
@@ -27,18 +27,20 @@ class Measures:
     repetition: bool
     benchmarks: Benchmarks | None
     sketches: bool
+    chat: bool
 
     @classmethod
     def for_filters(
-        cls, filters: FilterOptions, benchmarks: Benchmarks | None, *, sketches: bool
+        cls, filters: SourceOptions, benchmarks: Benchmarks | None, *, sketches: bool
     ) -> "Measures":
         scripts = tuple(script_ranges(name) for name in sorted(filters.keep_script))
-        return cls(scripts, filters.max_repetition is not None, benchmarks, sketches)
+        return cls(scripts, filters.max_repetition is not None, benchmarks, sketches, filters.chat)
 
     @property
     def columns(self) -> tuple[str, ...]:
         """The optional ones of the rows."""
-        return ("repetition",) * self.repetition + ("benchmark_string",) * bool(self.benchmarks)
+        filters = ("repetition",) * self.repetition + ("benchmark_string",) * bool(self.benchmarks)
+        return filters + tuple(CHAT_COLUMNS) * self.chat
 
     @property
     def key(self) -> list[Any]:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from corpusmill.readers.types import Status
 from corpusmill.settings.model import FilterOptions
-from corpusmill.store.parts import Rows
+from corpusmill.store.parts import Rows, is_chat
 
 Verdicts = NDArray[np.uint8]  # A `Verdict` for each record.
 
@@ -19,6 +19,9 @@ class Verdict(IntEnum):
     empty = auto()
     malformed = auto()
     where = auto()
+    no_answer = auto()
+    template = auto()
+    too_long = auto()
     script = auto()
     too_short = auto()
     repetitive = auto()
@@ -35,6 +38,9 @@ REASONS = {
         "see --text-column and --encoding",
     ),
     "where": ("The condition of --where is not true of it.", "--where"),
+    "no_answer": ("The conversation has no answer.", "no assistant message has text; see --chat-field"),
+    "template": ("The chat template rejects the conversation.", "see --chat-template"),
+    "too_long": ("Not even its first answer fits the limit on tokens.", "--max-doc-tokens, or --seq-len"),
     "script": ("It has too little of the scripts in --keep-script.", "--keep-script"),
     "too_short": ("It has fewer tokens than --min-doc-tokens.", "--min-doc-tokens"),
     "repetitive": ("It repeats more of itself than --max-repetition.", "--max-repetition"),
@@ -52,6 +58,9 @@ def judge(rows: Rows, filters: FilterOptions) -> Verdicts:
         Verdict.where: (rows["status"] == Status.UNWANTED) | (rows["status"] == Status.UNWANTED_GARBLED),
         Verdict.too_short: rows["length"] < filters.min_doc_tokens,
     }
+    if is_chat(rows):
+        for verdict in (Verdict.no_answer, Verdict.template, Verdict.too_long):
+            fails[verdict] = rows["status"] == Status[verdict.name.upper()]
     if filters.keep_script:
         wanted = [share for _, share in sorted(filters.keep_script.items())]
         fails[Verdict.script] = ~(script_shares(rows) >= wanted).any(axis=1)

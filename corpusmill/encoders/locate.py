@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from corpusmill.encoders.special_tokens import SIDE_FILES
+from corpusmill.encoders.special_tokens import SIDE_FILES, TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 from corpusmill.errors import SettingsError, require
 
 # In order of preference. A tokenizer.json has the ids that transformers gives; the .model beside it
@@ -79,7 +79,7 @@ def _download(name: str) -> Path:
     repository, _, revision = name.partition("@")
     try:
         with disable_progress_bars():
-            wanted = [*_FILES, *SIDE_FILES]
+            wanted = [*_FILES, *SIDE_FILES, TEMPLATE_FILE, TOOL_TEMPLATE_FILE]
             return Path(hub.snapshot_download(repository, revision=revision or None, allow_patterns=wanted))
     except Exception as error:  # The hub's client raises those of whichever HTTP library it uses.
         cause = str(error).strip().partition("\n")[0]

@@ -8,12 +8,17 @@ from typing import Any
 from corpusmill.errors import SettingsError
 
 SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+TEMPLATE_FILE, TOOL_TEMPLATE_FILE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
 _ROLES = ("bos", "eos", "pad")
+
+
+def tokenizer_config(folder: Path) -> dict[str, Any]:
+    return _read(folder / SIDE_FILES[0])
 
 
 def declared_tokens(folder: Path) -> list[dict[str, Any]]:
     """The entries of `added_tokens_decoder`, in the order in which transformers adds those that are new."""
-    entries = _read(folder / SIDE_FILES[0]).get("added_tokens_decoder")
+    entries = tokenizer_config(folder).get("added_tokens_decoder")
     if not isinstance(entries, dict):
         return []
     tokens = [entries[key] for key in sorted(filter(str.isdecimal, entries), key=int)]
@@ -22,8 +27,8 @@ def declared_tokens(folder: Path) -> list[dict[str, Any]]:
 
 def find_roles(folder: Path, vocab: Mapping[str, int], special: Collection[int]) -> dict[str, int | None]:
     """The id for each role, or None where the files leave it open. The first file to speak decides."""
-    tokenizer_config, tokens_map, model_config = (_read(folder / name) for name in SIDE_FILES)
-    named = tokens_map | tokenizer_config
+    config, tokens_map, model_config = (_read(folder / name) for name in SIDE_FILES)
+    named = tokens_map | config
     roles: dict[str, int | None] = {}
     for role in _ROLES:
         if f"{role}_token" in named:

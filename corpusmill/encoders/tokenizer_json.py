@@ -44,7 +44,7 @@ class TokenizerJsonEncoder(LibraryEncoder):
             ) from error
         model, added = config["model"], config["added_tokens"]
         # Tokens that only the files beside it declare have ids and are decoded, but text never gives them.
-        beside = list(
+        beside = self._beside = list(
             dict.fromkeys(token["content"] for token in declared if token["content"] not in self._vocab)
         )
         self._vocab.update(zip(beside, count(vocab_size)))

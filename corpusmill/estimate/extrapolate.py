@@ -95,13 +95,13 @@ def _count(
     counts = Accounts(documents=round(per_record[kept].sum()), text_tokens=round(lengths[kept].sum()))
     dropped = count_reasons(verdicts, per_record)
     records = counts.documents + sum(dropped.values())
-    ids_bytes = per_byte @ rows["length"] * plan.encoder.info.dtype.itemsize
+    ids_bytes = per_byte @ rows["length"] * (plan.encoder.info.dtype.itemsize + bool(job.chat))
     whole = {column: per_byte[kept] @ rows[column][kept] for column in ("length", "bytes", "unknown")}
 
-    paths, delimiters = [storable(span.files[0].path) for span in spans], plan.specials.per_document
+    paths, delimiters = [storable(span.files[0].path) for span in spans], plan.specials_of(job).per_document
     splitting = Splitting(listing, job.options, plan.settings)
     documents = Documents(
-        hashes=rows["hash"][kept],
+        hashes=rows["question_hash" if job.chat else "hash"][kept],
         is_given=splitting.are_given(paths)[rows["file"][kept]],
         lengths=rows["length"][kept].clip(max=min(longest, 2**62)) + delimiters,
         documents=per_record[kept],
@@ -128,7 +128,7 @@ def _count(
         "unknown_characters": commonest(sample.unknown for sample in samples),
         "lengths": length_percentiles(rows["length"][kept], per_record[kept]),
         "samples": sample_documents((one for each in samples for one in each.openings), paths, plan.encoder),
-        "output_bytes": plan.bytes_needed(counts),
+        "output_bytes": plan.bytes_needed(job, counts),
         "cache_bytes": round(ids_bytes)
         + records * (rows.dtype.itemsize + SKETCH_BYTES * plan.needs_sketches(job)),
         "core_seconds": round(sum(sample.seconds for sample in samples), 3),
@@ -164,8 +164,15 @@ def _encode(batches: Iterable[TextBatch], job: Job, measures: Measures, encoder:
     started, unknown = time.perf_counter(), UnknownCharacters(encoder)
     found, all_rows = [], []
     for batch in batches:
-        rows, encoded = identify_records(batch, measures), encoder.encode(batch.texts)
-        measure_records(rows, batch, encoded, encoder.info.unk_id, measures)
+        rows = identify_records(batch, measures)
+        if job.chat:
+            from corpusmill.chat.rows import measure_conversations
+
+            chats, _ = measure_conversations(rows, batch, job.chat, encoder, Encoder.encode, measures)
+            batch, encoded = chats.batch, (chats.tokens.ids, chats.tokens.offsets)
+        else:
+            encoded = encoder.encode(batch.texts)
+            measure_records(rows, batch, encoded, encoder.info.unk_id, measures)
         all_rows.append(rows)
         found += openings(rows, judge(rows, job.options) == Verdict.kept, encoded)
         paused = time.perf_counter()  # The first count loads a kernel.

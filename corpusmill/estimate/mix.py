@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from corpusmill.errors import CorpusmillError, DataError, explain
+from corpusmill.mixing.conversations import supply_of
 from corpusmill.mixing.mix import earlier_positions
 from corpusmill.mixing.names import match_sources
 from corpusmill.mixing.shares import Supply, plan_mix
@@ -33,6 +34,6 @@ def estimate_mix(plan: RunPlan, sources: "list[SourceEstimate]") -> MixSummary |
 
 def _supply(job: Job, source: "SourceEstimate", plan: RunPlan) -> Supply:
     if source.status == "current" and (manifest := plan.output.published(job.name)):
-        return Supply.of(manifest)
+        return supply_of(plan.output, manifest, plan.settings)
     tokens, documents = source.val_tokens, source.val_documents
     return Supply(job.label, source.tokens - tokens, source.documents - documents, tokens, documents)

@@ -8,7 +8,7 @@ from corpusmill.exports.trainers import trainer_lines
 from corpusmill.settings.model import Export, Pack
 from corpusmill.store.manifest import FileRecord, Manifest
 
-__all__ = ["check_exports", "export_bytes", "trainer_lines", "write_exports"]
+__all__ = ["check_exports", "check_masked_exports", "export_bytes", "trainer_lines", "write_exports"]
 
 # The formats whose readers can be kept from the padding that ends `--pack blocks`.
 _SKIP_PADDING = ("megatron", "llmc")
@@ -38,6 +38,15 @@ def check_exports(
     if "megatron" in formats and train_file and Path(train_file).suffix == ".idx":
         raise SettingsError(
             f"--export megatron writes its index to {train_file}. End the token file's name in .bin."
+        )
+
+
+def check_masked_exports(formats: Sequence[Export]) -> None:
+    """Refuse what would lose the mask of conversations."""
+    if lossy := [name for name in formats if name != "olmo"]:
+        raise SettingsError(
+            f"--export {lossy[0]} cannot carry a loss mask, so its reader would train on the prompts. "
+            "Use --export olmo, or drop the export and read the files with corpusmill's loaders."
         )
 
 

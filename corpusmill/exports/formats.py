@@ -58,16 +58,22 @@ class Exporter:
         self.records[name] = record_file(path)
 
     def link_tokens(self, name: str) -> None:
-        """Give the token file another name, or copy it where the file system cannot."""
+        self.link(self.side.file, name)
+
+    def link(self, original: str, name: str) -> None:
+        """Give a file of the set another name, or copy it where the file system cannot."""
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         try:
-            os.link(self.folder / self.side.file, self.folder / name)
+            os.link(self.folder / original, self.folder / name)
         except OSError as error:
             if error.errno not in _NO_HARD_LINKS:
                 raise
+            blocks = self.manifest.files[original].ranges()
             with self.create(name) as file:
-                file.writelines(ids.data for ids in self.tokens(0, self.side.tokens))
-        self.records[name] = self.manifest.files[self.side.file]
+                for start, size, _ in blocks:
+                    self.check_stop()
+                    file.write(read_array(self.folder / original, "u1", start, size).data)
+        self.records[name] = self.manifest.files[original]
 
     def tokens(self, start: int, end: int) -> Iterator[NDArray[Any]]:
         path, step = self.folder / self.side.file, BLOCK_BYTES // self.dtype.itemsize
@@ -147,6 +153,8 @@ def _in_words(tokens: int) -> str:
 
 def _olmo(exporter: Exporter) -> None:
     exporter.link_tokens(f"olmo/{exporter.side.stem}.npy")
+    if exporter.manifest.has_mask:
+        exporter.link(exporter.side.mask_file, f"olmo/{exporter.side.mask_file}")
     with (
         exporter.create(f"olmo/{exporter.side.stem}.csv.gz") as file,
         gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as table,

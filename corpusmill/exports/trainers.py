@@ -16,8 +16,8 @@ def trainer_lines(place: Path | str, manifests: Sequence[Manifest]) -> list[str]
     """What to give each trainer that the manifests were exported for. Empty token files are left out."""
     output = absolute(str(place)).rstrip("/")
 
-    def paths(name: Export, role: str, pattern: str) -> str:
-        sides = (_filled(manifest, name, role) for manifest in manifests)
+    def paths(name: Export, role: str, pattern: str, *, masked: bool = False) -> str:
+        sides = (_filled(manifest, name, role) for manifest in manifests if manifest.has_mask == masked)
         return shlex.join(f"{output}/{pattern.format(side.stem)}" for side in sides if side)
 
     lines = []
@@ -31,6 +31,9 @@ def trainer_lines(place: Path | str, manifests: Sequence[Manifest]) -> list[str]
         lines.append(f"datatrove: {train}")
     if train := paths("olmo", "train", "olmo/{}.npy"):
         lines.append(f"OLMo: {train}")
+    if train := paths("olmo", "train", "olmo/{}.npy", masked=True):
+        masks = paths("olmo", "train", "olmo/{}.mask", masked=True)
+        lines.append(f"OLMo-core, conversations: {train} with label_mask_paths {masks}")
     for lines_of in (_nanogpt, _llmc, _nanotron, _nanogpt_sampling):
         lines += (line for manifest in manifests for line in lines_of(output, manifest))
     return list(dict.fromkeys(lines))  # Sources share nanotron's folders, and a tokenizer.

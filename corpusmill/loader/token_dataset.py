@@ -8,7 +8,7 @@ import numpy as np
 from corpusmill.errors import SettingsError, require
 from corpusmill.loader.token_loader import whole_number
 from corpusmill.loader.weighted_files import File, open_files
-from corpusmill.loader.windows import IGNORED, Rows
+from corpusmill.loader.windows import IGNORED, Rows, window_stride
 
 if TYPE_CHECKING:
     import torch
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class TokenDataset:
     """Each window of the files once, as int64 tensors `input_ids`, `labels` and `position_ids`.
 
-    The labels are not shifted, because the model shifts them. They are -100 on padding, and with
+    The labels are not shifted, because the model shifts them. They are -100 on padding and outside a mask, and with
     `predict_across_documents=False` also on the first token of each document.
 
     A model keeps documents apart by their `position_ids`, but only with `use_cache=False` and
@@ -57,6 +57,9 @@ class TokenDataset:
         row = Rows([self.files[choice]], np.zeros_like(window), window, (1, self.seq_len)).batch(0)
         input_ids, positions = row["input_ids"][0], row["position_ids"][0]
         labels = np.concatenate([input_ids[:1], row["targets"][0, :-1]])
+        file = self.files[choice]
+        if file.mask is not None and not file.mask[window[0] * window_stride(file, self.seq_len)]:
+            labels[0] = IGNORED
         if not self._predict_across_documents:
             labels[positions == 0] = IGNORED
         item = {"input_ids": input_ids, "labels": labels, "position_ids": positions}

@@ -55,9 +55,11 @@ class TokenFile:
         # All are mapped now, so that they stay one set when a later run replaces the files.
         self.tokens = stored.map(self.path.name, self.dtype)
         self.fill: NDArray[np.uint32] | None = None  # For each block, the tokens before its padding.
+        self.mask: NDArray[np.uint8] | None = None  # For conversations, 1 for each token that is predicted.
         if stored.side:
             self._offsets = stored.map(stored.side.offsets_file, "<i8")
             self.fill = stored.map(stored.side.fill_file, "<u4") if self.seq_len else None
+            self.mask = stored.map(stored.side.mask_file, np.uint8) if stored.has_mask else None
             with suppress(OutputError):  # Training needs no index, so a fault is raised only on its use.
                 self._index  # noqa: B018
         if manifest and manifest.stale:
@@ -93,6 +95,8 @@ class TokenFile:
         if self.manifest and (side := self._stored.side):
             files, tokenizer = self.manifest.files, self.manifest.tokenizer
             facts[0].append(files[side.offsets_file].blocks)
+            if self.mask is not None:
+                facts[0].append(side.trained_tokens)
             facts += [
                 [files[side.file].blocks],
                 [files[side.index_file].blocks, tokenizer and tokenizer.fingerprint],

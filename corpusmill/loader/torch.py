@@ -36,13 +36,15 @@ class _Windows(torch.utils.data.Dataset[Pair]):
             block, column = np.divmod(np.arange(start, start + targets + 1), self.file.seq_len)
             padding = column >= self.file.fill[block]
             target[:targets][padding[:-1] | padding[1:]] = _NO_TARGET
+        if self.file.mask is not None:
+            target[:targets][self.file.mask[start + 1 : start + targets + 1] == 0] = _NO_TARGET
         return torch.from_numpy(ids[: self.seq_len].astype(np.int64)), torch.from_numpy(target)
 
 
 class PackedDataset(_Windows):
     """Windows that do not overlap, as `(input, target)`. A last window that is not full is left out.
 
-    The target is the input shifted by one; its last entry, and any padding, is -1.
+    The target is the input shifted by one; its last entry, any padding, and what a mask leaves out are -1.
     """
 
     def __len__(self) -> int:
@@ -53,7 +55,7 @@ class PackedDataset(_Windows):
 
 
 class TextDataset(_Windows):
-    """A window at every position, as `(input, target)`. The target is one further on; padding is -1."""
+    """A window at every position, as `(input, target)`. The target is one further on; what is not trained on is -1."""
 
     def __len__(self) -> int:
         return max(len(self.file) - self.seq_len, 0)

@@ -68,6 +68,8 @@ class Rows:
         places = np.sort(np.concatenate([*restarts, short * seq_len + lengths[short]]), kind="stable")
         self._run_columns, self._run_lengths = places % seq_len, np.diff(places)
         self._first_runs = places.searchsorted(restarts[0][::size]).tolist()
+        self._masks = [file.mask for file in files]
+        self._has_masks = any(mask is not None for mask in self._masks)
         contents = [(file.tokens, _pad_id(file)) for file in files]
         self._rows = [
             (*contents[choice], start, length)
@@ -91,6 +93,8 @@ class Rows:
         input_ids, targets = ids[:, :-1].astype(np.int64), ids[:, 1:].astype(np.int64)
         for row, column in short:
             targets[row, column:] = IGNORED
+        if self._has_masks:
+            self._apply_masks(targets, number * size)
         runs = slice(self._first_runs[number], self._first_runs[number + 1])
         positions = self._run_columns[runs].repeat(self._run_lengths[runs]).reshape(size, seq_len)
         np.subtract(self._ramp, positions, out=positions)
@@ -101,6 +105,13 @@ class Rows:
             lengths = self._run_lengths[runs]
             batch["cu_seqlens"] = np.append(0, lengths[lengths > 0].cumsum()).astype(np.int32)
         return batch
+
+    def _apply_masks(self, targets: NDArray[np.int64], first: int) -> None:
+        """A target is ignored where the mask of its token is 0. Text has no mask, and is trained on whole."""
+        for number, row in enumerate(targets, first):
+            _, _, start, length = self._rows[number]
+            if length and (mask := self._masks[self._choices[number]]) is not None:
+                row[: length - 1][mask[start + 1 : start + length] == 0] = IGNORED
 
 
 def _pad_id(file: TokenFile) -> int:

@@ -18,7 +18,7 @@ _MUST_AGREE: dict[str, Callable[[Manifest], str | None]] = {
     "tokenizers": lambda m: m.tokenizer.fingerprint if m.tokenizer else None,
     "dtypes": lambda m: m.dtype,
     "packing": lambda m: f"{m.pack} of {m.seq_len}" if m.seq_len else m.pack,
-    "special ids": lambda m: f"BOS {m.bos_id}, EOS {m.eos_id}",
+    "special ids": lambda m: None if m.has_mask else f"BOS {m.bos_id}, EOS {m.eos_id}",
     "special ids for padding": lambda m: f"pad {m.pad_id}" if m.seq_len else None,
 }
 

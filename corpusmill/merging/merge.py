@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from corpusmill.errors import OutputError, SettingsError
-from corpusmill.exports import check_exports, export_bytes, write_exports
+from corpusmill.exports import check_exports, check_masked_exports, export_bytes, write_exports
 from corpusmill.merging.checks import (
     MERGED,
     check_compatible,
@@ -30,7 +30,7 @@ from corpusmill.store.publish import STATE_FOLDER, finish_publishing, publish, s
 from corpusmill.store.space import BYTES_PER_SEGMENT, require_space
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING
 from corpusmill.store.tokenizers import copy_tokenizer, find_copy
-from corpusmill.store.writer import TokenFileWriter
+from corpusmill.store.writer import ArrayWriter, TokenFileWriter
 
 _HASHED_AT_ONCE = 1 << 16
 
@@ -57,12 +57,15 @@ def merge(
     folder, draft = output.parent, _draft(inputs, output.stem)
     inputs = [replace(file, eos_id=draft.eos_id) for file in inputs]
     check_exports(export, dtype=draft.dtype, pack=draft.pack)
+    if any(file.has_mask for file in inputs):
+        check_masked_exports(export)
     check_destination(output, [output.name, draft.name + SUFFIX], inputs)
     with locked(folder / STATE_FOLDER, draft.name), staging(folder, draft.name) as staged:
         finish_publishing(folder, draft.name)
         size = sum(record.size for record in draft.inputs)
         segments = sum(file.side.segments for file in inputs if file.side)
         extra = segments * BYTES_PER_SEGMENT + export_bytes(export, token_bytes=size, segments=segments)
+        extra += size // inputs[0].dtype.itemsize * any(file.has_mask for file in inputs)
         require_space(folder, size + extra)
         manifest = _write(inputs, staged / output.name, draft)
         records = manifest.files | write_exports(staged, manifest, export)
@@ -77,10 +80,13 @@ def merge(
 
 def _draft(inputs: Sequence[StoredFile], name: str) -> Manifest:
     """The merged manifest, as far as it is known before the copy."""
-    ours = sorted((file.manifest for file in inputs if file.manifest), key=lambda m: m.tokenizer is None)
-    layout = {"dtype": inputs[0].dtype.name, "eos_id": inputs[0].eos_id, "tokenizer": None}
+    ours = sorted(
+        (file.manifest for file in inputs if file.manifest), key=lambda m: (m.has_mask, m.tokenizer is None)
+    )
+    layout: dict[str, object] = {"dtype": inputs[0].dtype.name, "eos_id": inputs[0].eos_id, "tokenizer": None}
     if ours:
         layout = ours[0].model_dump(include={*layout, "bos_id", "pad_id", "pack", "seq_len"})
+        layout["tokenizer"] = next((manifest.tokenizer for manifest in ours if manifest.tokenizer), None)
     records = [
         InputRecord(path=str(f.path), size=stat.st_size, version=str(stat.st_mtime_ns), format="tokens")
         for f in inputs
@@ -98,11 +104,14 @@ def _write(inputs: Sequence[StoredFile], path: Path, draft: Manifest) -> Manifes
     warnings, hashes, documents = input_warnings(inputs), [], 0
     # A bare file has no hashes of its text, so with one among the inputs all are compared by their ids.
     by_ids = not all(file.manifest for file in inputs)
-    with TokenFileWriter(path, inputs[0].dtype, draft.seq_len) as writer:
+    masked = any(file.has_mask for file in inputs)
+    with TokenFileWriter(path, inputs[0].dtype, draft.seq_len, masked=masked) as writer:
         for file, record in zip(inputs, draft.inputs, strict=True):
             if not file.manifest:
                 warnings += _check_delimiters(file, draft)
             _copy_tokens(file, record.size, writer, draft)
+            if writer.mask:
+                _copy_mask(file, record.size // file.dtype.itemsize, writer.mask, writer.tokens)
             seen, count = [np.empty(0, np.uint64)], 0
             for table in _stored_index(file) if file.manifest else _bare_index(file):
                 docs = table["doc"].to_numpy()
@@ -114,6 +123,7 @@ def _write(inputs: Sequence[StoredFile], path: Path, draft: Manifest) -> Manifes
             hashes.append(_distinct(_stored_id_hashes(file) if by_ids and file.side else seen))
         side, files = writer.finish()
     side = side.model_copy(update={"documents_cut": sum(f.side.documents_cut for f in inputs if f.side)})
+    draft = draft.with_mask() if masked else draft
     delimiters = side.documents * ((draft.bos_id is not None) + (draft.eos_id is not None))
     counts = Accounts(
         records=documents, documents=documents, text_tokens=side.tokens - side.padding - delimiters
@@ -136,6 +146,27 @@ def _copy_tokens(file: StoredFile, size: int, writer: TokenFileWriter, draft: Ma
             )
         writer.write_block(position, ids)
         position += len(ids)
+
+
+def _copy_mask(file: StoredFile, tokens: int, writer: ArrayWriter, position: int) -> None:
+    for block in (
+        _checked_blocks(file, file.side.mask_file)
+        if file.side and file.has_mask
+        else _whole_mask(file, tokens)
+    ):
+        writer.write_block(position, block)
+        position += len(block)
+
+
+def _whole_mask(file: StoredFile, tokens: int) -> Iterator[NDArray[np.uint8]]:
+    """Text is trained on whole, but for its padding."""
+    seq_len = file.manifest.seq_len if file.manifest else None
+    if not (seq_len and file.side):
+        yield from (np.ones(min(BLOCK_BYTES, tokens - at), np.uint8) for at in range(0, tokens, BLOCK_BYTES))
+        return
+    fill, step = file.map(file.side.fill_file, "<u4"), max(BLOCK_BYTES // seq_len, 1)
+    for at in range(0, len(fill), step):
+        yield (np.arange(seq_len) < fill[at : at + step, None]).view(np.uint8).ravel()
 
 
 def _checked_blocks(file: StoredFile, name: str) -> Iterator[NDArray[np.uint8]]:

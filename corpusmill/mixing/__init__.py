@@ -2,6 +2,7 @@
 
 names      which sources each weight names
 shares     the plan: how many tokens each source gives
+conversations  what is left of a source of conversations, which are never cut
 mix        a mix of published sets: what it refuses, whether it is current, and publishing it
 documents  the sources' documents, read from their token files
 order      which documents are drawn, and where each goes

@@ -53,6 +53,7 @@ def summarize(
         file=storable(mixes.place(sides["train"].file)),
         val_tokens=sides["val"].tokens - sides["val"].padding if "val" in sides else 0,
         padding_tokens=sum(side.padding for side in sides.values()),
+        trained_tokens=manifest.trained_tokens,
         warnings=manifest.findings.warnings,
         trainer_lines=list(map(storable, lines)),
     )
@@ -65,6 +66,7 @@ def _weight_lines(output: Destination, sets: list[Manifest], plan: MixRecord) ->
     ]
     paths = (f"{share} {shlex.quote(output.place(its.sides['train'].stem))}" for its, share in weighted)
     needs = "" if all("megatron" in its.exports for its, _ in weighted) else " (build with --export megatron)"
-    yield f"To mix while training, in Megatron{needs}: --data-path {' '.join(paths)}"
+    if not any(its.has_mask for its in sets):
+        yield f"To mix while training, in Megatron{needs}: --data-path {' '.join(paths)}"
     files = {output.place(its.sides["train"].file): share for its, share in weighted}
     yield f"To mix while training, in Python: TokenLoader({json.dumps(files, ensure_ascii=False)}, seq_len, batch_size)"

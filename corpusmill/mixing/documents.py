@@ -36,7 +36,8 @@ class Origins(NamedTuple):
 class SourceFile:
     """One side of one source. Positions count as if its documents were whole, in order and unpadded."""
 
-    def __init__(self, folder: Path, source: str, side: TokenSet, dtype: str) -> None:
+    def __init__(self, folder: Path, source: str, side: TokenSet, dtype: str, eos_id: int | None) -> None:
+        self.eos_id, self.has_mask = eos_id, side.trained_tokens is not None
         self.source, self.side, self.dtype = source, side, np.dtype(dtype)
         self.path, self.index = folder / side.file, folder / side.index_file
         self.bounds: Numbers = np.fromfile(folder / side.offsets_file, "<i8")  # Of its documents.
@@ -56,21 +57,30 @@ class SourceFile:
 
     def read(self, starts: Numbers, lengths: Numbers) -> NDArray[Any]:
         """These runs of tokens, end to end."""
+        return self._read(self.path, self.dtype, starts, lengths)
+
+    def read_mask(self, starts: Numbers, lengths: Numbers) -> NDArray[Any]:
+        """Likewise of the mask. Text is trained on whole."""
+        if not self.has_mask:
+            return np.ones(lengths.sum(), np.uint8)
+        return self._read(self.path.with_name(self.side.mask_file), np.dtype("u1"), starts, lengths)
+
+    def _read(self, path: Path, dtype: np.dtype[Any], starts: Numbers, lengths: Numbers) -> NDArray[Any]:
         if self._stretches:
             starts, lengths = _split_at_gaps(starts, lengths, *self._stretches)
-        bounds, width = bounds_of(lengths), self.dtype.itemsize
-        tokens, low, high = np.empty(bounds[-1], self.dtype), int(starts.min()), int((starts + lengths).max())
+        bounds, width = bounds_of(lengths), dtype.itemsize
+        tokens, low, high = np.empty(bounds[-1], dtype), int(starts.min()), int((starts + lengths).max())
         if (high - low) * width <= len(starts) * _SEEK_BYTES:
-            nearby = read_array(self.path, self.dtype, low * width, high - low)
+            nearby = read_array(path, dtype, low * width, high - low)
             if len(nearby) < high - low:
-                raise mismatch(self.path, "it ends early")
+                raise mismatch(path, "it ends early")
             copy_runs(tokens, bounds[:-1], nearby, starts - low, lengths)
             return tokens
-        with self.path.open("rb", buffering=0) as file:
+        with path.open("rb", buffering=0) as file:
             for at in np.argsort(starts).tolist():
                 run = tokens[bounds[at] : bounds[at + 1]]
                 if os.preadv(file.fileno(), [run.data], int(starts[at]) * width) < run.nbytes:
-                    raise mismatch(self.path, "it ends early")
+                    raise mismatch(path, "it ends early")
         return tokens
 
 

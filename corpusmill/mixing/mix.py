@@ -6,10 +6,11 @@ from pathlib import Path
 
 from corpusmill import __version__
 from corpusmill.errors import OutputError, SettingsError
-from corpusmill.exports import check_exports, write_exports
+from corpusmill.exports import check_exports, check_masked_exports, write_exports
 from corpusmill.merging.checks import MERGED, check_alike
+from corpusmill.mixing.conversations import supply_of
 from corpusmill.mixing.describe import summarize
-from corpusmill.mixing.shares import Supply, plan_mix
+from corpusmill.mixing.shares import plan_mix
 from corpusmill.settings import Settings
 from corpusmill.settings.model import LAYOUT_OF_MIX, MixOptions
 from corpusmill.store.checksums import fingerprint
@@ -89,6 +90,7 @@ class Mix:
         if not self.mixes.is_intact(previous, workers.map):
             return None
         plan = self.plan.model_copy(update={"positions": self.plan.positions | _own_positions(previous.mix)})
+        plan = plan.with_taken([row.taken for row in previous.mix.sources])
         news = {name: getattr(self.draft, name) for name in ("settings", "findings", "partial")} | {
             "mix": plan
         }
@@ -109,10 +111,9 @@ class Mix:
         exported = write_exports(staged, manifest, self.settings.export, check_stop=workers.raise_if_stopped)
         manifest = manifest.model_copy(update={"files": manifest.files | exported})
         train, faults = manifest.sides["train"], find_faults(staged, manifest, map=workers.map)
-        if train.tokens - train.padding != self.plan.tokens:
-            faults.append(
-                f"{self.plan.tokens:,} tokens were planned, but {train.tokens - train.padding:,} written."
-            )
+        planned = (manifest.mix or self.plan).tokens  # Less the conversations that would have been cut.
+        if train.tokens - train.padding != planned:
+            faults.append(f"{planned:,} tokens were planned, but {train.tokens - train.padding:,} written.")
         if faults:
             raise OutputError(
                 f"{self.plan.name}: validation failed, so nothing was published: {faults[0]} "
@@ -136,12 +137,12 @@ class Mix:
 def prepare_mix(
     output: Destination, sets: Sequence[Manifest], settings: Settings, others: Sequence[str] = ()
 ) -> Mix:
-    """Plan a mix of these sets in `output`, or raise. Reads only manifests, and writes nothing.
+    """Plan a mix of these sets in `output`, or raise. Reads no tokens, and writes nothing.
 
     `others` are more sets to list as left out.
     """
     positions, by_name = earlier_positions(output, settings), {its.name: its for its in sets}
-    supplies = {name: Supply.of(its) for name, its in by_name.items()}
+    supplies = {name: supply_of(output, its, settings) for name, its in by_name.items()}
     plan = plan_mix(supplies, settings, positions, lambda name: 2 if by_name[name].dtype == "uint16" else 4)
     named = [by_name[row.name] for row in plan.sources]
     check_alike(
@@ -149,13 +150,15 @@ def prepare_mix(
         ("tokenizers", "dtypes", "special ids"),
     )
     check_exports(settings.export, dtype=named[0].dtype, pack=settings.pack)
+    if any(its.has_mask for its in named):
+        check_masked_exports(settings.export)
     _check_destination(output.below(MIXES_FOLDER), settings, is_partial=any(its.partial for its in named))
     starts = {its.source: _start(its, positions, settings) for its in named}
     plan = plan.model_copy(
         update={"positions": positions | starts, "left_out": sorted([*plan.left_out, *others])}
     )
-    for row in plan.sources:
-        if 0 < row.taken < named[0].specials.per_document:
+    for row, source in zip(plan.sources, named, strict=True):
+        if 0 < row.taken < source.specials.per_document:
             raise SettingsError(
                 f"--mix-tokens {plan.tokens:,}: the source {row.source} would give one token, which cannot "
                 "hold both BOS and EOS. Raise the budget, or that source's weight."
@@ -180,7 +183,10 @@ def _own_positions(record: MixRecord) -> dict[str, MixPosition]:
 
 def _files(source: Manifest) -> list[str]:
     """The files of a set from which its documents are read."""
-    names = ((its.file, its.offsets_file, its.index_file, its.fill_file) for its in source.sides.values())
+    names = (
+        (its.file, its.offsets_file, its.index_file, its.fill_file, its.mask_file)
+        for its in source.sides.values()
+    )
     return [name for its in names for name in its if name in source.files]
 
 
@@ -202,7 +208,7 @@ def _check_destination(mixes: Destination, settings: Settings, *, is_partial: bo
 
 
 def _draft(sets: list[Manifest], plan: MixRecord, settings: Settings) -> Manifest:
-    first = sets[0]
+    first = min(sets, key=lambda its: its.has_mask)  # A source of text, if there is one.
     pads = [*(its.pad_id for its in sets), first.eos_id, 0]
     pad = None if settings.pack == "stream" else next(token for token in pads if token is not None)
     recorded = settings.model_dump(mode="json", include={*MixOptions.model_fields, *LAYOUT_OF_MIX})
@@ -219,7 +225,7 @@ def _draft(sets: list[Manifest], plan: MixRecord, settings: Settings) -> Manifes
         for side in its.sides.values()
         for record in [its.files[side.file]]
     ]
-    return Manifest(
+    manifest = Manifest(
         name=plan.name,
         source=plan.name,
         key=key,
@@ -239,6 +245,7 @@ def _draft(sets: list[Manifest], plan: MixRecord, settings: Settings) -> Manifes
         files={},
         mix=plan,
     )
+    return manifest.with_mask() if any(its.has_mask for its in sets) else manifest
 
 
 def _warnings(sets: list[Manifest], plan: MixRecord) -> list[str]:
@@ -247,6 +254,12 @@ def _warnings(sets: list[Manifest], plan: MixRecord) -> list[str]:
         warnings.append(
             f"the mix is partial, since these sources were built with --limit: {', '.join(partial)}."
         )
+    warnings += [
+        f"conversations of {row.source} that are longer than a block are left out: {row.too_long:,}. "
+        "Build it with --max-doc-tokens to shorten them instead."
+        for row in plan.sources
+        if row.too_long
+    ]
     if empty := [row.source for row in plan.sources if not row.taken]:
         warnings.append(
             f"the share of these sources is less than a token, so they give none: {', '.join(empty)}."

@@ -79,9 +79,27 @@ def _shuffle_until(order: Narrow, key: np.uint64, lengths: Narrow, first: int, l
     return len(order), left
 
 
-def take_all(bounds: Numbers) -> Drawn:
+def draw_whole(
+    bounds: Numbers, tokens: int, *, source: str, seed: int, after: int, longest: int | None
+) -> tuple[Drawn, int]:
+    """As `draw` for conversations, which are never cut: at most so many tokens.
+
+    Those over `longest` are passed over. Also gives how many documents of the stream are now behind.
+    """
+    lengths = np.diff(bounds)
+    usable = bounds_of(lengths * (lengths <= (longest or lengths)))
+    drawn = draw(usable, tokens, source=source, seed=seed, after=after, delimiters=0)
+    return _only(drawn, ~drawn.is_cut & (drawn.lengths > 0)), int(np.count_nonzero(~drawn.is_cut))
+
+
+def take_all(bounds: Numbers, longest: int | None = None) -> Drawn:
     count = len(bounds) - 1
-    return Drawn(_count_up(count), _narrow(np.diff(bounds)), np.zeros(count, np.bool_))
+    drawn = Drawn(_count_up(count), _narrow(np.diff(bounds)), np.zeros(count, np.bool_))
+    return _only(drawn, drawn.lengths <= longest) if longest else drawn
+
+
+def _only(drawn: Drawn, chosen: NDArray[np.bool_]) -> Drawn:
+    return Drawn(drawn.documents[chosen], drawn.lengths[chosen], drawn.is_cut[chosen])
 
 
 def join(drawn: list[Drawn], first_documents: Numbers, shares: Sequence[float] | None) -> Drawn:

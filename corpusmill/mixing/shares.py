@@ -22,6 +22,7 @@ class Supply(NamedTuple):
     documents: int
     val_tokens: int
     val_documents: int
+    too_long: int = 0  # Conversations that are longer than the mix's block, and are not counted above.
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Supply":
@@ -63,6 +64,7 @@ def plan_mix(
             name=name,
             available=supply.tokens,
             taken=taken[name],
+            too_long=supply.too_long,
             share=float(shares[name]),
             epochs=(used[name] + taken[name]) / max(supply.tokens, 1),
         )

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.errors import OutputError
+from corpusmill.errors import OutputError, SettingsError
+from corpusmill.mixing.conversations import longest_conversation
 from corpusmill.mixing.documents import Origins, SourceFile, read_origins
-from corpusmill.mixing.order import Drawn, Layout, Narrow, draw, join, lay_out, take_all
+from corpusmill.mixing.order import Drawn, Layout, Narrow, draw, draw_whole, join, lay_out, take_all
 from corpusmill.packing.reorder import Destination, bucket_tokens, sum_by_group, write_in_two_passes
 from corpusmill.packing.segments import Numbers, bounds_of
 from corpusmill.process import return_freed_memory
@@ -30,14 +31,18 @@ def write_mix(
 ) -> Manifest:
     """Mix the sets in `folder`, which are in the order of the plan's rows. Returns the draft, completed."""
     train = _Side(folder, sets, "train", draft, workers)
-    drawn, positions = _draw(train, plan, draft, workers)
+    drawn, positions = _draw(train, plan, sets, workers)
+    plan = plan.with_taken([int(its.lengths.sum()) for its in drawn])
+    if not plan.tokens:
+        raise SettingsError("--mix-tokens: the budget is too small for one whole conversation. Raise it.")
     cuts = sum(int(np.count_nonzero(its.is_cut)) for its in drawn)
     mixed = join(drawn, train.first_documents, [row.share for row in plan.sources])
     layout = lay_out(mixed, draft.pack, draft.seq_len, plan.seed)
     del mixed
     written = {"train": train.write(layout, staged / f"{plan.name}_train.bin")}
     if (val := _Side(folder, sets, "val", draft, workers)).files:
-        everything = join([take_all(file.bounds) for file in val.files], val.first_documents, None)
+        taken = [take_all(file.bounds, val.longest if file.has_mask else None) for file in val.files]
+        everything = join(taken, val.first_documents, None)
         layout = lay_out(everything, draft.pack, draft.seq_len, None)
         written["val"] = val.write(layout, staged / f"{plan.name}_val.bin")
 
@@ -46,8 +51,10 @@ def write_mix(
     cut_off = sum(positions[row.source].tokens - _before(plan, row.source).tokens for row in plan.sources)
     cut_off -= plan.tokens
     tokens = sum(side.tokens - side.padding for side in sides.values())
+    too_long = sum(row.too_long for row in plan.sources)
     counts = Accounts(
-        records=documents,
+        records=documents + too_long,
+        dropped={"too_long": too_long} if too_long else {},
         documents=documents,
         truncated=cuts,
         truncated_tokens=cut_off,
@@ -63,13 +70,27 @@ def _before(plan: MixRecord, source: str) -> MixPosition:
 
 
 def _draw(
-    train: "_Side", plan: MixRecord, draft: Manifest, workers: Workers
+    train: "_Side", plan: MixRecord, sets: list[Manifest], workers: Workers
 ) -> tuple[list[Drawn], dict[str, MixPosition]]:
     """Each source's documents, and where every source then stands."""
 
     def draw_one(at: int) -> tuple[Drawn, MixPosition]:
         row, bounds = plan.sources[at], train.files[at].bounds
-        before, delimiters = _before(plan, row.source), draft.specials.per_document
+        before, delimiters = _before(plan, row.source), sets[at].specials.per_document
+        if sets[at].has_mask:
+            drawn, passed = draw_whole(
+                bounds,
+                row.taken,
+                source=row.source,
+                seed=plan.seed,
+                after=before.documents,
+                longest=train.longest,
+            )
+            reached = {
+                "documents": before.documents + passed,
+                "tokens": before.tokens + int(drawn.lengths.sum()),
+            }
+            return drawn, before.model_copy(update=reached)
         drawn = draw(
             bounds,
             row.taken,
@@ -98,15 +119,16 @@ class _Side:
         self, folder: Path, sets: list[Manifest], role: str, draft: Manifest, workers: Workers
     ) -> None:
         self._draft, self._workers = draft, workers
+        self.longest = longest_conversation(draft.pack, draft.seq_len)
         self.files = workers.gather(
-            lambda its: SourceFile(folder, its.source, its.sides[role], its.dtype),
+            lambda its: SourceFile(folder, its.source, its.sides[role], its.dtype, its.eos_id),
             [its for its in sets if role in its.sides],
         )
         self.first_documents = bounds_of(np.array([file.side.documents for file in self.files], np.int64))
 
     def write(self, layout: Layout, path: Path) -> tuple[TokenSet, dict[str, FileRecord]]:
         draft, workers, size = self._draft, self._workers, bucket_tokens(int(layout.segments.lengths.sum()))
-        with TokenFileWriter(path, np.dtype(draft.dtype), draft.seq_len) as writer:
+        with TokenFileWriter(path, np.dtype(draft.dtype), draft.seq_len, masked=draft.has_mask) as writer:
             try:
                 write_in_two_passes(
                     [Destination(writer, layout.segments.lengths, self._groups(layout, size))],
@@ -115,6 +137,14 @@ class _Side:
                     draft.pad_id,
                     workers,
                 )
+                if writer.mask:
+                    write_in_two_passes(
+                        [Destination(writer.mask, layout.segments.lengths, self._groups(layout, size))],
+                        lambda _, members: [self._read_mask(layout, members[0])],
+                        size,
+                        0,
+                        workers,
+                    )
                 return_freed_memory()
                 # The index comes second, so that it is made while the disk takes the tokens.
                 cut = layout.numbers[layout.segments.is_cut]
@@ -147,18 +177,25 @@ class _Side:
         groups[layout.numbers == PADDING] = 0
         return groups
 
-    def _read(self, layout: Layout, members: Numbers) -> NDArray[Any]:
-        """The tokens of segments that all lie in one file."""
+    def _locate(self, layout: Layout, members: Numbers) -> tuple[SourceFile, Numbers, Numbers]:
+        """For segments that all lie in one file: that file, and their starts and lengths in it."""
         documents, lengths = layout.segments.documents[members], layout.segments.lengths[members]
-        is_cut = layout.segments.is_cut[members]
         at = int(self.first_documents.searchsorted(documents[0], "right")) - 1
         starts = self.files[at].bounds[documents - self.first_documents[at]]
         if layout.skipped is not None:
             starts += layout.skipped[members]
-        tokens = self.files[at].read(starts, lengths.astype(np.int64))
-        if self._draft.eos_id is not None and is_cut.any():
-            tokens[np.cumsum(lengths)[is_cut] - 1] = self._draft.eos_id
+        return self.files[at], starts, lengths.astype(np.int64)
+
+    def _read(self, layout: Layout, members: Numbers) -> NDArray[Any]:
+        file, starts, lengths = self._locate(layout, members)
+        tokens, is_cut = file.read(starts, lengths), layout.segments.is_cut[members]
+        if file.eos_id is not None and is_cut.any():
+            tokens[np.cumsum(lengths)[is_cut] - 1] = file.eos_id
         return tokens
+
+    def _read_mask(self, layout: Layout, members: Numbers) -> NDArray[Any]:
+        file, starts, lengths = self._locate(layout, members)
+        return file.read_mask(starts, lengths)
 
     def _compare_samples(self, layout: Layout, path: Path, side: TokenSet) -> None:
         dtype = np.dtype(self._draft.dtype)

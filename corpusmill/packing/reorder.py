@@ -5,7 +5,7 @@ and appends their segments to the buckets where they belong. The second sorts ea
 So every token is read and written twice, in long runs, and no extra disk is needed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from corpusmill.packing.segments import Numbers, Segments, bounds_of, frame
 from corpusmill.store.checksums import BLOCK_BYTES, read_array
 from corpusmill.store.manifest import SpecialIds
 from corpusmill.store.parts import Page
-from corpusmill.store.writer import TokenFileWriter
+from corpusmill.store.writer import ArrayWriter
 from corpusmill.workers.threads import Workers
 
 Ids = NDArray[Any]
@@ -32,7 +32,7 @@ _WRITE_TOKENS = 1 << 19  # The first pass gathers enough groups to give each buc
 class Destination(NamedTuple):
     """A token file, and its segments in their final order."""
 
-    writer: TokenFileWriter
+    writer: ArrayWriter
     lengths: NDArray[Any]
     groups: NDArray[Any]  # Where each is read from, counted from 1. Padding is in group 0.
 
@@ -43,7 +43,7 @@ def bucket_tokens(total: int) -> int:
 
 
 def write_reordered(
-    sides: list[tuple[TokenFileWriter, Segments]], pages: list[Page], specials: SpecialIds, workers: Workers
+    sides: Sequence[tuple[ArrayWriter, Segments]], pages: list[Page], specials: SpecialIds, workers: Workers
 ) -> None:
     """Write segments that lie in the pages of a source's parts."""
     page_starts = bounds_of(np.array([page.tokens for page in pages], np.int64))

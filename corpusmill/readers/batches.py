@@ -26,6 +26,7 @@ def assemble(excerpts: Iterable[Excerpt], batch_bytes: int) -> Iterator[TextBatc
         records, counts, rows = _parse(group)
         files, first_rows = [excerpt.file for excerpt in group], []
         where = group[0].layout.where if group else None
+        chat = group[0].layout.fields.chat if group else None
         places = {excerpt.file: excerpt.place for excerpt in group} if where else {}
         group.clear()  # Frees the unparsed lines, which are as large as their texts.
         for number, count in zip(files, rows, strict=True):
@@ -37,7 +38,7 @@ def assemble(excerpts: Iterable[Excerpt], batch_bytes: int) -> Iterator[TextBatc
         row = records.row + np.repeat(np.array(first_rows, np.int64), counts)
         batch = TextBatch(texts, status, np.repeat(np.array(files, np.int32), counts), row, passed)
         if where:
-            batch = apply_condition(batch, records.groups, where, places)
+            batch = apply_condition(batch, records.groups, where, places, chat)
         del records, texts  # They still hold what the condition has dropped.
         yield from _slices(batch, batch_bytes)
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -12,6 +12,9 @@ from corpusmill.settings.model import ReadOptions
 
 Record = Mapping[str, Any]
 USUAL = ("text", "content", "document", "body", "passage")
+# The fields of conversations: a list of messages, or a question and its answer.
+LISTS = ("messages", "conversations", "conversation")
+PAIRS = (("instruction", "output"), ("prompt", "completion"), ("prompt", "response"), ("question", "answer"))
 _PANDAS_INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
 
@@ -35,6 +38,7 @@ class Fields(NamedTuple):
     names: tuple[str, ...]
     joined: bool = True  # Every name or path gives a part. Otherwise the first that a record has gives all.
     past_empty: int = 0  # Among this many first names, an empty value defers to the next.
+    chat: tuple[str, ...] | None = None  # With --chat, its --chat-field. The text is then the record as JSON.
 
     def text_of(self, record: Record) -> bytes | None:
         """The text, empty if there is none, or None if it is a number or an object."""
@@ -126,7 +130,7 @@ def pick_keys(
     is_plain = len(wanted) == 1 and not _is_nested(wanted[0], seen)
     if wanted and all(name in seen for name in wanted) and not (options.text_fallback and is_plain):
         return Fields(wanted), wanted, None
-    (own, _, _), example = pick_columns(seen, options, place, sample)
+    (own, *_), example = pick_columns(seen, options, place, sample)
     # A usual name outranks a guess, in case the sample missed it.
     names = own + USUAL if own[0].lower() in USUAL else USUAL + own
     preferred = tuple(dict.fromkeys(wanted[:1] + USUAL[:3])) if options.text_fallback else ()
@@ -149,12 +153,19 @@ def note_fields(record: Record, seen: dict[str, Kind], depth: int, prefix: str =
                 note_fields(item, seen, depth - 1, f"{prefix}{key}.")
 
 
+def list_fields(seen: Collection[str]) -> str:
+    return ", ".join(repr(name[:60]) for name in list(seen)[:40]) + ", ..." * (len(seen) > 40) or "none"
+
+
 def _no_text_field(place: str, cause: str, seen: Mapping[str, Kind]) -> NoTextField:
-    shown = ", ".join(repr(name[:60]) for name in list(seen)[:40]) + (", ..." if len(seen) > 40 else "")
     advice = "Name the right one with --text-column, or leave the file out with --exclude."
+    if any(key in seen for key in LISTS) or any(one in seen and other in seen for one, other in PAIRS):
+        advice = (
+            "These look like conversations: pass --chat. To read a field as text, name it with --text-column."
+        )
     if any("\udcff" in name for name in seen):
         advice = f"Their names are not valid UTF-8. {NAME_THE_ENCODING}"
-    return NoTextField(f"{place}: {cause}. Its fields are: {shown or 'none'}. {advice}")
+    return NoTextField(f"{place}: {cause}. Its fields are: {list_fields(seen)}. {advice}")
 
 
 def _is_nested(path: str, seen: Mapping[str, Kind]) -> bool:

@@ -75,6 +75,11 @@ def _probe(
         found, warning = true_format(head, options)
         kind = found or kind
     plain = _plain_probe(kind, max_record, compression, encoding, cr_lines)
+    if kind == "text" and options.chat:
+        raise DataError(
+            f"{place}: plain text holds no conversations. Leave the file out with --exclude, name its "
+            "--format, or set --chat for single sources."
+        )
     if kind == "text":
         separator = choose_separator(head + later, options)
         return (

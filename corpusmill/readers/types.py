@@ -28,6 +28,10 @@ class Status(IntEnum):
     GARBLED = 4  # Kept and counted as repaired, but its damage looks like another encoding.
     UNWANTED = 5  # It fails the condition of --where, so its text is not passed on.
     UNWANTED_GARBLED = 6  # The same, but it still counts against its file's encoding.
+    # Of conversations, once they are rendered.
+    NO_ANSWER = 7
+    TEMPLATE = 8
+    TOO_LONG = 9
 
 
 def is_garbled(status: NDArray[np.uint8]) -> NDArray[np.bool_]:

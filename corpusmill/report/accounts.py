@@ -18,7 +18,7 @@ from corpusmill.errors import TooMuchLost
 from corpusmill.readers.types import Status
 from corpusmill.settings.model import SourceOptions
 from corpusmill.store.manifest import Accounts
-from corpusmill.store.parts import Rows
+from corpusmill.store.parts import Rows, is_chat
 from corpusmill.store.records import SourcePage, SourceRecords
 from corpusmill.store.tables import DROPPED_SCHEMA, TableWriter
 from corpusmill.workers.threads import Workers
@@ -130,7 +130,17 @@ def _tally(page: SourcePage, rows: Rows, decided: Decided) -> Tally:
     tally.histograms["length"] = np.bincount(np.frexp(lengths)[1] - 1, minlength=64)
 
     changed = {"repaired": (rows["status"] == Status.REPAIRED) | (rows["status"] == Status.GARBLED)}
-    if limit:
+    if is_chat(rows):  # They were shortened before they were stored.
+        changed["truncated"] = kept & (rows["cut_tokens"] > 0)
+        cut = int(rows["cut_tokens"][kept].sum())
+        tally.sums.update(truncated_tokens=cut, text_tokens=cut)
+        tally.sums.update(
+            {
+                name: int(rows[name][kept].sum())
+                for name in ("typed_specials", "trained_unknown", "tool_calls")
+            }
+        )
+    elif limit:
         changed["truncated"] = kept & (rows["length"] > limit)
         tally.sums["truncated_tokens"] = int((lengths - limit).clip(min=0).sum())
     marked = {reason: verdicts == Verdict[reason] for reason in tally.dropped} | changed

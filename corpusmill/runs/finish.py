@@ -47,7 +47,7 @@ def finish(run: Run, last_steps: list[Step[SourceSummary]], mix: Step[MixSummary
             update={
                 "sources": outcomes,
                 "warnings": [*run.warnings, *orphans, *several],
-                "delimiters": next((its.delimiters for its in manifests.values()), ""),
+                "delimiters": next((its.delimiters for its in manifests.values() if its.delimiters), ""),
                 "trainer_lines": trainer_lines(str(output), list(manifests.values())),
                 "elapsed_s": round(time.monotonic() - run.started, 3),
             }

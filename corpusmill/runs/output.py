@@ -48,14 +48,14 @@ class Output:
             bos_id=plan.specials.bos,
             eos_id=plan.specials.eos,
             pad_id=plan.specials.pad,
-            delimiters=plan.delimiters,
+            delimiters="" if job.chat else plan.delimiters,
             pack=plan.settings.pack,
             seq_len=plan.settings.seq_len,
             settings=recorded_settings(job, plan.settings),
             exports=list(plan.settings.export),
             **facts,
         )
-        return refreshed(manifest, self.inputs, plan.settings)
+        return refreshed(manifest.with_mask() if job.chat else manifest, self.inputs, plan.settings)
 
     def previous_with(self, digests: dict[str, str], workers: Workers) -> Manifest | None:
         """The published manifest, if it has this key and these digests and its set may be kept."""

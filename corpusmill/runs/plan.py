@@ -4,18 +4,19 @@ import glob
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache as cache_results
 from pathlib import Path
 
 import numpy as np
 
+from corpusmill.chat.options import Chat, resolve_chat
 from corpusmill.curation.benchmarks import Benchmarks, list_benchmarks, split_field
 from corpusmill.curation.conditions import Condition, checked_condition
 from corpusmill.curation.scripts import script_ranges
 from corpusmill.encoders import Encoder, load_encoder
 from corpusmill.errors import SettingsError, require
-from corpusmill.exports import check_exports, export_bytes
+from corpusmill.exports import check_exports, check_masked_exports, export_bytes
 from corpusmill.mixing.mix import earlier_positions
 from corpusmill.mixing.names import match_sources
 from corpusmill.runs.naming import composed, output_name, token_files
@@ -40,6 +41,7 @@ class Job:
     options: SourceOptions
     benchmarks: Benchmarks | None
     exempt: bool  # Its table switches deduplication off.
+    chat: Chat | None = None
 
     @property
     def label(self) -> str:
@@ -87,21 +89,28 @@ class RunPlan:
         def named(token: int) -> str:
             return f"{self.encoder.decode(np.array([token], self.encoder.info.dtype))!r} (id {token})"
 
+        if all(job.chat for job in self.jobs):
+            return "The chat template writes the delimiters."
         bos, eos, _ = self.specials
         begin = "" if bos is None else f"begin with {named(bos)} and "
         end = "no EOS" if eos is None else f"{named(eos)}; --eos-token names another"
         return f"Documents {begin}end with {end}."
 
+    def specials_of(self, job: Job) -> SpecialIds:
+        """A chat template writes its own delimiters."""
+        return SpecialIds(None, None, self.specials.pad) if job.chat else self.specials
+
     def needs_sketches(self, job: Job) -> bool:
         """Also a source that loses no near copies needs them, if others are compared with it."""
         return any(other.options.near_dedup for other in (self.ranked if self.compares_sources else [job]))
 
-    def bytes_needed(self, counts: Accounts) -> int:
+    def bytes_needed(self, job: Job, counts: Accounts) -> int:
         """Roughly the disk that a set takes, with its index and exports."""
-        tokens = counts.text_tokens - counts.truncated_tokens + counts.documents * self.specials.per_document
+        delimiters = counts.documents * self.specials_of(job).per_document
+        tokens = counts.text_tokens - counts.truncated_tokens + delimiters
         size = tokens * self.encoder.info.dtype.itemsize
         exports = export_bytes(self.settings.export, token_bytes=size, segments=counts.documents)
-        return size + counts.documents * BYTES_PER_SEGMENT + exports
+        return size + tokens * bool(job.chat) + counts.documents * BYTES_PER_SEGMENT + exports
 
 
 def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
@@ -112,7 +121,6 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     if settings.dask:
         require("distributed", extra="dask", purpose="--dask")
     encoder = encoder or load_encoder(settings.tokenizer, tiktoken=settings.tiktoken)
-    specials = _special_ids(settings, encoder)
     check_exports(
         settings.export, dtype=encoder.info.dtype.name, pack=settings.pack, train_file=settings.train_file
     )
@@ -120,6 +128,12 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     jobs = {
         key: _job(source, choice.tables.get(key), settings, listed) for key, source in choice.wanted.items()
     }
+    for key, job in jobs.items():
+        if job.options.chat:
+            check_masked_exports(settings.export)
+            jobs[key] = replace(job, chat=resolve_chat(job.options, settings, encoder))
+    unused = {"bos": False, "eos": False} if all(job.chat for job in jobs.values()) else {}
+    specials = _special_ids(settings.model_copy(update=unused), encoder)
     for job in jobs.values():
         if job.benchmarks and not _was_used("benchmarks_key", job.benchmarks.key, output.published(job.name)):
             job.benchmarks.load()  # Refuses one that cannot be read.

@@ -1,7 +1,7 @@
 """Whether a source's output is current: whole, and made from these very files with these settings."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from corpusmill import __version__
@@ -42,7 +42,8 @@ def identify_inputs(listing: Listing, job: Job, plan: RunPlan, trust: EngineTrus
             for name, value in recorded_settings(job, plan.settings).items()
             if name not in _IMMATERIAL
         },
-        [tokenizer.fingerprint, tokenizer.versions, plan.specials, trust.key],
+        [tokenizer.fingerprint, tokenizer.versions, plan.specials_of(job), trust.key],
+        job.chat and astuple(job.chat),
         [(file.path, file.size, file.version) for file in listing.files],
         sorted(listing.validation),
     )

@@ -13,7 +13,7 @@ from corpusmill.errors import OutputError
 from corpusmill.settings.model import Pack
 from corpusmill.store.mixes import MixRecord
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The newest. Only a set with a mask has it, so that older loaders still open the others.
 SUFFIX = ".manifest.json"
 
 
@@ -66,6 +66,7 @@ class TokenSet(Record):
     padding: int = 0
     documents_cut: int = 0  # Documents that lie in more than one block.
     text_bytes: int | None = None  # Of its documents as UTF-8. None unless that is known for all of them.
+    trained_tokens: int | None = None  # The ones in its mask. None if it has no mask.
 
     @property
     def stem(self) -> str:
@@ -78,6 +79,11 @@ class TokenSet(Record):
     @property
     def index_file(self) -> str:
         return f"{self.stem}.index.parquet"
+
+    @property
+    def mask_file(self) -> str:
+        """Masked files only: a byte for each token, 1 where it is to be predicted."""
+        return f"{self.stem}.mask"
 
     @property
     def fill_file(self) -> str:
@@ -107,6 +113,7 @@ class Accounts(Record):
     text_bytes: int = 0
     text_tokens: int = 0
     unknown_tokens: int = 0
+    typed_specials: int = 0  # Special tokens that were typed inside messages, and stay text.
 
 
 class Example(Record):
@@ -149,10 +156,11 @@ class Findings(Record):
     ] = {}  # By measure: the documents in each twentieth of the range from 0 to 1.
     examples: list[Example] = []
     benchmarks: list[BenchmarkField] = []
+    conversation: list[str] = []  # The first that is kept, cut so that every second stretch is trained on.
 
 
 class Manifest(Record):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     name: str
     source: str
     location: str = ""  # Where the source lay, without credentials.
@@ -189,6 +197,18 @@ class Manifest(Record):
     @property
     def specials(self) -> SpecialIds:
         return SpecialIds(self.bos_id, self.eos_id, self.pad_id)
+
+    @property
+    def has_mask(self) -> bool:
+        return self.format_version >= 2
+
+    @property
+    def trained_tokens(self) -> int | None:
+        return sum(side.trained_tokens or 0 for side in self.sides.values()) if self.has_mask else None
+
+    def with_mask(self) -> "Manifest":
+        """For a set that holds conversations. Their delimiters are a template's, so no BOS or EOS is promised."""
+        return self.model_copy(update={"format_version": 2, "bos_id": None, "eos_id": None})
 
 
 def manifest_path(folder: Path, name: str) -> Path:

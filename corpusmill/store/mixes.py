@@ -1,6 +1,6 @@
 """What a manifest and a summary say of a mix. See docs/mixing.md."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel
 
@@ -16,6 +16,7 @@ class MixShare(BaseModel, frozen=True, defer_build=True):
     taken: int
     share: float
     epochs: float  # With what earlier phases took.
+    too_long: int = 0  # Conversations of both sides that are left out, since they are longer than a block.
 
 
 class MixPosition(BaseModel, frozen=True, defer_build=True):
@@ -41,6 +42,16 @@ class MixRecord(BaseModel, frozen=True, defer_build=True):
     bytes_needed: int = 0
     positions: dict[str, MixPosition] = {}  # By source, also for those that only earlier phases took from.
 
+    def with_taken(self, taken: list[int]) -> Self:
+        """With what each source really gave. Conversations are never cut, so they can fall short."""
+        rows = [
+            row.model_copy(
+                update={"taken": tokens, "epochs": row.epochs - (row.taken - tokens) / max(row.available, 1)}
+            )
+            for row, tokens in zip(self.sources, taken, strict=True)
+        ]
+        return self.model_copy(update={"sources": rows, "tokens": sum(taken)})
+
 
 class MixSummary(MixRecord, frozen=True):
     status: Literal["built", "cached", "failed", "planned"]
@@ -49,5 +60,6 @@ class MixSummary(MixRecord, frozen=True):
     file: str | None = None  # The training file.
     val_tokens: int = 0
     padding_tokens: int = 0
+    trained_tokens: int | None = None  # Of both sides, if it has a mask.
     warnings: list[str] = []
     trainer_lines: list[str] = []

@@ -36,6 +36,10 @@ class StoredFile:
     manifest: Manifest | None = None
     side: TokenSet | None = None
 
+    @property
+    def has_mask(self) -> bool:
+        return bool(self.manifest and self.manifest.has_mask)
+
     def map(self, name: str, dtype: DTypeLike) -> NDArray[Any]:
         """Map a file of the set, after checking its size and its first and last block."""
         path = self.path.with_name(name)

@@ -1,7 +1,7 @@
 """Parts: the cached ids of one chunk, without BOS or EOS, and a row for each of its records.
 
 A part is a run of pages, a JSON footer, and the footer's size and checksum. A page holds ids, rows, and
-sketches if there are any. Later stages take one page at a time, which bounds their memory whatever the
+any sketches and mask. Later stages take one page at a time, which bounds their memory whatever the
 documents' size. Parts are not synced: one that a crash damaged fails its checksums and is encoded again.
 """
 
@@ -21,7 +21,14 @@ from corpusmill.store.checksums import checksum, read_array
 PART_VERSION = 3  # In the key of every part and output. Raise it when a part would come out differently.
 _PAGE_TOKENS, _PAGE_ROWS = 1 << 22, 1 << 16
 _TAIL = 8 + 16
-_OPTIONAL = {
+CHAT_COLUMNS = {
+    "question_hash": "<u8",  # XXH64 of the first user message.
+    "cut_tokens": "<i8",  # Lost with its last turns.
+    "trained_unknown": "<u4",
+    "typed_specials": "<u4",
+    "tool_calls": "<u4",  # The messages that have any.
+}
+_OPTIONAL = CHAT_COLUMNS | {
     "repetition": "<f4",  # The share of its shingles that came earlier in it.
     "benchmark_string": "<i4",  # The first that it holds, or -1.
 }
@@ -50,6 +57,10 @@ def row_dtype(scripts: int, measured: tuple[str, ...]) -> np.dtype[np.void]:
     )
 
 
+def is_chat(rows: Rows) -> bool:
+    return "question_hash" in (rows.dtype.names or ())
+
+
 class DamagedPart(OSError):
     """A transient fault: the next attempt encodes the part again."""
 
@@ -66,6 +77,13 @@ class Page:
     ids_checksum: str
     rows_checksum: str
     sketches_checksum: str
+    mask_checksum: str | None = None  # Of conversations alone.
+    is_mask: bool = False
+
+    @property
+    def mask(self) -> "Page":
+        """The page with its mask in the place of its ids."""
+        return replace(self, is_mask=True)
 
     @property
     def sketches_offset(self) -> int:
@@ -75,20 +93,30 @@ class Page:
     def _rows_offset(self) -> int:
         return self.offset + self.tokens * self.dtype.itemsize
 
+    @property
+    def _ids(self) -> tuple[np.dtype[Any], int, str]:
+        """Their type, first byte and checksum."""
+        if self.is_mask:
+            return np.dtype("u1"), self.sketches_offset + self.sketch_bytes, str(self.mask_checksum)
+        return self.dtype, self.offset, self.ids_checksum
+
     def read_ids(self) -> NDArray[Any]:
-        return self._read(self.dtype, self.offset, self.tokens, self.ids_checksum)
+        dtype, offset, expected = self._ids
+        return self._read(dtype, offset, self.tokens, expected)
 
     def read_rows(self) -> Rows:
         return self._read(self.row_dtype, self._rows_offset, self.records, self.rows_checksum)
 
     def read_opening(self, record: int, tokens: int) -> NDArray[Any]:
         """At most so many of one record's ids."""
-        lengths = self.read_rows()["length"]
-        start = self.offset + int(lengths[:record].sum()) * self.dtype.itemsize
-        return read_array(self.path, self.dtype, start, min(int(lengths[record]), tokens))
+        lengths, (dtype, offset, _) = self.read_rows()["length"], self._ids
+        start = offset + int(lengths[:record].sum()) * dtype.itemsize
+        return read_array(self.path, dtype, start, min(int(lengths[record]), tokens))
 
     def check(self) -> None:
         self.read_ids()
+        if self.mask_checksum:
+            self.mask.read_ids()
         self.read_rows()
         self._read(np.dtype("u1"), self.sketches_offset, self.sketch_bytes, self.sketches_checksum)
 
@@ -108,6 +136,7 @@ class Part:
     text_digest: str  # Of its records' text and places.
     stamp: str  # Of the files that it was read from.
     reused: bool = False
+    rejection: str = ""  # What a chat template said of the first conversation that it rejected.
 
     def read_unknown_characters(self) -> dict[str, int]:
         """How often each occurs. There can be thousands, so they are not held for every part."""
@@ -123,11 +152,17 @@ class PartWriter:
         self._draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.draft")
         self._file = self._draft.open("wb")
         self._pages: list[list[Any]] = []
-        self._held: list[tuple[NDArray[Any], Rows, NDArray[np.uint8]]] = []
+        self._held: list[tuple[NDArray[Any], ...]] = []
         self._tokens = self._records = 0
 
-    def add(self, ids: NDArray[Any], rows: Rows, sketches: NDArray[np.uint8]) -> None:
-        self._held.append((ids, rows, sketches))
+    def add(
+        self,
+        ids: NDArray[Any],
+        rows: Rows,
+        sketches: NDArray[np.uint8],
+        mask: NDArray[np.uint8] | None = None,
+    ) -> None:
+        self._held.append((ids, rows, sketches) if mask is None else (ids, rows, sketches, mask))
         self._tokens += len(ids)
         self._records += len(rows)
         if self._tokens >= _PAGE_TOKENS or self._records >= _PAGE_ROWS:

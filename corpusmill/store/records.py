@@ -55,6 +55,11 @@ class SourceRecords:
     def text_digest(self) -> str:
         return fingerprint([part.text_digest for part in self.parts])
 
+    @property
+    def rejection(self) -> str:
+        """What a chat template said of the first conversation that it rejected."""
+        return next((part.rejection for part in self.parts if part.rejection), "")
+
     def read_opening(self, record: int, tokens: int) -> NDArray[Any]:
         """At most so many of one record's ids."""
         page = self.pages[bisect_right(self.pages, record, key=lambda page: page.records.start) - 1]

@@ -21,6 +21,7 @@ class SourceSummary(Record):
     text_bytes: int = 0
     train_tokens: int = 0
     val_tokens: int = 0
+    trained_tokens: int | None = None  # Of both sides, by their masks. None for text, which has no mask.
     unknown_tokens: int = 0
     padding_tokens: int = 0
     documents_cut: int = 0
@@ -28,6 +29,7 @@ class SourceSummary(Record):
     chunks: int = 0
     chunks_reused: int = 0
     elapsed_s: float = 0
+    conversation: list[str] = []  # An example, cut so that every second stretch is trained on.
     notes: list[str] = []
     warnings: list[str] = []
 
@@ -44,6 +46,8 @@ class SourceSummary(Record):
             **counts.model_dump(include=set(cls.model_fields)),
             train_tokens=sides["train"].tokens if "train" in sides else 0,
             val_tokens=sides["val"].tokens if "val" in sides else 0,
+            trained_tokens=manifest.trained_tokens,
+            conversation=manifest.findings.conversation,
             padding_tokens=sum(side.padding for side in sides.values()),
             documents_cut=sum(side.documents_cut for side in sides.values()),
             chunks=manifest.chunks,

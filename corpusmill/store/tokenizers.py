@@ -6,7 +6,7 @@ from pathlib import Path
 
 from corpusmill.encoders.base import Encoder, LibraryEncoder
 from corpusmill.encoders.locate import is_json, locate, read_tokenizer_file
-from corpusmill.encoders.special_tokens import SIDE_FILES
+from corpusmill.encoders.special_tokens import SIDE_FILES, TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 from corpusmill.encoders.tiktoken import IN_NAME
 from corpusmill.errors import SettingsError, explain
 from corpusmill.sources.conventions import tokenizer_folder
@@ -32,9 +32,10 @@ def copy_tokenizer(name: str, fingerprint: str, output: Destination) -> list[str
         if not any(output.size(f"{folder}/{file}") for file in (_MODEL, _JSON)):
             path, _ = locate(name.partition(IN_NAME)[0])
             content = read_tokenizer_file(path)
-            for file in SIDE_FILES if is_json(content) else ():
-                if path.with_name(file).is_file():
-                    output.write(f"{folder}/{file}", path.with_name(file).read_bytes())
+            beside = SIDE_FILES if is_json(content) else SIDE_FILES[:1]  # The first can hold a chat template.
+            for file in (*beside, TEMPLATE_FILE, TOOL_TEMPLATE_FILE):
+                if (path.parent / file).is_file():
+                    output.write(f"{folder}/{file}", (path.parent / file).read_bytes())
             # This goes last, since it marks the copy as whole.
             output.write(f"{folder}/{_JSON if is_json(content) else _MODEL}", content)
     except (SettingsError, OSError) as error:

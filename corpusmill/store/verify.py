@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from corpusmill.store.checksums import checksum, fingerprint, read_array
+from corpusmill.store.checksums import BLOCK_BYTES, checksum, fingerprint, read_array
 from corpusmill.store.manifest import FileRecord, Manifest, TokenSet
 from corpusmill.store.publish import STATE_FOLDER, write_atomically
 
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+_MASK_SEGMENTS = 1 << 20  # Checked at a time.
 REBUILD = "Run the build again to replace it."
 
 
@@ -34,7 +35,31 @@ def find_faults(folder: Path, manifest: Manifest, *, map: Map = builtins.map) ->
         ) not in checked or name in token_files:
             checked.add(identity)  # Exports are often links to the same tokens.
             faults += [fault for fault in map(partial(_range_fault, path), record.ranges()) if fault][:1]
-    return faults
+    masked = manifest.sides.values() if manifest.has_mask and not faults else ()
+    return faults + [fault for side in masked if (fault := _mask_fault(folder, manifest, side))]
+
+
+def _mask_fault(folder: Path, manifest: Manifest, side: TokenSet) -> str | None:
+    """Every conversation has a trained token, as has every piece of a text, and no padding has one."""
+    path, trained, covered = folder / side.mask_file, 0, 0
+    for first in range(0, side.segments, _MASK_SEGMENTS):
+        bounds = read_array(folder / side.offsets_file, "<i8", first * 8, _MASK_SEGMENTS + 1)
+        starts, any_trained = bounds[:-1], np.zeros(len(bounds) - 1, np.bool_)
+        for at in range(bounds[0], bounds[-1], BLOCK_BYTES):
+            mask = read_array(path, "u1", at, min(BLOCK_BYTES, bounds[-1] - at))
+            low, high = starts.searchsorted(at, "right") - 1, starts.searchsorted(at + len(mask))
+            any_trained[low:high] |= np.maximum.reduceat(mask, (starts[low:high] - at).clip(min=0)) > 0
+            trained += int(np.count_nonzero(mask == 1))
+        is_real = np.ones_like(any_trained)
+        if manifest.seq_len:
+            fill = np.memmap(folder / side.fill_file, "<u4", "r")
+            is_real = starts % manifest.seq_len < fill[starts // manifest.seq_len]
+        covered += int(np.count_nonzero(any_trained == is_real))
+    if covered < side.segments:
+        return f"{path}: {side.segments - covered:,} conversations have no trained token, or padding has. {REBUILD}"
+    if trained != side.trained_tokens:
+        return f"{path}: {trained:,} tokens are trained on, but the manifest says {side.trained_tokens}. {REBUILD}"
+    return None
 
 
 def size_fault(place: Path | str, size: int | None, record: FileRecord) -> str | None:

@@ -1,4 +1,4 @@
-"""Writing one token file with its offsets and index."""
+"""Writing one token file with its offsets, its index and any mask."""
 
 import ctypes
 import os
@@ -20,18 +20,72 @@ _SYNC_FILE_RANGE_WRITE = 2
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux alone has it.
 
 
-class TokenFileWriter:
+class ArrayWriter:
+    """A file with a value for each token, which many threads write in any order."""
+
+    def __init__(self, path: Path, dtype: np.dtype[Any], stack: ExitStack) -> None:
+        self.path, self.dtype = path, dtype
+        self._file = stack.enter_context(path.open("wb", buffering=0))
+        self._blocks: dict[int, tuple[int, str]] = {}
+
+    def write_block(self, position: int, ids: NDArray[Any]) -> None:
+        """Write final tokens, and keep their checksum."""
+        if len(ids):
+            self.write_scratch(position, ids)
+            self._blocks[position] = (ids.nbytes, checksum(ids))
+
+    def write_scratch(self, position: int, ids: NDArray[Any]) -> None:
+        """Write tokens that a later `write_block` replaces.
+
+        By `pwrite`: a writable memory map dies of SIGBUS on a full disk.
+        """
+        rest, offset = ids.view(np.uint8).data, position * self.dtype.itemsize
+        while rest:
+            written = os.pwrite(self._file.fileno(), rest, offset)
+            rest, offset = rest[written:], offset + written
+
+    def start_sync(self, first: int = 0, stop: int = 0) -> None:
+        """Let the disk take these tokens, or all, while the rest is made. Any fault shows in `finish`."""
+        if _sync_file_range:
+            extent = (ctypes.c_int64(tokens * self.dtype.itemsize) for tokens in (first, stop - first))
+            _sync_file_range(self._file.fileno(), *extent, _SYNC_FILE_RANGE_WRITE)
+
+    def sync(self, tokens: int) -> FileRecord:
+        """Sync a file that should now have so many values, and describe it."""
+        os.fsync(self._file.fileno())
+        blocks = [block for _, block in sorted(self._blocks.items())]
+        record = FileRecord(size=tokens * self.dtype.itemsize, blocks=blocks)
+        if sum(size for size, _ in blocks) != record.size:
+            raise OutputError(
+                f"{self.path}: the tokens written do not match the plan. Please report this bug."
+            )
+        return record
+
+
+class _MaskWriter(ArrayWriter):
+    def __init__(self, path: Path, stack: ExitStack) -> None:
+        super().__init__(path, np.dtype("u1"), stack)
+        self.trained: list[int] = []  # For each block.
+
+    def write_block(self, position: int, ids: NDArray[Any]) -> None:
+        super().write_block(position, ids)
+        self.trained.append(int(np.count_nonzero(ids)))
+
+
+class TokenFileWriter(ArrayWriter):
     """Takes segments in order from one thread, and their tokens in any order from many."""
 
-    def __init__(self, path: Path, dtype: np.dtype[Any], seq_len: int | None) -> None:
-        self.path, self.dtype, self.seq_len = path, dtype, seq_len
+    def __init__(
+        self, path: Path, dtype: np.dtype[Any], seq_len: int | None, *, masked: bool = False
+    ) -> None:
+        self.seq_len = seq_len
         self.tokens = self.documents = 0  # In the segments added so far.
         self._names = TokenSet(file=path.name, tokens=0, documents=0, segments=0)
         self._segments = self._padding = self._cut = 0
         self._text_bytes: int | None = 0
-        self._blocks: dict[int, tuple[int, str]] = {}
         with ExitStack() as stack:
-            self._file = stack.enter_context(path.open("wb", buffering=0))
+            super().__init__(path, dtype, stack)
+            self.mask = _MaskWriter(path.with_name(self._names.mask_file), stack) if masked else None
             self._offsets = stack.enter_context(path.with_name(self._names.offsets_file).open("wb"))
             self._index = stack.enter_context(
                 TableWriter(path.with_name(self._names.index_file), INDEX_SCHEMA)
@@ -73,38 +127,10 @@ class TokenFileWriter:
         self._cut += documents_cut
         return start
 
-    def write_block(self, position: int, ids: NDArray[Any]) -> None:
-        """Write final tokens, and keep their checksum."""
-        if len(ids):
-            self.write_scratch(position, ids)
-            self._blocks[position] = (ids.nbytes, checksum(ids))
-
-    def write_scratch(self, position: int, ids: NDArray[Any]) -> None:
-        """Write tokens that a later `write_block` replaces.
-
-        By `pwrite`: a writable memory map dies of SIGBUS on a full disk.
-        """
-        rest, offset = ids.view(np.uint8).data, position * self.dtype.itemsize
-        while rest:
-            written = os.pwrite(self._file.fileno(), rest, offset)
-            rest, offset = rest[written:], offset + written
-
-    def start_sync(self, first: int = 0, stop: int = 0) -> None:
-        """Let the disk take these tokens, or all, while the rest is made. Any fault shows in `finish`."""
-        if _sync_file_range:
-            extent = (ctypes.c_int64(tokens * self.dtype.itemsize) for tokens in (first, stop - first))
-            _sync_file_range(self._file.fileno(), *extent, _SYNC_FILE_RANGE_WRITE)
-
     def finish(self) -> tuple[TokenSet, dict[str, FileRecord]]:
         """Sync and close the files, and describe them for the manifest."""
-        os.fsync(self._file.fileno())
+        files = {each.path.name: each.sync(self.tokens) for each in (self, self.mask) if each}
         self._open.close()
-        blocks = [block for _, block in sorted(self._blocks.items())]
-        record = FileRecord(size=self.tokens * self.dtype.itemsize, blocks=blocks)
-        if sum(size for size, _ in blocks) != record.size:
-            raise OutputError(
-                f"{self.path}: the tokens written do not match the plan. Please report this bug."
-            )
         names = [self._names.offsets_file, self._names.index_file]
         names += [self._names.fill_file] if self.seq_len else []
         side = TokenSet(
@@ -114,9 +140,10 @@ class TokenFileWriter:
             segments=self._segments,
             padding=self._padding,
             documents_cut=self._cut,
+            trained_tokens=sum(self.mask.trained) if self.mask else None,
             text_bytes=self._text_bytes,
         )
-        return side, {side.file: record} | {name: record_file(self.path.with_name(name)) for name in names}
+        return side, files | {name: record_file(self.path.with_name(name)) for name in names}
 
     def __enter__(self) -> Self:
         return self

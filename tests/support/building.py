@@ -67,7 +67,9 @@ def documents(file):
 
 
 def manifest_of(file):
-    return json.loads(file.with_name(file.stem.rpartition("_")[0] + ".manifest.json").read_text())
+    return json.loads(
+        file.with_name((file.stem.rpartition("_")[0] or file.stem) + ".manifest.json").read_text()
+    )
 
 
 def contents(folder):

@@ -8,8 +8,9 @@ import numpy as np
 
 from corpusmill.arrow import Bytes
 from corpusmill.errors import DataError
+from corpusmill.readers.conversations import probe_conversations
 from corpusmill.readers.csv.rows import ask_about_quotes, cells_of, split_rows, unquoted_rows
-from corpusmill.readers.fields import USUAL, Kind, pick_columns
+from corpusmill.readers.fields import LISTS, PAIRS, USUAL, Kind, pick_columns
 from corpusmill.readers.layout import MB, Dialect, Layout, Probe
 from corpusmill.readers.text.lines import text_pieces, whole_records
 from corpusmill.settings.model import ReadOptions
@@ -60,6 +61,10 @@ def probe_csv(stream: BinaryIO, layout: Layout, options: ReadOptions, place: str
             layout, no_data=f"{place}: the file has no header or rows. Give a source that holds text."
         )
     (dialect, body), wanted = chosen, _wanted_names(options)
+    if options.chat:
+        return probe_conversations(
+            dialect.header, layout._replace(dialect=dialect), options.chat_field, place
+        )
     seen = _column_kinds(dialect.header, body, wanted)
     if not wanted & {name.lower() for name in seen} and any(map(_is_value, dialect.header)):
         raise DataError(
@@ -84,6 +89,8 @@ def is_surely_header(header: tuple[str, ...], body: list[list[str]]) -> bool:
 
 
 def _wanted_names(options: ReadOptions) -> set[str]:
+    if options.chat:
+        return {*(pair.partition("=")[2].lower() for pair in options.chat_field), *LISTS, *dict(PAIRS)}
     return {*(name.lower() for name in options.text_column), *USUAL}
 
 

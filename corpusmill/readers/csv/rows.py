@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from corpusmill.arrow import Bytes, Positions, binary_array, join_columns, string_buffers
 from corpusmill.errors import DataError
+from corpusmill.readers.conversations import as_json
 from corpusmill.readers.encoding import to_text, to_utf8
 from corpusmill.readers.layout import MB, Dialect, Excerpt, Layout, Records
 from corpusmill.readers.text.lines import PADDING, joined, line_ends
@@ -126,11 +127,16 @@ def _records(rows: Rows, layout: Layout, header_line: int) -> Records:
         if width == len(header) > 1:  # Files that were joined repeat their header.
             for index in np.flatnonzero(chosen)[_may_be(cells[0], header[columns[0]])]:
                 is_record[index] = tuple(map(str.strip, cells_of(rows.raw(index), layout.dialect))) != header
-        found.append(join_columns(cells))
+        found.append(join_columns(cells) if layout.fields.chat is None else _as_json(cells, layout))
     if len(found) != 1 or not np.array_equal(is_good, is_record):
         found = [pa.concat_arrays([*found, pa.array([b""], pa.large_binary())]).take(order[is_record])]
     groups = csv_groups(is_record, named_cells, layout.where) if layout.where else []
     return Records(found[0], ~is_good[is_record], rows.lines[:-1][is_record], int(rows.lines[-1]), groups)
+
+
+def _as_json(cells: list[pa.Array], layout: Layout) -> pa.Array:
+    rows = pa.table(cells, layout.fields.names).to_pylist()
+    return pa.array([as_json({k: v or None for k, v in row.items()}) for row in rows], pa.large_binary())
 
 
 def _parse(

@@ -4,9 +4,10 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 from typing import Any, BinaryIO
 
+from corpusmill.readers.conversations import probe_conversations
 from corpusmill.readers.fields import (
     USUAL,
     Fields,
@@ -65,6 +66,8 @@ def probe_json(
         sample: Iterator[Any] = map(values.parse, whole.split(b"\n"))
     else:
         sample = _sample(stream, layout, place)
+    if options.chat:
+        return _probe_chat(sample, layout, options, place, dot_json)
     first = next(sample, None)
     is_usual = isinstance(first, dict) and isinstance(first.get("text"), str)
     if is_usual and not options.text_column and not options.text_fallback:
@@ -96,6 +99,31 @@ def probe_json(
     may_be_joined = is_lone and (seen[own[0]] != Kind.STRING or "." in own[0])
     joined = _warn_if_joined(objects[0], own[0]) if may_be_joined else None
     return Probe(layout._replace(fields=fields), own, example=example, warning=joined)
+
+
+def _probe_chat(
+    sample: Iterator[Any], layout: Layout, options: ReadOptions, place: str, dot_json: bool
+) -> Probe:
+    seen: dict[str, Kind] = {}
+    objects = [value for value in islice(sample, _RECORDS_FOR_GUESS) if isinstance(value, dict)]
+    for record in objects:
+        note_fields(record, seen, _DEPTH if options.chat_field else 1)
+    if not objects:  # Nothing but faults, which are counted when they are read.
+        return Probe(layout._replace(fields=Fields((), chat=tuple(options.chat_field))))
+    try:
+        return probe_conversations(seen, layout, options.chat_field, place)
+    except NoTextField as error:
+        if dot_json and names.may_be_metadata(place):
+            return Probe(layout, no_data=str(error))
+        if (
+            len(objects) == 1
+            and not options.records
+            and any(isinstance(v, list) for v in objects[0].values())
+        ):
+            raise NoTextField(
+                f"{error} If one of them lists the conversations, name it with --records."
+            ) from None
+        raise
 
 
 @lru_cache(64)

@@ -8,12 +8,14 @@ from corpusmill.readers.encoding import to_utf8
 from corpusmill.readers.fields import Fields
 from corpusmill.readers.json import values
 from corpusmill.readers.layout import Records
-from corpusmill.readers.text.records import Lines
+from corpusmill.readers.text.records import Lines, text_records
 
 _DEPTH = 8192  # Lines that are nested more deeply take the slow path.
 
 
 def json_records(lines: Lines, fields: Fields) -> Records:
+    if fields.chat is not None:
+        return text_records(lines)
     searches = [(name,) for name in fields.names] if fields.joined else [fields.names]
     found = [_extract(lines, names, fields) for names in searches]
     is_sure = np.all([np.diff(string_buffers(texts)[1]) > 0 for texts in found], axis=0)

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill.arrow import cut_points, string_buffers
+from corpusmill.readers.conversations import as_json
 from corpusmill.readers.fields import Fields, Kind, Record
 from corpusmill.readers.layout import Excerpt, Layout, Records
 
@@ -79,6 +80,8 @@ def _column(batch: pa.RecordBatch, name: str) -> pa.Array:
 
 
 def _texts(columns: dict[str, pa.Array], fields: Fields) -> pa.Array:
+    if fields.chat is not None:
+        return pa.array(map(as_json, pa.table(columns).to_pylist()), pa.large_binary())
     if len(fields.names) == 1:
         ((name, column),) = columns.items()
         path = fields.names[0].removeprefix(name)[1:]

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from corpusmill.readers import streams
+from corpusmill.readers.conversations import probe_conversations
 from corpusmill.readers.fields import Record, pick_columns
 from corpusmill.readers.layout import MB, Excerpt, Extent, Layout, Probe
 from corpusmill.readers.tables.columns import column_excerpts, column_names, field_kinds, python_rows
@@ -45,11 +46,15 @@ def probe_table(stream: BinaryIO, layout: Layout, options: ReadOptions, place: s
             table.seek(size - len(_END_MARKER))
             if table.read() != _END_MARKER:
                 warning = "the Arrow stream has no end marker, so it may have been cut short."
-        fields, example = pick_columns(field_kinds(schema), options, place, _first_rows(table, layout))
+        if options.chat:
+            probe = probe_conversations(field_kinds(schema), layout, options.chat_field, place)
+        else:
+            fields, example = pick_columns(field_kinds(schema), options, place, _first_rows(table, layout))
+            probe = Probe(layout._replace(fields=fields), fields.names, example=example)
     extents = (
         None if units is None or layout.compression else _extents(units, size, int(options.chunk_mb * MB))
     )
-    return Probe(layout._replace(fields=fields), fields.names, extents, example=example, warning=warning)
+    return probe._replace(extents=extents, warning=warning or probe.warning)
 
 
 def _first_rows(table: BinaryIO, layout: Layout) -> Iterator[Record]:

@@ -9,22 +9,32 @@ from numpy.typing import NDArray
 
 from corpusmill.arrow import binary_array, string_buffers
 from corpusmill.errors import DataError
+from corpusmill.readers.conversations import Shapes
 from corpusmill.readers.types import Status, TextBatch
 from corpusmill.readers.where.types import FieldPath, Group, Where, is_text
 
 
 def apply_condition(
-    batch: TextBatch, groups: Sequence[Group], where: Where, places: Mapping[int, str]
+    batch: TextBatch,
+    groups: Sequence[Group],
+    where: Where,
+    places: Mapping[int, str],
+    chat: Sequence[str] | None,
 ) -> TextBatch:
-    """The batch without the text of the records that fail. `places` names its files."""
+    """The batch without the text of the records that fail. `places` names its files, and `chat` is as in `Fields`."""
     has_text = (batch.status != Status.EMPTY) & (batch.status != Status.MALFORMED)
+    judged = batch
+    if chat is not None:  # The condition's `text` is the messages joined. A malformed record stays malformed.
+        joined = pa.array(map(Shapes(chat).text, batch.texts.to_pylist()), pa.large_string())
+        has_text &= joined.is_valid().to_numpy(zero_copy_only=False)
+        judged = replace(batch, texts=joined.fill_null(""))
     fails = np.zeros(len(has_text), np.bool_)
     is_plain_text = has_text.copy()
     for group in groups:
         is_plain_text[group.records] = False
-    for whole in _merged([*groups, Group(np.flatnonzero(is_plain_text), {})], batch, where):
+    for whole in _merged([*groups, Group(np.flatnonzero(is_plain_text), {})], judged, where):
         if len((group := _only(whole, has_text[whole.records])).records):
-            fails[group.records] = ~_keeps(group, batch, where, places)
+            fails[group.records] = ~_keeps(group, judged, where, places)
     if not fails.any():
         return batch
     status = np.where(batch.status == Status.GARBLED, Status.UNWANTED_GARBLED, Status.UNWANTED)

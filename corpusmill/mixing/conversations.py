@@ -1,0 +1,35 @@
+"""Conversations in a mix. It has only their tokens, so it cannot shorten one, and never cuts one."""
+
+import pyarrow.parquet as pq
+
+from corpusmill.mixing.shares import Supply
+from corpusmill.settings.model import Pack, Settings
+from corpusmill.store.destinations import Destination
+from corpusmill.store.manifest import Manifest
+from corpusmill.store.tables import PADDING
+
+
+def longest_conversation(pack: Pack, seq_len: int | None) -> int | None:
+    return seq_len if pack == "best-fit" else None
+
+
+def supply_of(output: Destination, manifest: Manifest, settings: Settings) -> Supply:
+    """What a set offers, less the conversations that are longer than the mix's block."""
+    supply, longest = Supply.of(manifest), longest_conversation(settings.pack, settings.seq_len)
+    if not manifest.has_mask or not longest:
+        return supply
+    for role, side in manifest.sides.items():
+        needed = {side.index_file: manifest.files[side.index_file]}
+        with (
+            output.on_disk(needed, f"mix-{settings.mix_name}", map) as folder,
+            pq.ParquetFile(folder / side.index_file) as file,
+        ):
+            index = file.read(["length", "doc"], use_threads=False)
+        lengths = index["length"].to_numpy()[index["doc"].to_numpy() != PADDING]
+        fitting = lengths[lengths <= longest]
+        supply = supply._replace(too_long=supply.too_long + len(lengths) - len(fitting))
+        if role == "train":
+            supply = supply._replace(tokens=int(fitting.sum()), documents=len(fitting))
+        else:
+            supply = supply._replace(val_tokens=int(fitting.sum()), val_documents=len(fitting))
+    return supply
