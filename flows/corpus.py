@@ -9,14 +9,17 @@ from prefect.exceptions import Abort
 from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled, Completed, Failed
 
-from corpusmill.errors import CorpusmillError, Stopped
-from corpusmill.flows.artifacts import headline, publish_summary
+from corpusmill.errors import CorpusmillError, OutputError, Stopped, explain
+from corpusmill.flows.artifacts import headline, publish_summary, whereabouts
 from corpusmill.flows.connection import is_temporary, probe
+from corpusmill.flows.form import worded
+from corpusmill.flows.logs import forward_logs
 from corpusmill.flows.recording import RecordedFlow, RunFailed, current_account
-from corpusmill.flows.watch import forward_logs, watched
+from corpusmill.flows.watch import watched
 from corpusmill.runs.plan import RunPlan
 from corpusmill.runs.run import Run, checked_plan, open_run
 from corpusmill.settings import Settings
+from corpusmill.sources.locations import public_location
 from corpusmill.store.summary import Summary
 from corpusmill.tasks.corpus import build_corpus
 from corpusmill.tasks.prefect_tasks import TaskRecorder
@@ -48,16 +51,20 @@ def _final_state(settings: Settings) -> State[Any]:
     except Stopped as stop:
         account.stopped = True
         return Cancelled(message=str(stop), data=stop)
-    except (CorpusmillError, OSError) as error:
-        return Failed(message=printable(str(error)), data=error)
+    except CorpusmillError as error:
+        return Failed(message=worded(str(error)), data=error)
+    except OSError as error:
+        fault = OutputError(explain(error, public_location(str(settings.output))))
+        return Failed(message=worded(str(fault)), data=fault)
     _report(summary)
+    files = whereabouts(summary, printable)
     if summary.ok:
-        return Completed(message=headline(summary), data=summary)
-    return Failed(message=printable(str(RunFailed(summary))), data=RunFailed(summary))
+        return Completed(message=f"{headline(summary)} {files}", data=summary)
+    return Failed(message=f"{worded(str(RunFailed(summary)))} {files}".strip(), data=RunFailed(summary))
 
 
 def _build(run: Run, flow_run_id: UUID) -> Summary:
-    recorder = TaskRecorder(run.scheduler)
+    recorder = TaskRecorder(run.scheduler, worded)
     try:
         with watched(run, flow_run_id, recorder):
             return build_corpus(run)
@@ -68,10 +75,12 @@ def _build(run: Run, flow_run_id: UUID) -> Summary:
 def _report(summary: Summary) -> None:
     """Give the server the warnings and the artifact. If it is gone, spare the run Prefect's many retries."""
     for source in summary.sources:
+        for note in source.notes:
+            stage_log.info("%s: %s", source.source, note)
         for warning in source.warnings:
-            stage_log.info("warning: %s: %s", source.source, warning)
-    for warning in summary.warnings:
-        stage_log.info("warning: %s", warning)
+            stage_log.warning("%s: %s", source.source, warning)
+    for warning in [*summary.warnings, *(summary.mix.warnings if summary.mix else [])]:
+        stage_log.warning("%s", warning)
     if probe(patience_s=0 if is_temporary() else 60 if deployment.id else 5):
         raise Abort("The server is gone.")
     publish_summary(summary)

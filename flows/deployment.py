@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -21,6 +22,7 @@ from tzlocal import get_localzone_name
 from corpusmill import __version__
 from corpusmill.errors import SettingsError
 from corpusmill.flows.credentials import hand_to_runs, masked
+from corpusmill.flows.form import folded
 from corpusmill.settings import Settings
 from corpusmill.settings.model import is_scheduler_file
 from corpusmill.sources.locations import absolute
@@ -51,7 +53,7 @@ def describe(settings: Settings, schedule: CronSchedule | None) -> RunnerDeploym
 
     parameters = _with_full_paths(settings)
     hand_to_runs(parameters)
-    return RunnerDeployment.from_flow(
+    deployment = RunnerDeployment.from_flow(
         tokenize_corpus,
         name="default",
         version=__version__,
@@ -59,6 +61,10 @@ def describe(settings: Settings, schedule: CronSchedule | None) -> RunnerDeploym
         parameters={"settings": masked(parameters)},
         entrypoint_type=EntrypointType.MODULE_PATH,
     )
+    # Prefect has no public way to give a deployment another form than that of its flow.
+    schema = deployment._parameter_openapi_schema = tokenize_corpus.parameters.model_copy(deep=True)
+    schema.definitions["Settings"] = folded(schema.definitions["Settings"], settings)
+    return deployment
 
 
 def _with_full_paths(settings: Settings) -> dict[str, Any]:
@@ -81,34 +87,47 @@ def _with_full_paths(settings: Settings) -> dict[str, Any]:
     return values
 
 
-def _runs(client: SyncPrefectClient, deployment: UUID, limit: int, **conditions: Any) -> list[FlowRun]:
+def _runs(
+    client: SyncPrefectClient,
+    deployment: UUID,
+    limit: int,
+    sort: FlowRunSort = FlowRunSort.EXPECTED_START_TIME_DESC,
+    **conditions: Any,
+) -> list[FlowRun]:
     """The latest first."""
     matching = FlowRunFilter.model_validate({"deployment_id": {"any_": [deployment]}, **conditions})
-    return client.read_flow_runs(
-        flow_run_filter=matching, sort=FlowRunSort.EXPECTED_START_TIME_DESC, limit=limit
-    )
+    return client.read_flow_runs(flow_run_filter=matching, sort=sort, limit=limit)
 
 
 def skip_missed_ticks(client: SyncPrefectClient, deployment: UUID) -> None:
     """Of the ticks that are due, leave the latest: one run catches up for all. Runs that people asked for stay."""
-    due = {"state": {"type": {"any_": ["SCHEDULED"]}}, "expected_start_time": {"before_": datetime.now(UTC)}}
+    due: dict[str, Any] = {
+        "state": {"type": {"any_": ["SCHEDULED"]}},
+        "expected_start_time": {"before_": datetime.now(UTC)},
+    }
     for tick in [run for run in _runs(client, deployment, 200, **due) if run.auto_scheduled][1:]:
         client.set_flow_run_state(tick.id, Cancelled(name="Skipped", message="A later tick is due."))
 
 
 class Journal:
-    """Logs a line when a run of the deployment starts or ends."""
+    """Logs a line when a run of the deployment starts or ends, also an old one that is retried."""
 
     def __init__(self, deployment: UUID, on_crash: Callable[[str], None]) -> None:
         self._deployment, self._on_crash = deployment, on_crash
-        self._seen: dict[UUID, str] | None = None
+        self._since = datetime.now(UTC)
+        self._told: set[UUID] = set()  # The ids of states.
 
     def update(self, client: SyncPrefectClient) -> None:
-        told = {"name": {"any_": ["Running", "Completed", "Failed", "Cancelled", "Crashed"]}}
-        states = [(run, run.state) for run in _runs(client, self._deployment, 10, state=told) if run.state]
-        for run, state in reversed(states):
-            if self._seen is not None and self._seen.get(run.id) != state.name:
-                log.info("Run %s: %s. %s", run.name, state.name, state.message or "")
+        latest = partial(_runs, client, self._deployment, 20)
+        ended = {"name": {"any_": ["Completed", "Failed", "Cancelled", "Crashed"]}}
+        runs = latest(state={"type": {"any_": ["RUNNING"]}})
+        runs += latest(FlowRunSort.END_TIME_DESC, state=ended, start_time={"is_null_": False})
+        runs += latest(state=ended, start_time={"is_null_": True})  # These have no end time.
+        states = [(run, run.state) for run in runs if run.state and run.state.timestamp >= self._since]
+        for run, state in sorted(states, key=lambda pair: pair[1].timestamp):
+            if state.id not in self._told:
+                self._told.add(state.id)
+                attempt = f", attempt {run.run_count}" * (run.run_count > 1)
+                log.info("Run %s%s: %s. %s", run.name, attempt, state.name, state.message or "")
                 if state.is_crashed():
                     self._on_crash(f"Run {run.name} crashed. {state.message}")
-        self._seen = {run.id: str(state.name) for run, state in states}

@@ -18,6 +18,7 @@ from prefect.events.clients import PrefectEventsClient
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import Abort
 from prefect.logging.handlers import APILogWorker
+from prefect.runtime import deployment, flow_run
 from prefect.settings import get_current_settings
 from prefect.states import Completed, Failed
 
@@ -30,6 +31,7 @@ from corpusmill.flows.connection import (
     unreachable,
 )
 from corpusmill.flows.credentials import masked, unmasked
+from corpusmill.flows.form import unfolded, worded
 from corpusmill.report.notify import notify_failure
 from corpusmill.settings import Settings
 from corpusmill.settings.layers import load_settings
@@ -90,14 +92,16 @@ class RecordedFlow(Flow[[Settings], Summary]):
         given = parameters.get("settings")
         if isinstance(given, Settings):
             return parameters
-        given = unmasked(given if isinstance(given, dict) else {})
+        given = unmasked(unfolded(given) if isinstance(given, dict) else {})
         try:
             return {"settings": load_settings(given, environ={})}
         except SettingsError as error:
             output = public_location(str(given.get("output")))
             known: dict[str, Any] = {"output": output, "notify_url": given.get("notify_url")}
             notify_failure(Settings.model_construct(**known), error)
-            raise
+            if deployment.id:  # The run has no context yet, and Prefect's own line does not reach its page.
+                log.error("%s", error, extra={"flow_run_id": flow_run.id})
+            raise SettingsError(worded(str(error))) from None
 
     def __call__(self, settings: Settings, **options: Any) -> Any:  # type: ignore[override]
         if FlowRunContext.get():  # A subflow has its parent's server.

@@ -1,6 +1,5 @@
 """While the work goes on: progress to Prefect's UI, and its Cancel back to the workers."""
 
-import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -11,9 +10,7 @@ from uuid import UUID
 import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
-from prefect.context import FlowRunContext, TaskRunContext
 from prefect.exceptions import PrefectException
-from prefect.logging.handlers import APILogHandler
 from prefect.runtime import deployment
 
 from corpusmill.flows.artifacts import literal
@@ -23,14 +20,6 @@ from corpusmill.tasks.prefect_tasks import TaskRecorder
 from corpusmill.text import format_bytes
 
 _EVERY_S = 2.0
-
-
-def forward_logs() -> None:
-    """Send what corpusmill logs within a flow or task to that one's page."""
-    logger, handler = logging.getLogger("corpusmill"), APILogHandler()
-    handler.addFilter(lambda _: bool(TaskRunContext.get() or FlowRunContext.get()))
-    logger.addHandler(handler)
-    logger.setLevel(logger.level or logging.INFO)
 
 
 class _Bars:

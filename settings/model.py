@@ -23,6 +23,7 @@ from pydantic import (
 )
 
 from corpusmill.settings.mix import mix_name, token_count, weights
+from corpusmill.settings.strays import trimmed_names, trimmed_places
 
 Export = Literal["megatron", "datatrove", "olmo", "nanogpt", "llmc", "nanotron"]
 Pack = Literal["stream", "blocks", "best-fit"]
@@ -72,6 +73,16 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 class _Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    _trim_places = field_validator(
+        *("input", "tokenizer", "output", "path", "decontaminate", "cache_dir", "dask", "notify_url"),
+        *("name", "train_file", "mix_name", "mix_after", "include", "exclude"),
+        mode="before",
+        check_fields=False,
+    )(trimmed_places)
+    _trim_names = field_validator(
+        "only", "prefer", "text_column", "records", "tiktoken", mode="before", check_fields=False
+    )(trimmed_names)
 
     def _is_changed(self, key: str) -> bool:
         """By value, since Prefect's form sends every default as if it were given."""

@@ -167,11 +167,27 @@ def test_long_lists_are_cut_short_and_say_so(page, tmp_path):
     assert (tmp_path / "out/report.html").stat().st_size < 1_000_000
     visit(page, tmp_path)
     assert page.locator("#tokens tbody tr").count() == 300
-    assert "288 more sources" in page.inner_text("#attention")
+    (alert,) = texts(page, "#attention .alert")
+    assert alert.startswith("s0: ") and alert.endswith("And 299 more like it.")
     page.click("#tokens a[href='#source-7']")
     rows = texts(page, "details[open] tr")
     assert rows[0].endswith("7.png and 99,992 more")
     assert rows[-1] == "other reasons 39 11.x and 38 more"
+
+
+def test_results_come_first_and_like_warnings_are_grouped(page, tmp_path):
+    files = {f"s{n}/{n}.jsonl": jsonl(*["same text"] * (200 + n)) + b"{broken\n" for n in range(9)}
+    build_files(tmp_path, files | {"none/a.jsonl": jsonl("", "")})
+    visit(page, tmp_path)
+    assert texts(page, "h2")[:2] == ["Tokens by source", "Needs attention"]
+    assert texts(page, "header a") == ["Needs attention: 1 error, 18 warnings"]
+    error, malformed, copies = texts(page, "#attention .alert")
+    assert error.startswith("none failed: ")
+    assert malformed == "s0: malformed records dropped: 1, first at 0.jsonl line 201. And 8 more like it."
+    assert "of its tokens are copies" in copies and copies.endswith("And 8 more like it.")
+    page.click("#attention strong")
+    assert "s8: malformed records dropped: 1, first at 8.jsonl line 209." in page.inner_text("#attention")
+    assert "Dropped 11 9 malformed, 2 empty" in texts(page, ".tiles > div")
 
 
 def test_figures_are_worded_for_people():

@@ -165,3 +165,16 @@ def test_a_source_table_survives_json_and_overrides_only_its_keys():
     settings = Settings(**PLACES, min_doc_tokens=7, sources={"a": {"dedup": True}})
     options = Settings.model_validate_json(settings.model_dump_json())._options_for("a")
     assert (options.min_doc_tokens, options.dedup) == (7, True)
+
+
+def test_stray_spaces_and_line_breaks_are_trimmed_unless_they_may_be_meant(tmp_path):
+    (spaced := tmp_path / "real ").mkdir()
+    typed = {"input": str(spaced), "tokenizer": "t\n", "output": " out\r\n", "exclude": [" *.md"]}
+    typed |= {"text_column": " text\n", "separator": "\n\n", "sources": {"a": {"path": " a"}}}
+    settings = Settings(**typed)
+    assert (settings.input, settings.tokenizer, str(settings.output)) == (str(spaced), "t", "out")
+    assert (settings.exclude, settings.sources["a"].path) == (["*.md"], "a")
+    assert (settings.text_column, settings.separator) == ([" text"], "\n\n")
+    for output in (" ", "out\nother"):
+        with pytest.raises(SettingsError, match=r"--output: .* on one line"):
+            load_settings(typed | {"output": output}, environ={})

@@ -32,10 +32,10 @@ def plain_console() -> Console:
 
 
 class _Messages(logging.Handler):
-    """Shows warnings and what a run waits for. A source's stages are on the bar."""
+    """Shows warnings and what a run waits for. A source's stages are on the bar, and its warnings in the summary."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING or record.name != stage_log.name:
+        if record.name != stage_log.name:
             say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
         if record.exc_info:
             for line in logging.Formatter().formatException(record.exc_info).splitlines():

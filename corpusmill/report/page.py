@@ -9,6 +9,7 @@ from corpusmill import __version__
 from corpusmill.curation.verdicts import REASONS
 from corpusmill.mixing import describe
 from corpusmill.report import figures
+from corpusmill.report.alerts import Alert, group_alike
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.text import format_bytes, printable
@@ -71,6 +72,14 @@ def render_report(summary: Summary, manifests: dict[str, Manifest], others: Sequ
     return _template().render(
         summary=summary,
         sections=sections,
+        errors=group_alike(
+            Alert(anchor, source.source, source.error.removeprefix(f"{source.source}: "))
+            for anchor, source, *_ in sections
+            if source.error
+        ),
+        warnings=group_alike(
+            Alert(anchor, source.source, text) for anchor, source, *_ in sections for text in source.warnings
+        ),
         totals=_totals(sources, list(manifests.values())),
         benchmarks=figures.join_benchmarks(
             field for m in manifests.values() for field in m.findings.benchmarks

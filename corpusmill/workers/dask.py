@@ -53,7 +53,7 @@ class DaskWorkers(Workers):
         request, results = _Request(work, __version__, encoder.info, shared[1:], beacon), {}
         beacon.touch()
         try:
-            with _explained():
+            with _explained(self._client):
                 for number, result in self._as_completed(request, spans):
                     results[number] = result
                     advance(spans[number].size)
@@ -140,7 +140,7 @@ def _refuse_to_wait(paused: list[str], waited_s: float) -> None:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explained(client: Any) -> Iterator[None]:
     from distributed import KilledWorker
     from distributed.client import ClosedClientError
     from distributed.comm.core import CommClosedError
@@ -151,10 +151,19 @@ def _explained() -> Iterator[None]:
         raise CorpusmillError(
             "One chunk killed several Dask workers in turn. Give them more memory, or lower --chunk-mb."
         ) from None
-    except (CancelledError, ClosedClientError, CommClosedError):
+    except Exception as error:
+        # A client that has lost its scheduler fails in many ways, and may not know of the loss yet.
+        is_lost = isinstance(error, CancelledError | ClosedClientError | CommClosedError)
+        if isinstance(error, CorpusmillError) or (client.status == "running" and not is_lost):
+            raise
         raise CorpusmillError(
             "Encoding ended, since the Dask scheduler has gone. Start it and run again; finished parts are kept."
         ) from None
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    """Dask logs several for a lost scheduler, of which the run tells in its own words."""
+    return not record.exc_info
 
 
 @contextmanager
@@ -163,6 +172,11 @@ def connect(dask: str, workers: int | None) -> Iterator[Any]:
     from distributed import Client, LocalCluster
 
     with ExitStack() as stack:
+        for name in [
+            name for name in logging.root.manager.loggerDict.copy() if name.startswith("distributed")
+        ]:
+            logging.getLogger(name).addFilter(_has_no_traceback)
+            stack.callback(logging.getLogger(name).removeFilter, _has_no_traceback)
         target: Any = _address_in(Path(dask)) if is_scheduler_file(dask) else dask
         if dask == "local":
             target = stack.enter_context(
@@ -191,8 +205,10 @@ def connect(dask: str, workers: int | None) -> Iterator[Any]:
                 return str(__import__("corpusmill").__version__)
             return None
 
-        running, paused = _Roll(client).call()
-        with suppress(TimeoutError):  # A worker is frozen. Each one checks its version again before it works.
+        with _explained(client):
+            running, paused = _Roll(client).call()
+        # On a timeout, a worker is frozen. Each one checks its version again before it works.
+        with _explained(client), suppress(TimeoutError):
             found = client.run(version, workers=running, callback_timeout=_CONNECT_S) if running else {}
             for worker, theirs in found.items():
                 _require_version(worker, theirs, __version__)

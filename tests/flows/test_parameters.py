@@ -29,3 +29,27 @@ def test_urls_in_lists_are_masked_and_a_url_as_cache_is_refused_without_its_secr
     ((_, body),) = site.posts
     assert body["error"] == refusal
     assert "hunter2" not in json.dumps(body)
+
+
+WORDING = """
+import sys
+from prefect.runtime import deployment
+from corpusmill.flows.form import worded
+
+deployment.id = "any"
+for message in sys.argv[1:]:
+    print(worded(message))
+"""
+
+
+def test_messages_of_a_served_run_name_fields(tmp_path):
+    messages = {
+        "Pass --format jsonl, or pass --exclude or --text-column.": (
+            "Set “Format” to jsonl, or set “Exclude” or “Text Column”."
+        ),
+        "--dedup --dedup-scope corpus drops them.": "“Dedup” with “Dedup Scope” corpus drops them.",
+        "INPUT: pass --no-eos (see --limit)": "“Input”: set “Eos” off (see “Limit”)",
+        "in/--name: '--seed', Dask's --memory-limit": "in/--name: '--seed', Dask's --memory-limit",
+    }
+    with Command(messages, program=["-c", WORDING], PREFECT_HOME=tmp_path) as command:
+        assert command.finish(0).stdout.splitlines() == list(messages.values())

@@ -1,15 +1,16 @@
-import json
+import re
 import signal
 from datetime import datetime
 from pathlib import Path
 
+import httpx
 import pytest
 
 from corpusmill import Settings
 from corpusmill.runs.plan import plan_run
 from corpusmill.settings.layers import load_settings
 from support.browser import browser_page
-from support.prefect import Api, Command, eventually, free_port, run_arguments, write_bad_source, write_source
+from support.prefect import Api, Command, eventually, free_port, run_arguments, write_source
 from support.prefect_site import DOCUMENTS, SLOW, SLOW_FLAGS
 
 
@@ -41,23 +42,47 @@ def test_a_run_through_the_api_gets_the_credentials_and_the_server_does_not(serv
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
+    ("changes", "shown", "posted"),
     [
-        ({"input": "bad"}, "part.parquet"),
-        ({"input": "vanished"}, "vanished"),
-        ({"pack": "blocks"}, "--seq-len"),
+        ({"input": "vanished"}, "vanished: the input does not exist", "vanished"),
+        ({"RunOptions": {"retries": 99}}, "“Retries”: 99 will not do", "--retries"),
     ],
 )
-def test_a_failed_run_is_posted_too(changes, message, served, tmp_path):
-    write_bad_source(tmp_path / "bad")
-    changes = {key: tmp_path / value if key == "input" else value for key, value in changes.items()}
-    posted = len(served.site.posts)
-    state = served.api.final_state(served.api.trigger(output=tmp_path / "out", sources={}, **changes))
+def test_a_run_that_cannot_start_is_one_error_and_is_posted(changes, shown, posted, served, tmp_path):
+    before = len(served.site.posts)
+    run = served.api.trigger(output=tmp_path / "out", sources={}, **changes)
+    state = served.api.final_state(run)
     assert state["name"] == "Failed"
-    assert message in state["message"]
-    ((_, body),) = served.site.posts[posted:]
+    assert shown in state["message"]
+    ((level, line),) = served.api.problems(run)
+    assert level == "ERROR" and shown in line and "\n" not in line
+    ((_, body),) = served.site.posts[before:]
     assert not body["ok"]
-    assert message in json.dumps(body)
+    assert posted in body["error"]
+
+
+def test_the_api_checks_the_keys_that_the_form_folds_away(served):
+    for changes in ({"seed": "many"}, {"sede": 1}):
+        with pytest.raises(httpx.HTTPStatusError, match="409"):
+            served.api.trigger(**changes)
+
+
+def test_serve_tells_of_each_result_once_and_of_a_retry(served):
+    api, create = served.api, f"/deployments/{served.api.deployment()['id']}/create_flow_run"
+
+    def move(run, kind, line):
+        api.post(f"/flow_runs/{run}/set_state", state={"type": kind}, force=True)
+        served.command.says(line)
+
+    old = api.post(create, name="old", state={"type": "RUNNING"})["id"]
+    move(old, "FAILED", "Run old: Failed")
+    later = [api.post(create, name=f"later{n}", state={"type": "COMPLETED"})["id"] for n in range(12)]
+    served.command.says("Run later11: Completed")
+    api.post(f"/flow_runs/{later[-1]}/set_state", state={"type": "PENDING"}, force=True)
+    move(old, "RUNNING", "Run old, attempt 2: Running")
+    move(old, "COMPLETED", "Run old, attempt 2: Completed")
+    lines = [line for line in served.command.messages if line.startswith(("Run old", "Run later"))]
+    assert len(lines) == len(set(lines))
 
 
 def cancel_at_work(api, run):
@@ -88,29 +113,98 @@ def test_cancel_stops_a_run_from_the_command_line_too(served, site, tmp_path):
     assert served.api.final_state(run)["name"] == "Cancelled"
 
 
+def open_form(page, api, ui):
+    """With every group unfolded."""
+    page.goto(f"{api.address}{ui}/deployments/deployment/{api.deployment()['id']}/run")
+    page.get_by_text("Layout of the token files").wait_for()
+    folded = page.locator("body").inner_text()
+    assert (
+        folded.index("Input")
+        < folded.index("Output")
+        < folded.index("Val Fraction")
+        < folded.index("Reading")
+    )
+    assert Settings.model_fields["seed"].description not in folded
+    for tab in page.get_by_text("Change", exact=True).all():
+        tab.click()
+    page.get_by_text("Default: 3.").wait_for()  # Retries, in the last group.
+    form = page.locator("body").inner_text()
+    assert [name for name, field in Settings.model_fields.items() if field.description not in form] == []
+
+
+def fill(page, title, text):
+    label = page.get_by_text(re.compile(rf"^{title}( \(Optional\))?$"))
+    label.locator("xpath=following::textarea[1]").fill(text)
+
+
 def submit(page):
-    with page.expect_response("**/create_flow_run") as answer:
-        page.get_by_role("button", name="Submit").click()
-    return answer.value
+    while True:
+        with page.expect_response("**/create_flow_run") as answer:
+            page.get_by_role("button", name="Submit").click()
+        if answer.value.status != 503:  # SQLite is busy.
+            return answer.value.json()["id"]
 
 
-def test_a_run_from_the_form(served, tmp_path):
-    api = served.api
+@pytest.fixture(scope="module")
+def page():
     with browser_page() as page:
-        page.goto(f"{api.address}/v2/deployments/deployment/{api.deployment()['id']}/run")
-        page.get_by_role("textbox", name="Output").fill(str(tmp_path))
-        form = page.locator("body").inner_text()
-        assert [name for name, field in Settings.model_fields.items() if field.description not in form] == []
-        while submit(page).status == 503:  # SQLite is busy.
-            pass
-        run = page.get_by_role("link", name="View run").get_attribute("href").rpartition("/")[2]
-        assert api.final_state(run)["name"] == "Completed"
-        page.goto(f"{api.address}/v2/artifacts/artifact/{api.artifacts(run, 'table')[0]['id']}")
-        for source, tokens in (("news", 4936), ("remote", 3 * DOCUMENTS), ("wiki", 80)):
-            cells = page.get_by_role("row").filter(has_text=source).inner_text().replace(",", "").split()
-            assert cells[:2] == [source, "built"]
-            assert str(tokens) in cells
-    assert (tmp_path / "wiki_train.bin").stat().st_size == 80 * 4
+        yield page
+
+
+def test_a_run_from_the_newer_form(served, page, tmp_path):
+    api, served.site.faults = served.api, 1000
+    open_form(page, api, "/v2")
+    fill(page, "Output", f" {tmp_path}\n")
+    fill(page, "Name", "my_{source}\n")
+    run = submit(page)
+    served.command.says("warning: .* Trying again in 1 s")
+    served.site.faults = 0
+    state = api.final_state(run)
+    assert state["name"] == "Completed"
+    assert state["message"].endswith(f"report.html are in {tmp_path}")
+    assert (tmp_path / "my_wiki_train.bin").stat().st_size == 80 * 4
+    page.goto(f"{api.address}/v2/artifacts/artifact/{api.artifacts(run, 'table')[0]['id']}")
+    for source, tokens in (("news", 4936), ("remote", 3 * DOCUMENTS), ("wiki", 80)):
+        cells = page.get_by_role("row").filter(has_text=source).inner_text().replace(",", "").split()
+        assert cells[:2] == [source, "built"]
+        assert str(tokens) in cells
+
+
+def test_a_failed_run_from_the_older_form_keeps_text_as_text_in_both_uis(served, page, tmp_path):
+    api, posted, names = (
+        served.api,
+        len(served.site.posts),
+        ["__raw__", "# H ![i](x.png)", "`<img src=x.png>&lt;"],
+    )
+    for name in names:
+        write_source(tmp_path / "in" / name, 5)
+    (tmp_path / "in/undecided").mkdir()
+    (tmp_path / "in/undecided/a.jsonl").write_text('{"![j](x.png)": "a", "**b**": "c"}\n' * 3)
+    open_form(page, api, "")
+    fill(page, "Input", f"{tmp_path}/in ")
+    fill(page, "Output", f"{tmp_path}/*out*")
+    fill(page, "Name", "my_{source}")
+    run = submit(page)
+    assert api.final_state(run)["name"] == "Failed"
+    assert (tmp_path / "*out*/my___raw___train.bin").stat().st_size == 20 * 4
+    assert [body["ok"] for _, body in served.site.posts[posted:]] == [False]
+    problems = api.problems(run)
+    assert {level for level, line in problems if "of its tokens are copies" in line} == {"WARNING"}
+    errors = [line for level, line in problems if level == "ERROR"]
+    assert len(errors) == 2  # The task's, and the run's.
+    assert all("with “Text Column”" in line and "\n" not in line for line in errors)
+
+    fetched = []
+    page.on("request", lambda request: fetched.append(request.url))
+    for ui in ("", "/v2"):
+        page.goto(f"{api.address}{ui}/artifacts/artifact/{api.artifacts(run, 'table')[0]['id']}")
+        assert "'![j](x.png)', '**b**'" in page.get_by_role("row").filter(has_text="undecided").inner_text()
+        table = page.get_by_role("table").inner_text()
+        assert [name for name in names if name not in table] == []
+        page.get_by_text(f"{tmp_path}/*out*", exact=True).wait_for()
+        box = page.locator("code", has_text="'![j](x.png)', '**b**'").first.bounding_box()
+        assert box["x"] + box["width"] <= 1280 and box["y"] + box["height"] <= 900
+    assert [url for url in fetched if url.endswith("x.png")] == []
 
 
 def test_serve_joins_a_configured_server(served):

@@ -1,6 +1,7 @@
 """corpusmill's commands as real processes, and Prefect's API to judge them by."""
 
 import json
+import logging
 import os
 import re
 import signal
@@ -165,11 +166,21 @@ class Api:
     def logs(self, run):
         return self.post("/logs/filter", logs={"flow_run_id": {"any_": [run]}})
 
+    def problems(self, run):
+        """The level and text of each line that is more than information, once the run's error has come."""
+
+        def found():
+            lines = [log for log in self.logs(run) if log["level"] > logging.INFO]
+            return any(log["level"] == logging.ERROR and not log["task_run_id"] for log in lines) and lines
+
+        return [(logging.getLevelName(log["level"]), log["message"]) for log in eventually(found)]
+
     def artifacts(self, run, kind):
         return self.post(
             "/artifacts/filter", artifacts={"flow_run_id": {"any_": [run]}, "type": {"any_": [kind]}}
         )
 
     def summary(self, run):
+        """By source. A name that Markdown would change is stored as a list of one."""
         (table,) = self.artifacts(run, "table")
-        return {row["source"]: row for row in json.loads(table["data"])}
+        return {"".join(row["source"]): row for row in json.loads(table["data"])}

@@ -1,0 +1,45 @@
+"""What a run's log in Prefect holds: corpusmill's own lines, and each fault once, without a traceback."""
+
+import logging
+
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.logging.handlers import APILogHandler
+from prefect.runtime import deployment
+
+from corpusmill.errors import CorpusmillError
+from corpusmill.flows.form import worded
+from corpusmill.workers import scheduler
+
+
+class _Worded(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return worded(super().formatMessage(record))
+
+
+def forward_logs() -> None:
+    """Send what corpusmill logs within a flow or task to that one's page."""
+    logger, handler = logging.getLogger("corpusmill"), APILogHandler()
+    handler.addFilter(_belongs_to_a_run)
+    handler.setFormatter(_Worded())
+    logger.addHandler(handler)
+    logger.setLevel(logger.level or logging.INFO)
+    for name in ("prefect.flow_runs", "prefect.task_runs"):
+        logging.getLogger(name).addFilter(_tell_faults_once)
+    retries = logging.StreamHandler()  # A run of the deployment shares its standard error with `serve`.
+    retries.addFilter(lambda _: bool(deployment.id))
+    retries.setFormatter(_Worded("warning: %(message)s"))
+    scheduler.log.addHandler(retries)
+
+
+def _belongs_to_a_run(record: logging.LogRecord) -> bool:
+    return hasattr(record, "flow_run_id") or bool(TaskRunContext.get() or FlowRunContext.get())
+
+
+def _tell_faults_once(record: logging.LogRecord) -> bool:
+    """Keep the line with the final state, as an error, and drop Prefect's other accounts of the same fault."""
+    text, task = str(record.msg), TaskRunContext.get()
+    if text.startswith("Finished in state Failed"):
+        record.levelno, record.levelname = logging.ERROR, "ERROR"
+    if text.startswith("Task run failed with"):  # The scheduler tells of a retry, and of its wait.
+        return not (task and task.task.fn.__module__.startswith("corpusmill."))
+    return not (record.exc_info and isinstance(record.exc_info[1], CorpusmillError))
