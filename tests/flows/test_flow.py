@@ -3,6 +3,7 @@ import sqlite3
 from contextlib import closing
 
 from corpusmill import Settings, build
+from corpusmill.sources.remote import RETRY_DELAYS
 from support.prefect import Command, free_port, run_arguments, write_bad_source, write_source
 from support.prefect_site import DOCUMENTS
 
@@ -97,7 +98,7 @@ def test_a_passing_fault_is_retried_and_bad_data_is_not(served, site, tmp_path):
     write_source(tmp_path / "in" / odd, 5)
     write_bad_source(tmp_path / "in/bad")
     (tmp_path / "job.toml").write_text(f'[sources.remote]\npath = "{site.source}"\n')
-    site.faults = 1
+    site.faults = len(RETRY_DELAYS) + 1  # One more than a request outlasts by itself.
     flags = ["--config", tmp_path / "job.toml", "--notify-url", site.webhook]
     arguments = run_arguments(tmp_path / "in", tmp_path / "out", *flags)
     with Command(arguments, PREFECT_HOME=tmp_path / "home", PREFECT_API_URL=served.api.url) as command:
