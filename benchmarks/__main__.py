@@ -20,6 +20,7 @@ SUITES = (
     "scaling",
     "cleaning",
     "near_copies",
+    "large",
     "serial",
     "starting",
     "training",
