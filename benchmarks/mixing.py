@@ -65,7 +65,7 @@ def _publish_source(folder: Path, name: str, tokens: int) -> None:
             hashes = rng.integers(2**64, size=len(rows), dtype=np.uint64)
             columns = [lengths, writer.documents + rows, *names, rows, hashes, 4 * lengths]
             index = pa.table(columns, schema=INDEX_SCHEMA)
-            writer.write_block(writer.add_segments(index), ids)
+            writer.write_final(writer.add_segments(index), ids)
         side, files = writer.finish()
         manifest = Manifest(
             name=name,

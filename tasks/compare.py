@@ -10,18 +10,10 @@ from numpy.typing import NDArray
 
 from corpusmill.curation.copies import NO_ORIGINAL, Copies, Places
 from corpusmill.curation.exact import ENTRY, Entries, find_exact_copies
-from corpusmill.curation.verdicts import Verdict, Verdicts
-from corpusmill.settings.model import FilterOptions
-from corpusmill.store.records import SourcePage, SourceRecords
+from corpusmill.curation.verdicts import Verdict
+from corpusmill.store.records import SourcePage
+from corpusmill.tasks.filter import Filtered
 from corpusmill.workers.threads import Workers
-
-
-class Filtered(NamedTuple):
-    """A source after its filters."""
-
-    records: SourceRecords
-    verdicts: Verdicts
-    options: FilterOptions
 
 
 class _RankedPage(NamedTuple):
@@ -29,8 +21,8 @@ class _RankedPage(NamedTuple):
 
     page: SourcePage
     source: Filtered
-    first_record: int
-    first_file: int  # Of its source.
+    first_record: int  # Counted through all sources.
+    first_file: int  # The number of its source's first file, counted likewise.
 
     @property
     def records(self) -> slice:

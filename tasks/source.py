@@ -5,29 +5,28 @@ from pathlib import Path
 
 from corpusmill.curation.copies import Copies
 from corpusmill.curation.measures import Measures
-from corpusmill.exports import write_exports
 from corpusmill.packing.sides import Splitting
 from corpusmill.readers.types import ReadPlan
-from corpusmill.report.accounts import Decided, count_records
+from corpusmill.report.accounts import Decided, Tally, count_records
 from corpusmill.report.findings import gather_findings
 from corpusmill.runs.output import part_cache
 from corpusmill.runs.run import Attempt
 from corpusmill.runs.state import Inputs
-from corpusmill.store.checksums import record_file
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.publish import staging
 from corpusmill.store.records import join_parts
 from corpusmill.store.space import require_space
 from corpusmill.store.summary import SourceSummary
 from corpusmill.store.tables import DROPPED_SUFFIX
-from corpusmill.tasks.compare import Filtered, compare
+from corpusmill.tasks.compare import compare
 from corpusmill.tasks.detect import detect
+from corpusmill.tasks.filter import Filtered, apply_filters
 from corpusmill.tasks.pack import pack
-from corpusmill.tasks.select import apply_filters, select
+from corpusmill.tasks.select import Selection, select
 from corpusmill.tasks.split import advise_fraction, split
 from corpusmill.tasks.tokenize import Recipe, tokenize
 from corpusmill.tasks.validate import validate
-from corpusmill.tasks.write import write
+from corpusmill.tasks.write import TokenFiles, Written, write, write_companions
 
 
 @dataclass(frozen=True)
@@ -41,36 +40,51 @@ class EncodedSource:
 
 def build_source(attempt: Attempt) -> SourceSummary:
     """Both halves, for a source that is compared with no other."""
-    encoded = encode_source(attempt)
-    (copies,) = compare(
-        [encoded.filtered], attempt.plan.settings.similarity, attempt.plan.cache, attempt.workers
-    )
-    return write_source(attempt, encoded, copies, rivals="")
+    plan, encoded = attempt.plan, encode_source(attempt)
+    (copies,) = compare([encoded.filtered], plan.settings.similarity, plan.cache, attempt.workers)
+    return write_source(attempt, encoded, copies)
 
 
 def encode_source(attempt: Attempt) -> EncodedSource:
+    """The first half: detect, tokenize, filter."""
     job, plan, inputs, workers = attempt.job, attempt.plan, attempt.output.inputs, attempt.workers
     reading, files = detect(inputs.listing, job.options, job.condition, plan.settings.limit, workers)
     attempt.start_encoding(sum(span.size for span in reading.spans), len(files))
-    recipe = Recipe(
-        part_cache(job, plan),
-        Measures.for_filters(job.options, job.benchmarks, sketches=plan.needs_sketches(job)),
-        attempt.trust,
-        plan.settings.force,
-        job.chat,
+    parts = tokenize(
+        reading.spans, job.source.location, _recipe(attempt), plan.encoder, workers, attempt.advance
     )
-    parts = tokenize(reading.spans, job.source.location, recipe, plan.encoder, workers, attempt.advance)
     records = join_parts(job.label, files, reading.spans, parts)
-    attempt.enter("select", f"{len(records.parts):,} chunks, of which {records.reused:,} were reused")
-    verdicts = apply_filters(records, job.options, workers)
+    attempt.enter("filter", f"{len(records.parts):,} chunks, of which {records.reused:,} were reused")
     attempt.progress.counts = {"records": len(records)}
-    return EncodedSource(inputs, reading, Filtered(records, verdicts, job.options))
+    return EncodedSource(inputs, reading, apply_filters(records, job.options, workers))
+
+
+def _make_set(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, staged: Path) -> Manifest:
+    """The second half: select, split, pack, write, validate."""
+    job, plan, workers = attempt.job, attempt.plan, attempt.workers
+    selection = select(encoded.filtered, copies, plan.specials_of(job))
+    accounts = _account_for(attempt, selection, copies, staged)
+    splitting = Splitting(encoded.inputs.listing, job.options, plan.settings)
+    packed = pack(split(selection, splitting, workers), plan.settings)
+    written = write(packed, selection, _target(attempt, staged), workers)
+    manifest = _describe(
+        attempt, encoded, accounts, advise_fraction(selection, written.tokens, splitting), written
+    )
+    manifest = write_companions(staged, manifest, plan.settings.export, workers)
+    attempt.enter(
+        "validate", ", ".join(f"{side.tokens:,} {name} tokens" for name, side in written.sides.items())
+    )
+    validate(staged, manifest, selection, plan.encoder, job.chat, workers)
+    return manifest
 
 
 def write_source(
-    attempt: Attempt, encoded: EncodedSource, copies: Copies | None, rivals: str
+    attempt: Attempt, encoded: EncodedSource, copies: Copies | None, rivals: str = ""
 ) -> SourceSummary:
-    """Publish a new set, unless the present one was made from the same text and has the same verdicts."""
+    """Make and publish a new set, unless the present one has the same text and the same verdicts.
+
+    `rivals` is a digest of the better-ranked sources that it was compared with.
+    """
     output, records = attempt.output, encoded.filtered.records
     searched = attempt.job.benchmarks.load().index.fingerprint if attempt.job.benchmarks else ""
     digests = {
@@ -81,7 +95,7 @@ def write_source(
         outcome = output.keep(previous, rivals)
     else:
         with staging(attempt.plan.output.folder, attempt.job.name) as staged:
-            manifest = _stage(attempt, encoded, copies, staged).model_copy(update=digests)
+            manifest = _make_set(attempt, encoded, copies, staged).model_copy(update=digests)
             attempt.enter("publish", f"{len(manifest.files):,} files")
             outcome = output.replace(staged, manifest, rivals, attempt.raise_if_stopped)
     if not attempt.plan.is_trial:
@@ -89,48 +103,52 @@ def write_source(
     return outcome.model_copy(update={"chunks_reused": records.reused})
 
 
-def _stage(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, staged: Path) -> Manifest:
-    job, plan, workers, (records, filtered, _) = attempt.job, attempt.plan, attempt.workers, encoded.filtered
-    layout, dtype, limit = plan.settings, plan.encoder.info.dtype, job.options.max_doc_tokens
+def _recipe(attempt: Attempt) -> Recipe:
+    job, plan = attempt.job, attempt.plan
+    measures = Measures.for_filters(job.options, job.benchmarks, sketches=plan.needs_sketches(job))
+    return Recipe(part_cache(job, plan), measures, attempt.trust, plan.settings.force, job.chat)
 
-    specials = plan.specials_of(job)
-    selection = select(records, filtered, copies, limit, specials)
-    decided = Decided(
-        records, selection.verdicts, copies, job.options, job.benchmarks.load() if job.benchmarks else None
-    )
-    dropped_file = staged / (job.name + DROPPED_SUFFIX)
-    tally = count_records(decided, dropped_file, workers)
+
+def _target(attempt: Attempt, staged: Path) -> TokenFiles:
+    job, plan = attempt.job, attempt.plan
+    paths = {side: staged / name for side, name in job.token_files.items()}
+    return TokenFiles(paths, plan.encoder.info.dtype, plan.settings.seq_len, masked=bool(job.chat))
+
+
+def _account_for(
+    attempt: Attempt, selection: Selection, copies: Copies | None, staged: Path
+) -> tuple[Decided, Tally]:
+    """Count the records, list the dropped ones in a file, and check that the disk has room for the others."""
+    job, plan = attempt.job, attempt.plan
+    benchmarks = job.benchmarks.load() if job.benchmarks else None
+    decided = Decided(selection.records, selection.verdicts, copies, job.options, benchmarks)
+    tally = count_records(decided, staged / (job.name + DROPPED_SUFFIX), attempt.workers)
     counts = tally.accounts(copies)
     attempt.progress.counts |= {"dropped": counts.dropped}
-
     attempt.enter("write", f"splitting {counts.documents:,} documents; dropped: {counts.dropped or 'none'}")
     require_space(plan.output.folder, plan.bytes_needed(job, counts))
-    splitting = Splitting(encoded.inputs.listing, job.options, layout)
-    packed = pack(split(selection, splitting, workers), layout)
-    paths = {side: staged / name for side, name in job.token_files.items()}
-    sides, files = write(
-        packed, records, paths, dtype, layout.seq_len, specials, workers, masked=bool(job.chat)
-    )
+    return decided, tally
 
-    tokens = {name: side.tokens - side.padding for name, side in sides.items()}
-    warnings = advise_fraction(selection, tokens, splitting) + attempt.trust.warnings()
-    findings = gather_findings(encoded.reading, decided, tally, plan.encoder, warnings)
+
+def _describe(
+    attempt: Attempt,
+    encoded: EncodedSource,
+    accounts: tuple[Decided, Tally],
+    warnings: list[str],
+    written: Written,
+) -> Manifest:
+    job, plan, (decided, tally) = attempt.job, attempt.plan, accounts
+    findings = gather_findings(
+        encoded.reading, decided, tally, plan.encoder, warnings + attempt.trust.warnings()
+    )
     if job.chat:
         from corpusmill.report.conversations import with_conversations
 
-        findings = with_conversations(findings, job.chat, decided, tally, plan.encoder, layout.pack)
-    manifest = attempt.output.draft(
-        inputs=records.inputs,
-        chunks=len(records.parts),
-        counts=counts,
+        findings = with_conversations(findings, job.chat, decided, tally, plan.encoder, plan.settings.pack)
+    return attempt.output.draft(
+        inputs=decided.records.inputs,
+        chunks=len(decided.records.parts),
+        counts=tally.accounts(decided.copies),
         findings=findings,
-        sides=sides,
-        files=files,
+        **written._asdict(),
     )
-    files = files | write_exports(staged, manifest, layout.export, check_stop=workers.raise_if_stopped)
-    files |= {dropped_file.name: record_file(dropped_file)} if counts.dropped else {}
-    manifest = manifest.model_copy(update={"files": files})
-
-    attempt.enter("validate", ", ".join(f"{side.tokens:,} {name} tokens" for name, side in sides.items()))
-    validate(staged, manifest, selection, plan.encoder, job.chat, workers)
-    return manifest

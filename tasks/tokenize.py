@@ -37,7 +37,7 @@ class Recipe:
     chat: Chat | None
 
     def key(self, span: Span, encoder: Encoder) -> str:
-        """Of all that decides a span's parts, but for its text: a part's stamp and digest answer for that."""
+        """A digest of the settings and of the files' names, sizes and times. The text is checked separately."""
         tokenizer = encoder.info.fingerprint, encoder.info.versions, self.trust.key
         chat = [astuple(self.chat)] if self.chat else []
         return fingerprint(
@@ -74,7 +74,8 @@ def _start_span(
 
     def make(name: str, chunk: Chunk) -> Part:
         part = cached(name)
-        if part and part.stamp != stamp:  # It was made from files of the same names, sizes and times.
+        # Other files of the same names, sizes and times may have made it. Then only their text can tell.
+        if part and part.stamp != stamp:
             part = restamp(part, stamp) if _read_digest(chunk, recipe, workers) == part.text_digest else None
         part = part or _encode_chunk(chunk, folder / f"{key}.{name}.part", stamp, recipe, encoder, workers)
         advance(chunk.size)

@@ -24,7 +24,8 @@ from corpusmill.store.verify import find_faults
 from corpusmill.tasks.select import Selection
 from corpusmill.workers.threads import Workers
 
-_PAGES, _DOCUMENTS, _BYTES = 4, 16, 16 << 10  # The sample: at most so many pages, and so much of each.
+# The sample is of at most four pages. Each gives its first 16 documents, or as many as fit in 16 kB.
+_PAGES, _DOCUMENTS, _BYTES = 4, 16, 16 << 10
 
 
 @dataclass(frozen=True)

@@ -11,49 +11,68 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from corpusmill.exports import write_exports
 from corpusmill.packing.reorder import write_reordered
 from corpusmill.packing.segments import Segments, Stretch, frame
-from corpusmill.store.manifest import FileRecord, SpecialIds, TokenSet
+from corpusmill.settings.model import Export
+from corpusmill.store.checksums import record_file
+from corpusmill.store.manifest import FileRecord, Manifest, SpecialIds, TokenSet
 from corpusmill.store.parts import Page
 from corpusmill.store.records import SourceRecords
-from corpusmill.store.tables import INDEX_SCHEMA, PADDING
+from corpusmill.store.tables import DROPPED_SUFFIX, INDEX_SCHEMA, PADDING
 from corpusmill.store.writer import ArrayWriter, TokenFileWriter
 from corpusmill.tasks.pack import Packed
+from corpusmill.tasks.select import Selection
 from corpusmill.workers.threads import Workers
 
 _MASK_SPECIALS = SpecialIds(bos=None, eos=None, pad=0)
-_INDEX_ROWS = 1 << 18  # Made at a time.
+_INDEX_ROWS = 1 << 18  # Rows of the index that are made at a time.
 
 
 class Written(NamedTuple):
     sides: dict[str, TokenSet]
     files: dict[str, FileRecord]
 
+    @property
+    def tokens(self) -> dict[str, int]:
+        """By side, without padding."""
+        return {name: side.tokens - side.padding for name, side in self.sides.items()}
 
-def write(
-    packed: Packed,
-    records: SourceRecords,
-    paths: dict[str, Path],
-    dtype: np.dtype[Any],
-    seq_len: int | None,
-    specials: SpecialIds,
-    workers: Workers,
-    *,
-    masked: bool,
-) -> Written:
-    """Write each side's token file at its path, with its offsets, its index and any mask beside it."""
+
+class TokenFiles(NamedTuple):
+    """The files to write."""
+
+    paths: dict[str, Path]  # By side.
+    dtype: np.dtype[Any]
+    seq_len: int | None
+    masked: bool  # A loss mask lies beside each.
+
+
+def write(packed: Packed, selection: Selection, target: TokenFiles, workers: Workers) -> Written:
+    """Write each side's token file, with its offsets and index beside it."""
+    (paths, dtype, seq_len, masked), records, specials = target, selection.records, selection.specials
     with ExitStack() as stack:
         writers = {
             side: stack.enter_context(TokenFileWriter(path, dtype, seq_len, masked=masked))
             for side, path in paths.items()
         }
         stack.callback(workers.cancel_and_wait)  # No thread may write to a file that is closed.
-        inputs = pa.array([file.path for file in records.inputs], pa.string())
-        copier = _Copier(records, inputs, writers, specials, workers)
+        input_paths = pa.array([file.path for file in records.inputs], pa.string())
+        copier = _Copier(records, input_paths, writers, specials, workers)
         (copier.in_reading_order if packed.in_reading_order else copier.in_new_order)(packed)
         finished = {side: writer.finish() for side, writer in writers.items()}
     sides = {side: token_set for side, (token_set, _) in finished.items()}
     return Written(sides, {name: record for _, files in finished.values() for name, record in files.items()})
+
+
+def write_companions(
+    staged: Path, manifest: Manifest, exports: Sequence[Export], workers: Workers
+) -> Manifest:
+    """Write the exports, and add them and the list of dropped records to the manifest."""
+    files = manifest.files | write_exports(staged, manifest, exports, check_stop=workers.raise_if_stopped)
+    if manifest.counts.dropped:
+        files[manifest.name + DROPPED_SUFFIX] = record_file(staged / (manifest.name + DROPPED_SUFFIX))
+    return manifest.model_copy(update={"files": files})
 
 
 @dataclass(frozen=True)
@@ -128,6 +147,6 @@ def _copy(
     for writer, stretch, position in zip(writers, stretches, positions, strict=True):
         segments = stretch.segments
         if ids is None:
-            writer.write_block(position, np.full(segments["length"].sum(), specials.pad, writer.dtype))
+            writer.write_final(position, np.full(segments["length"].sum(), specials.pad, writer.dtype))
         else:
-            writer.write_block(position, frame(ids, segments["start"], segments, specials))
+            writer.write_final(position, frame(ids, segments["start"], segments, specials))

@@ -3,7 +3,7 @@
 from corpusmill.chat.encoder import EncodedChats, chat_encoder
 from corpusmill.chat.options import Chat
 from corpusmill.chat.tokens import Encode
-from corpusmill.curation.measures import BesideRows, Measures, measure_records
+from corpusmill.curation.measures import BatchMeasures, Measures, measure_records
 from corpusmill.encoders.base import Encoder
 from corpusmill.readers.types import TextBatch
 from corpusmill.store.parts import Rows
@@ -11,7 +11,7 @@ from corpusmill.store.parts import Rows
 
 def measure_conversations(
     rows: Rows, batch: TextBatch, chat: Chat, encoder: Encoder, encode: Encode, measures: Measures
-) -> tuple[EncodedChats, BesideRows]:
+) -> tuple[EncodedChats, BatchMeasures]:
     """Encode a batch of records, and fill in their rows. Filters then see the conversations' text."""
     chats = chat_encoder(chat, encoder).encode(batch, encode)
     ids, _, offsets = chats.tokens

@@ -53,9 +53,11 @@ class Copies:
     similarity: NDArray[np.float32] | None  # By record: that of a near copy, or 0. None if none were sought.
     places: Places
 
-    def mark(self, verdicts: Verdicts) -> None:
+    def add_to(self, filtered: Verdicts) -> Verdicts:
+        verdicts = filtered.copy()
         for records in self._found():
             verdicts[records] = np.where(self._near(records) > 0, Verdict.near_duplicate, Verdict.duplicate)
+        return verdicts
 
     def matches(self, records: NDArray[np.int64]) -> dict[str, pa.Array]:
         """The columns of the dropped list that name what these records copy; null where they are no copies."""

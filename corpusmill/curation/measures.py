@@ -52,7 +52,7 @@ class Measures:
         ]
 
 
-class BesideRows(NamedTuple):
+class BatchMeasures(NamedTuple):
     """What is measured on a batch and does not fit into its rows."""
 
     sketches: Bytes
@@ -69,7 +69,7 @@ def identify_records(batch: TextBatch, measures: Measures) -> Rows:
 
 def measure_records(
     rows: Rows, batch: TextBatch, encoded: Encoded, unk_id: int | None, measures: Measures
-) -> BesideRows:
+) -> BatchMeasures:
     """Fill in the rest of the rows: all that the later stages need to know of the text."""
     (text, bounds), (ids, offsets) = string_buffers(batch.texts), encoded
     rows["length"], rows["bytes"] = offsets[1:] - offsets[:-1], bounds[1:] - bounds[:-1]
@@ -82,10 +82,10 @@ def measure_records(
         rows["characters"], rows["scripts"] = counts[:, 0], counts[:, 1:]
     if measures.columns or measures.sketches:
         return _measure_letters(rows, batch, measures)
-    return BesideRows(_NO_SKETCHES, [])
+    return BatchMeasures(_NO_SKETCHES, [])
 
 
-def _measure_letters(rows: Rows, batch: TextBatch, measures: Measures) -> BesideRows:
+def _measure_letters(rows: Rows, batch: TextBatch, measures: Measures) -> BatchMeasures:
     from corpusmill.curation.contamination import find_matches
     from corpusmill.curation.letters import fold_letters
     from corpusmill.curation.near import sketch
@@ -97,4 +97,4 @@ def _measure_letters(rows: Rows, batch: TextBatch, measures: Measures) -> Beside
     if measures.benchmarks:
         matches = find_matches(measures.benchmarks.load().index, letters)
         rows["benchmark_string"], strings = matches.first, np.unique(matches.strings).tolist()
-    return BesideRows(sketch(letters) if measures.sketches else _NO_SKETCHES, strings)
+    return BatchMeasures(sketch(letters) if measures.sketches else _NO_SKETCHES, strings)

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from corpusmill.errors import OutputError
 from corpusmill.exports.trainers import nanogpt_folder, pretrained_name
 from corpusmill.settings.model import Export
-from corpusmill.store.checksums import BLOCK_BYTES, read_array, record_file
+from corpusmill.store.checksums import RANGE_BYTES, read_array, record_file
 from corpusmill.store.manifest import FileRecord, Manifest, TokenSet
 from corpusmill.store.tables import PADDING
 
@@ -68,15 +68,15 @@ class Exporter:
         except OSError as error:
             if error.errno not in _NO_HARD_LINKS:
                 raise
-            blocks = self.manifest.files[original].ranges()
+            ranges = self.manifest.files[original].ranges()
             with self.create(name) as file:
-                for start, size, _ in blocks:
+                for start, size, _ in ranges:
                     self.check_stop()
                     file.write(read_array(self.folder / original, "u1", start, size).data)
         self.records[name] = self.manifest.files[original]
 
     def tokens(self, start: int, end: int) -> Iterator[NDArray[Any]]:
-        path, step = self.folder / self.side.file, BLOCK_BYTES // self.dtype.itemsize
+        path, step = self.folder / self.side.file, RANGE_BYTES // self.dtype.itemsize
         for first in range(start, end, step):
             self.check_stop()
             yield read_array(path, self.dtype, first * self.dtype.itemsize, min(step, end - first))
@@ -190,14 +190,14 @@ def _llmc(exporter: Exporter) -> None:
     # Shards are of even size, because llm.c stops at one that is shorter than a batch.
     total = exporter.side.tokens - exporter.side.padding
     shards = -(-total // LLMC_SHARD_TOKENS)
-    blocks = (ids for start, end in _unpadded_ranges(exporter) for ids in exporter.tokens(start, end))
+    ranges = (ids for start, end in _unpadded_ranges(exporter) for ids in exporter.tokens(start, end))
     ids = np.empty(0, exporter.dtype)
     for shard in range(shards):
         wanted = total * (shard + 1) // shards - total * shard // shards
         with exporter.create(f"llmc/{exporter.side.stem}_{shard:06}.bin") as file:
             file.write(struct.pack("<3i1012x", *_LLMC_MAGIC_AND_VERSION[exporter.manifest.dtype], wanted))
             while wanted:
-                ids = ids if len(ids) else next(blocks)
+                ids = ids if len(ids) else next(ranges)
                 head, ids = ids[:wanted], ids[wanted:]
                 file.write(head.data)
                 wanted -= len(head)

@@ -8,7 +8,7 @@ import numpy as np
 from corpusmill.errors import SettingsError, require
 from corpusmill.loader.token_loader import whole_number
 from corpusmill.loader.weighted_files import File, open_files
-from corpusmill.loader.windows import IGNORED, Rows, window_stride
+from corpusmill.loader.windows import IGNORED, BatchRows, window_stride
 
 if TYPE_CHECKING:
     import torch
@@ -54,7 +54,7 @@ class TokenDataset:
         index = range(len(self))[index]
         choice = int(self._first_windows.searchsorted(index, "right")) - 1
         window = np.array([index - self._first_windows[choice]])
-        row = Rows([self.files[choice]], np.zeros_like(window), window, (1, self.seq_len)).batch(0)
+        row = BatchRows([self.files[choice]], np.zeros_like(window), window, (1, self.seq_len)).batch(0)
         input_ids, positions = row["input_ids"][0], row["position_ids"][0]
         labels = np.concatenate([input_ids[:1], row["targets"][0, :-1]])
         file = self.files[choice]

@@ -19,7 +19,7 @@ from corpusmill.loader.order import Mix, Numbers, shuffled
 from corpusmill.loader.state import Blend, KnownFile, Position, State, resume
 from corpusmill.loader.token_file import Tokenizer
 from corpusmill.loader.weighted_files import Files, open_files
-from corpusmill.loader.windows import BLANK, EXTRAS, Arrays, Rows, window_stride
+from corpusmill.loader.windows import BLANK, EXTRAS, Arrays, BatchRows, window_stride
 
 # Rows are prepared for many batches at once, up to whichever of these limits comes first.
 _PREPARED_ROWS, _PREPARED_TOKENS = 4096, 1 << 22
@@ -67,7 +67,7 @@ class TokenLoader:
     _start: Position  # Where indexing and `batches` count from.
     _taken: int  # Batches that iteration has given since.
     _finished: bool
-    _prepared: tuple[range, Rows] | None
+    _prepared: tuple[range, BatchRows] | None
 
     def __init__(
         self,
@@ -311,7 +311,7 @@ class TokenLoader:
             self._prepared = prepared = batches, self._prepare(batches)
         return prepared[1].batch(number - prepared[0].start, self._extra)
 
-    def _prepare(self, batches: range) -> Rows:
+    def _prepare(self, batches: range) -> BatchRows:
         start = self._start
         firsts = start.samples + np.arange(batches.start, batches.stop) * start.step_size
         samples = np.add.outer(firsts, self.rank * self.batch_size + np.arange(self.batch_size)).ravel()
@@ -319,7 +319,7 @@ class TokenLoader:
         choices = self._indexes[numbers]
         windows = self._windows_at(choices, numbers, turns)
         choices[samples >= start.pass_end] = BLANK
-        return Rows(self.files, choices, windows, (self.batch_size, self.seq_len))
+        return BatchRows(self.files, choices, windows, (self.batch_size, self.seq_len))
 
 
 def whole_number(name: str, value: object, lowest: int, highest: int | None = None) -> int:

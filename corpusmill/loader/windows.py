@@ -37,7 +37,7 @@ def window_stride(file: TokenFile, seq_len: int) -> int:
     return file.seq_len or seq_len
 
 
-class Rows:
+class BatchRows:
     """The rows of consecutive batches. Row `i` is window `windows[i]` of `files[choices[i]]`, or blank."""
 
     def __init__(

@@ -21,7 +21,7 @@ from corpusmill.merging.checks import (
     overlap_warnings,
 )
 from corpusmill.settings.model import Export
-from corpusmill.store.checksums import BLOCK_BYTES, checksum, read_array
+from corpusmill.store.checksums import RANGE_BYTES, checksum, read_array
 from corpusmill.store.destinations import open_destination
 from corpusmill.store.lock import locked
 from corpusmill.store.manifest import SUFFIX, Accounts, Findings, InputRecord, Manifest
@@ -137,58 +137,58 @@ def _write(inputs: Sequence[StoredFile], path: Path, draft: Manifest) -> Manifes
 
 def _copy_tokens(file: StoredFile, size: int, writer: TokenFileWriter, draft: Manifest) -> None:
     position = writer.tokens
-    for block in _checked_blocks(file, file.path.name) if file.manifest else _bare_blocks(file.path, size):
-        ids = block.view(file.dtype)
+    for data in _checked_ranges(file, file.path.name) if file.manifest else _bare_ranges(file.path, size):
+        ids = data.view(file.dtype)
         if draft.tokenizer and (highest := int(ids.max(initial=0))) >= draft.tokenizer.vocab_size:
             raise OutputError(
                 f"{file.path}: id {highest} is not among the {draft.tokenizer.vocab_size:,} of "
                 f"{draft.tokenizer.name}. The file comes from another tokenizer, or the dtype is wrong."
             )
-        writer.write_block(position, ids)
+        writer.write_final(position, ids)
         position += len(ids)
 
 
 def _copy_mask(file: StoredFile, tokens: int, writer: ArrayWriter, position: int) -> None:
-    for block in (
-        _checked_blocks(file, file.side.mask_file)
+    for data in (
+        _checked_ranges(file, file.side.mask_file)
         if file.side and file.has_mask
         else _whole_mask(file, tokens)
     ):
-        writer.write_block(position, block)
-        position += len(block)
+        writer.write_final(position, data)
+        position += len(data)
 
 
 def _whole_mask(file: StoredFile, tokens: int) -> Iterator[NDArray[np.uint8]]:
     """Text is trained on whole, but for its padding."""
     seq_len = file.manifest.seq_len if file.manifest else None
     if not (seq_len and file.side):
-        yield from (np.ones(min(BLOCK_BYTES, tokens - at), np.uint8) for at in range(0, tokens, BLOCK_BYTES))
+        yield from (np.ones(min(RANGE_BYTES, tokens - at), np.uint8) for at in range(0, tokens, RANGE_BYTES))
         return
-    fill, step = file.map(file.side.fill_file, "<u4"), max(BLOCK_BYTES // seq_len, 1)
+    fill, step = file.map(file.side.fill_file, "<u4"), max(RANGE_BYTES // seq_len, 1)
     for at in range(0, len(fill), step):
         yield (np.arange(seq_len) < fill[at : at + step, None]).view(np.uint8).ravel()
 
 
-def _checked_blocks(file: StoredFile, name: str) -> Iterator[NDArray[np.uint8]]:
+def _checked_ranges(file: StoredFile, name: str) -> Iterator[NDArray[np.uint8]]:
     path = file.path.with_name(name)
     file.map(name, np.uint8)  # Refuses a missing file, a wrong size and a set that is being replaced.
     for start, size, digest in file.manifest.files[name].ranges() if file.manifest else ():
-        block = read_array(path, "u1", start, size)
-        if checksum(block) != digest:
-            raise mismatch(path, f"the checksum of the block at byte {start:,} differs")
-        yield block
+        data = read_array(path, "u1", start, size)
+        if checksum(data) != digest:
+            raise mismatch(path, f"the checksum of the range at byte {start:,} differs")
+        yield data
 
 
-def _bare_blocks(path: Path, size: int) -> Iterator[NDArray[np.uint8]]:
-    for start in range(0, size, BLOCK_BYTES):
-        yield read_array(path, "u1", start, min(BLOCK_BYTES, size - start))
+def _bare_ranges(path: Path, size: int) -> Iterator[NDArray[np.uint8]]:
+    for start in range(0, size, RANGE_BYTES):
+        yield read_array(path, "u1", start, min(RANGE_BYTES, size - start))
     if path.stat().st_size != size:
         raise OutputError(f"{path} changed while it was read. Merge again when it is finished.")
 
 
 def _stored_index(file: StoredFile) -> Iterator[pa.Table]:
     name = file.side.index_file if file.side else ""
-    for _ in _checked_blocks(file, name):
+    for _ in _checked_ranges(file, name):
         pass
     with pq.ParquetFile(file.path.with_name(name), pre_buffer=False) as index:
         file.map(name, np.uint8)  # Still the file that was checked.

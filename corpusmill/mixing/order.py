@@ -29,7 +29,7 @@ class Drawn(NamedTuple):
     is_cut: NDArray[np.bool_]  # Its last token is to be replaced by EOS.
 
 
-class Layout(NamedTuple):
+class MixOrder(NamedTuple):
     """The segments of one token file of a mix."""
 
     segments: Drawn
@@ -158,7 +158,7 @@ def _merge(
             node >>= 1
 
 
-def lay_out(drawn: Drawn, pack: Pack, seq_len: int | None, seed: int | None) -> Layout:
+def lay_out(drawn: Drawn, pack: Pack, seq_len: int | None, seed: int | None) -> MixOrder:
     """Best fit needs the seed: left in order, its blocks of short documents would come first."""
     if pack == "best-fit" and seq_len:
         pieces = best_fit_pieces(drawn.lengths.astype(np.int64), seq_len, seed)
@@ -166,13 +166,13 @@ def lay_out(drawn: Drawn, pack: Pack, seq_len: int | None, seed: int | None) -> 
         is_cut = drawn.is_cut[pieces.arrival] & is_last
         segments = Drawn(drawn.documents[pieces.arrival], _narrow(pieces.length), is_cut)
         too_long = int(np.count_nonzero(drawn.lengths > seq_len))
-        return Layout(segments, _narrow(pieces.doc), _narrow(pieces.skipped), too_long)
+        return MixOrder(segments, _narrow(pieces.doc), _narrow(pieces.skipped), too_long)
     numbers, cut = _count_up(len(drawn.lengths)), count_cut(drawn.lengths, 0, seq_len)
     for length in last_padding(int(drawn.lengths.sum()), seq_len)["length"]:
         columns = zip((numbers, *drawn), (PADDING, 0, length, False), strict=True)
         numbers, *padded = (np.append(column, column.dtype.type(value)) for column, value in columns)
         drawn = Drawn(*padded)
-    return Layout(drawn, numbers, None, cut)
+    return MixOrder(drawn, numbers, None, cut)
 
 
 def _type_for(highest: int) -> type[np.signedinteger[Any]]:

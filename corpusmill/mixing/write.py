@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.mixing.conversations import longest_conversation
 from corpusmill.mixing.documents import Origins, SourceFile, read_origins
-from corpusmill.mixing.order import Drawn, Layout, Narrow, draw, draw_whole, join, lay_out, take_all
-from corpusmill.packing.reorder import Destination, bucket_tokens, sum_by_group, write_in_two_passes
+from corpusmill.mixing.order import Drawn, MixOrder, Narrow, draw, draw_whole, join, lay_out, take_all
+from corpusmill.packing.reorder import Scratch, bucket_tokens, sum_by_group, write_in_two_passes
 from corpusmill.packing.segments import Numbers, bounds_of
 from corpusmill.process import return_freed_memory
 from corpusmill.store.checksums import read_array
@@ -126,12 +126,12 @@ class _Side:
         )
         self.first_documents = bounds_of(np.array([file.side.documents for file in self.files], np.int64))
 
-    def write(self, layout: Layout, path: Path) -> tuple[TokenSet, dict[str, FileRecord]]:
+    def write(self, layout: MixOrder, path: Path) -> tuple[TokenSet, dict[str, FileRecord]]:
         draft, workers, size = self._draft, self._workers, bucket_tokens(int(layout.segments.lengths.sum()))
         with TokenFileWriter(path, np.dtype(draft.dtype), draft.seq_len, masked=draft.has_mask) as writer:
             try:
                 write_in_two_passes(
-                    [Destination(writer, layout.segments.lengths, self._groups(layout, size))],
+                    [Scratch(writer, layout.segments.lengths, self._groups(layout, size))],
                     lambda _, members: [self._read(layout, members[0])],
                     size,
                     draft.pad_id,
@@ -139,7 +139,7 @@ class _Side:
                 )
                 if writer.mask:
                     write_in_two_passes(
-                        [Destination(writer.mask, layout.segments.lengths, self._groups(layout, size))],
+                        [Scratch(writer.mask, layout.segments.lengths, self._groups(layout, size))],
                         lambda _, members: [self._read_mask(layout, members[0])],
                         size,
                         0,
@@ -157,7 +157,7 @@ class _Side:
         self._compare_samples(layout, path, side)
         return side, files
 
-    def _groups(self, layout: Layout, size: int) -> NDArray[Any]:
+    def _groups(self, layout: MixOrder, size: int) -> NDArray[Any]:
         """Neighbours in a source are read together: `size` tokens of it, and not much more with repeats."""
         firsts = [
             first + file.bounds[:-1].searchsorted(np.arange(0, file.bounds[-1], size))
@@ -177,7 +177,7 @@ class _Side:
         groups[layout.numbers == PADDING] = 0
         return groups
 
-    def _locate(self, layout: Layout, members: Numbers) -> tuple[SourceFile, Numbers, Numbers]:
+    def _locate(self, layout: MixOrder, members: Numbers) -> tuple[SourceFile, Numbers, Numbers]:
         """For segments that all lie in one file: that file, and their starts and lengths in it."""
         documents, lengths = layout.segments.documents[members], layout.segments.lengths[members]
         at = int(self.first_documents.searchsorted(documents[0], "right")) - 1
@@ -186,18 +186,18 @@ class _Side:
             starts += layout.skipped[members]
         return self.files[at], starts, lengths.astype(np.int64)
 
-    def _read(self, layout: Layout, members: Numbers) -> NDArray[Any]:
+    def _read(self, layout: MixOrder, members: Numbers) -> NDArray[Any]:
         file, starts, lengths = self._locate(layout, members)
         tokens, is_cut = file.read(starts, lengths), layout.segments.is_cut[members]
         if file.eos_id is not None and is_cut.any():
             tokens[np.cumsum(lengths)[is_cut] - 1] = file.eos_id
         return tokens
 
-    def _read_mask(self, layout: Layout, members: Numbers) -> NDArray[Any]:
+    def _read_mask(self, layout: MixOrder, members: Numbers) -> NDArray[Any]:
         file, starts, lengths = self._locate(layout, members)
         return file.read_mask(starts, lengths)
 
-    def _compare_samples(self, layout: Layout, path: Path, side: TokenSet) -> None:
+    def _compare_samples(self, layout: MixOrder, path: Path, side: TokenSet) -> None:
         dtype = np.dtype(self._draft.dtype)
         for at in range(0, side.segments, side.segments // _SAMPLES + 1):
             start, end = read_array(path.with_name(side.offsets_file), "<u8", at * 8, 2).tolist()
@@ -211,7 +211,7 @@ class _Side:
                 )
 
 
-def _index_rows(layout: Layout, origins: Origins, cut: Narrow, first: int) -> pa.Table:
+def _index_rows(layout: MixOrder, origins: Origins, cut: Narrow, first: int) -> pa.Table:
     """`cut` has the numbers of the documents that were cut short, whose text bytes are not known."""
     these = slice(first, first + _AT_ONCE)
     numbers, rows = layout.numbers[these], np.take(origins.rows, layout.segments.documents[these])

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from corpusmill.native.runs import copy_runs
 from corpusmill.packing.segments import Numbers, Segments, bounds_of, frame
-from corpusmill.store.checksums import BLOCK_BYTES, read_array
+from corpusmill.store.checksums import RANGE_BYTES, read_array
 from corpusmill.store.manifest import SpecialIds
 from corpusmill.store.parts import Page
 from corpusmill.store.writer import ArrayWriter
@@ -29,7 +29,7 @@ _BUCKET_TOKENS = (1 << 22, 1 << 26)  # The least and the most.
 _WRITE_TOKENS = 1 << 19  # The first pass gathers enough groups to give each bucket about so much at a time.
 
 
-class Destination(NamedTuple):
+class Scratch(NamedTuple):
     """A token file, and its segments in their final order."""
 
     writer: ArrayWriter
@@ -61,12 +61,12 @@ def write_reordered(
         chosen = (np.take(segments, its) for (_, segments), its in zip(sides, members, strict=True))
         return [frame(ids, its["start"] + starts[its["page"]], its, specials) for its in chosen]
 
-    destinations = [Destination(writer, its["length"], group_of_page[its["page"]]) for writer, its in sides]
+    destinations = [Scratch(writer, its["length"], group_of_page[its["page"]]) for writer, its in sides]
     write_in_two_passes(destinations, read, size, specials.pad, workers)
 
 
 def write_in_two_passes(
-    destinations: list[Destination], read: ReadGroup, size: int, pad: int | None, workers: Workers
+    destinations: list[Scratch], read: ReadGroup, size: int, pad: int | None, workers: Workers
 ) -> None:
     """Groups should hold about `size` tokens at most, and have a narrow type, which NumPy sorts by radix."""
     count = 1 + max((int(each.groups.max(initial=0)) for each in destinations), default=0)
@@ -114,7 +114,7 @@ def _divide(starts: Numbers, size: int) -> Numbers:
 class _Route:
     """How one file's segments reach their places. Between the passes, a bucket has them group by group."""
 
-    def __init__(self, destination: Destination, count: int, size: int) -> None:
+    def __init__(self, destination: Scratch, count: int, size: int) -> None:
         self.writer, self._lengths, self._groups = destination
         bounds = bounds_of(self._lengths)
         self.buckets = _divide(bounds, size)  # The first segment of each, and the end.
@@ -150,7 +150,7 @@ class _Route:
         arrival = np.argsort(groups, kind="stable")[np.count_nonzero(groups == 0) :]
         places, lengths = bounds_of(lengths)[arrival], lengths[arrival]
         copy_runs(tokens, places, scattered, bounds_of(lengths)[:-1], lengths)
-        step = BLOCK_BYTES // writer.dtype.itemsize
+        step = RANGE_BYTES // writer.dtype.itemsize
         for at in range(0, len(tokens), step):
-            writer.write_block(first + at, tokens[at : at + step])
+            writer.write_final(first + at, tokens[at : at + step])
         return first, stop

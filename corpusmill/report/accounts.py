@@ -37,7 +37,7 @@ class Decided(NamedTuple):
     benchmarks: LoadedBenchmarks | None
 
 
-class Sighting(NamedTuple):
+class Occurrence(NamedTuple):
     """One of the first records that something happened to."""
 
     record: int
@@ -55,20 +55,20 @@ class Tally:
     histograms: dict[str, NDArray[np.int64]] = field(
         default_factory=dict
     )  # Of "length" by power of two, and of shares.
-    sightings: dict[str, list[Sighting]] = field(
+    occurrences: dict[str, list[Occurrence]] = field(
         default_factory=dict
     )  # By reason, "repaired" and "truncated".
     # By the benchmark's string that they hold first, the documents that no earlier filter drops, and their tokens.
-    holders: Counter[int] = field(default_factory=Counter)
-    holders_tokens: Counter[int] = field(default_factory=Counter)
+    contaminated: Counter[int] = field(default_factory=Counter)
+    contaminated_tokens: Counter[int] = field(default_factory=Counter)
 
     def add(self, other: "Tally") -> None:
-        for name in ("sums", "dropped", "dropped_tokens", "holders", "holders_tokens"):
+        for name in ("sums", "dropped", "dropped_tokens", "contaminated", "contaminated_tokens"):
             getattr(self, name).update(getattr(other, name))
         for name, counts in other.histograms.items():
             self.histograms[name] = self.histograms.get(name, 0) + counts
-        for what, sightings in other.sightings.items():
-            self.sightings[what] = (self.sightings.get(what, []) + sightings)[:_PLACES]
+        for what, occurrences in other.occurrences.items():
+            self.occurrences[what] = (self.occurrences.get(what, []) + occurrences)[:_PLACES]
 
     def accounts(self, copies: Copies | None) -> Accounts:
         by_reason = {
@@ -149,15 +149,15 @@ def _tally(page: SourcePage, rows: Rows, decided: Decided) -> Tally:
             kept | (verdicts >= Verdict.contaminated)
         )
         for string, length in rows[held][["benchmark_string", "length"]].tolist():
-            tally.holders[string] += 1
-            tally.holders_tokens[string] += length
+            tally.contaminated[string] += 1
+            tally.contaminated_tokens[string] += length
     for what, mask in marked.items():
         if len(found := np.flatnonzero(mask)[:_PLACES]):
             numbers, places = (
                 (page.records.start + found).tolist(),
                 decided.records.describe_places(rows[found]),
             )
-            tally.sightings[what] = list(map(Sighting, numbers, places, rows[found]))
+            tally.occurrences[what] = list(map(Occurrence, numbers, places, rows[found]))
     tally.sums.update(
         {what: int(mask.sum()) for what, mask in changed.items()},
         records=len(rows),

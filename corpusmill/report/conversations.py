@@ -76,5 +76,5 @@ def _warnings(chats: ChatEncoder, decided: Decided, tally: Tally) -> Iterator[st
     for reason in ("no_answer", "template", "too_long"):
         if count := tally.dropped[reason]:
             cause = decided.records.rejection if reason == "template" else REASONS[reason][1]
-            place = tally.sightings[reason][0].place
+            place = tally.occurrences[reason][0].place
             yield f"conversations dropped as {reason}: {count:,}, first at {place} ({cause})."

@@ -7,7 +7,7 @@ import numpy as np
 
 from corpusmill.curation.verdicts import REASONS
 from corpusmill.encoders.base import Encoder
-from corpusmill.report.accounts import Decided, Sighting, Tally
+from corpusmill.report.accounts import Decided, Occurrence, Tally
 from corpusmill.settings.model import FilterOptions
 from corpusmill.store.manifest import BenchmarkField, Example
 from corpusmill.store.records import SourceRecords
@@ -26,7 +26,7 @@ def drop_examples(decided: Decided, tally: Tally, encoder: Encoder) -> list[Exam
             return storable(encoder.decode(records.read_opening(record, _TOKENS))[:_CHARACTERS])
         return ""
 
-    def example(reason: str, seen: Sighting) -> Example:
+    def example(reason: str, seen: Occurrence) -> Example:
         match_place = match_text = measure = None
         if reason == "repetitive":
             measure = float(seen.row["repetition"])
@@ -55,7 +55,7 @@ def drop_examples(decided: Decided, tally: Tally, encoder: Encoder) -> list[Exam
     return [
         example(reason, seen)
         for reason in REASONS
-        for seen in tally.sightings.get(reason, [])[:_EXAMPLES]
+        for seen in tally.occurrences.get(reason, [])[:_EXAMPLES]
         if seen.row["length"]
     ]
 
@@ -69,10 +69,10 @@ def benchmark_fields(decided: Decided, tally: Tally) -> list[BenchmarkField]:
     for part in decided.records.parts:
         is_found[part.benchmark_strings] = True
     documents, tokens = Counter[tuple[int, int]](), Counter[tuple[int, int]]()
-    for string, count in tally.holders.items():
+    for string, count in tally.contaminated.items():
         key = int(index.benchmark[string]), int(index.field[string])
         documents[key] += count
-        tokens[key] += tally.holders_tokens[string]
+        tokens[key] += tally.contaminated_tokens[string]
     rows = []
     for benchmark, field in np.unique(np.c_[index.benchmark, index.field], axis=0).tolist():
         items = np.zeros(len(loaded.items[benchmark]), np.bool_)

@@ -30,7 +30,7 @@ def gather_findings(
         ("repaired", tally.sums["repaired"], "records with invalid bytes, now U+FFFD"),
     ):
         if count:
-            warnings.append(f"{what}: {count:,}, first at {tally.sightings[reason][0].place}.")
+            warnings.append(f"{what}: {count:,}, first at {tally.occurrences[reason][0].place}.")
     if len({name.lower() for name in plan.text_fields}) > 1 and not decided.options.text_column:
         warnings.append(
             f"its files give their text in different fields: {storable(', '.join(plan.text_fields))}. "
@@ -45,7 +45,9 @@ def gather_findings(
         notes=[storable(note) for note in plan.notes] + notes,
         warnings=warnings + doubts + (decided.benchmarks.warnings if decided.benchmarks else []),
         left_out=[(storable(path), storable(why)) for path, why in plan.left_out],
-        places={what: [seen.place for seen in sightings] for what, sightings in tally.sightings.items()},
+        places={
+            what: [seen.place for seen in occurrences] for what, occurrences in tally.occurrences.items()
+        },
         lengths=np.trim_zeros(tally.histograms["length"], "b").tolist(),
         unknown_characters=unknown,
         histograms={name: counts.tolist() for name, counts in tally.histograms.items() if name != "length"},

@@ -9,9 +9,9 @@ from corpusmill.errors import CorpusmillError, OutputError, Stopped, TooMuchLost
 from corpusmill.exports import trainer_lines
 from corpusmill.report import render_report
 from corpusmill.report.notify import notify, now
+from corpusmill.runs.copied_share import with_copied_shares
 from corpusmill.runs.orphans import mark_orphans
 from corpusmill.runs.output import part_cache
-from corpusmill.runs.overlap import with_overlap
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.run import Run
 from corpusmill.store.lock import locked
@@ -38,7 +38,7 @@ def finish(run: Run, last_steps: list[Step[SourceSummary]], mix: Step[MixSummary
             _give_up_parts(plan, plan.ranked if plan.compares_sources else done)
         orphans = mark_orphans(plan, run.listed)
         with run.workers() as workers:
-            outcomes = with_overlap(outcomes, plan, workers)
+            outcomes = with_copied_shares(outcomes, plan, workers)
         others = list(
             filter(None, (output.published(name) for name in output.names() if name not in manifests))
         )

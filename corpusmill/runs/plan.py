@@ -19,8 +19,8 @@ from corpusmill.errors import SettingsError, require
 from corpusmill.exports import check_exports, check_masked_exports, export_bytes
 from corpusmill.mixing.mix import earlier_positions
 from corpusmill.mixing.names import match_sources
+from corpusmill.runs.choosing import choose_sources
 from corpusmill.runs.naming import composed, output_name, token_files
-from corpusmill.runs.selection import choose_sources
 from corpusmill.settings.model import Settings, SourceOptions
 from corpusmill.sources.locations import public_location
 from corpusmill.sources.types import Source

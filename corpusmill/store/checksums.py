@@ -1,4 +1,4 @@
-"""Checksums of files, a block at a time, so that threads can write and check one file together."""
+"""Checksums of files, a range at a time, so that threads can write and check one file together."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from corpusmill.store.manifest import FileRecord
 
-BLOCK_BYTES = 16 << 20
+RANGE_BYTES = 16 << 20
 
 
 def checksum(*pieces: bytes | NDArray[Any]) -> str:
@@ -31,8 +31,8 @@ def record_file(path: Path) -> FileRecord:
     """Sync a finished file to disk and describe it."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
-        blocks = [(len(block), checksum(block)) for block in iter(lambda: file.read(BLOCK_BYTES), b"")]
-    return FileRecord(size=sum(size for size, _ in blocks), blocks=blocks)
+        ranges = [(len(data), checksum(data)) for data in iter(lambda: file.read(RANGE_BYTES), b"")]
+    return FileRecord(size=sum(size for size, _ in ranges), blocks=ranges)
 
 
 def read_array(path: Path, dtype: np.dtype[Any] | str, start: int, count: int) -> NDArray[Any]:

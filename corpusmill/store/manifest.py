@@ -39,10 +39,10 @@ class SpecialIds(NamedTuple):
 
 class FileRecord(Record):
     size: int
-    blocks: list[tuple[int, str]]  # (bytes, XXH3-64) of consecutive blocks.
+    blocks: list[tuple[int, str]]  # (bytes, XXH3-64) of each range in turn. The name is the stored key.
 
     def ranges(self) -> Iterator[tuple[int, int, str]]:
-        """Each block's first byte, size and checksum."""
+        """Each range's first byte, size and checksum."""
         start = 0
         for size, digest in self.blocks:
             yield start, size, digest
@@ -166,7 +166,7 @@ class Manifest(Record):
     location: str = ""  # Where the source lay, without credentials.
     input: str = ""  # The run's input, likewise.
     key: str = ""  # Of the settings, the tokenizer, and the names, sizes and times of the input files.
-    stamp: str = ""  # Of which very files those were. If it differs, their text is read and compared.
+    stamp: str = ""  # Of those files' inodes or addresses. If it differs, their text is read and compared.
     text_digest: str = ""  # Of every record's text and place.
     copies_digest: str = ""  # Of which records were dropped as copies, and of what.
     stale: str | None = None  # Why it no longer stands for its source, if so.

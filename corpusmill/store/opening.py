@@ -41,7 +41,7 @@ class StoredFile:
         return bool(self.manifest and self.manifest.has_mask)
 
     def map(self, name: str, dtype: DTypeLike) -> NDArray[Any]:
-        """Map a file of the set, after checking its size and its first and last block."""
+        """Map a file of the set, after checking its size and its first and last range."""
         path = self.path.with_name(name)
         try:
             with path.open("rb") as file:
@@ -141,4 +141,4 @@ def _check_ends(path: Path, data: NDArray[np.uint8], record: FileRecord) -> None
     ranges = list(record.ranges())
     for start, size, digest in dict.fromkeys(ranges[:1] + ranges[-1:]):
         if checksum(data[start : start + size]) != digest:
-            raise mismatch(path, f"the checksum of the block at byte {start:,} differs")
+            raise mismatch(path, f"the checksum of the range at byte {start:,} differs")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from corpusmill.store.checksums import BLOCK_BYTES, checksum, fingerprint, read_array
+from corpusmill.store.checksums import RANGE_BYTES, checksum, fingerprint, read_array
 from corpusmill.store.manifest import FileRecord, Manifest, TokenSet
 from corpusmill.store.publish import STATE_FOLDER, write_atomically
 
@@ -45,8 +45,8 @@ def _mask_fault(folder: Path, manifest: Manifest, side: TokenSet) -> str | None:
     for first in range(0, side.segments, _MASK_SEGMENTS):
         bounds = read_array(folder / side.offsets_file, "<i8", first * 8, _MASK_SEGMENTS + 1)
         starts, any_trained = bounds[:-1], np.zeros(len(bounds) - 1, np.bool_)
-        for at in range(bounds[0], bounds[-1], BLOCK_BYTES):
-            mask = read_array(path, "u1", at, min(BLOCK_BYTES, bounds[-1] - at))
+        for at in range(bounds[0], bounds[-1], RANGE_BYTES):
+            mask = read_array(path, "u1", at, min(RANGE_BYTES, bounds[-1] - at))
             low, high = starts.searchsorted(at, "right") - 1, starts.searchsorted(at + len(mask))
             any_trained[low:high] |= np.maximum.reduceat(mask, (starts[low:high] - at).clip(min=0)) > 0
             trained += int(np.count_nonzero(mask == 1))
@@ -84,13 +84,13 @@ def _range_fault(path: Path, its_range: tuple[int, int, str]) -> str | None:
 def _token_faults(folder: Path, manifest: Manifest, side: TokenSet, map: Map) -> list[str]:
     path, width = folder / side.file, np.dtype(manifest.dtype).itemsize
 
-    def check(block: tuple[int, int, str]) -> str | tuple[int, int]:
-        ids = read_array(path, manifest.dtype, block[0], block[1] // width)
-        if fault := checksum_fault(path, block, ids):
+    def check(byte_range: tuple[int, int, str]) -> str | tuple[int, int]:
+        ids = read_array(path, manifest.dtype, byte_range[0], byte_range[1] // width)
+        if fault := checksum_fault(path, byte_range, ids):
             return fault
         if manifest.tokenizer and ids.max(initial=0) >= manifest.tokenizer.vocab_size:
             return f"{path}: id {ids.max()} is outside the vocabulary. {REBUILD}"
-        return _count_delimiters(folder, manifest, side, ids, block[0] // width)
+        return _count_delimiters(folder, manifest, side, ids, byte_range[0] // width)
 
     begun = ended = 0
     for result in map(check, manifest.files[side.file].ranges()):

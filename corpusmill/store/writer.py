@@ -26,16 +26,16 @@ class ArrayWriter:
     def __init__(self, path: Path, dtype: np.dtype[Any], stack: ExitStack) -> None:
         self.path, self.dtype = path, dtype
         self._file = stack.enter_context(path.open("wb", buffering=0))
-        self._blocks: dict[int, tuple[int, str]] = {}
+        self._ranges: dict[int, tuple[int, str]] = {}
 
-    def write_block(self, position: int, ids: NDArray[Any]) -> None:
+    def write_final(self, position: int, ids: NDArray[Any]) -> None:
         """Write final tokens, and keep their checksum."""
         if len(ids):
             self.write_scratch(position, ids)
-            self._blocks[position] = (ids.nbytes, checksum(ids))
+            self._ranges[position] = (ids.nbytes, checksum(ids))
 
     def write_scratch(self, position: int, ids: NDArray[Any]) -> None:
-        """Write tokens that a later `write_block` replaces.
+        """Write tokens that a later `write_final` replaces.
 
         By `pwrite`: a writable memory map dies of SIGBUS on a full disk.
         """
@@ -53,9 +53,9 @@ class ArrayWriter:
     def sync(self, tokens: int) -> FileRecord:
         """Sync a file that should now have so many values, and describe it."""
         os.fsync(self._file.fileno())
-        blocks = [block for _, block in sorted(self._blocks.items())]
-        record = FileRecord(size=tokens * self.dtype.itemsize, blocks=blocks)
-        if sum(size for size, _ in blocks) != record.size:
+        ranges = [entry for _, entry in sorted(self._ranges.items())]
+        record = FileRecord(size=tokens * self.dtype.itemsize, blocks=ranges)
+        if sum(size for size, _ in ranges) != record.size:
             raise OutputError(
                 f"{self.path}: the tokens written do not match the plan. Please report this bug."
             )
@@ -65,10 +65,10 @@ class ArrayWriter:
 class _MaskWriter(ArrayWriter):
     def __init__(self, path: Path, stack: ExitStack) -> None:
         super().__init__(path, np.dtype("u1"), stack)
-        self.trained: list[int] = []  # For each block.
+        self.trained: list[int] = []  # For each range.
 
-    def write_block(self, position: int, ids: NDArray[Any]) -> None:
-        super().write_block(position, ids)
+    def write_final(self, position: int, ids: NDArray[Any]) -> None:
+        super().write_final(position, ids)
         self.trained.append(int(np.count_nonzero(ids)))
 
 

@@ -8,7 +8,7 @@ import pytest
 from pydantic import ValidationError
 
 from corpusmill import CorpusmillError, build
-from corpusmill.curation import overlap
+from corpusmill.curation import copied_share
 from corpusmill.estimate.dry_run import estimate
 from corpusmill.loader import TokenFile
 from corpusmill.store.cache import remove_parts
@@ -251,6 +251,6 @@ def test_a_sample_finds_a_small_source_inside_a_large_one_and_is_kept(tmp_path, 
     a, b, c = first = build(settings_in(tmp_path)).sources
     assert (a.copied_share, a.warnings, b.copied_share) == (0, [], 1)
     assert c.copied_share == pytest.approx(0.25, abs=0.02)
-    monkeypatch.delattr(overlap, "estimate_overlap")
+    monkeypatch.delattr(copied_share, "estimate_copied_shares")
     again = build(settings_in(tmp_path)).sources
     assert [(s.copied_share, s.warnings) for s in again] == [(s.copied_share, s.warnings) for s in first]

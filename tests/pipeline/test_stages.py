@@ -131,7 +131,8 @@ def test_a_useless_validation_side_names_a_fraction_that_works(tmp_path):
     write_jsonl(tmp_path / "in/s/a.jsonl", prose(1000))
     (warning,) = built(tmp_path, val_fraction=1e-9).warnings
     assert (tmp_path / "out/s_val.bin").read_bytes() == b""
-    outcome = built(tmp_path, val_fraction=float(warning.split("--val-fraction ")[1].split()[0]))
+    fraction = float(warning.split("--val-fraction ")[1].split()[0])
+    outcome = built(tmp_path, val_fraction=fraction, output=tmp_path / "again")
     assert outcome.val_tokens > 2048 and not outcome.warnings
 
 
@@ -200,10 +201,11 @@ def test_differing_text_fields_are_pointed_out(tmp_path):
 def test_quotes_in_an_unquoted_tsv_join_no_rows(tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in/a.tsv").write_text('id\ttext\n1\t"ab\n2\tcd\n3\tef"\n4\t"g\nh"\n')
+    (outcome,) = build(settings_in(tmp_path)).sources
+    assert "the quotes on line 2 can be read in two ways" in outcome.error
+    (tmp_path / "in/a.tsv").write_text('id\ttext\n1\t"ab\n2\tcd\n3\tef"\n')
     built(tmp_path)
-    assert documents(tmp_path / "out/in_train.bin") == [
-        [*pairs(t), EOS] for t in ('"ab', "cd", 'ef"', "g\nh")
-    ]
+    assert documents(tmp_path / "out/in_train.bin") == [[*pairs(t), EOS] for t in ('"ab', "cd", 'ef"')]
 
 
 def test_merged_validation_files_are_exported_as_validation(tmp_path):

@@ -37,7 +37,7 @@ def make_set(folder, name, segments, *, docs=None, val=None, file=None, exports=
             with TokenFileWriter(staged / file_name, ids.dtype, fields.get("seq_len")) as writer:
                 writer.add_segments(_index(name, pieces, numbers or range(len(pieces))))
                 for start in range(0, len(ids), block):
-                    writer.write_block(start, ids[start : start + block])
+                    writer.write_final(start, ids[start : start + block])
                 sides[role], records = writer.finish()
             files |= records
         documents = sum(side.documents for side in sides.values())

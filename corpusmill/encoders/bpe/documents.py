@@ -13,7 +13,7 @@ from corpusmill.encoders.compiled.engine import WordEngine
 from corpusmill.encoders.compiled.rewriting import Pass
 from corpusmill.encoders.compiled.stream import PADDING, SPACE, Bytes, i64
 from corpusmill.encoders.compiled.word_cache import (
-    Output,
+    IdsOut,
     Window,
     look_up,
     remember_word,
@@ -28,7 +28,7 @@ NAME = "the compiled BPE encoder"
 def make_engine(encoder: Encoder, passes: Sequence[Pass], rule: Rule, merges: Merges) -> WordEngine:
     splitter, holds_space = make_splitter(rule), merges.joins.reshape(256, 256)[SPACE]
 
-    def encode_words(stream: Bytes, window: Window, out: Output) -> None:
+    def encode_words(stream: Bytes, window: Window, out: IdsOut) -> None:
         _encode(splitter, holds_space, merges, stream, window, make_symbols(), out)
 
     return WordEngine(NAME, encoder, passes, encode_words)
@@ -42,7 +42,7 @@ def _encode(
     text: Bytes,
     window: Window,
     symbols: Symbols,
-    out: Output,
+    out: IdsOut,
 ) -> None:
     at = written = doc = i64(0)
     while at < len(text) - PADDING:

@@ -28,7 +28,7 @@ from corpusmill.encoders.bpe.vocabulary import (
 from corpusmill.encoders.compiled.stream import Bytes, Numbers, Wide, decode, i64
 from corpusmill.encoders.compiled.word_cache import (
     PIECE_BITS,
-    Output,
+    IdsOut,
     is_cached,
     key_of,
     recall,
@@ -142,7 +142,7 @@ def _merge_round(pairs: Wide, symbols: Symbols, count: int) -> None:
 
 @step
 def _merge_piece(
-    merges: Merges, text: Bytes, start: int, stop: int, symbols: Symbols, out: Output, written: int
+    merges: Merges, text: Bytes, start: int, stop: int, symbols: Symbols, out: IdsOut, written: int
 ) -> int:
     """Write a piece's ids, and return where they end; or FAILED if a round changes a settled token."""
     expected = ABSENT
@@ -172,7 +172,7 @@ def merge_word(
     stop: int,
     cache: Wide,
     symbols: Symbols,
-    out: Output,
+    out: IdsOut,
     written: int,
 ) -> int:
     """Write a word's ids, and return where they end, or FAILED."""

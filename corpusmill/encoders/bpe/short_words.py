@@ -21,7 +21,7 @@ from corpusmill.encoders.bpe.vocabulary import (
     prefetch_pair,
 )
 from corpusmill.encoders.compiled.stream import Bytes, Wide, i64
-from corpusmill.encoders.compiled.word_cache import KEY_BYTES, Output, Window, remember_word, write_id
+from corpusmill.encoders.compiled.word_cache import KEY_BYTES, IdsOut, Window, remember_word, write_id
 from corpusmill.native.intrinsics import load64, pick
 from corpusmill.native.jit import inline, step
 
@@ -73,7 +73,7 @@ def _load_words(
 
 @step
 def merge_short_words(
-    merges: Merges, text: Bytes, window: Window, misses: int, symbols: Symbols, out: Output, written: int
+    merges: Merges, text: Bytes, window: Window, misses: int, symbols: Symbols, out: IdsOut, written: int
 ) -> None:
     """Cache the ids of `window.missed[:misses]`. The output from `written` on serves as scratch space."""
     ids, before, after, tree = symbols.ids, symbols.before, symbols.after, symbols.tree

@@ -12,7 +12,7 @@ from corpusmill.encoders.base import Encoded, Encoder, Ids
 from corpusmill.encoders.compiled import unicode
 from corpusmill.encoders.compiled.rewriting import Pass, deferring, rewrite
 from corpusmill.encoders.compiled.stream import Buffers, Bytes
-from corpusmill.encoders.compiled.word_cache import Output, Window, make_window
+from corpusmill.encoders.compiled.word_cache import IdsOut, Window, make_window
 from corpusmill.encoders.ragged import replace_rows
 
 
@@ -29,7 +29,7 @@ class WordEngine:
     name: str
     encoder: Encoder  # Its reference gets the rare documents that a kernel defers.
     passes: Sequence[Pass]
-    encode_words: Callable[[Bytes, Window, Output], None]
+    encode_words: Callable[[Bytes, Window, IdsOut], None]
     _thread: threading.local = field(default_factory=threading.local)
 
     def __post_init__(self) -> None:
@@ -45,7 +45,7 @@ class WordEngine:
             self._thread.window, self._thread.buffers = make_window(), Buffers()
         stream = rewrite(texts, self.passes, self._thread.buffers)
         dtype = self.encoder.info.dtype
-        out = Output(
+        out = IdsOut(
             ids=np.empty(len(stream) * dtype.itemsize, np.uint8),  # No byte gives more than one id.
             width=dtype.itemsize,
             offsets=np.zeros(len(texts) + 1, np.int64),

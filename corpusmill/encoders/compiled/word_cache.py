@@ -57,7 +57,7 @@ class Window(NamedTuple):
         self.piece_cache.fill(0)
 
 
-class Output(NamedTuple):
+class IdsOut(NamedTuple):
     """Positions in it count bytes, which lets one compiled kernel serve both widths of id."""
 
     ids: Bytes
@@ -139,7 +139,7 @@ def look_up(text: Bytes, window: Window, count: int) -> int:
 
 @inline
 def write_known(
-    text: Bytes, window: Window, w: int, count: int, out: Output, written: int, doc: int
+    text: Bytes, window: Window, w: int, count: int, out: IdsOut, written: int, doc: int
 ) -> tuple[int, int, int]:
     """Write out cached words and markers from word `w` on.
 

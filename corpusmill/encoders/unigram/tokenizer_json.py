@@ -17,7 +17,7 @@ from corpusmill.encoders.compiled.rewriting import Pass, Prefix, spacing
 from corpusmill.encoders.compiled.stream import PADDING, SPACE_MARK, Bytes, Numbers, Wide, decode, i64
 from corpusmill.encoders.compiled.word_cache import (
     KEY_BYTES,
-    Output,
+    IdsOut,
     Window,
     look_up,
     remember_word,
@@ -60,7 +60,7 @@ def from_json(encoder: Encoder, description: Description) -> WordEngine:
     )
     pieces = build_pieces(texts, ids, scores, unknown, space=int(SPACE_MARK), in_float32=False)
 
-    def encode_words(stream: Bytes, window: Window, out: Output) -> None:
+    def encode_words(stream: Bytes, window: Window, out: IdsOut) -> None:
         scratch = _Scratch(
             make_lattice(), np.zeros(len(window.missed) + 1, np.int64), np.empty(KEY_BYTES, np.int32)
         )
@@ -109,7 +109,7 @@ def _as_the_library_reads(scores: list[Any]) -> NDArray[np.float64]:
 
 @inline
 def _solve_short_words(
-    pieces: Pieces, text: Bytes, window: Window, misses: int, scratch: _Scratch, out: Output, written: int
+    pieces: Pieces, text: Bytes, window: Window, misses: int, scratch: _Scratch, out: IdsOut, written: int
 ) -> None:
     """Cache the missed words whose split rounding cannot change. The output from `written` on is scratch space."""
     lattice, ends = scratch.lattice, scratch.ends
@@ -144,7 +144,7 @@ def _encode(
     window: Window,
     scratch: _Scratch,
     paths: Paths,
-    out: Output,
+    out: IdsOut,
 ) -> None:
     at = written = doc = i64(0)
     while at < len(text) - PADDING:

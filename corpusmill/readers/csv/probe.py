@@ -199,8 +199,9 @@ def _settle_quoting(sample: list[Bytes], is_whole: bool, dialect: Dialect, place
     proofs = sum(bool(_NEEDS_QUOTES.search(data, rows.bounds[i] - 1, rows.bounds[i + 1])) for i in sound)
     if against > proofs:
         return dialect._replace(quoted=False)
-    if doubtful and not proofs:
-        raise ask_about_quotes(place, int(rows.lines[doubtful[0]]))
+    joining = [index for index in doubtful if rows.cells[index] == width and rows.raw(index).count(b"\n") > 2]
+    if unsettled := joining if proofs else doubtful:
+        raise ask_about_quotes(place, int(rows.lines[unsettled[0]]))
     return quoted._replace(quoting_is_assumed=not proofs)
 
 

@@ -18,7 +18,7 @@ from corpusmill.readers.text.lines import PADDING, joined, line_ends
 from corpusmill.readers.where.columns import csv_groups, named_columns
 
 
-class Rows(NamedTuple):
+class CsvRows(NamedTuple):
     """Text cut into rows, up to the last that is finished.
 
     Row 0 is a blank line of our own, at line -1. It keeps pyarrow from taking a byte order mark off
@@ -34,7 +34,7 @@ class Rows(NamedTuple):
         return self.data[self.bounds[index] : self.bounds[index + 1]].tobytes()
 
 
-def split_rows(pieces: Iterable[bytes | Bytes], dialect: Dialect, *, is_last: bool) -> Rows:
+def split_rows(pieces: Iterable[bytes | Bytes], dialect: Dialect, *, is_last: bool) -> CsvRows:
     from corpusmill.readers.csv.kernels import Grammar, find_rows
 
     data = joined([b"\n", *pieces, PADDING])
@@ -42,7 +42,7 @@ def split_rows(pieces: Iterable[bytes | Bytes], dialect: Dialect, *, is_last: bo
     grammar = Grammar(ord(dialect.delimiter), dialect.quoted, dialect.spaced, len(dialect.header))
     bounds, cells = np.zeros(len(feeds) + 1, np.int64), np.empty(len(feeds), np.int64)
     count = find_rows(data, feeds[-1] + 1, grammar, is_last, bounds, cells)
-    return Rows(data, bounds[: count + 1], cells[:count], feeds.searchsorted(bounds[: count + 1]) - 1)
+    return CsvRows(data, bounds[: count + 1], cells[:count], feeds.searchsorted(bounds[: count + 1]) - 1)
 
 
 def cells_of(row: bytes, dialect: Dialect) -> list[str]:
@@ -53,7 +53,7 @@ def cells_of(row: bytes, dialect: Dialect) -> list[str]:
     return next(csv.reader([to_text(row)], delimiter=dialect.delimiter, skipinitialspace=dialect.spaced))
 
 
-def unquoted_rows(rows: Rows, dialect: Dialect) -> Iterator[int]:
+def unquoted_rows(rows: CsvRows, dialect: Dialect) -> Iterator[int]:
     """The rows of a TSV that are faulty or span lines, but would be whole rows if quotes were text."""
     tabs = len(dialect.header) - 1
     for index in np.flatnonzero((rows.cells < 0) | (np.diff(rows.lines) > 1)).tolist():
@@ -97,7 +97,7 @@ def _take_records(held: list[bytes], line: int, layout: Layout, place: str, *, i
     return _records(rows, layout, layout.dialect.header_line - line)
 
 
-def _refuse_unreadable(rows: Rows, line: int, layout: Layout, place: str) -> None:
+def _refuse_unreadable(rows: CsvRows, line: int, layout: Layout, place: str) -> None:
     sizes = np.diff(rows.bounds, append=len(rows.data) - len(PADDING))
     if len(large := np.flatnonzero(sizes > layout.max_record + 2)):
         raise DataError(
@@ -109,7 +109,7 @@ def _refuse_unreadable(rows: Rows, line: int, layout: Layout, place: str) -> Non
         raise ask_about_quotes(place, line + int(rows.lines[index]))
 
 
-def _records(rows: Rows, layout: Layout, header_line: int) -> Records:
+def _records(rows: CsvRows, layout: Layout, header_line: int) -> Records:
     """The records of the rows below the header. Those of each width are parsed together."""
     header = layout.dialect.header
     columns = [len(header) - 1 - header[::-1].index(name) for name in layout.fields.names]
@@ -140,7 +140,7 @@ def _as_json(cells: list[pa.Array], layout: Layout) -> pa.Array:
 
 
 def _parse(
-    rows: Rows, chosen: NDArray[np.bool_], width: int, columns: list[int], dialect: Dialect
+    rows: CsvRows, chosen: NDArray[np.bool_], width: int, columns: list[int], dialect: Dialect
 ) -> list[pa.Array]:
     """Some columns of the chosen rows, which all have `width` cells."""
     import pyarrow.compute as pc

@@ -15,7 +15,7 @@ NOTABLE_SHARE = 0.02
 Shares = dict[str, tuple[float, str | None]]
 
 
-def with_overlap(outcomes: list[SourceSummary], plan: RunPlan, workers: Workers) -> list[SourceSummary]:
+def with_copied_shares(outcomes: list[SourceSummary], plan: RunPlan, workers: Workers) -> list[SourceSummary]:
     """The outcomes with their `copied_share`, and a warning where it is notable."""
     spared = {job.label for job in plan.ranked if job.exempt or (plan.compares_sources and job.options.dedup)}
     shares = _shares(plan, workers) if len(spared) < len(plan.ranked) else {}
@@ -45,12 +45,12 @@ def _shares(plan: RunPlan, workers: Workers) -> Shares:
     indexes = [
         (made.source, [made.files[side.index_file].blocks for side in made.sides.values()]) for made in ranked
     ]
-    key, note = fingerprint(indexes), f"{STATE_FOLDER}/overlap.json"
+    key, note = fingerprint(indexes), f"{STATE_FOLDER}/copied-shares.json"
     with suppress(OSError, ValueError, LookupError, TypeError):
         return {
             source: (share, mostly_of) for source, share, mostly_of in json.loads(plan.output.read(note))[key]
         }
-    from corpusmill.curation.overlap import estimate_overlap
+    from corpusmill.curation.copied_share import estimate_copied_shares
 
     # A set that this run did not check may be damaged, or another run may be replacing it.
     with suppress(OSError, ValueError, IndexError):
@@ -58,8 +58,8 @@ def _shares(plan: RunPlan, workers: Workers) -> Shares:
             side.index_file: made.files[side.index_file] for made in ranked for side in made.sides.values()
         }
         with plan.output.on_disk(files, "overlap", workers.map) as folder:
-            overlaps = estimate_overlap(folder, ranked, workers)
-        rows = [(made.source, *overlap) for made, overlap in zip(ranked, overlaps, strict=True)]
+            shares = estimate_copied_shares(folder, ranked, workers)
+        rows = [(made.source, *share) for made, share in zip(ranked, shares, strict=True)]
         plan.output.write(note, json.dumps({key: rows}))
         return {source: (share, mostly_of) for source, share, mostly_of in rows}
     return {}

@@ -22,18 +22,18 @@ _SIEVE_BITS = 22  # A table of the sampled hashes' last bits spares most other h
 Hashes = NDArray[np.uint64]
 
 
-class Overlap(NamedTuple):
+class CopiedShare(NamedTuple):
     share: float  # Of the set's tokens.
     mostly_of: str | None  # The source that has most of the originals.
 
 
-def estimate_overlap(folder: Path, ranked: list[Manifest], workers: Workers) -> list[Overlap]:
+def estimate_copied_shares(folder: Path, ranked: list[Manifest], workers: Workers) -> list[CopiedShare]:
     """For each set, best first, the tokens that exact deduplication across all of them would drop."""
     samples = [_sample(folder, manifest, workers) for manifest in ranked]
     sought = np.unique(np.concatenate([hashes for hashes, _ in samples]))
     sieve = np.zeros(1 << _SIEVE_BITS, np.bool_)
     sieve[sought % len(sieve)] = True
-    holder, overlaps = np.full(len(sought), -1), []  # For each hash, the best set so far that has it.
+    holder, shares = np.full(len(sought), -1), []  # For each hash, the best set so far that has it.
     for rank, (manifest, (hashes, tokens)) in enumerate(zip(ranked, samples, strict=True)):
         counts = _count_documents(folder, manifest, sought, sieve, workers)
         holder[(holder < 0) & (counts > 0)] = rank
@@ -41,8 +41,8 @@ def estimate_overlap(folder: Path, ranked: list[Manifest], workers: Workers) -> 
         lost = tokens * np.where(holder[at] < rank, 1, 1 - 1 / counts[at])
         mostly_of = ranked[int(np.bincount(holder[at], lost, 1).argmax())].source
         share = float(lost.sum() / max(tokens.sum(), 1))
-        overlaps.append(Overlap(round(share, 4), mostly_of if share else None))
-    return overlaps
+        shares.append(CopiedShare(round(share, 4), mostly_of if share else None))
+    return shares
 
 
 def _sample(folder: Path, manifest: Manifest, workers: Workers) -> tuple[Hashes, NDArray[np.int64]]:
