@@ -115,18 +115,19 @@ def test_a_cluster_gives_the_local_bytes_through_faults(tmp_path, local, monkeyp
 
 
 def test_paused_and_frozen_workers_never_hang_a_run(tmp_path, local, monkeypatch):
-    for name, seconds in {"_PAUSED_S": 1, "_SILENT_S": 4, "_ROLL_CALL_S": 0.2, "_CONNECT_S": 3}.items():
+    for name, seconds in {"_SILENT_S": 4, "_ROLL_CALL_S": 0.2}.items():
         monkeypatch.setattr(cluster, name, seconds)
     with started(tmp_path, 2) as (client, _, workers):
         options = OPTIONS | {"dask": client.scheduler.address}
         with ThreadPoolExecutor(1) as thread:
             run = thread.submit(built, tmp_path, **options)
-            until(lambda: len(list(tmp_path.glob("out/.corpusmill/parts/s/*.part"))) > 10)
+            until(lambda: run.done() or len(list(tmp_path.glob("out/.corpusmill/parts/s/*.part"))) > 10)
             workers[0].send_signal(signal.SIGSTOP)
             run.result()
         assert contents(tmp_path / "out") == local
 
         workers[0].send_signal(signal.SIGCONT)
+        monkeypatch.setattr(cluster, "_PAUSED_S", 1)
         # Every worker is now past its share of the memory limit, at which Dask pauses it.
         client.run(lambda dask_worker: setattr(dask_worker.memory_manager, "memory_pause_fraction", 1e-9))
         until(

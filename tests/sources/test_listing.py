@@ -46,7 +46,7 @@ def test_every_file_left_out_is_listed_with_its_reason(tmp_path):
         "a.tar.gz": "an archive; unpack it to have it read",
         "Makefile": "it has no suffix; --include reads it",
         "pipe.jsonl": "not a regular file",
-        "out/": "the output or cache folder",
+        "out/": "the output, the cache or a benchmark",
     }
 
 
