@@ -6,13 +6,13 @@ from uuid import UUID
 
 from prefect import State
 from prefect.exceptions import Abort
-from prefect.runtime import deployment, flow_run
+from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Failed
 
 from corpusmill.errors import CorpusmillError, OutputError, Stopped, explain
 from corpusmill.flows.artifacts import headline, publish_summary, whereabouts
 from corpusmill.flows.connection import is_temporary, probe
-from corpusmill.flows.form import worded
+from corpusmill.flows.form import is_deployed, worded
 from corpusmill.flows.logs import forward_logs
 from corpusmill.flows.recording import RecordedFlow, RunFailed, current_account
 from corpusmill.flows.watch import watched
@@ -81,6 +81,6 @@ def _report(summary: Summary) -> None:
             stage_log.warning("%s: %s", source.source, warning)
     for warning in [*summary.warnings, *(summary.mix.warnings if summary.mix else [])]:
         stage_log.warning("%s", warning)
-    if probe(patience_s=0 if is_temporary() else 60 if deployment.id else 5):
+    if probe(patience_s=0 if is_temporary() else 60 if is_deployed() else 5):
         raise Abort("The server is gone.")
     publish_summary(summary)

@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from prefect.context import FlowRunContext
 from prefect.runtime import deployment
 from pydantic import BaseModel
 
@@ -79,9 +80,15 @@ def unfolded(given: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def is_deployed() -> bool:
+    """Within a flow that no deployment started, `deployment.id` would ask the server each time."""
+    context = FlowRunContext.get()
+    return bool(context.flow_run.deployment_id if context and context.flow_run else deployment.id)
+
+
 def worded(message: str) -> str:
     """A message for Prefect's UI. A run of the deployment has no command line, so there flags become fields."""
-    return printable(_FLAG.sub(_as_field, message) if deployment.id else message)
+    return printable(_FLAG.sub(_as_field, message) if is_deployed() else message)
 
 
 def _as_field(flag: re.Match[str]) -> str:

@@ -4,10 +4,9 @@ import logging
 
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging.handlers import APILogHandler
-from prefect.runtime import deployment
 
 from corpusmill.errors import CorpusmillError
-from corpusmill.flows.form import worded
+from corpusmill.flows.form import is_deployed, worded
 from corpusmill.workers import scheduler
 
 
@@ -26,7 +25,7 @@ def forward_logs() -> None:
     for name in ("prefect.flow_runs", "prefect.task_runs"):
         logging.getLogger(name).addFilter(_tell_faults_once)
     retries = logging.StreamHandler()  # A run of the deployment shares its standard error with `serve`.
-    retries.addFilter(lambda _: bool(deployment.id))
+    retries.addFilter(lambda _: is_deployed())
     retries.setFormatter(_Worded("warning: %(message)s"))
     scheduler.log.addHandler(retries)
 

@@ -36,4 +36,11 @@ def _supply(job: Job, source: "SourceEstimate", plan: RunPlan) -> Supply:
     if source.status == "current" and (manifest := plan.output.published(job.name)):
         return supply_of(plan.output, manifest, plan.settings)
     tokens, documents = source.val_tokens, source.val_documents
-    return Supply(job.label, source.tokens - tokens, source.documents - documents, tokens, documents)
+    return Supply(
+        job.label,
+        source.tokens - tokens,
+        source.documents - documents,
+        tokens,
+        documents,
+        has_mask=bool(job.chat),
+    )

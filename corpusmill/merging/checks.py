@@ -52,6 +52,10 @@ def check_destination(output: Path, names: Iterable[str], inputs: Sequence[Store
                 raise
             continue  # Another set's damage must not block this one.
         if path.name in names and MERGED in other.settings:
+            if not other.partial and any(file.manifest and file.manifest.partial for file in inputs):
+                raise SettingsError(
+                    f"{output} is a whole merge, which a merge of partial sets would replace. Choose another --output."
+                )
             names |= other.files.keys()  # Publishing removes these.
         elif taken := names & {path.name, *other.files}:
             raise SettingsError(
@@ -69,6 +73,11 @@ def check_destination(output: Path, names: Iterable[str], inputs: Sequence[Store
 def input_warnings(inputs: Sequence[StoredFile]) -> list[str]:
     found = [
         f"{f.path} is out of date: {f.manifest.stale}" for f in inputs if f.manifest and f.manifest.stale
+    ]
+    found += [
+        f"{f.path} is partial: it was built with --limit."
+        for f in inputs
+        if f.manifest and f.manifest.partial
     ]
     held_out = [str(f.path) for f in inputs if f.manifest and f.side == f.manifest.sides.get("val")]
     if 0 < len(held_out) < len(inputs):

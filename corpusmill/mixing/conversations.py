@@ -1,7 +1,9 @@
 """Conversations in a mix. It has only their tokens, so it cannot shorten one, and never cuts one."""
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
+from corpusmill.errors import OutputError
 from corpusmill.mixing.shares import Supply
 from corpusmill.settings.model import Pack, Settings
 from corpusmill.store.destinations import Destination
@@ -19,12 +21,13 @@ def supply_of(output: Destination, manifest: Manifest, settings: Settings) -> Su
     if not manifest.has_mask or not longest:
         return supply
     for role, side in manifest.sides.items():
-        needed = {side.index_file: manifest.files[side.index_file]}
-        with (
-            output.on_disk(needed, f"mix-{settings.mix_name}", map) as folder,
-            pq.ParquetFile(folder / side.index_file) as file,
-        ):
-            index = file.read(["length", "doc"], use_threads=False)
+        try:
+            with pq.ParquetFile(pa.BufferReader(output.read(side.index_file))) as file:
+                index = file.read(["length", "doc"], use_threads=False)
+        except (OSError, pa.ArrowInvalid) as error:
+            raise OutputError(
+                f"{manifest.source} cannot be mixed: {side.index_file} is missing or damaged. Build it again."
+            ) from error
         lengths = index["length"].to_numpy()[index["doc"].to_numpy() != PADDING]
         fitting = lengths[lengths <= longest]
         supply = supply._replace(too_long=supply.too_long + len(lengths) - len(fitting))

@@ -10,7 +10,7 @@ from corpusmill.exports import check_exports, check_masked_exports, write_export
 from corpusmill.merging.checks import MERGED, check_alike
 from corpusmill.mixing.conversations import supply_of
 from corpusmill.mixing.describe import summarize
-from corpusmill.mixing.shares import plan_mix
+from corpusmill.mixing.shares import Supply, match_sources, plan_mix
 from corpusmill.settings import Settings
 from corpusmill.settings.model import LAYOUT_OF_MIX, MixOptions
 from corpusmill.store.checksums import fingerprint
@@ -142,7 +142,11 @@ def prepare_mix(
     `others` are more sets to list as left out.
     """
     positions, by_name = earlier_positions(output, settings), {its.name: its for its in sets}
-    supplies = {name: supply_of(output, its, settings) for name, its in by_name.items()}
+    matched = match_sources(settings.mix, {its.name: its.source for its in sets})
+    supplies = {name: Supply.of(its) for name, its in by_name.items()}
+    supplies |= {
+        name: supply_of(output, by_name[name], settings) for names in matched.values() for name in names
+    }
     plan = plan_mix(supplies, settings, positions, lambda name: 2 if by_name[name].dtype == "uint16" else 4)
     named = [by_name[row.name] for row in plan.sources]
     check_alike(
@@ -167,7 +171,7 @@ def prepare_mix(
 
 
 def _start(source: Manifest, positions: dict[str, MixPosition], settings: Settings) -> MixPosition:
-    digest = fingerprint(source.files[source.sides["train"].offsets_file].blocks)
+    digest = fingerprint(source.files[source.sides["train"].index_file].blocks)
     position = positions.get(source.source, MixPosition(digest=digest))
     if position.digest != digest:
         raise SettingsError(

@@ -23,12 +23,19 @@ class Supply(NamedTuple):
     val_tokens: int
     val_documents: int
     too_long: int = 0  # Conversations that are longer than the mix's block, and are not counted above.
+    has_mask: bool = False
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Supply":
         train, val = manifest.sides["train"], manifest.sides.get("val")
         held_out = (val.tokens - val.padding, val.documents) if val else (0, 0)
-        return cls(manifest.source, train.tokens - train.padding, train.documents, *held_out)
+        return cls(
+            manifest.source,
+            train.tokens - train.padding,
+            train.documents,
+            *held_out,
+            has_mask=manifest.has_mask,
+        )
 
 
 def plan_mix(
@@ -145,10 +152,11 @@ def _refusal(settings: Settings, largest: int, limited_by: str, used_up: str) ->
 
 
 def _bytes_needed(taken: list[tuple[Supply, int]], settings: Settings, token_bytes: int) -> int:
-    """Roughly, with the validation side, the index and the exports."""
+    """Roughly, with the validation side, the mask, the index and the exports."""
     size = token_bytes * sum(tokens + supply.val_tokens for supply, tokens in taken)
     segments = sum(
         supply.documents * tokens // max(supply.tokens, 1) + supply.val_documents for supply, tokens in taken
     )
     exports = export_bytes(settings.export, token_bytes=size, segments=segments)
-    return size + segments * BYTES_PER_SEGMENT + exports
+    mask = size // token_bytes if any(supply.has_mask for supply, _ in taken) else 0
+    return size + mask + segments * BYTES_PER_SEGMENT + exports

@@ -71,6 +71,8 @@ def _mark_outdated(ranked: list[Compared], finished: dict[str, Manifest], plan: 
             source.copies.digest if source.copies else ""
         ):
             cause = "other documents of it are now copies"
+        elif plan.is_trial:
+            continue  # It lists only the files that it opened.
         elif source.job.label in relied_on and manifest.inputs != source.files:
             cause = "its files have changed, and other sets have dropped copies of what they now hold"
         else:

@@ -131,6 +131,8 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     for key, job in jobs.items():
         if job.options.chat:
             check_masked_exports(settings.export)
+            named = {"bos": settings.bos_token is not None, "eos": settings.eos_token is not None}
+            _special_ids(settings.model_copy(update=named), encoder)  # Refuses a token that does not exist.
             jobs[key] = replace(job, chat=resolve_chat(job.options, settings, encoder))
     unused = {"bos": False, "eos": False} if all(job.chat for job in jobs.values()) else {}
     specials = _special_ids(settings.model_copy(update=unused), encoder)

@@ -24,7 +24,7 @@ class MixPosition(BaseModel, frozen=True, defer_build=True):
 
     documents: int = 0
     tokens: int = 0
-    digest: str = ""  # Of the lengths of the source's documents, in their order.
+    digest: str = ""  # Of the source's index, which has its documents' hashes and lengths in their order.
 
 
 class MixRecord(BaseModel, frozen=True, defer_build=True):

@@ -122,3 +122,18 @@ def test_a_tiny_model_learns_the_answers_and_not_the_questions(tmp_path, chat, t
     predicted = model(torch.tensor([list(b"u:qq a:ok")])).logits[0].argmax(-1).tolist()
     assert predicted[-3:] == [*b"ok", EOS]
     assert ord("q") not in predicted
+
+
+def test_a_damaged_index_fails_only_the_mix_that_names_its_set(tmp_path, chat):
+    ten_of_each(tmp_path, chat)
+    (tmp_path / "out/talk_train.index.parquet").write_bytes(b"damaged")
+    options = {"pack": "best-fit", "seq_len": 32}
+    assert mix(tmp_path / "out", mix={"text": 1}, **options).status == "built"
+    with pytest.raises(OutputError, match=r"talk_train\.index\.parquet is missing or damaged"):
+        mix(tmp_path / "out", mix={"talk": 1}, **options)
+
+
+def test_a_token_that_is_named_for_the_template_must_exist(tmp_path, chat):
+    write_records(tmp_path / "in/talk/a.jsonl", [talk("q", "r")])
+    with pytest.raises(SettingsError, match="has no token '<nope>'"):
+        build(settings_in(tmp_path, **chat, eos_token="<nope>"))

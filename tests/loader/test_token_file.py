@@ -79,7 +79,7 @@ def test_damage_is_refused(tmp_path, name, damage, cause):
 def test_both_end_blocks_are_checked(tmp_path, position):
     path = make_set(tmp_path, "wiki", DOCS, block=2)
     np.memmap(path, "<u2", "r+")[position] = 99
-    with pytest.raises(OutputError, match=f"block at byte {2 * position} differs"):
+    with pytest.raises(OutputError, match=f"range at byte {2 * position} differs"):
         TokenFile(path)
 
 

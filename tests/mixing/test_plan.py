@@ -69,9 +69,10 @@ def test_epochs_count_what_earlier_phases_took(out):
     ]:
         with pytest.raises(SettingsError, match=message):
             prepared(out, mix={"wiki": 1}, mix_name="two", **options)
-    make_set(out, "wiki", numbered_documents([10] * 6))
-    with pytest.raises(SettingsError, match="wiki has changed since"):
-        prepared(out, mix={"wiki": 1}, mix_after="one")
+    for changed in (numbered_documents([10] * 5)[::-1], numbered_documents([10] * 6)):
+        make_set(out, "wiki", changed)
+        with pytest.raises(SettingsError, match="wiki has changed since"):
+            prepared(out, mix={"wiki": 1}, mix_after="one")
 
 
 @pytest.mark.parametrize(

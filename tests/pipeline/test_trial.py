@@ -10,6 +10,7 @@ import pytest
 from corpusmill import CorpusmillError, build
 from corpusmill.cli import main
 from corpusmill.estimate.dry_run import estimate
+from corpusmill.merging.merge import merge
 from corpusmill.runs.run import checked_plan, open_run
 from corpusmill.tasks.corpus import build_corpus
 from support.building import built, contents, manifest_of, prose, segments, settings_in, write_jsonl
@@ -118,3 +119,24 @@ def test_a_whole_set_goes_only_by_force_and_its_parts_stay(tmp_path):
     assert built(tmp_path, **SMALL, limit=5, force=True, keep_parts=False).records == 5
     again = built(tmp_path, **SMALL)
     assert again.chunks_reused == again.chunks > 1 and contents(tmp_path / "out") == before
+
+
+def test_a_merge_of_partial_sets_says_so_and_replaces_no_whole_one(tmp_path):
+    write_jsonl(tmp_path / "in/s/a.jsonl", prose(30))
+    built(tmp_path)
+    merge([tmp_path / "out/s_train.bin"], tmp_path / "whole.bin")
+    before = (tmp_path / "whole.bin").read_bytes()
+    built(tmp_path, limit=5, force=True)
+    with pytest.raises(CorpusmillError, match="is a whole merge"):
+        merge([tmp_path / "out/s_train.bin"], tmp_path / "whole.bin")
+    assert (tmp_path / "whole.bin").read_bytes() == before
+    assert "is partial" in merge([tmp_path / "out/s_train.bin"], tmp_path / "part.bin").findings.warnings[0]
+
+
+def test_a_trial_of_one_source_leaves_the_others_current(tmp_path):
+    write_jsonl(tmp_path / "in/a/1.jsonl", prose(30))
+    write_jsonl(tmp_path / "in/a/2.jsonl", prose(30, 1))
+    write_jsonl(tmp_path / "in/b/1.jsonl", prose(30)[:3] + prose(30, 2))
+    assert build(settings_in(tmp_path, **ACROSS, only=["a"])).ok
+    assert build(settings_in(tmp_path, **ACROSS, only=["b"], limit=5)).ok
+    assert not manifest_of(tmp_path / "out/a_train.bin")["stale"]
