@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from corpusmill.curation.copies import NO_ORIGINAL, Copies, Places
 from corpusmill.curation.exact import ENTRY, Entries, find_exact_copies
 from corpusmill.curation.verdicts import Verdict
+from corpusmill.process import return_freed_memory
 from corpusmill.store.records import SourcePage
 from corpusmill.tasks.filter import Filtered
 from corpusmill.workers.threads import Workers
@@ -90,7 +91,9 @@ def _add_near_copies(
             protected=not ranked.source.options.near_dedup,
         )
 
+    return_freed_memory()
     found = find_near_copies(list(map(sketch_page, pages)), similarity, scratch, workers.gather)
+    return_freed_memory()
     near = np.zeros(len(originals), np.float32)
     originals[found.dropped], near[found.dropped] = found.match, found.similarity
     stand_ins: dict[int, int] = {}

@@ -10,7 +10,8 @@ from corpusmill.exports import check_exports, check_masked_exports, write_export
 from corpusmill.merging.checks import MERGED, check_alike
 from corpusmill.mixing.conversations import supply_of
 from corpusmill.mixing.describe import summarize
-from corpusmill.mixing.shares import Supply, match_sources, plan_mix
+from corpusmill.mixing.names import match_sources
+from corpusmill.mixing.shares import Supply, plan_mix
 from corpusmill.settings import Settings
 from corpusmill.settings.model import LAYOUT_OF_MIX, MixOptions
 from corpusmill.store.checksums import fingerprint
