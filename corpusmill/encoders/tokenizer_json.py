@@ -1,6 +1,5 @@
 """Hugging Face `tokenizer.json` files, whose ids the tokenizers library defines."""
 
-import ctypes
 import hashlib
 import re
 from itertools import chain, count
@@ -18,6 +17,7 @@ from corpusmill.encoders.ragged import from_rows
 from corpusmill.encoders.special_tokens import declared_tokens, find_roles
 from corpusmill.encoders.tokenizers_library import LibraryTokenizer, import_tokenizers
 from corpusmill.errors import SettingsError
+from corpusmill.process import return_freed_memory
 
 Config = dict[str, Any]
 
@@ -115,8 +115,7 @@ class TokenizerJsonEncoder(LibraryEncoder):
             raise UnsupportedError("its BPE is not byte-level and has no byte fallback")
         engine = from_json(self, description)
         # Loading a large vocabulary frees 100 MB and more, which glibc keeps and no other thread can use.
-        if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            malloc_trim(0)
+        return_freed_memory()
         return engine
 
     def _load(self, config: Config) -> LibraryTokenizer:
