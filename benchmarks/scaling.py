@@ -42,6 +42,8 @@ def figures(bench: Bench) -> Iterator[Figure]:
         yield Figure(
             f"{count:,} {what}: peak memory", peak(large), "MB", f"{peak(small):.0f} at a tenth", at_most=1000
         )
+        if fill is _files:
+            yield Figure(f"{count:,} {what} of 20 records: time", seconds(large), "s", at_most=10)
         if fill is _documents:
             yield from _plans(bench, folders[count], count, peak(large))
 

@@ -16,7 +16,7 @@ def take_over() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its threads are never used, and spin at first.
     # Arrow's own allocator keeps freed batches, about 170 MB on two cores.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    gc.set_threshold(100_000)  # Imports make many objects and no garbage.
+    gc.set_threshold(100_000, 100)  # Imports and listings make many objects and no garbage.
     atexit.register(gc.freeze)  # Nor need they be searched when the process ends.
     _reuse_freed_memory()
 

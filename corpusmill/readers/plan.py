@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from corpusmill.errors import DataError
 from corpusmill.readers.layout import MB, Extent, Layout, Probe
-from corpusmill.readers.probe import probe_file
+from corpusmill.readers.probe import probe_files
 from corpusmill.readers.spans import FileSpan
 from corpusmill.readers.text.records import ARTICLE_TAGS, END_OF_TEXT
 from corpusmill.readers.text.units import choose_unit
@@ -40,7 +40,7 @@ def plan_reading(
     storage = Storage(absolute(listing.source.location), is_file=listing.is_file)
     step = min(1 + len(listing.files) // 256, 256)
     groups = [listing.files[start : start + step] for start in range(0, len(listing.files), step)]
-    probes = chain.from_iterable(map(partial(_probe_files, storage, options), groups))
+    probes = chain.from_iterable(map(partial(probe_files, storage, options), groups))
     return plan_probed(
         storage, listing, list(zip(listing.files, probes, strict=True)), options, options.text_unit, where
     )
@@ -123,16 +123,6 @@ def _warnings(probed: Sequence[Probed]) -> list[str]:
 
 def _first_of(paths: Sequence[str]) -> str:
     return paths[0] + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
-
-
-def _probe_files(storage: Storage, options: ReadOptions, files: Sequence[InputFile]) -> list[Probe]:
-    shared: dict[Layout, Layout] = {}  # Equal layouts become one object, to keep spans small.
-    probes = []
-    for file in files:
-        probe = probe_file(storage, file, options)
-        layout = shared.setdefault(probe.layout, probe.layout)
-        probes.append(probe if layout is probe.layout else probe._replace(layout=layout))
-    return probes
 
 
 def _spans(storage: Storage, data: Iterable[Probed], chunk_bytes: int) -> Iterator[Span]:

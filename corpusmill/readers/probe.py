@@ -1,6 +1,7 @@
 """Looking into one file to learn how to read it."""
 
 import io
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import BinaryIO
 
@@ -12,6 +13,7 @@ from corpusmill.readers.json.probe import json_format, probe_json
 from corpusmill.readers.layout import MB, Layout, Probe
 from corpusmill.readers.tables.files import probe_table
 from corpusmill.readers.text.probe import choose_separator, true_format
+from corpusmill.readers.tiny_files import read_tiny
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources import names
 from corpusmill.sources.locations import Storage
@@ -34,10 +36,21 @@ _READERS = {"tsv": "csv", "tsv-unquoted": "csv", "wikiextractor": "text"}  # For
 
 def probe_file(storage: Storage, file: InputFile, options: ReadOptions, *, find_text: bool = True) -> Probe:
     """Without `find_text`, it stops short of the file's fields, and of a CSV file's dialect."""
-    if (content := streams.read_tiny(storage, file)) is not None:
-        return _probe(io.BytesIO(content), storage, file, options, find_text)
     with storage.open(file) as stream:
         return _probe(stream, storage, file, options, find_text)
+
+
+def probe_files(storage: Storage, options: ReadOptions, files: Sequence[InputFile]) -> list[Probe]:
+    shared: dict[Layout, Layout] = {}  # Equal layouts become one object, to keep spans small.
+    probes = []
+    for file, content in zip(files, read_tiny(storage, files), strict=True):
+        if content is None:
+            probe = probe_file(storage, file, options)
+        else:
+            probe = _probe(io.BytesIO(content), storage, file, options, find_text=True)
+        layout = shared.setdefault(probe.layout, probe.layout)
+        probes.append(probe if layout is probe.layout else probe._replace(layout=layout))
+    return probes
 
 
 def _probe(

@@ -1,5 +1,6 @@
 """Spans and their chunks: the same two ways of reading for every format."""
 
+import io
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,10 +14,10 @@ from corpusmill.readers.batches import assemble
 from corpusmill.readers.csv.rows import read_rows
 from corpusmill.readers.json.elements import json_pieces
 from corpusmill.readers.layout import Excerpt, Extent, Layout, Records
-from corpusmill.readers.streams import read_tiny
 from corpusmill.readers.tables.files import read_table
 from corpusmill.readers.text.lines import range_pieces, text_pieces, whole_records
 from corpusmill.readers.text.records import read_separated
+from corpusmill.readers.tiny_files import read_tiny
 from corpusmill.readers.types import BATCH_BYTES, READER_VERSION, Chunk, TextBatch
 from corpusmill.sources.locations import Storage
 from corpusmill.sources.types import InputFile
@@ -61,20 +62,15 @@ class FileSpan:
 
     def _all_excerpts(self, size: int) -> Iterator[Excerpt]:
         is_plain = cache(_is_plain)
-        for index, (file, layout) in enumerate(zip(self.files, self.layouts, strict=True)):
-            if not self.extent and is_plain(layout) and (lines := self._tiny_lines(file)):
+        contents = [None] if self.extent else read_tiny(self.storage, self.files)
+        for index, (file, layout, content) in enumerate(zip(self.files, self.layouts, contents, strict=True)):
+            if content and is_plain(layout):  # With very many files, each step that is spared counts.
+                lines = content if content.endswith(b"\n") else content + b"\n"
                 yield Excerpt(lines, len(lines), layout, self.storage.place(file.path), index)
                 continue
-            with self.storage.open(file) as stream:
+            with self.storage.open(file) if content is None else io.BytesIO(content) as stream:
                 for excerpt in self._excerpts(stream, index, size):
                     yield excerpt._replace(file=index) if index else excerpt
-
-    def _tiny_lines(self, file: InputFile) -> bytes | None:
-        """A shortcut for sources of very many files, whose time goes to what is done for each file."""
-        content = read_tiny(self.storage, file)
-        if not content or (now := self.storage.entry(file.path)) is None or now.version != file.version:
-            return None
-        return content if content.endswith(b"\n") else content + b"\n"
 
     def _held_chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
         excerpts: list[Excerpt] = []

@@ -2,7 +2,6 @@
 
 import bz2
 import lzma
-import os
 import re
 import sys
 import zlib
@@ -10,8 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
 from corpusmill.errors import DataError
-from corpusmill.sources.locations import Storage
-from corpusmill.sources.types import InputFile
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -28,7 +25,6 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "bzip2": bz2.BZ2Decompressor,
     "xz": lzma.LZMADecompressor,
 }
-_TINY = 16 << 10
 _LARGEST_PIECE = 1 << 20
 _LARGEST_READ = 256 << 10  # Each member's end copies the rest of a read, and some files have millions.
 
@@ -44,24 +40,6 @@ def damaged(place: str, kind: str, cause: object) -> DataError:
 def compression_of(head: bytes) -> str | None:
     found = _MAGIC.match(head)
     return found.lastgroup if found else None
-
-
-def read_tiny(storage: Storage, file: InputFile) -> bytes | None:
-    """All of a tiny local file, in a third of the time that opening it as a stream takes.
-
-    None for any other file, and for one that is not as listed: `Storage.open` then says what is wrong.
-    """
-    if file.size > _TINY or storage.remote:
-        return None
-    try:
-        descriptor = os.open(storage.place(file.path), os.O_RDONLY)
-    except FileNotFoundError:
-        return None
-    try:
-        content = os.read(descriptor, file.size + 1)
-    finally:
-        os.close(descriptor)
-    return content if len(content) == file.size else None
 
 
 def read_range(stream: BinaryIO, start: int, stop: int, size: int) -> Iterator[bytes]:

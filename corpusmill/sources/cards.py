@@ -28,7 +28,7 @@ class _Split(BaseModel):
     path: str | list[str]
 
 
-class _Config(BaseModel):
+class _CardConfig(BaseModel):
     config_name: str
     data_files: str | list[str] | list[_Split] = ""
     data_dir: str = ""
@@ -38,7 +38,7 @@ class _Config(BaseModel):
 class Card(NamedTuple):
     place: str  # For messages.
     folder: str  # Within the source.
-    configs: list[_Config]
+    configs: list[_CardConfig]
 
 
 class Choice(NamedTuple):
@@ -104,7 +104,7 @@ def choose(
     return Choice(chosen, held_out, held_out - tests, named, note, missing)
 
 
-def _parse(header: str, place: str) -> list[_Config]:
+def _parse(header: str, place: str) -> list[_CardConfig]:
     import yaml
 
     try:
@@ -113,7 +113,7 @@ def _parse(header: str, place: str) -> list[_Config]:
         configs = content.get("configs") if isinstance(content, dict) else None
         if not isinstance(configs, list):
             configs = [configs]
-        return [_Config.model_validate(config) for config in configs if isinstance(config, dict)]
+        return [_CardConfig.model_validate(config) for config in configs if isinstance(config, dict)]
     except yaml.YAMLError as error:
         raise _unreadable(place, " ".join(str(error).split())) from None
     except ValidationError as error:
@@ -127,7 +127,7 @@ def _unreadable(place: str, cause: str) -> DataError:
     )
 
 
-def _patterns(card: Card, config: _Config) -> dict[str, list[str]]:
+def _patterns(card: Card, config: _CardConfig) -> dict[str, list[str]]:
     """Each split's patterns, from the source's root. Without a split's name, they are those of train."""
     patterns: dict[str, list[str]] = {}
     declared = config.data_files or "**"
@@ -155,7 +155,7 @@ def _matches(card: Card, pattern: str, paths: Sequence[str]) -> Iterator[str]:
             yield path
 
 
-def _files_by_split(card: Card, config: _Config, paths: Sequence[str]) -> dict[str, set[str]]:
+def _files_by_split(card: Card, config: _CardConfig, paths: Sequence[str]) -> dict[str, set[str]]:
     """The config's splits that have files."""
     splits = {
         split: {path for pattern in patterns for path in _matches(card, pattern, paths)}
@@ -184,7 +184,7 @@ def _training_files(splits: dict[str, set[str]]) -> set[str]:
 
 
 def _ask(
-    card: Card, configs: list[_Config], files: dict[str, dict[str, set[str]]], all_paths: Sequence[str]
+    card: Card, configs: list[_CardConfig], files: dict[str, dict[str, set[str]]], all_paths: Sequence[str]
 ) -> DataError:
     offers = []
     for config in configs[:3]:

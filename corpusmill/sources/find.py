@@ -53,7 +53,7 @@ def _sources(
     if single or hub_cache.cached_name(name):
         return [_folder_source(name, location)]
 
-    entries = storage.entries()
+    entries = storage.entries(kinds_only=True)
     present = {entry.name for entry in entries}
     ours = conventions.our_outputs(storage, "", present, is_output=storage.real_path() in ignore)
     cache_parts = hub_cache.cache_parts(storage, "", present)
@@ -87,7 +87,7 @@ def _folder_source(name: str, location: str) -> Source:
 
 
 def _is_source_folder(storage: Storage, entry: Entry, ignore: set[Path]) -> bool:
-    if names.is_hidden(entry.name):
+    if entry.kind == "file" or names.is_hidden(entry.name):
         return False
     if entry.kind == "broken link":  # Perhaps to a disk that is not mounted: let it fail by name.
         return not names.suffix(entry.name) and not names.why_not_data(entry.name)

@@ -4,8 +4,7 @@ What the user says comes first, then what the data declares, then conventions of
 """
 
 import os
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -209,7 +208,10 @@ def _tell_of_split(options: ReadOptions, validation: frozenset[str]) -> list[str
 
 def _data_suffixes(items: list[Candidate]) -> set[str]:
     """The suffixes of known formats that these files have."""
-    suffixes = {names.suffix(item.path) for item in items if not names.may_be_metadata(item.path)}
+    suffixes: set[str] = set()
+    for item in items:
+        if (suffix := names.suffix(item.path)) not in suffixes and not names.may_be_metadata(item.path):
+            suffixes.add(suffix)
     return suffixes & names.FORMATS.keys()
 
 
@@ -242,17 +244,28 @@ def _warn_of_held_out_names(paths: list[str]) -> list[str]:
 
 def _warn_of_twins(files: list[InputFile]) -> list[str]:
     """Of files whose names differ only in format or compression, and of links to the same file."""
-    by_stem, by_target = defaultdict(list), defaultdict(list)
-    for file in files:
-        if not names.may_be_metadata(file.path):
-            by_stem[names.stem(file.path)].append(file.path)
-        by_target[file.stamp, file.size].append(file.path)
-    twins = {" and ".join(paths[:2]) for paths in (*by_stem.values(), *by_target.values()) if len(paths) > 1}
+    paths = [file.path for file in files]
+    alike = (
+        [path for path in group if not names.may_be_metadata(path)]
+        for group in _groups(paths, map(names.stem, paths))
+    )
+    linked = _groups(paths, ((file.stamp, file.size) for file in files))
+    twins = {" and ".join(group[:2]) for group in (*alike, *linked) if len(group) > 1}
     if not twins:
         return []
     return [
         f"the same data may be read twice, from {names.some_of(twins, 1)}. If so, --exclude one of each pair."
     ]
+
+
+def _groups(paths: list[str], keys: Iterable[object]) -> Iterable[list[str]]:
+    """The paths of each key that several have."""
+    first: dict[object, str] = {}
+    groups: dict[object, list[str]] = {}
+    for path, key in zip(paths, keys, strict=True):
+        if first.setdefault(key, path) != path:
+            groups.setdefault(key, [first[key]]).append(path)
+    return groups.values()
 
 
 def _warn_of_no_version(files: list[InputFile]) -> list[str]:

@@ -7,6 +7,7 @@ import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -15,7 +16,6 @@ from corpusmill.sources import remote
 from corpusmill.sources.types import Entry, InputFile
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]*://")
-_TINY = 16 << 10  # Such files are read at once: their cost is in the number of system calls.
 _LEAST_AHEAD, _MOST_AHEAD = 16 << 10, 8 << 20
 # A server that ignores ranges sends the whole file each time that it is opened.
 _LARGEST_WITHOUT_RANGES = 64 << 20
@@ -58,11 +58,12 @@ class Storage:
         self._is_file = is_file
         self.remote = is_url(location)
         self._public = public_location(location)
-        self._server = remote.Server(location)
+        self._folder = self._public.rstrip("/")
+        self._server = remote.RemoteFiles(location)
 
     def place(self, path: str = "") -> str:
         """The file's name in messages; for a local file, also its real path."""
-        return self._public if self._is_file or not path else f"{self._public.rstrip('/')}/{path}"
+        return self._public if self._is_file or not path else f"{self._folder}/{path}"
 
     def real_path(self, path: str = "") -> Path | None:
         """Where a local path leads once its links are followed."""
@@ -82,11 +83,16 @@ class Storage:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def entries(self, path: str = "") -> list[Entry]:
-        """What lies directly in a folder, by name."""
+    def entries(self, path: str = "", *, kinds_only: bool = False) -> list[Entry]:
+        """What lies directly in a folder, by name. `kinds_only` spares a system call for each plain local file."""
         if not self.remote:
             with os.scandir(self.place(path)) as found:
-                return sorted(map(_scanned_entry, found))
+                return [
+                    Entry(each.name, "file")
+                    if kinds_only and each.is_file(follow_symlinks=False)
+                    else _scanned_entry(each)
+                    for each in sorted(found, key=attrgetter("name"))
+                ]
         return self._server.entries(path)
 
     def read(self, path: str) -> bytes:
@@ -107,16 +113,10 @@ class Storage:
         self._check_unchanged(file)
 
     def _open(self, file: InputFile) -> BinaryIO:
-        is_tiny = file.size <= _TINY
-        if not is_tiny:
-            self._check_unchanged(file)  # Spare the reading if it is already known to fail.
+        self._check_unchanged(file)  # Spare the reading if it is already known to fail.
         if self.remote:
             return cast(BinaryIO, io.BufferedReader(_Ranges(self, file)))
-        if not is_tiny:
-            return open(self.place(file.path), "rb")  # noqa: PTH123
-        with open(self.place(file.path), "rb", 0) as stream:  # noqa: PTH123
-            content = stream.read(file.size)
-            return io.BytesIO(content if len(content) == file.size else content + stream.read())
+        return open(self.place(file.path), "rb")  # noqa: PTH123
 
     def _check_unchanged(self, file: InputFile) -> None:
         now = self.entry(file.path)

@@ -75,11 +75,10 @@ def is_compressed(name: str) -> bool:
 
 def suffix(path: str) -> str:
     """The suffix that tells the format, in lower case: `jsonl` for `A.JSONL.gz`, empty if there is none."""
-    name = path.rpartition("/")[2]
-    if is_compressed(name):
-        name = name.rpartition(".")[0]
-    stem, _, last = name.rpartition(".")
-    return last.lower() if stem else ""
+    stem, _, last = path.rpartition("/")[2].rpartition(".")
+    if (last := last.lower()) in _COMPRESSED:
+        stem, _, last = stem.lower().rpartition(".")
+    return last if stem else ""
 
 
 def stem(name: str) -> str:

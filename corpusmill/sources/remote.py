@@ -33,7 +33,7 @@ def without_credentials(url: str) -> str:
     return _USER.sub(r"\1", url).partition("?")[0]
 
 
-class Server:
+class RemoteFiles:
     """Files by their path from a URL. Faults are raised as `OSError`s."""
 
     def __init__(self, url: str) -> None:

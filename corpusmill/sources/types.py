@@ -24,8 +24,7 @@ class Entry(NamedTuple):
     stamp: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class InputFile:
+class InputFile(NamedTuple):
     path: str  # Within the source, with forward slashes.
     size: int
     version: str  # Changes when the content does: the mtime in nanoseconds, or an object's ETag.

@@ -11,7 +11,7 @@ import pytest
 from corpusmill import CorpusmillError, build
 from corpusmill.cli import main
 from corpusmill.estimate.dry_run import estimate
-from corpusmill.sources.remote import Server
+from corpusmill.sources.remote import RemoteFiles
 from support.building import built, contents, prose, settings_in, verify_folder, write_jsonl
 from support.copies import ACROSS, plant_copies
 from support.pausing import paused_at
@@ -57,7 +57,7 @@ def uploads(monkeypatch):
     class Uploads(list):
         fail_at = None
 
-    seen, upload = Uploads(), Server.upload
+    seen, upload = Uploads(), RemoteFiles.upload
 
     def watched(server, local, path, *more):
         if path.startswith(("s_", "s.", "mix")):
@@ -67,7 +67,7 @@ def uploads(monkeypatch):
             seen.append(path)
         upload(server, local, path, *more)
 
-    monkeypatch.setattr(Server, "upload", watched)
+    monkeypatch.setattr(RemoteFiles, "upload", watched)
     return seen
 
 
@@ -103,9 +103,9 @@ def test_a_machine_with_no_cache_finds_everything_current(tmp_path, remote, monk
     def current(**options):
         foreseen = estimate(remote.settings("elsewhere", **shared, **options)).sources
         with monkeypatch.context() as patch:
-            read = Server.read
+            read = RemoteFiles.read
             patch.setattr(
-                Server, "read", lambda it, path, *part: read(it, path) if not part else pytest.fail(path)
+                RemoteFiles, "read", lambda it, path, *part: read(it, path) if not part else pytest.fail(path)
             )
             sources = remote.build(cache="elsewhere", **shared, **options).sources
         assert {source.status for source in (*foreseen, *sources)} == {"current", "cached"}

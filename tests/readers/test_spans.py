@@ -19,8 +19,11 @@ from hypothesis import strategies as st
 from corpusmill.errors import DataError
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.streams import zstd
+from corpusmill.readers.tiny_files import read_tiny
 from corpusmill.readers.types import BATCH_BYTES
 from corpusmill.settings.model import ReadOptions
+from corpusmill.sources.locations import Storage
+from corpusmill.sources.types import InputFile
 from support.reading import arrow, jsonl, listing, parquet, plan, records, records_of, texts, write
 
 MB = 1 << 20
@@ -257,6 +260,23 @@ def test_a_tiny_file_that_changes_or_vanishes_fails(tmp_path, content):
         records_of(spans)
 
 
+def test_tiny_files_are_read_together_unless_they_are_not_as_listed(tmp_path):
+    contents = {f"{number:03}.txt": "가" * (number % 7) for number in range(300)} | {"100.txt": "x" * 20_000}
+    write(tmp_path, contents)
+    storage = Storage(str(tmp_path))
+    files = [InputFile(entry.name, entry.size, entry.version) for entry in storage.entries()]
+    (tmp_path / "001.txt").write_text("it has grown")
+    (tmp_path / "002.txt").unlink()
+    (tmp_path / "003.txt").unlink()
+    (tmp_path / "003.txt").mkdir()  # It opens, and cannot be read.
+    os.utime(tmp_path / "299.txt", ns=(1, 1))
+    left = {"001.txt", "002.txt", "003.txt", "100.txt", "299.txt"}
+    expected = [None if name in left else text.encode() for name, text in contents.items()]
+    descriptors = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
+    assert list(read_tiny(storage, files)) == expected
+    assert len(os.listdir("/proc/self/fd")) == descriptors  # noqa: PTH208
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet", "a.arrow"])
 def test_an_io_fault_stays_an_os_error(tmp_path, name, monkeypatch):
     class Failing(io.BufferedReader):
@@ -264,6 +284,8 @@ def test_an_io_fault_stays_an_os_error(tmp_path, name, monkeypatch):
             raise OSError(5, "Input/output error")
 
     spans = plan(write(tmp_path, {name: LARGE[name][0]})).spans
+    # The kernel that reads tiny files leaves any that it cannot read to the usual way.
+    monkeypatch.setattr("corpusmill.readers.tiny_files._read_files", lambda *_: None)
     monkeypatch.setattr(
         "corpusmill.sources.locations.open", lambda path, *_: Failing(io.FileIO(path)), raising=False
     )

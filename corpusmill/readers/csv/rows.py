@@ -14,7 +14,7 @@ from corpusmill.errors import DataError
 from corpusmill.readers.conversations import as_json
 from corpusmill.readers.encoding import to_text, to_utf8
 from corpusmill.readers.layout import MB, Dialect, Excerpt, Layout, Records
-from corpusmill.readers.text.lines import PADDING, joined, line_ends
+from corpusmill.readers.text.lines import TAIL, joined, line_ends
 from corpusmill.readers.where.columns import csv_groups, named_columns
 
 
@@ -37,7 +37,7 @@ class CsvRows(NamedTuple):
 def split_rows(pieces: Iterable[bytes | Bytes], dialect: Dialect, *, is_last: bool) -> CsvRows:
     from corpusmill.readers.csv.kernels import Grammar, find_rows
 
-    data = joined([b"\n", *pieces, PADDING])
+    data = joined([b"\n", *pieces, TAIL])
     feeds = line_ends(data)
     grammar = Grammar(ord(dialect.delimiter), dialect.quoted, dialect.spaced, len(dialect.header))
     bounds, cells = np.zeros(len(feeds) + 1, np.int64), np.empty(len(feeds), np.int64)
@@ -93,12 +93,12 @@ def _take_records(held: list[bytes], line: int, layout: Layout, place: str, *, i
     rows = split_rows(held, layout.dialect, is_last=is_last)
     held.clear()
     _refuse_unreadable(rows, line, layout, place)
-    held.append(rows.data[rows.bounds[-1] : -len(PADDING)].tobytes())
+    held.append(rows.data[rows.bounds[-1] : -len(TAIL)].tobytes())
     return _records(rows, layout, layout.dialect.header_line - line)
 
 
 def _refuse_unreadable(rows: CsvRows, line: int, layout: Layout, place: str) -> None:
-    sizes = np.diff(rows.bounds, append=len(rows.data) - len(PADDING))
+    sizes = np.diff(rows.bounds, append=len(rows.data) - len(TAIL))
     if len(large := np.flatnonzero(sizes > layout.max_record + 2)):
         raise DataError(
             f"{place}: a record is larger than {round(layout.max_record / MB, 5):g} MB. It starts on line "

@@ -1,5 +1,6 @@
 """Looking into a JSON file: how its records are laid out, and which field is their text."""
 
+import io
 import re
 import shlex
 from collections.abc import Iterable, Iterator
@@ -63,7 +64,7 @@ def probe_json(
                 return Probe(layout, no_data=str(error))
             raise
     if whole is not None and layout.format == "jsonl" and not layout.cr_lines:
-        sample: Iterator[Any] = map(values.parse, whole.split(b"\n"))
+        sample: Iterator[Any] = map(values.parse, io.BytesIO(whole))
     else:
         sample = _sample(stream, layout, place)
     if options.chat:

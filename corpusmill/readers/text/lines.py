@@ -1,8 +1,8 @@
 """Cutting text, JSON and CSV files into excerpts that end where a record does."""
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator, Sequence
+from typing import BinaryIO, cast
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from corpusmill.readers import streams
 from corpusmill.readers.encoding import decoded
 from corpusmill.readers.layout import Extent, Layout
 
-PADDING = bytes(128)  # Kernels read and write whole vectors, so this follows the data that they get.
+TAIL = bytes(128)  # Kernels read and write whole vectors, so this follows the data that they get.
+_FEW_PIECES = 1000
 _PARAGRAPH_END = re.compile(rb"\n[ \t\r]*\n")
 _LAST_PARAGRAPH_END = re.compile(rb"(?s).*" + _PARAGRAPH_END.pattern)
 _LINE_END = re.compile(rb"\n")
@@ -59,8 +60,10 @@ def refuse_large_records(pieces: Iterable[bytes], layout: Layout, place: str) ->
             raise layout.too_large(place)
 
 
-def joined(pieces: Iterable[bytes | memoryview | Bytes]) -> Bytes:
-    """Unlike `bytes.join` on views, this copies outside the GIL."""
+def joined(pieces: Sequence[bytes | memoryview | Bytes]) -> Bytes:
+    """Unlike `bytes.join` on views, this copies outside the GIL. For very many pieces, that is the slower way."""
+    if len(pieces) > _FEW_PIECES:
+        return np.frombuffer(bytearray().join(cast(Sequence[bytes], pieces)), np.uint8)
     arrays = [np.frombuffer(piece, np.uint8) for piece in pieces]
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
@@ -70,7 +73,7 @@ def line_ends(data: Bytes) -> Positions:
     from corpusmill.readers.text.kernels import find_line_feeds
 
     ends = np.empty(len(data) // 32, np.int64)  # Lines are seldom shorter.
-    while (count := find_line_feeds(data, len(data) - len(PADDING), ends)) > len(ends):
+    while (count := find_line_feeds(data, len(data) - len(TAIL), ends)) > len(ends):
         ends = np.empty(count, np.int64)
     return ends[:count]
 

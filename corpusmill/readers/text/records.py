@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from corpusmill.arrow import Bytes, Positions, binary_array
 from corpusmill.readers.encoding import to_utf8
 from corpusmill.readers.layout import Excerpt, Layout, Records
-from corpusmill.readers.text.lines import PADDING, joined, line_ends
+from corpusmill.readers.text.lines import TAIL, joined, line_ends
 
 END_OF_TEXT = "<|endoftext|>"
 ARTICLE_TAGS = r'<(?:/doc|doc id="[^\n]{0,4000})>(?=\r?\n)'  # As wikiextractor writes them.
@@ -33,7 +33,7 @@ class Lines(NamedTuple):
 def split_lines(excerpts: Sequence[Excerpt]) -> Lines:
     """Find the records in excerpts of one layout, with no Python object for a record."""
     layout = excerpts[0].layout
-    data = joined([*(cast(Bytes, excerpt.content) for excerpt in excerpts), PADDING])
+    data = joined([*(cast(Bytes, excerpt.content) for excerpt in excerpts), TAIL])
     ends = line_ends(data)
     starts = np.concatenate([[0], ends + 1])[:-1]
     bounds = np.searchsorted(ends, np.cumsum([0, *(excerpt.size for excerpt in excerpts)]))
@@ -92,7 +92,7 @@ def _between(separators: list[tuple[int, int]], text: bytearray, layout: Layout,
     starts, ends = np.array(found, np.int64).reshape(-1, 2).T.copy()
     if np.any(ends - starts > layout.max_record):
         raise layout.too_large(place)
-    text += PADDING
+    text += TAIL
     data = np.frombuffer(text, np.uint8)
     feeds = line_ends(data)
     records = Records(
@@ -101,7 +101,7 @@ def _between(separators: list[tuple[int, int]], text: bytearray, layout: Layout,
         feeds.searchsorted(starts),
         len(feeds),
     )
-    return Excerpt(records, len(text) - len(PADDING), layout, place)
+    return Excerpt(records, len(text) - len(TAIL), layout, place)
 
 
 def _without_blank_lines(text: bytearray, start: int, end: int) -> tuple[int, int] | None:

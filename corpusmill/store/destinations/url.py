@@ -17,7 +17,7 @@ from pathlib import Path
 
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.sources.locations import child, public_location
-from corpusmill.sources.remote import Server
+from corpusmill.sources.remote import RemoteFiles
 from corpusmill.sources.types import Entry
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.destinations.base import Destination
@@ -31,7 +31,7 @@ _RECEIPTS = f"{STATE_FOLDER}/receipts"
 
 class UrlDestination(Destination):
     def __init__(self, url: str, cache: Path | None) -> None:
-        self._url, self._cache, self._server = url, cache, Server(url)
+        self._url, self._cache, self._server = url, cache, RemoteFiles(url)
 
     def __str__(self) -> str:
         return public_location(self._url).rstrip("/")
