@@ -1,4 +1,6 @@
-"""Arrow strings as NumPy arrays, without copying the text."""
+"""Arrow strings as NumPy arrays, without copying the text, and what else both libraries lack."""
+
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -52,7 +54,7 @@ def join_columns(columns: list[pa.Array]) -> pa.Array:
     """Join `large_binary` arrays row by row, with a line feed between the values that are not empty."""
     if len(columns) == 1:
         return columns[0]
-    import pyarrow.compute as pc  # It takes long to import, and most runs do without.
+    import pyarrow.compute as pc  # It takes long to import, and a cached run does without it.
 
     texts = columns[0]
     nothing, line_feed = (pa.scalar(value, pa.large_binary()) for value in (b"", b"\n"))
@@ -60,3 +62,9 @@ def join_columns(columns: list[pa.Array]) -> pa.Array:
         both = pc.and_(pc.not_equal(texts, nothing), pc.not_equal(column, nothing))
         texts = pc.binary_join_element_wise(texts, column, pc.if_else(both, line_feed, nothing))
     return texts
+
+
+def distinct(values: NDArray[Any]) -> NDArray[Any]:
+    """As `np.unique`, which takes several times the time and memory. It sorts `values` in place."""
+    values.sort()
+    return np.delete(values, np.flatnonzero(values[1:] == values[:-1]))

@@ -25,6 +25,8 @@ from corpusmill.store.checksums import fingerprint
 from corpusmill.store.parts import Part, PartWriter, Rows, open_part, restamp
 from corpusmill.workers.threads import Advance, Workers, completed
 
+_WORTH_FORGETTING = 1 << 20  # A smaller chunk is encoded in about the time that emptying a word cache takes.
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -76,7 +78,11 @@ def _start_span(
         part = cached(name)
         # Other files of the same names, sizes and times may have made it. Then only their text can tell.
         if part and part.stamp != stamp:
-            part = restamp(part, stamp) if _read_digest(chunk, recipe, workers) == part.text_digest else None
+            part = (
+                restamp(part, stamp)
+                if _read_digest(chunk, recipe, encoder, workers) == part.text_digest
+                else None
+            )
         part = part or _encode_chunk(chunk, folder / f"{key}.{name}.part", stamp, recipe, encoder, workers)
         advance(chunk.size)
         return part
@@ -100,7 +106,8 @@ def _encode_chunk(
     chunk: Chunk, path: Path, stamp: str, recipe: Recipe, encoder: Encoder, workers: Workers
 ) -> Part:
     """Raises `EngineCaught` if the reference gives other ids for a sample."""
-    encoder.forget()  # Speed then depends on a chunk's own text, not on what this thread met before.
+    if chunk.size > _WORTH_FORGETTING:
+        encoder.forget()  # Speed then depends on a chunk's own text, not on what this thread met before.
     spot_checks, unknowns, rejection = cache(SpotCheck), UnknownCharacters(encoder), ""
 
     def encode(by: Encoder, texts: pa.Array) -> Encoded:
@@ -114,7 +121,7 @@ def _encode_chunk(
     with PartWriter(
         path, encoder.info.dtype, len(recipe.measures.scripts), recipe.measures.columns
     ) as writer:
-        for batch, rows in _identified(chunk, recipe, digest, workers):
+        for batch, rows in _identified(chunk, recipe, encoder, digest, workers):
             next_row = batch.next_row
             if not len(rows):
                 continue
@@ -142,18 +149,23 @@ def _encode_chunk(
         )
 
 
-def _read_digest(chunk: Chunk, recipe: Recipe, workers: Workers) -> str:
+def _read_digest(chunk: Chunk, recipe: Recipe, encoder: Encoder, workers: Workers) -> str:
     digest = xxhash.xxh3_128()
-    for _ in _identified(chunk, recipe, digest, workers):
+    for _ in _identified(chunk, recipe, encoder, digest, workers):
         pass
     return digest.hexdigest()
 
 
+def _batch_bytes(encoder: Encoder) -> int:
+    """A large vocabulary takes up to 300 MB in the reference library. Smaller batches make up for that."""
+    return readers.BATCH_BYTES // min(max(round(encoder.info.vocab_size / 2**16), 1), 4)
+
+
 def _identified(
-    chunk: Chunk, recipe: Recipe, digest: xxhash.xxh3_128, workers: Workers
+    chunk: Chunk, recipe: Recipe, encoder: Encoder, digest: xxhash.xxh3_128, workers: Workers
 ) -> Iterator[tuple[TextBatch, Rows]]:
     """Each batch with its rows, which are added to the digest."""
-    for batch in chunk.batches():
+    for batch in chunk.batches(_batch_bytes(encoder)):
         workers.raise_if_stopped()
         rows = identify_records(batch, recipe.measures)
         digest.update(rows.view(np.uint8).data)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from corpusmill.arrow import Bytes, Positions, binary_array
 from corpusmill.chat.turns import Stretches
-from corpusmill.chat.vocabulary import Vocabulary
+from corpusmill.chat.vocabulary import ChatVocabulary
 from corpusmill.encoders.base import Encoded, Encoder, Ids
 from corpusmill.native.runs import copy_runs
 from corpusmill.packing.segments import bounds_of
@@ -60,7 +60,7 @@ def gathered(values: NDArray[Any], starts: Positions, lengths: Positions) -> NDA
 
 
 class Tokens:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: ChatVocabulary) -> None:
         self._vocabulary, self._dtype = vocabulary, vocabulary.opening.info.dtype
         self._pattern = re.compile(f"({vocabulary.pattern})".encode())
         self._ids = {spelling.encode(): token.id for spelling, token in vocabulary.special.items()}

@@ -20,7 +20,7 @@ class SpecialToken(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class ChatVocabulary:
     special: dict[str, SpecialToken]  # The tokens that text never gives, by spelling.
     opening: Encoder  # For the text that opens a conversation.
     continuing: Encoder  # For text after a special token, to which some tokenizers add no leading space.
@@ -33,23 +33,25 @@ class Vocabulary:
         return "|".join(map(re.escape, sorted(self.special, key=len, reverse=True))) or "(?!)"
 
 
-def read_vocabulary(encoder: Encoder, *, legacy: bool) -> Vocabulary:
+def read_vocabulary(encoder: Encoder, *, legacy: bool) -> ChatVocabulary:
     if isinstance(encoder, TokenizerJsonEncoder):
         return _of_json(encoder)
     if isinstance(encoder, SentencePieceEncoder):
         return _of_model(encoder, legacy)
     if isinstance(encoder, TiktokenEncoder):
-        ids = encoder._special
+        ids = encoder.special_ids
     else:
         roles = encoder.info.bos_id, encoder.info.eos_id, encoder.info.pad_id
         ids = {encoder.decode(np.array([token])): token for token in roles if token is not None}
-    return Vocabulary({spelling: SpecialToken(token) for spelling, token in ids.items()}, encoder, encoder)
+    return ChatVocabulary(
+        {spelling: SpecialToken(token) for spelling, token in ids.items()}, encoder, encoder
+    )
 
 
-def _of_json(encoder: TokenizerJsonEncoder) -> Vocabulary:
-    config, ids = encoder._config, encoder._vocab
+def _of_json(encoder: TokenizerJsonEncoder) -> ChatVocabulary:
+    config, ids = encoder.read_config(), encoder.added_ids | encoder.declared_ids
     added = [token for token in config["added_tokens"] if token.get("special")]
-    special = {spelling: SpecialToken(ids[spelling]) for spelling in encoder._beside} | {
+    special = {spelling: SpecialToken(ids[spelling]) for spelling in encoder.declared_ids} | {
         token["content"]: SpecialToken(ids[token["content"]], token["lstrip"], token["rstrip"])
         for token in added
     }
@@ -60,7 +62,7 @@ def _of_json(encoder: TokenizerJsonEncoder) -> Vocabulary:
             orjson.dumps(config | {"pre_tokenizer": splitter}), encoder.info.name
         )
     is_normalising = config.get("normalizer") and any(token["normalized"] for token in added)
-    return Vocabulary(special, encoder, continuing, orjson.dumps(config) if is_normalising else None)
+    return ChatVocabulary(special, encoder, continuing, orjson.dumps(config) if is_normalising else None)
 
 
 def _without_first_space(step: Any) -> Any:
@@ -69,8 +71,8 @@ def _without_first_space(step: Any) -> Any:
     return step | {"prepend_scheme": "never"} if step and step.get("prepend_scheme") == "first" else step
 
 
-def _of_model(encoder: SentencePieceEncoder, legacy: bool) -> Vocabulary:
-    proto, continuing = encoder._proto, encoder
+def _of_model(encoder: SentencePieceEncoder, legacy: bool) -> ChatVocabulary:
+    proto, continuing = encoder.proto, encoder
     special = {
         piece.piece: SpecialToken(token)
         for token, piece in enumerate(proto.pieces)
@@ -81,4 +83,4 @@ def _of_model(encoder: SentencePieceEncoder, legacy: bool) -> Vocabulary:
         changed = type(proto).FromString(proto.SerializeToString())
         changed.normalizer_spec.add_dummy_prefix = False
         continuing = SentencePieceEncoder(changed.SerializeToString(), encoder.info.name)
-    return Vocabulary(special, encoder, continuing)
+    return ChatVocabulary(special, encoder, continuing)

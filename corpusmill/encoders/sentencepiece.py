@@ -18,7 +18,7 @@ _MATCHED_VERSIONS = {"0.2.3"}  # Other releases differ in their arithmetic for U
 class SentencePieceEncoder(LibraryEncoder):
     def __init__(self, model: bytes, name: str) -> None:
         super().__init__("sentencepiece")
-        self._proto = parse_model(model, name)
+        self.proto = parse_model(model, name)
         self.processor = sentencepiece.SentencePieceProcessor(num_threads=1)
         try:
             self.processor.load_from_serialized_proto(model)
@@ -49,18 +49,18 @@ class SentencePieceEncoder(LibraryEncoder):
         return found if self.processor.id_to_piece(found) == token else None
 
     def _compile(self) -> Engine:
-        trainer = self._proto.trainer_spec
+        trainer = self.proto.trainer_spec
         if trainer.model_type == trainer.BPE:
             from corpusmill.encoders.bpe.sentencepiece import from_model
 
-            return from_model(self, self._proto)
+            return from_model(self, self.proto)
         if trainer.model_type != trainer.UNIGRAM:
             raise UnsupportedError("its model is neither BPE nor Unigram")
         if sentencepiece.__version__ not in _MATCHED_VERSIONS:
             raise UnsupportedError(f"sentencepiece {sentencepiece.__version__} is installed")
         from corpusmill.encoders.unigram.documents import UnigramEngine
 
-        return UnigramEngine(self._proto, self.info.dtype)
+        return UnigramEngine(self.proto, self.info.dtype)
 
     def _encode_reference(self, texts: pa.Array) -> Encoded:
         documents = texts.view(pa.large_binary()).to_numpy(zero_copy_only=False).tolist()

@@ -72,16 +72,16 @@ class TiktokenEncoder(LibraryEncoder):
             )
         self._rule, usual = _FAMILIES[family]
         self._ranks = _read_ranks(content, name)
-        self._special = _number(tokens or usual, set(self._ranks.values()), name)
+        self.special_ids = _number(tokens or usual, set(self._ranks.values()), name)
         self._package = require("tiktoken", extra="tiktoken", purpose="A tiktoken rank file")
-        decisive = orjson.dumps([self._rule.patterns, self._special]) + b" ".join(content.split())
+        decisive = orjson.dumps([self._rule.patterns, self.special_ids]) + b" ".join(content.split())
         self.info = TokenizerInfo(
             name=f"{name}{IN_NAME}{option}",
             fingerprint=hashlib.sha256(decisive).hexdigest(),
             versions={"tiktoken": self._package.__version__},
-            vocab_size=max(*self._ranks.values(), *self._special.values()) + 1,
-            bos_id=self._special.get(_LLAMA3_BOS),
-            eos_id=self._special.get(_LLAMA3_EOS, self._special.get(_END_OF_TEXT)),
+            vocab_size=max(*self._ranks.values(), *self.special_ids.values()) + 1,
+            bos_id=self.special_ids.get(_LLAMA3_BOS),
+            eos_id=self.special_ids.get(_LLAMA3_EOS, self.special_ids.get(_END_OF_TEXT)),
         )
         self._library = once(self._load)
 
@@ -89,7 +89,7 @@ class TiktokenEncoder(LibraryEncoder):
         return str(self._library().decode(ids.tolist()))
 
     def token_id(self, token: str) -> int | None:
-        return self._special.get(token, self._ranks.get(token.encode(errors="surrogatepass")))
+        return self.special_ids.get(token, self._ranks.get(token.encode(errors="surrogatepass")))
 
     def _encode_reference(self, texts: pa.Array) -> Encoded:
         rows = map(self._library().encode_ordinary, texts.to_pylist())
@@ -103,7 +103,7 @@ class TiktokenEncoder(LibraryEncoder):
     def _load(self) -> Any:
         (pattern,) = self._rule.patterns
         return self._package.Encoding(
-            self.info.name, pat_str=pattern, mergeable_ranks=self._ranks, special_tokens=self._special
+            self.info.name, pat_str=pattern, mergeable_ranks=self._ranks, special_tokens=self.special_ids
         )
 
 

@@ -36,21 +36,19 @@ class TokenizerJsonEncoder(LibraryEncoder):
         declared = declared_tokens(folder) if folder else []
         try:
             config = _bare(orjson.loads(content))
-            self._vocab = _vocabulary(config)
-            vocab_size = max(self._vocab.values()) + 1
+            vocab = _vocabulary(config)
+            vocab_size = max(vocab.values()) + 1
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise SettingsError(
                 f"{name}: not a tokenizer.json, or cut short. Download it again, or pass another --tokenizer."
             ) from error
         model, added = config["model"], config["added_tokens"]
         # Tokens that only the files beside it declare have ids and are decoded, but text never gives them.
-        beside = self._beside = list(
-            dict.fromkeys(token["content"] for token in declared if token["content"] not in self._vocab)
-        )
-        self._vocab.update(zip(beside, count(vocab_size)))
+        beside = list(dict.fromkeys(token["content"] for token in declared if token["content"] not in vocab))
+        vocab.update(zip(beside, count(vocab_size)))
         vocab_size += len(beside)
-        special = {self._vocab[token["content"]] for token in (*added, *declared) if token.get("special")}
-        roles = find_roles(folder, self._vocab, special) if folder else {}
+        special = {vocab[token["content"]] for token in (*added, *declared) if token.get("special")}
+        roles = find_roles(folder, vocab, special) if folder else {}
         decisive = orjson.dumps(
             [config | {"decoder": None}, match_special, *beside], option=orjson.OPT_SORT_KEYS
         )
@@ -62,37 +60,56 @@ class TokenizerJsonEncoder(LibraryEncoder):
             bos_id=roles.get("bos"),
             eos_id=roles.get("eos"),
             pad_id=roles.get("pad"),
-            unk_id=model.get("unk_id", self._vocab.get(model.get("unk_token"))),
+            unk_id=model.get("unk_id", vocab.get(model.get("unk_token"))),
         )
-        self._config, self._match_special = config, match_special
-        self._encoding_config = once(lambda: config if match_special else _hide_special_tokens(config))
-        self._library = once(lambda: self._load(self._encoding_config()))
-        self._spellings = once(lambda: _spellings(model, self._vocab))
-
-    def decode(self, ids: Ids) -> str:
-        # Decoding needs only these tokens' spellings. The whole tokenizer would take up to 300 MB more.
-        tokens = [token for token in map(self._spellings().get, ids.tolist()) if token is not None]
-        if not tokens:
-            return ""
-        vocab = dict(zip(dict.fromkeys(tokens), count()))
-        model = {"type": "WordLevel", "vocab": vocab, "unk_token": tokens[0]}
-        config: Config = self._config | {
-            "model": model,
+        # As Python objects a large vocabulary takes over 100 MB, so the file is parsed again when it is needed.
+        self._content, self._match_special = content, match_special
+        self.added_ids = {token["content"]: vocab[token["content"]] for token in added}
+        self.declared_ids = {spelling: vocab[spelling] for spelling in beside}
+        self._decoding: Config = config | {
+            "model": None,
             "added_tokens": [],
             "normalizer": None,
             "pre_tokenizer": None,
         }
-        library = LibraryTokenizer(config, self.info.name, match_special=False)
+        self._library = once(self._load)
+        self._ids, self._tokens = _spellings(model, vocab)
+
+    def decode(self, ids: Ids) -> str:
+        # Decoding needs only these tokens' spellings. The whole tokenizer would take up to 300 MB more.
+        found = self._ids.searchsorted(ids, "right") - 1
+        tokens = self._tokens.take(found[self._ids[found] == ids]).to_pylist()
+        if not tokens:
+            return ""
+        vocab = dict(zip(dict.fromkeys(tokens), count()))
+        model = {"type": "WordLevel", "vocab": vocab, "unk_token": tokens[0]}
+        library = LibraryTokenizer(self._decoding | {"model": model}, self.info.name, match_special=False)
         return library.decode(np.array([vocab[token] for token in tokens]))
 
     def token_id(self, token: str) -> int | None:
-        return self._vocab.get(token)
+        import pyarrow.compute as pc  # It takes long to import, and a cached run does without it.
+
+        is_it = pc.equal(self._tokens.view(pa.binary()), token.encode(errors="surrogatepass"))
+        found = self._ids[np.asarray(is_it)]
+        return int(found[-1]) if len(found) else None
+
+    def read_config(self) -> Config:
+        return _bare(orjson.loads(self._content))
+
+    def _encoding_config(self) -> Config:
+        return self.read_config() if self._match_special else _hide_special_tokens(self.read_config())
 
     def _encode_reference(self, texts: pa.Array) -> Encoded:
         return from_rows(self._library().encode(texts), self.info.dtype)
 
     def _compile(self) -> Engine:
         self._library()  # What the library has loaded is well-formed, which the engines rely on.
+        engine = self._make_engine()
+        # Loading a large vocabulary frees 100 MB and more, which glibc keeps and no other thread can use.
+        return_freed_memory()
+        return engine
+
+    def _make_engine(self) -> Engine:
         config = self._encoding_config()
         model = config["model"]
         if "merges" not in model and not isinstance(model["vocab"], list):
@@ -104,7 +121,7 @@ class TokenizerJsonEncoder(LibraryEncoder):
             for token in config["added_tokens"]
             if self._match_special or not token["special"]
         ]
-        description = Description(config, {token: self._vocab[token] for token in matched})
+        description = Description(config, {token: self.added_ids[token] for token in matched})
         if "merges" not in model:
             from corpusmill.encoders.unigram.tokenizer_json import from_json
         elif [step["type"] for step in description.splitters[-1:]] == ["ByteLevel"]:
@@ -113,17 +130,17 @@ class TokenizerJsonEncoder(LibraryEncoder):
             from corpusmill.encoders.bpe.sentencepiece import from_json
         else:
             raise UnsupportedError("its BPE is not byte-level and has no byte fallback")
-        engine = from_json(self, description)
-        # Loading a large vocabulary frees 100 MB and more, which glibc keeps and no other thread can use.
-        return_freed_memory()
-        return engine
+        return from_json(self, description)
 
-    def _load(self, config: Config) -> LibraryTokenizer:
+    def _load(self) -> LibraryTokenizer:
+        config = self._encoding_config()
         library = LibraryTokenizer(config, self.info.name, match_special=self._match_special)
-        for token, original in zip(config["added_tokens"], self._config["added_tokens"], strict=True):
-            spelling = original["content"]
+        # Respelling keeps the order of the added tokens.
+        for token, spelling in zip(
+            dict.fromkeys(token["content"] for token in config["added_tokens"]), self.added_ids, strict=True
+        ):
             # Version 1 knows a token that it normalises only by its normal form.
-            if library.token_id(token["content"]) not in (None, self._vocab[spelling]):
+            if library.token_id(token) not in (None, self.added_ids[spelling]):
                 raise SettingsError(
                     f"{self.info.name}: the id of the added token {spelling!r} is at odds with the "
                     "vocabulary. Load the tokenizer with transformers and save it again."
@@ -161,12 +178,12 @@ def _vocabulary(config: Config) -> dict[str, int]:
     return vocab
 
 
-def _spellings(model: Config, vocab: dict[str, int]) -> dict[int, str]:
-    """Each id's token. A Unigram model may list a piece twice, and `vocab` then has only its last id."""
-    pieces = model["vocab"] if isinstance(model["vocab"], list) else []
-    spellings = {index: piece for index, (piece, _) in enumerate(pieces)}
-    spellings.update(zip(vocab.values(), vocab, strict=True))
-    return spellings
+def _spellings(model: Config, vocab: dict[str, int]) -> tuple[Ids, pa.Array]:
+    """The ids in order, and their tokens. A Unigram model may list a piece twice, and both ids are decoded."""
+    pieces = [piece for piece, _ in model["vocab"]] if isinstance(model["vocab"], list) else []
+    ids = np.array([*range(len(pieces)), *vocab.values()])
+    tokens, order = [*pieces, *vocab], ids.argsort(kind="stable")
+    return ids[order], pa.array([tokens[at] for at in order.tolist()], pa.string())
 
 
 def _hide_special_tokens(config: Config) -> Config:

@@ -54,8 +54,9 @@ def _bit_count(emit_call: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return intrinsic(typer)
 
 
-# (bits) -> the position of the lowest set bit, or 64; and the number of set bits.
+# (bits) -> the zeros below the lowest set bit, or 64; those above the highest; and the number of set bits.
 trailing_zeros = _bit_count(lambda builder, bits: builder.cttz(bits, ir.IntType(1)(0)))
+leading_zeros = _bit_count(lambda builder, bits: builder.ctlz(bits, ir.IntType(1)(0)))
 count_ones = _bit_count(lambda builder, bits: builder.ctpop(bits))
 
 

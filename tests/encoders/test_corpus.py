@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import sentencepiece
+import tokenizers
 
 from corpusmill.encoders import load_encoder
 from support.tokenizers import (
@@ -37,13 +38,6 @@ def test_mistral(shared):
     assert documents_that_agree(shared, encoder, library.encode_as_numpy) == CORPUS_DOCUMENTS
 
 
-def test_gpt2(shared):
-    path = hub_file("openai-community/gpt2")
-    encoder = load_encoder(path)
-    assert encoder.engine == BPE
-    assert documents_that_agree(shared, encoder, library_encode(path)) == CORPUS_DOCUMENTS
-
-
 @pytest.mark.parametrize(
     "model",
     [
@@ -63,16 +57,20 @@ def test_unigram(shared, model):
 @pytest.mark.parametrize(
     ("name", "engine"),
     [
+        ("openai-community/gpt2", BPE),
         ("EleutherAI/pythia-70m", BPE),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", BPE),
         ("google-t5/t5-small", UNIGRAM),
         ("FacebookAI/xlm-roberta-base", UNIGRAM),
     ],
+    ids=["gpt2", "pythia", "smollm2", "t5", "xlm-roberta"],
 )
-def test_a_document_of_each_batch(shared, name, engine):
-    """Only these, and cut short, because tokenizers 0.2x would need minutes for the whole corpus."""
-    texts = [batch[0].as_py()[:8000] for batch in corpus_batches(shared)]
-    encoder = load_encoder(name)
-    encoder.encode_reference = None  # So that it cannot defer a document.
+def test_tokenizer_json(shared, name, engine):
+    """tokenizers 0.2x would need minutes for each, so it gets a sample. 1.x gets the whole corpus."""
+    encoder, judge = load_encoder(path := hub_file(name)), library_encode(path)
     assert encoder.engine == engine
-    assert_rows(texts, rows(encoder.encode(texts)), library_encode(hub_file(name))(texts))
+    if not tokenizers.__version__.startswith("0."):
+        assert documents_that_agree(shared, encoder, judge) == CORPUS_DOCUMENTS
+    texts = [batch[0].as_py()[:8000] for batch in corpus_batches(shared)]
+    encoder.encode_reference = None  # So that it cannot defer a document.
+    assert_rows(texts, rows(encoder.encode(texts)), judge(texts))

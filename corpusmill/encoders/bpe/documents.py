@@ -11,7 +11,7 @@ from corpusmill.encoders.bpe.short_words import merge_short_words
 from corpusmill.encoders.bpe.splitting import Splitter, make_splitter, split_by_pattern
 from corpusmill.encoders.compiled.engine import WordEngine
 from corpusmill.encoders.compiled.rewriting import Pass
-from corpusmill.encoders.compiled.stream import PADDING, SPACE, Bytes, i64
+from corpusmill.encoders.compiled.stream import PADDING_BYTES, SPACE, Bytes, i64
 from corpusmill.encoders.compiled.word_cache import (
     IdsOut,
     Window,
@@ -23,6 +23,7 @@ from corpusmill.encoders.compiled.word_cache import (
 from corpusmill.native.jit import kernel
 
 NAME = "the compiled BPE encoder"
+_CACHE_MB = 32  # On English, half that is 6% slower.
 
 
 def make_engine(encoder: Encoder, passes: Sequence[Pass], rule: Rule, merges: Merges) -> WordEngine:
@@ -31,7 +32,7 @@ def make_engine(encoder: Encoder, passes: Sequence[Pass], rule: Rule, merges: Me
     def encode_words(stream: Bytes, window: Window, out: IdsOut) -> None:
         _encode(splitter, holds_space, merges, stream, window, make_symbols(), out)
 
-    return WordEngine(NAME, encoder, passes, encode_words)
+    return WordEngine(NAME, encoder, passes, encode_words, _CACHE_MB)
 
 
 @kernel
@@ -45,7 +46,7 @@ def _encode(
     out: IdsOut,
 ) -> None:
     at = written = doc = i64(0)
-    while at < len(text) - PADDING:
+    while at < len(text) - PADDING_BYTES:
         if splitter.shape == Shape.SPACES.value:
             count = split_at_spaces(text, at, holds_space, window.cuts)
         else:

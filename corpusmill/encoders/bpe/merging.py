@@ -25,9 +25,8 @@ from corpusmill.encoders.bpe.vocabulary import (
     make_pair_table,
     merge_of,
 )
-from corpusmill.encoders.compiled.stream import Bytes, Numbers, Wide, decode, i64
+from corpusmill.encoders.compiled.stream import Bytes, Narrow, Wide, decode, i64
 from corpusmill.encoders.compiled.word_cache import (
-    PIECE_BITS,
     IdsOut,
     is_cached,
     key_of,
@@ -47,9 +46,9 @@ class Merges(NamedTuple):
     vocabulary: Vocabulary
     pairs: Wide
     joins: Bytes  # By two bytes, little-endian: whether a token can hold both.
-    byte_ids: Numbers  # A byte whose id is ABSENT is left out of the text.
+    byte_ids: Narrow  # A byte whose id is ABSENT is left out of the text.
     character_ids: (
-        Numbers  # By code point; empty if merging starts from bytes. An ABSENT one becomes its bytes.
+        Narrow  # By code point; empty if merging starts from bytes. An ABSENT one becomes its bytes.
     )
     whole_words: bool  # A word that is in the vocabulary is not merged.
 
@@ -68,7 +67,7 @@ class Symbols(NamedTuple):
 
 
 def make_merges(
-    vocabulary: Vocabulary, pairs: Pairs, byte_ids: Numbers, character_ids: Numbers, *, whole_words: bool
+    vocabulary: Vocabulary, pairs: Pairs, byte_ids: Narrow, character_ids: Narrow, *, whole_words: bool
 ) -> Merges:
     text, bounds = vocabulary.text, vocabulary.bounds
     joins = np.zeros((256, 256), np.uint8)
@@ -185,7 +184,7 @@ def merge_word(
         end = at + 1
         while (end < stop) & (merges.joins[u(load64(text, end - 1) & 0xFFFF)] != 0):
             end += 1
-        low, high, slot = key_of(text, at, end, PIECE_BITS)
+        low, high, slot = key_of(text, at, end, cache)
         if is_cached(cache, low, high, slot):
             written = recall(cache, slot, out.ids, written)
         else:

@@ -13,10 +13,18 @@ from numpy import uint64 as u
 from numpy.typing import NDArray
 
 from corpusmill.encoders.bpe.rules import Rule, Shape
-from corpusmill.encoders.compiled.stream import MARKER, PADDING, SPACE, Bytes, Wide, decode, i64
+from corpusmill.encoders.compiled.stream import MARKER, PADDING_BYTES, SPACE, Bytes, Wide, decode, i64
 from corpusmill.encoders.compiled.unicode import class_table
 from corpusmill.encoders.compiled.word_cache import WORDS
-from corpusmill.native.intrinsics import LANES, bytes_below, bytes_equal, load64, trailing_zeros
+from corpusmill.native.intrinsics import (
+    LANES,
+    bytes_below,
+    bytes_equal,
+    count_ones,
+    leading_zeros,
+    load64,
+    trailing_zeros,
+)
 from corpusmill.native.jit import inline, step
 
 # The bits of a character's class.
@@ -28,7 +36,7 @@ _CJK = i64(1 << 10)  # DeepSeek cuts out runs of these first.
 _UNMATCHED = i64(1 << 11)  # No part of DeepSeek's pattern begins with it, unless as a prefix.
 _ASCII_PUNCTUATION = i64(1 << 12)
 _APOSTROPHE, _COMMA, _FULL_STOP = b"',."
-_MASK_REACH = 44  # A word that begins later in the masks often ends beyond them.
+_CUTS_AT_ONCE = 14  # Written in one round, needed or not. `cuts` has room for the excess.
 
 
 class Splitter(NamedTuple):
@@ -240,20 +248,26 @@ def _masks(splitter: Splitter, text: Bytes, at: int) -> tuple[int, int]:
 @step
 def split_by_pattern(splitter: Splitter, text: Bytes, at: int, cuts: Wide) -> int:
     """Cut a window of words from `at` on, and return their number."""
-    size, count = len(text) - PADDING, 0
+    size, count = len(text) - PADDING_BYTES, 0
     cuts[0] = at
     while count < WORDS and at < size:
-        base, limit = at, min(at + _MASK_REACH, size)
-        letters, ends = _masks(splitter, text, base)
-        spaces = bytes_equal(text, base, SPACE)
-        stops = (bytes_equal(text, base, _COMMA) | bytes_equal(text, base, _FULL_STOP)) & spaces >> 1
-        while at < limit:
-            first = at - base + (spaces >> at - base & 1)
-            end = first + trailing_zeros(~letters >> first) + (stops >> first & 1)
-            if (end > first) & (end < LANES) & (ends >> (end & LANES - 1) & 1):
-                at = base + end
-            else:
-                at = _word_end(splitter, text, at)
-            count += 1
-            cuts[u(count)] = at
+        letters, ends = _masks(splitter, text, at)
+        spaces = bytes_equal(text, at, SPACE)
+        stops = (bytes_equal(text, at, _COMMA) | bytes_equal(text, at, _FULL_STOP)) & spaces >> 1
+        common = letters | stops | (spaces & ((letters | stops) >> 1))
+        reach = trailing_zeros(~common | 1 << LANES - 1)  # Up to here, all words are of the common kinds.
+        # A cut follows each run of letters and each stop, up to `reach`.
+        found = (((letters << 1) & ~letters & ends) | (stops << 1)) & ((2 << reach) - 1)
+        first, count = count, count + count_ones(found)
+        last = at + LANES - 1 - leading_zeros(found | 1)
+        while True:  # Some cuts too many cost less than a mispredicted end of the loop.
+            for k in range(1, _CUTS_AT_ONCE + 1):
+                cuts[u(first + k)], found = at + trailing_zeros(found), found & found - 1
+            first += _CUTS_AT_ONCE
+            if not found:
+                break
+        if (reach < LANES - 1) | (last == at):  # The next word is of another kind, or longer than the masks.
+            count, last = count + 1, _word_end(splitter, text, last)
+            cuts[u(count)] = last
+        at = last
     return count

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import uint64 as u
 
 from corpusmill.encoders.base import UnsupportedError
-from corpusmill.encoders.compiled.stream import Bytes, Numbers, Wide, i64
+from corpusmill.encoders.compiled.stream import Bytes, Narrow, Wide, i64
 from corpusmill.encoders.compiled.word_cache import MASKS
 from corpusmill.encoders.tokenizer_json import merge_sides
 from corpusmill.native.intrinsics import load64, prefetch
@@ -24,7 +24,7 @@ ABSENT = -1
 class Vocabulary(NamedTuple):
     text: Bytes  # Token n is `text[bounds[n]:bounds[n + 1]]`, which is empty if no text can give it.
     bounds: Wide
-    slots: Numbers  # Ids by hash, or ABSENT.
+    slots: Narrow  # Ids by hash, or ABSENT.
 
 
 class Pairs(NamedTuple):

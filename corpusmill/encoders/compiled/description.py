@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from corpusmill.encoders.base import UnsupportedError
 from corpusmill.encoders.compiled.rewriting import Pass, Replacement, replacing, rewrite, token_marker
-from corpusmill.encoders.compiled.stream import DEFER, PADDING, Buffers, spell_marker
+from corpusmill.encoders.compiled.stream import DEFER, PADDING_BYTES, Buffers, spell_marker
 
 Step = dict[str, Any]
 
@@ -77,4 +77,4 @@ def _normalised(text: str, normalizers: Sequence[Pass]) -> bytes:
     if not normalizers:
         return text.encode()
     stream = rewrite(pa.array([text], pa.large_string()), normalizers, Buffers())
-    return stream[: -PADDING - 4].tobytes()  # Without the marker of its end.
+    return stream[: -PADDING_BYTES - 4].tobytes()  # Without the marker of its end.

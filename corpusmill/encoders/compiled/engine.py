@@ -30,6 +30,7 @@ class WordEngine:
     encoder: Encoder  # Its reference gets the rare documents that a kernel defers.
     passes: Sequence[Pass]
     encode_words: Callable[[Bytes, Window, IdsOut], None]
+    cache_mb: int  # For each thread.
     _thread: threading.local = field(default_factory=threading.local)
 
     def __post_init__(self) -> None:
@@ -42,7 +43,7 @@ class WordEngine:
 
     def encode(self, texts: pa.Array) -> Encoded:
         if not hasattr(self._thread, "window"):
-            self._thread.window, self._thread.buffers = make_window(), Buffers()
+            self._thread.window, self._thread.buffers = make_window(self.cache_mb), Buffers()
         stream = rewrite(texts, self.passes, self._thread.buffers)
         dtype = self.encoder.info.dtype
         out = IdsOut(

@@ -15,9 +15,9 @@ from corpusmill.encoders.compiled.rewriting import Pass, deferring
 from corpusmill.encoders.compiled.stream import (
     DEFER,
     FULL,
-    PADDING,
+    PADDING_BYTES,
     Bytes,
-    Numbers,
+    Narrow,
     Wide,
     copy,
     decode,
@@ -46,8 +46,8 @@ _LEADS, _VOWELS, _TAILS, _SYLLABLES = 0x1100, 0x1161, 0x11A7, 0xAC00  # Hangul c
 
 class _Forms(NamedTuple):
     stops: Bytes
-    entries: Numbers  # By code point.
-    parts: Numbers  # Decompositions, each ended by 0.
+    entries: Narrow  # By code point.
+    parts: Narrow  # Decompositions, each ended by 0.
     pairs: Wide  # In order: the first character, the second and what they compose to, 21 bits each.
 
 
@@ -130,7 +130,7 @@ def _compose_run(forms: _Forms, run: Wide, count: int) -> int:
 @kernel
 def _compose_stream(forms: _Forms, source: Bytes, target: Bytes, run: Wide) -> int:
     at = to = i64(0)
-    size = len(source) - PADDING
+    size = len(source) - PADDING_BYTES
     while at < size:
         if lacks_room(target, to, source, at, i64(4 * _LONGEST_RUN + 64)):
             return FULL

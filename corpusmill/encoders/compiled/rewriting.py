@@ -22,7 +22,7 @@ from corpusmill.encoders.compiled.stream import (
     FIRST_ID,
     FULL,
     MARKER,
-    PADDING,
+    PADDING_BYTES,
     SPACE,
     SPACE_MARK,
     Buffers,
@@ -52,8 +52,8 @@ def rewrite(texts: pa.Array, passes: Sequence[Pass], buffers: Buffers) -> Bytes:
         target = buffers.beside(stream, len(stream) + len(stream) // 4 + (1 << 16))
         while (size := write(stream, target)) == FULL:
             target = np.empty(2 * len(target), np.uint8)
-        target[size : size + PADDING] = 0xFF
-        stream = target[: size + PADDING]
+        target[size : size + PADDING_BYTES] = 0xFF
+        stream = target[: size + PADDING_BYTES]
     return stream
 
 
@@ -190,7 +190,7 @@ def _longest_match(trie: _Trie, text: Bytes, at: int) -> tuple[int, int]:
 @kernel
 def _replace(trie: _Trie, source: Bytes, target: Bytes) -> int:
     at = to = i64(0)
-    size = len(source) - PADDING
+    size = len(source) - PADDING_BYTES
     while at < size:
         stop = min(next_stop(source, at, trie.stops), size - 1)
         node, end = _longest_match(trie, source, stop)
@@ -211,7 +211,7 @@ def _replace(trie: _Trie, source: Bytes, target: Bytes) -> int:
 @kernel
 def _defer(stops: Bytes, marked: Bytes, source: Bytes, target: Bytes) -> int:
     at = to = i64(0)
-    while at < len(source) - PADDING:
+    while at < len(source) - PADDING_BYTES:
         if lacks_room(target, to, source, at, i64(8)):
             return FULL
         stop = next_stop(source, at, stops)
@@ -224,7 +224,7 @@ def _defer(stops: Bytes, marked: Bytes, source: Bytes, target: Bytes) -> int:
 def _space(rules: _Spacing, source: Bytes, target: Bytes) -> int:
     at = to = kept = i64(0)  # Trimming leaves `target[:kept]` alone.
     wants_prefix = rules.prefix != Prefix.NONE.value
-    while at < len(source) - PADDING:
+    while at < len(source) - PADDING_BYTES:
         if lacks_room(target, to, source, at, i64(8)):
             return FULL
         point, after = decode(source, at)

@@ -2,7 +2,7 @@
 
 Code points above Unicode's last are markers: a document's end, an added token that was cut out, or a
 request for the reference library. So no inner loop compares its position with an end, and a window of
-words runs on across documents. `PADDING` bytes of 0xFF, which also decode as markers, follow the stream.
+words runs on across documents. `PADDING_BYTES` bytes of 0xFF, which also decode as markers, follow the stream.
 """
 
 from collections.abc import Callable, Iterable
@@ -16,7 +16,7 @@ from corpusmill.native.intrinsics import copy64, load64, store32
 from corpusmill.native.jit import inline, kernel, step
 
 Bytes: TypeAlias = NDArray[np.uint8]
-Numbers: TypeAlias = NDArray[np.int32]
+Narrow: TypeAlias = NDArray[np.int32]
 Wide: TypeAlias = NDArray[np.int64]
 
 # Numba compiles a step anew for each literal that it is called with, so constants are passed as `i64(0)`.
@@ -26,7 +26,7 @@ MARKER = END = i64(0x110000)
 DEFER = i64(0x110001)  # This document is left to the reference.
 FIRST_ID = i64(0x110002)  # An added token's marker is this plus its id.
 SPACE, SPACE_MARK = i64(0x20), i64(0x2581)  # SentencePiece spells a space as the second.
-PADDING = 256
+PADDING_BYTES = 256
 _USUAL_BYTES = 42 << 20  # A batch, with room to grow, is seldom larger.
 FULL = -1  # In place of a size: the target is too short.
 
@@ -57,10 +57,10 @@ class Buffers:
 
 def join_documents(text: Bytes, bounds: Wide, buffers: Buffers) -> Bytes:
     """The padded stream of these documents."""
-    size = len(text) + 4 * (len(bounds) - 1) + PADDING
+    size = len(text) + 4 * (len(bounds) - 1) + PADDING_BYTES
     stream = buffers.beside(text, size)[:size]
     _join(text, bounds, stream)
-    stream[-PADDING:] = 0xFF
+    stream[-PADDING_BYTES:] = 0xFF
     return stream
 
 

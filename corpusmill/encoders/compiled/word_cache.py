@@ -16,7 +16,7 @@ from corpusmill.encoders.compiled.stream import (
     END,
     FIRST_ID,
     MARKER,
-    PADDING,
+    PADDING_BYTES,
     SPACE,
     Bytes,
     Wide,
@@ -37,8 +37,7 @@ from corpusmill.native.intrinsics import (
 from corpusmill.native.jit import inline, step
 
 WORDS = 768
-WORD_BITS = i64(18)  # 16 MB a thread.
-PIECE_BITS = i64(14)
+_PIECE_CACHE_MB, _NUMBERS_PER_MB = 1, 1 << 17
 KEY_BYTES = 16
 # An entry is eight numbers: 47 bytes for ids, one for their size in bytes, and the key.
 _ENTRY, _ID_BYTES, _SIZE, _KEY = 8, 47, 5, 6
@@ -66,13 +65,22 @@ class IdsOut(NamedTuple):
     deferred: NDArray[np.bool_]  # By document.
 
 
-def make_window() -> Window:
-    def table(bits: int) -> Wide:
-        memory = np.zeros((_ENTRY << bits) + _ENTRY, np.int64)
-        return memory[-memory.ctypes.data % 64 // 8 :][: _ENTRY << bits]
+def aligned_zeros(size: int) -> Wide:
+    """A table that begins at a cache line."""
+    memory = np.zeros(size + 8, np.int64)
+    return memory[-memory.ctypes.data % 64 // 8 :][:size]
 
+
+def make_window(cache_mb: int) -> Window:
+    """`cache_mb` is a power of two up to 128, since a slot is 24 bits of the hash."""
     cuts, keys, missed = (np.empty(each * (WORDS + 2 * LANES), np.int64) for each in (1, 3, 1))
-    return Window(table(WORD_BITS), table(PIECE_BITS), cuts, keys, missed)
+    return Window(
+        aligned_zeros(cache_mb * _NUMBERS_PER_MB),
+        aligned_zeros(_PIECE_CACHE_MB * _NUMBERS_PER_MB),
+        cuts,
+        keys,
+        missed,
+    )
 
 
 @inline
@@ -82,8 +90,8 @@ def write_id(ids: Bytes, written: int, width: int, token: int) -> int:
 
 
 @inline
-def key_of(text: Bytes, start: int, stop: int, bits: int) -> tuple[int, int, int]:
-    """A word's key, and its slot in a cache of 2**bits entries.
+def key_of(text: Bytes, start: int, stop: int, cache: Wide) -> tuple[int, int, int]:
+    """A word's key, and its slot in a cache.
 
     UTF-8 has no byte 0xFF, so inverting leaves zero bytes free for padding. All words that are too
     long share a key that is never stored.
@@ -93,7 +101,7 @@ def key_of(text: Bytes, start: int, stop: int, bits: int) -> tuple[int, int, int
     low = ~load64(text, start) & MASKS[u(mask)]
     high = pick(size > KEY_BYTES, 1, ~load64(text, start + 8) & MASKS[u(mask + 1)])
     mixed = u(low) * u(0x9E3779B97F4A7C15) + u(high)
-    return low, high, _ENTRY * i64((mixed ^ (mixed >> u(32))) * u(0xD6E8FEB86659FD93) >> u(64 - bits))
+    return low, high, i64((mixed ^ (mixed >> u(32))) * u(0xD6E8FEB86659FD93) >> u(40)) & len(cache) - _ENTRY
 
 
 @inline
@@ -122,7 +130,7 @@ def remember(cache: Wide, low: int, high: int, slot: int, ids: Bytes, first: int
 def look_up(text: Bytes, window: Window, count: int) -> int:
     """Hash the words, and list in `missed` those that the cache lacks and has room for. Returns their number."""
     for w in range(count):
-        low, high, slot = key_of(text, window.cuts[u(w)], window.cuts[u(w + 1)], WORD_BITS)
+        low, high, slot = key_of(text, window.cuts[u(w)], window.cuts[u(w + 1)], window.cache)
         prefetch(window.cache, slot)
         window.keys[u(3 * w)], window.keys[u(3 * w + 1)], window.keys[u(3 * w + 2)] = low, high, slot
     for w in range(count):
@@ -175,7 +183,7 @@ def split_at_spaces(text: Bytes, start: int, holds_space: Bytes, cuts: Wide) -> 
 
     A word ends before a space, unless `holds_space` has its last byte. A marker is a word by itself.
     """
-    size, count, at = len(text) - PADDING, 0, start
+    size, count, at = len(text) - PADDING_BYTES, 0, start
     cuts[0] = start
     while count < WORDS and at < size:
         found = bytes_equal(text, at, SPACE) | ~bytes_below(text, at, 0xF4)

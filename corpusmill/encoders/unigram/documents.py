@@ -29,7 +29,7 @@ from corpusmill.encoders.unigram.normalise import FAILED, ROOM, normalise
 from corpusmill.encoders.unigram.tables import build_model
 from corpusmill.encoders.unigram.words import (
     LIMIT_AT,
-    Window,
+    ScoredWindow,
     gather_missed,
     look_up,
     make_window,
@@ -99,7 +99,7 @@ def _encode(
     text: Bytes,
     bounds: Wide,
     offsets: Wide,
-    window: Window,
+    window: ScoredWindow,
     lattice: Lattice,
     normal: Bytes,
     paths: Paths,

@@ -16,7 +16,7 @@ from corpusmill.encoders.compiled.stream import (
     DEFER,
     FULL,
     MARKER,
-    PADDING,
+    PADDING_BYTES,
     Bytes,
     copy,
     decode,
@@ -107,7 +107,7 @@ def _put_replacement(target: Bytes, to: int, replacements: Bytes, at: int) -> in
 @kernel
 def _apply(charmap: _Map, source: Bytes, target: Bytes) -> int:
     at = to = end = i64(0)  # Up to `end`, the characters of a grapheme are replaced one by one.
-    while at < len(source) - PADDING:
+    while at < len(source) - PADDING_BYTES:
         if lacks_room(target, to, source, at, charmap.longest + 8):
             return FULL
         start = at

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import uint64 as u
 
-from corpusmill.encoders.compiled.stream import Bytes, Numbers, Wide, spell
+from corpusmill.encoders.compiled.stream import Bytes, Narrow, Wide, spell
 from corpusmill.encoders.unigram.model import (
     BASE_AT,
     EDGE,
@@ -49,11 +49,11 @@ _PARENT, _POSITION = NO_NODE << SIEVE_BITS, (1 << SIEVE_BITS) - 1
 
 class Lattice(NamedTuple):
     word: Bytes  # One word, as the normaliser writes it.
-    points: Numbers  # The words end to end, each with its leading space.
+    points: Narrow  # The words end to end, each with its leading space.
     symbols: Wide
     walkers: Wide
     edges: Wide  # DENSE a character: the pieces of each length that end with it.
-    newest_long: Numbers  # By character: the head of its list in `long`, or 0.
+    newest_long: Narrow  # By character: the head of its list in `long`, or 0.
     long: Wide  # Twos: a longer piece's edge, and the next entry.
     # Before each character: the edge that ends the best path there, with the whole path's weight,
     best: Wide
@@ -142,7 +142,7 @@ def choose_pieces(lattice: Lattice, count: int) -> None:
 
 
 @inline
-def _prepend(pieces: Pieces, piece: int, point: int, ids: Numbers, at: int) -> int:
+def _prepend(pieces: Pieces, piece: int, point: int, ids: Narrow, at: int) -> int:
     """Write a piece's ids so that they end before `ids[at]`, and return where they begin."""
     if not len(pieces.byte_ids) or piece != pieces.unknown:
         ids[u(at - 1)] = piece
@@ -155,7 +155,7 @@ def _prepend(pieces: Pieces, piece: int, point: int, ids: Numbers, at: int) -> i
 
 @inline
 def trace_word(
-    pieces: Pieces, lattice: Lattice, start: int, stop: int, ids: Numbers, at: int
+    pieces: Pieces, lattice: Lattice, start: int, stop: int, ids: Narrow, at: int
 ) -> tuple[int, int]:
     """Write a word's ids so that they end before `ids[at]`.
 

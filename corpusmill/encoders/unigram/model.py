@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.encoders.compiled.stream import Bytes, Numbers, Wide
+from corpusmill.encoders.compiled.stream import Bytes, Narrow, Wide
 
 NAME = "the compiled Unigram encoder"
 LONGEST_PIECE = 255  # In characters.
@@ -37,7 +37,7 @@ class Pieces(NamedTuple):
     symbols: NDArray[np.uint16]  # By code point.
     trie: Wide
     scores: NDArray[np.float64]  # By id.
-    byte_ids: Numbers  # By byte; empty without byte fallback.
+    byte_ids: Narrow  # By byte; empty without byte fallback.
     unknown: int
     space: int  # The code point that stands for a space.
     in_float32: bool

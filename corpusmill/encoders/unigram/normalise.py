@@ -5,7 +5,7 @@ Most words hold no character that a rule can end in, so `decode_plain` is tried 
 
 from numpy import uint64 as u
 
-from corpusmill.encoders.compiled.stream import SPACE, Bytes, Numbers, copy, decode, i64, put
+from corpusmill.encoders.compiled.stream import SPACE, Bytes, Narrow, copy, decode, i64, put
 from corpusmill.encoders.unigram.charmap import Units
 from corpusmill.encoders.unigram.model import (
     BASE_AT,
@@ -29,7 +29,7 @@ _MOST_RULES, _MOST_USER_PIECES = 32, 64  # SentencePiece looks at no more nested
 
 
 @inline
-def decode_plain(model: Model, text: Bytes, start: int, stop: int, points: Numbers, count: int) -> int:
+def decode_plain(model: Model, text: Bytes, start: int, stop: int, points: Narrow, count: int) -> int:
     """Append a word that is already normal, and return the new count; or FAILED if it may not be."""
     if start == stop or count + 1 + stop - start > len(points):
         return FAILED

@@ -14,7 +14,7 @@ from corpusmill.encoders.base import Encoder, UnsupportedError
 from corpusmill.encoders.compiled.description import Description, prepend_scheme, with_added_tokens
 from corpusmill.encoders.compiled.engine import WordEngine
 from corpusmill.encoders.compiled.rewriting import Pass, Prefix, spacing
-from corpusmill.encoders.compiled.stream import PADDING, SPACE_MARK, Bytes, Numbers, Wide, decode, i64
+from corpusmill.encoders.compiled.stream import PADDING_BYTES, SPACE_MARK, Bytes, Narrow, Wide, decode, i64
 from corpusmill.encoders.compiled.word_cache import (
     KEY_BYTES,
     IdsOut,
@@ -39,7 +39,7 @@ _SQUEEZES = [{"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": space
 class _Scratch(NamedTuple):
     lattice: Lattice
     ends: Wide  # Where each word ends in the lattice, after a leading 0.
-    ids: Numbers  # Of one word.
+    ids: Narrow  # Of one word.
 
 
 def from_json(encoder: Encoder, description: Description) -> WordEngine:
@@ -66,7 +66,7 @@ def from_json(encoder: Encoder, description: Description) -> WordEngine:
         )
         _encode(pieces, np.zeros(256, np.uint8), stream, window, scratch, make_paths(len(stream)), out)
 
-    return WordEngine(NAME, encoder, passes, encode_words)
+    return WordEngine(NAME, encoder, passes, encode_words, cache_mb=16)
 
 
 def _passes(description: Description) -> list[Pass]:
@@ -147,7 +147,7 @@ def _encode(
     out: IdsOut,
 ) -> None:
     at = written = doc = i64(0)
-    while at < len(text) - PADDING:
+    while at < len(text) - PADDING_BYTES:
         count = split_at_spaces(text, at, holds_space, window.cuts)
         _solve_short_words(pieces, text, window, look_up(text, window, count), scratch, out, written)
         w, at = i64(0), window.cuts[u(count)]

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy import uint64 as u
 
-from corpusmill.encoders.compiled.stream import SPACE, Bytes, Numbers, Wide, decode, i64
-from corpusmill.encoders.compiled.word_cache import KEY_BYTES, MASKS, write_id
+from corpusmill.encoders.compiled.stream import SPACE, Bytes, Narrow, Wide, decode, i64
+from corpusmill.encoders.compiled.word_cache import KEY_BYTES, MASKS, aligned_zeros, write_id
 from corpusmill.encoders.unigram.lattice import (
     CHARACTERS,
     LONGEST_WORD,
@@ -29,12 +29,12 @@ from corpusmill.native.jit import inline, step
 WORDS = 512
 SLOT_BITS = 19  # 32 bytes an entry: 16 MB a thread. On Korean, half that is 4% slower and twice no faster.
 HELD = 5  # Ids in a value.
-SPILLED = 7  # In place of a count: the ids lie in `Window.spill`.
+SPILLED = 7  # In place of a count: the ids lie in `ScoredWindow.spill`.
 COUNT_AT, LIMIT_AT = 2 * ID_BITS, 2 * ID_BITS + 3
 _SPACES = 0x2020202020202020  # No word holds one, so XOR with these leaves zero bytes free for padding.
 
 
-class Window(NamedTuple):
+class ScoredWindow(NamedTuple):
     cache: Wide  # Fours: a key and its value.
     starts: Wide
     stops: Wide
@@ -43,27 +43,26 @@ class Window(NamedTuple):
     values: Wide  # Twos.
     missed: Wide  # The words that the cache lacks,
     ends: Wide  # and where each ends in the lattice, after a leading 0.
-    spill: Numbers
+    spill: Narrow
 
     def forget(self) -> None:
         self.cache.fill(-1)  # As a key, this is not UTF-8.
 
 
-def make_window() -> Window:
+def make_window() -> ScoredWindow:
     def wide(each: int) -> Wide:
         return np.empty((WORDS + LANES + 2) * each, np.int64)
 
-    block = np.empty((4 << SLOT_BITS) + 4, np.int64)
-    cache = block[-block.ctypes.data % 32 // 8 :][: 4 << SLOT_BITS]  # No entry straddles two cache lines.
+    cache = aligned_zeros(4 << SLOT_BITS)
     spill = np.zeros(4 * CHARACTERS + HELD, np.int32)
-    window = Window(cache, wide(1), wide(1), wide(2), wide(1), wide(2), wide(1), wide(1), spill)
+    window = ScoredWindow(cache, wide(1), wide(1), wide(2), wide(1), wide(2), wide(1), wide(1), spill)
     window.ends[0] = 0
     window.forget()
     return window
 
 
 @step
-def split_words(text: Bytes, bounds: Wide, doc: int, start: int, window: Window) -> int:
+def split_words(text: Bytes, bounds: Wide, doc: int, start: int, window: ScoredWindow) -> int:
     """Fill the window from the word at `start` in document `doc`. Returns the number of words.
 
     A document with n spaces has n + 1 words, empty ones included.
@@ -87,7 +86,7 @@ def split_words(text: Bytes, bounds: Wide, doc: int, start: int, window: Window)
 
 
 @step
-def look_up(text: Bytes, window: Window, count: int) -> int:
+def look_up(text: Bytes, window: ScoredWindow, count: int) -> int:
     """Fetch the values of the words that the cache has. Returns how many it lacks."""
     cache, keys = window.cache, window.keys
     for w in range(count):
@@ -124,7 +123,7 @@ def _decode_normal(model: Model, lattice: Lattice, size: int, count: int) -> int
 
 
 @step
-def gather_missed(model: Model, text: Bytes, window: Window, misses: int, lattice: Lattice) -> int:
+def gather_missed(model: Model, text: Bytes, window: ScoredWindow, misses: int, lattice: Lattice) -> int:
     """Normalise the missed words into the lattice, and return how many fit. The others are left to the exact search."""
     count = window.ends[0]
     taken: int = count
@@ -145,7 +144,7 @@ def gather_missed(model: Model, text: Bytes, window: Window, misses: int, lattic
 
 
 @step
-def store_missed(model: Model, window: Window, misses: int, lattice: Lattice) -> None:
+def store_missed(model: Model, window: ScoredWindow, misses: int, lattice: Lattice) -> None:
     """Give the missed words their values, and cache those that fit an entry."""
     spill, stop = window.spill, len(window.spill) - HELD
     for m in range(misses):
@@ -171,7 +170,7 @@ def store_missed(model: Model, window: Window, misses: int, lattice: Lattice) ->
 
 
 @inline
-def write_value(window: Window, w: int, ids: Bytes, written: int, width: int) -> int:
+def write_value(window: ScoredWindow, w: int, ids: Bytes, written: int, width: int) -> int:
     """Write a word's ids from byte `written` on, and perhaps some more after them. Returns their number."""
     low, high = window.values[u(2 * w)], window.values[u(2 * w + 1)]
     count: int = (high >> COUNT_AT) & 7
