@@ -29,7 +29,7 @@ from corpusmill.report.unknown import UnknownCharacters, commonest
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.sources.types import Listing
 from corpusmill.store.manifest import Accounts
-from corpusmill.store.parts import Rows
+from corpusmill.store.parts import CharacterCounts, Rows
 from corpusmill.store.tables import describe_place
 from corpusmill.text import storable
 from corpusmill.workers.threads import Workers
@@ -40,7 +40,7 @@ class _Measured(NamedTuple):
     factors: list[tuple[float, float]]  # For each spot: per record and per byte.
     seconds: float  # For all that the spots stand for.
     openings: list[Opening]
-    unknown: dict[str, int]
+    unknown: CharacterCounts
 
 
 def extrapolate(

@@ -16,8 +16,8 @@ NOTABLE_UNKNOWN_RATE = 0.01
 def gather_findings(
     plan: ReadPlan, decided: Decided, tally: Tally, encoder: Encoder, more_warnings: list[str]
 ) -> Findings:
-    parts = decided.records.parts if tally.sums["unknown_tokens"] else []
-    unknown = commonest(part.read_unknown_characters() for part in parts)
+    counts = (part.read_unknown_characters() for part in decided.records.parts)
+    unknown = commonest(counts) if tally.sums["unknown_tokens"] else []
     warnings = [*map(storable, plan.warnings), *more_warnings]
     if (rate := tally.sums["unknown_tokens"] / max(tally.sums["text_tokens"], 1)) > NOTABLE_UNKNOWN_RATE:
         examples = " ".join(repr(character) for character, _ in unknown[:3])

@@ -3,7 +3,6 @@
 A character is unknown if, encoded alone, it gives the unknown token.
 """
 
-from collections import Counter
 from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from corpusmill.arrow import string_buffers
 from corpusmill.encoders.base import Encoder
 from corpusmill.native.code_points import CODE_POINTS, PLAIN, count_code_points
-from corpusmill.store.parts import Rows
+from corpusmill.store.parts import CharacterCounts, Rows
 
 _SHOWN = 20
 # For each encoder, by code point: 1 if it is unknown, 0 if not, and -1 if it has not been tried.
@@ -33,12 +32,12 @@ class UnknownCharacters:
             lacks_plain = bool(self._are_unknown(np.array(PLAIN)).any())
             count_code_points(*string_buffers(texts), documents, self._counts, plain=lacks_plain)
 
-    def counts(self) -> dict[str, int]:
+    def counts(self) -> CharacterCounts:
         if self._counts is None:
-            return {}
+            return [], []
         points = np.flatnonzero(self._counts > 0)
         points = points[self._are_unknown(points)]
-        return dict(zip(map(chr, points.tolist()), self._counts[points].tolist(), strict=True))
+        return points.tolist(), self._counts[points].tolist()
 
     def _are_unknown(self, points: NDArray[np.intp]) -> NDArray[np.bool_]:
         if self._encoder not in _is_unknown:
@@ -52,9 +51,11 @@ class UnknownCharacters:
         return np.asarray(known[points] == 1)
 
 
-def commonest(counts: Iterable[dict[str, int]]) -> list[tuple[str, int]]:
+def commonest(tallies: Iterable[CharacterCounts]) -> list[tuple[str, int]]:
     """The leaders of several counts, added up."""
-    total: Counter[str] = Counter()
-    for each in counts:
-        total.update(each)
-    return sorted(total.items(), key=lambda item: (-item[1], item[0]))[:_SHOWN]
+    total = np.zeros(CODE_POINTS, np.int64)
+    for points, counts in tallies:
+        total[points] += np.array(counts, np.int64)
+    found = np.flatnonzero(total)
+    leaders = found[np.argsort(-total[found], kind="stable")[:_SHOWN]]
+    return [(chr(point), int(total[point])) for point in leaders]

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 
 from corpusmill.store.checksums import checksum, read_array
 
-PART_VERSION = 3  # In the key of every part and output. Raise it when a part would come out differently.
-_PAGE_TOKENS, _PAGE_ROWS = 1 << 22, 1 << 16
+PART_VERSION = 4  # In the key of every part and output. Raise it when a part would come out differently.
+_PAGE_BYTES, _PAGE_ROWS = 8 << 20, 1 << 16  # Of ids, and of records.
 _TAIL = 8 + 16
 CHAT_COLUMNS = {
     "question_hash": "<u8",  # XXH64 of the first user message.
@@ -35,6 +35,7 @@ _OPTIONAL = CHAT_COLUMNS | {
 
 
 Rows = NDArray[np.void]
+CharacterCounts = tuple[list[int], list[int]]  # Code points, and how often each occurs.
 
 
 @cache
@@ -138,10 +139,10 @@ class Part:
     reused: bool = False
     rejection: str = ""  # What a chat template said of the first conversation that it rejected.
 
-    def read_unknown_characters(self) -> dict[str, int]:
-        """How often each occurs. There can be thousands, so they are not held for every part."""
-        counts: dict[str, int] = (_read_footer(self.path) or {}).get("unknown_characters", {})
-        return counts
+    def read_unknown_characters(self) -> CharacterCounts:
+        """There can be thousands, so they are not held for every part."""
+        points, counts = (_read_footer(self.path) or {}).get("unknown_characters", ([], []))
+        return points, counts
 
 
 class PartWriter:
@@ -165,7 +166,7 @@ class PartWriter:
         self._held.append((ids, rows, sketches) if mask is None else (ids, rows, sketches, mask))
         self._tokens += len(ids)
         self._records += len(rows)
-        if self._tokens >= _PAGE_TOKENS or self._records >= _PAGE_ROWS:
+        if self._tokens * ids.itemsize >= _PAGE_BYTES or self._records >= _PAGE_ROWS:
             self._end_page()
 
     def _end_page(self) -> None:

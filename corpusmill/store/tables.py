@@ -63,7 +63,9 @@ class TableWriter:
     def write(self, table: pa.Table) -> None:
         while len(table):
             head, table = table.slice(0, _GROUP_ROWS - self._rows), table.slice(_GROUP_ROWS - self._rows)
-            self._waiting.append(head.cast(self._writer.schema))
+            self._waiting.append(
+                head if head.schema == self._writer.schema else head.cast(self._writer.schema)
+            )
             self._rows += len(head)
             if self._rows == _GROUP_ROWS:
                 self._flush()
