@@ -100,14 +100,14 @@ def count_records(decided: Decided, dropped_file: Path, workers: Workers) -> Tal
 def _list_dropped(page: SourcePage, rows: Rows, decided: Decided, paths: pa.Array) -> pa.Table | None:
     if not len(dropped := np.flatnonzero(decided.verdicts[page.records])):
         return None
-    rows, verdicts = rows[dropped], decided.verdicts[page.records][dropped]
+    verdicts = decided.verdicts[page.records][dropped]
     columns = {column.name: pa.nulls(len(dropped), column.type) for column in DROPPED_SCHEMA}
     columns["reason"] = pa.array([verdict.name for verdict in Verdict]).take(verdicts)
-    columns["file"], columns["row"] = paths.take(rows["file"]), pa.array(rows["row"].copy())
+    columns["file"], columns["row"] = paths.take(rows["file"][dropped]), pa.array(rows["row"][dropped])
     if decided.copies:
         columns |= decided.copies.matches(page.records.start + dropped)
     if decided.benchmarks and (is_contaminated := verdicts == Verdict.contaminated).any():
-        items = map(decided.benchmarks.locate, rows["benchmark_string"][is_contaminated].tolist())
+        items = map(decided.benchmarks.locate, rows["benchmark_string"][dropped[is_contaminated]].tolist())
         order = np.where(
             is_contaminated, len(dropped) + is_contaminated.cumsum() - 1, np.arange(len(dropped))
         )

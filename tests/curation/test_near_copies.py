@@ -18,7 +18,7 @@ def find(request, tmp_path, monkeypatch):
     if request.param == "on disk":
         monkeypatch.setattr(search, "HEAD_RECORDS", 1)
         monkeypatch.setattr(search, "RUN_RECORDS", 70)
-        shape = links.Shape(number_bits=21, piece_bits=3, portion=900, window=50)
+        shape = links.WorkShape(number_bits=21, piece_bits=3, portion=900, window=50)
         monkeypatch.setattr(search, "choose_shape", lambda *_: shape)
 
     def find(sketches, similarity=0.8, *, cuts=(), mask=None, protected=()):

@@ -22,14 +22,14 @@ _FILTER_WORDS = 1 << 15
 _ROW_BITS = 16  # A slot holds a key, and below it a row of the head, counted from 1.
 
 
-class Verdicts(NamedTuple):
+class Matches(NamedTuple):
     """For every record, by its number."""
 
     match: NDArray[np.uint32]  # The number of the document that it copies, counted from 1; or 0.
     differences: NDArray[np.uint8]  # The bins in which their sketches differ.
 
 
-class Documents(NamedTuple):
+class SketchedDocuments(NamedTuple):
     numbers: Numbers  # Ascending.
     sketches: Sketches
     protected: NDArray[np.bool_]
@@ -42,7 +42,7 @@ class Head(NamedTuple):
     filter: NDArray[np.uint64]  # A Bloom filter, which spares most keys a look at the table.
 
 
-def decide_head(documents: Documents, banding: Banding, verdicts: Verdicts) -> Head:
+def decide_head(documents: SketchedDocuments, banding: Banding, verdicts: Matches) -> Head:
     """Give the head's documents their verdicts, and remember those that stay."""
     head = Head(documents.numbers, documents.sketches, np.zeros(_SLOTS, u64), np.zeros(_FILTER_WORDS, u64))
     _screen(head, documents, banding, verdicts, True, np.empty(banding.bands, u64), np.empty(0, np.uint32))
@@ -50,7 +50,7 @@ def decide_head(documents: Documents, banding: Banding, verdicts: Verdicts) -> H
 
 
 def screen(
-    head: Head, documents: Documents, banding: Banding, verdicts: Verdicts
+    head: Head, documents: SketchedDocuments, banding: Banding, verdicts: Matches
 ) -> tuple[NDArray[np.uint64], NDArray[np.uint32]]:
     """Drop the copies of the head. Returns the others' keys, and the number of each key's document."""
     keys = np.empty(len(documents.numbers) * banding.bands, u64)
@@ -79,9 +79,9 @@ def _remember(head: Head, key: u64, row: int) -> None:
 @kernel
 def _screen(
     head: Head,
-    documents: Documents,
+    documents: SketchedDocuments,
     banding: Banding,
-    verdicts: Verdicts,
+    verdicts: Matches,
     in_head: bool,
     keys: NDArray[np.uint64],
     owners: NDArray[np.uint32],

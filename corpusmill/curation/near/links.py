@@ -12,7 +12,7 @@ from numpy import uint64 as u64
 from numpy.typing import NDArray
 
 from corpusmill.curation.near.bands import BAND_BITS, KEY_BITS
-from corpusmill.curation.near.spill import Bins, Records, Spill
+from corpusmill.curation.near.spill import Bins, Spill, Spilled
 from corpusmill.native.intrinsics import prefetch
 from corpusmill.native.jit import inline, kernel
 
@@ -21,7 +21,7 @@ _MOST_WINDOWS = 512  # Each window reads from every earlier one, so past this nu
 _AHEAD = 32  # How many entries early a slot is asked for from memory.
 
 
-class Shape(NamedTuple):
+class WorkShape(NamedTuple):
     """How the work is cut up. No verdict depends on it."""
 
     number_bits: int
@@ -30,22 +30,24 @@ class Shape(NamedTuple):
     window: int  # The records that are decided at a time.
 
 
-def choose_shape(records: int, bands: int) -> Shape:
+def choose_shape(records: int, bands: int) -> WorkShape:
     """A piece holds the entries of up to 32,768 documents, until there would be too many to read well."""
     number_bits = records.bit_length()
     piece_bits = max(min(number_bits - 15, 10), KEY_BITS + number_bits - 64, 2)
     portion = (records * bands >> piece_bits) * 5 // 4 + 1
-    return Shape(number_bits, piece_bits, portion, max(_WINDOW_RECORDS, records // _MOST_WINDOWS + 1))
+    return WorkShape(number_bits, piece_bits, portion, max(_WINDOW_RECORDS, records // _MOST_WINDOWS + 1))
 
 
-def add_entries(entries: Spill, keys: Records, owners: NDArray[np.uint32], shape: Shape, order: int) -> None:
+def add_entries(
+    entries: Spill, keys: Spilled, owners: NDArray[np.uint32], shape: WorkShape, order: int
+) -> None:
     """Store the keys of one run of documents. `keys` is overwritten."""
     pieces = np.empty(len(keys), np.uint16)
     _make_entries(keys, owners, shape, pieces)
     entries.add(keys, pieces, order)
 
 
-def link_piece(entries: Spill, piece: int, shape: Shape, links: Spill) -> None:
+def link_piece(entries: Spill, piece: int, shape: WorkShape, links: Spill) -> None:
     """Link the documents of each bucket in one piece."""
     table = np.empty(0, u64)  # A hash table of each bucket's last entry so far.
     for portion in entries.portions(piece, shape.portion):
@@ -74,14 +76,14 @@ def read_link(link: u64) -> tuple[int, int, int]:
 
 
 @kernel
-def _make_entries(keys: Records, owners: NDArray[np.uint32], shape: Shape, pieces: Bins) -> None:
+def _make_entries(keys: Spilled, owners: NDArray[np.uint32], shape: WorkShape, pieces: Bins) -> None:
     for k in range(len(keys)):
         pieces[k] = keys[k] >> u64(KEY_BITS - shape.piece_bits)
         keys[k] = keys[k] << u64(shape.number_bits) | u64(owners[k])
 
 
 @kernel
-def _link(entries: Records, shape: Shape, table: Records, windows: Bins) -> int:
+def _link(entries: Spilled, shape: WorkShape, table: Spilled, windows: Bins) -> int:
     """Overwrite the first entries with links. Entries come in rank order, and none is 0."""
     bits, last_slot = u64(shape.number_bits), u64(len(table) - 1)
     number_mask, hash_shift = (u64(1) << bits) - u64(1), bits + u64(BAND_BITS)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill.curation.near.bands import Banding, choose_banding
-from corpusmill.curation.near.head import HEAD_RECORDS, Documents, Verdicts, decide_head, screen
+from corpusmill.curation.near.head import HEAD_RECORDS, Matches, SketchedDocuments, decide_head, screen
 from corpusmill.curation.near.links import add_entries, choose_shape, link_piece
 from corpusmill.curation.near.pages import SketchPage, SketchReader
 from corpusmill.curation.near.sketches import estimate_similarity
@@ -45,7 +45,7 @@ def find_near_copies(pages: Sequence[SketchPage], similarity: float, scratch: Pa
             f"{reader.records:,}. Compare fewer sources at a time."
         )
     scratch.mkdir(parents=True, exist_ok=True)
-    verdicts = Verdicts(np.zeros(reader.records, np.uint32), np.zeros(reader.records, np.uint8))
+    verdicts = Matches(np.zeros(reader.records, np.uint32), np.zeros(reader.records, np.uint8))
     _decide(reader, banding, verdicts, scratch, map)
 
     is_copy = verdicts.match != 0
@@ -56,10 +56,10 @@ def find_near_copies(pages: Sequence[SketchPage], similarity: float, scratch: Pa
     return NearCopies(dropped, match, estimate_similarity(differences))
 
 
-def _decide(reader: SketchReader, banding: Banding, verdicts: Verdicts, scratch: Path, map: Map) -> None:
-    def read(start: int, count: int) -> Documents:
+def _decide(reader: SketchReader, banding: Banding, verdicts: Matches, scratch: Path, map: Map) -> None:
+    def read(start: int, count: int) -> SketchedDocuments:
         numbers = reader.taking_part(start, start + count)
-        return Documents(numbers, reader.read(numbers), reader.are_protected(numbers))
+        return SketchedDocuments(numbers, reader.read(numbers), reader.are_protected(numbers))
 
     def make_bands(start: int) -> None:
         keys, owners = screen(head, read(start, RUN_RECORDS), banding, verdicts)

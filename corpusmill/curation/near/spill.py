@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from corpusmill.native.jit import kernel
 
-Records = NDArray[np.uint64]
+Spilled = NDArray[np.uint64]
 Bins = NDArray[np.uint16]
 
 
@@ -25,7 +25,7 @@ class Spill:
         self._runs: dict[int, tuple[int, NDArray[np.uint32]]] = {}  # Its first byte, and its bins' bounds.
         self._size = 0
 
-    def add(self, records: Records, bins: Bins, order: int | None = None) -> None:
+    def add(self, records: Spilled, bins: Bins, order: int | None = None) -> None:
         """Store a run, from any thread. Give every run an `order`, or none."""
         if not len(records):
             return
@@ -39,7 +39,7 @@ class Spill:
             written = os.pwrite(self._file.fileno(), unwritten, at)
             unwritten, at = unwritten[written:], at + written
 
-    def portions(self, number: int, size: int) -> Iterator[Records]:
+    def portions(self, number: int, size: int) -> Iterator[Spilled]:
         """A bin's records, in the order of their runs, and in portions of about `size` that split no run."""
         places, total = [], 0
         for _, (at, bounds) in sorted(self._runs.items()):
@@ -53,11 +53,11 @@ class Spill:
         if total:
             yield self._read(places, total)
 
-    def read(self, number: int) -> Records:
+    def read(self, number: int) -> Spilled:
         """All of a bin's records."""
         return next(self.portions(number, 1 << 62), np.empty(0, np.uint64))
 
-    def _read(self, places: list[tuple[int, int]], total: int) -> Records:
+    def _read(self, places: list[tuple[int, int]], total: int) -> Spilled:
         records = np.empty(total, np.uint64)
         unread = records.data
         for at, count in places:
@@ -71,7 +71,7 @@ class Spill:
 
 
 @kernel
-def _group(records: Records, bins: Bins, grouped: Records, bounds: NDArray[np.uint32]) -> None:
+def _group(records: Spilled, bins: Bins, grouped: Spilled, bounds: NDArray[np.uint32]) -> None:
     """A counting sort. Bin b ends up from `bounds[b]` to `bounds[b + 1]`."""
     for k in range(len(bins)):
         bounds[np.uint64(bins[k] + 2)] += 1

@@ -3,19 +3,23 @@
 What a bucket remembers is handed along its links, from each document to the next, and a document
 that stays adds itself. Whatever is bound for a later window waits on disk as messages, which have
 the form of links. So memory holds no bucket for longer than a window, however many there are.
+
+The inner loops have unsigned indexes, which spare Numba's check for negative ones.
 """
 
 from typing import NamedTuple
 
 import numpy as np
+from numpy import uint64 as u64
 from numpy.typing import NDArray
 
+from corpusmill.arrow import distinct
 from corpusmill.curation.near.bands import REMEMBERED, Banding
-from corpusmill.curation.near.head import Documents, Verdicts
+from corpusmill.curation.near.head import Matches, SketchedDocuments
 from corpusmill.curation.near.links import make_link, read_link
-from corpusmill.curation.near.pages import Numbers, SketchReader
+from corpusmill.curation.near.pages import SketchReader
 from corpusmill.curation.near.sketches import count_differences
-from corpusmill.curation.near.spill import Bins, Records, Spill
+from corpusmill.curation.near.spill import Bins, Spill, Spilled
 from corpusmill.curation.sorted_arrays import last_at_most
 from corpusmill.native.jit import inline, kernel
 
@@ -30,7 +34,7 @@ class _Window(NamedTuple):
 
 
 def decide_windows(
-    reader: SketchReader, links: Spill, messages: Spill, size: int, banding: Banding, verdicts: Verdicts
+    reader: SketchReader, links: Spill, messages: Spill, size: int, banding: Banding, verdicts: Matches
 ) -> None:
     places = size, banding.bands
     window = _Window(
@@ -44,50 +48,39 @@ def decide_windows(
         if not len(own_links) and not len(received):
             continue
         _open(window, start, own_links, received)
-        earlier = _distinct(received.astype(np.uint32))
+        earlier = distinct(received.astype(np.uint32)).astype(np.int64)
         numbers = np.concatenate([earlier, np.flatnonzero(window.linked) + start])
-        documents = Documents(numbers, reader.read(numbers), reader.are_protected(numbers))
+        documents = SketchedDocuments(numbers, reader.read(numbers), reader.are_protected(numbers))
         sent = np.empty(len(own_links) * REMEMBERED, np.uint64)
         targets = np.empty(len(sent), np.uint16)
         count = _decide(window, start, documents, len(earlier), banding, verdicts, sent, targets)
         messages.add(sent[:count], targets[:count])
 
 
-def _distinct(numbers: NDArray[np.uint32]) -> Numbers:
-    """As `np.unique`, which takes several times as long."""
-    numbers.sort()
-    return np.concatenate([numbers[:1], numbers[1:][numbers[1:] != numbers[:-1]]]).astype(np.int64)
-
-
-@inline
-def _deliver(window: _Window, doc: int, band: int, number: int) -> None:
-    window.remembered[doc, band, window.counts[doc, band]] = number
-    window.counts[doc, band] += 1
-
-
 @kernel
-def _open(window: _Window, start: int, links: Records, messages: Records) -> None:
+def _open(window: _Window, start: int, links: Spilled, messages: Spilled) -> None:
     for k in range(len(links)):
         doc, band, following = read_link(links[k])
-        window.following[doc, band], window.linked[doc] = following, True
+        window.following[u64(doc), u64(band)], window.linked[u64(doc)] = following, True
         if following - start < len(window.linked):
-            window.linked[following - start] = True
+            window.linked[u64(following - start)] = True
     for k in range(len(messages)):
         doc, band, number = read_link(messages[k])
-        _deliver(window, doc, band, number)
+        window.remembered[doc, band, window.counts[doc, band]] = number
+        window.counts[doc, band] += 1
         window.linked[doc] = True
 
 
 @inline
 def _confirm(
-    window: _Window, doc: int, documents: Documents, row: int, banding: Banding, verdicts: Verdicts
+    window: _Window, doc: int, documents: SketchedDocuments, row: int, banding: Banding, verdicts: Matches
 ) -> bool:
     """Compare a document with all that its buckets remember, and note the best-ranked that it copies."""
     number = documents.numbers[row]
     best = compared = number
     for band in range(banding.bands):
-        for k in range(window.counts[doc, band]):
-            other = window.remembered[doc, band, k]
+        for k in range(window.counts[u64(doc), u64(band)]):
+            other = window.remembered[u64(doc), u64(band), u64(k)]
             if other < best and other != compared:
                 compared = other
                 theirs = documents.sketches[last_at_most(documents.numbers, other)]
@@ -102,11 +95,11 @@ def _confirm(
 def _decide(
     window: _Window,
     start: int,
-    documents: Documents,
+    documents: SketchedDocuments,
     first_row: int,
     banding: Banding,
-    verdicts: Verdicts,
-    messages: Records,
+    verdicts: Matches,
+    messages: Spilled,
     targets: Bins,
 ) -> int:
     size, sent = len(window.linked), 0
@@ -115,20 +108,22 @@ def _decide(
         doc = number - start
         stays = documents.protected[row] or not _confirm(window, doc, documents, row, banding, verdicts)
         for band in range(banding.bands):
-            following = window.following[doc, band]
-            if following:
-                if stays and window.counts[doc, band] < REMEMBERED:
-                    _deliver(window, doc, band, number)
-                for k in range(window.counts[doc, band]):
-                    other = window.remembered[doc, band, k]
-                    if following - start < size:
-                        _deliver(window, following - start, band, other)
-                    else:
-                        messages[sent], targets[sent] = (
-                            make_link(following, band, other, size),
-                            following // size,
-                        )
-                        sent += 1
-            window.following[doc, band] = window.counts[doc, band] = 0
+            following, count = window.following[u64(doc), u64(band)], window.counts[u64(doc), u64(band)]
+            window.following[u64(doc), u64(band)] = window.counts[u64(doc), u64(band)] = 0
+            if not following:
+                continue
+            if stays and count < REMEMBERED:
+                window.remembered[u64(doc), u64(band), u64(count)], count = number, count + 1
+            if following - start < size:
+                # A document has one predecessor in each band, so its entry can be overwritten whole.
+                window.counts[u64(following - start), u64(band)] = count
+                for k in range(REMEMBERED):
+                    window.remembered[u64(following - start), u64(band), k] = window.remembered[
+                        u64(doc), u64(band), k
+                    ]
+            else:
+                for k in range(count):
+                    messages[sent] = make_link(following, band, window.remembered[doc, band, k], size)
+                    targets[sent], sent = following // size, sent + 1
         window.linked[doc] = False
     return sent
