@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import xxhash
 from numpy.typing import NDArray
 
+from corpusmill.arrow import distinct
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.exports import check_exports, check_masked_exports, export_bytes, write_exports
 from corpusmill.merging.checks import (
@@ -52,10 +53,10 @@ def merge(
         raise SettingsError("There is nothing to merge. Name the token files, such as out/*_train.bin.")
     if output.suffix != ".bin" or output.name.startswith(".") or output.is_dir():
         raise SettingsError(f"--output {output}: name a .bin file, such as out/all_train.bin.")
-    inputs = [describe(path, dtype, eos_id) for path in files]
+    inputs = [describe(path, dtype, eos_id, merging=True) for path in files]
     check_compatible(inputs)
     folder, draft = output.parent, _draft(inputs, output.stem)
-    inputs = [replace(file, eos_id=draft.eos_id) for file in inputs]
+    inputs = [replace(file, eos_id=draft.eos_id if eos_id is None else eos_id) for file in inputs]
     check_exports(export, dtype=draft.dtype, pack=draft.pack)
     if any(file.has_mask for file in inputs):
         check_masked_exports(export)
@@ -120,7 +121,7 @@ def _write(inputs: Sequence[StoredFile], path: Path, draft: Manifest) -> Manifes
                 seen.append(table["hash"].to_numpy()[real])
                 count = max(count, int(docs.max(initial=PADDING)) + 1)
             documents += count
-            hashes.append(_distinct(_stored_id_hashes(file) if by_ids and file.side else seen))
+            hashes.append(distinct(np.concatenate(_stored_id_hashes(file) if by_ids and file.side else seen)))
         side, files = writer.finish()
     side = side.model_copy(update={"documents_cut": sum(f.side.documents_cut for f in inputs if f.side)})
     draft = draft.with_mask() if masked else draft
@@ -219,13 +220,6 @@ def _hash_ids(tokens: NDArray[np.generic], bounds: NDArray[np.int64]) -> NDArray
     return np.array([xxhash.xxh64_intdigest(view[a:b]) for a, b in pairwise(bounds.tolist())], np.uint64)
 
 
-def _distinct(parts: list[NDArray[np.uint64]]) -> NDArray[np.uint64]:
-    """By sorting: the hash table of `np.unique` takes several times the memory."""
-    values = np.concatenate(parts)
-    values.sort()
-    return np.delete(values, np.flatnonzero(values[1:] == values[:-1]))
-
-
 def _check_delimiters(file: StoredFile, draft: Manifest) -> list[str]:
     tokens = file.map(file.path.name, file.dtype)
     if not len(tokens):
@@ -234,8 +228,8 @@ def _check_delimiters(file: StoredFile, draft: Manifest) -> list[str]:
         raise SettingsError(
             f"{file.path} does not start with BOS, as the other inputs do. Build them without --bos."
         )
-    if draft.eos_id is None:
+    if file.eos_id is None:
         return [f"{file.path} counts as one document, since no EOS id is known."]
-    if tokens[-1] != draft.eos_id:
-        return [f"{file.path} does not end with the EOS id {draft.eos_id}, so its last document has none."]
+    if tokens[-1] != file.eos_id:
+        return [f"{file.path} does not end with the EOS id {file.eos_id}, so its last document has none."]
     return []

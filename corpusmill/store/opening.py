@@ -68,8 +68,13 @@ def _map_whole(file: BinaryIO) -> memoryview:
     return memoryview(data).toreadonly()
 
 
-def describe(path: Path, dtype: DTypeLike | None = None, eos_id: int | None = None) -> StoredFile:
-    """Find out how to read a token file. `dtype` and `eos_id` must agree with a manifest, if it has one."""
+def describe(
+    path: Path, dtype: DTypeLike | None = None, eos_id: int | None = None, *, merging: bool = False
+) -> StoredFile:
+    """Find out how to read a token file. `dtype` and `eos_id` must agree with a manifest, if it has one.
+
+    Conversations record no EOS id. When `merging` them, `eos_id` is for the bare files beside them.
+    """
     for name in (path.stem, path.stem.rpartition("_")[0]):
         refuse_unfinished(path.parent, name)
     if not path.is_file():
@@ -84,7 +89,7 @@ def describe(path: Path, dtype: DTypeLike | None = None, eos_id: int | None = No
                 raise OutputError(
                     f"{path}: it holds {manifest.dtype}, not {given.name}. Leave the dtype out."
                 )
-            if eos_id is not None and eos_id != manifest.eos_id:
+            if eos_id not in (None, manifest.eos_id) and not (merging and manifest.has_mask):
                 raise OutputError(f"{path}: its EOS id is {manifest.eos_id}, not {eos_id}. Leave the id out.")
             return StoredFile(place, _token_dtype(manifest.dtype), manifest.eos_id, manifest, side)
     if given is None:

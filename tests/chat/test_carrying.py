@@ -45,6 +45,15 @@ def test_a_merge_trains_on_text_whole(tmp_path, chat, layout):
         merge(files, tmp_path / "other_train.bin", export=["megatron"])
 
 
+def test_a_bare_file_beside_conversations_is_split_at_the_given_eos(tmp_path, chat):
+    talks, _ = ten_of_each(tmp_path, chat)
+    np.array([*b"ab", EOS, *b"c", EOS], "<u2").tofile(bare := tmp_path / "bare.bin")
+    merge([talks, bare], tmp_path / "all.bin", dtype="uint16", eos_id=EOS)
+    assert conversations(tmp_path / "all.bin") == [*TALKS, "[ab</S>]", "[c</S>]"]
+    with pytest.raises(OutputError, match="Leave the id out"):
+        TokenFile(talks, eos_id=EOS)
+
+
 @pytest.mark.parametrize(("layout", "fitting"), [({}, 10), ({"pack": "best-fit", "seq_len": 14}, 6)])
 def test_a_mix_never_cuts_a_conversation(tmp_path, chat, layout, fitting):
     ten_of_each(tmp_path, chat, pack="best-fit", seq_len=32)
