@@ -1,10 +1,11 @@
 """The plan that a run's mix would have, from the estimates of its sources."""
 
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from corpusmill.errors import CorpusmillError, DataError, explain
 from corpusmill.mixing.conversations import supply_of
-from corpusmill.mixing.mix import earlier_positions
+from corpusmill.mixing.mix import earlier_positions, start_position
 from corpusmill.mixing.names import match_sources
 from corpusmill.mixing.shares import Supply, plan_mix
 from corpusmill.runs.plan import Job, RunPlan
@@ -21,20 +22,22 @@ def estimate_mix(plan: RunPlan, sources: "list[SourceEstimate]") -> MixSummary |
         return None
     by_name = {job.name: source for job, source in zip(plan.jobs, sources, strict=True)}
     try:
-        for names in match_sources(settings.mix, {job.name: job.label for job in plan.jobs}).values():
-            if failing := [by_name[name].source for name in names if by_name[name].error]:
-                raise DataError(f"its source {failing[0]} would fail.")
-        supplies = {job.name: _supply(job, by_name[job.name], plan) for job in plan.jobs}
-        width = plan.encoder.info.dtype.itemsize
-        record = plan_mix(supplies, settings, earlier_positions(plan.output, settings), lambda _: width)
+        matched = match_sources(settings.mix, {job.name: job.label for job in plan.jobs})
+        positions = earlier_positions(plan.output, settings)
+        supplies = {job.name: _estimated_supply(job, by_name[job.name]) for job in plan.jobs}
+        for name in chain.from_iterable(matched.values()):
+            if by_name[name].error:
+                raise DataError(f"its source {by_name[name].source} would fail.")
+            if by_name[name].status == "current" and (manifest := plan.output.published(name)):
+                start_position(manifest, positions, settings)  # It refuses a source that has changed.
+                supplies[name] = supply_of(plan.output, manifest, settings)
+        record = plan_mix(supplies, settings, positions, lambda _: plan.encoder.info.dtype.itemsize)
     except CorpusmillError as error:
         return MixSummary(name=settings.mix_name, status="failed", error=explain(error, settings.mix_name))
     return MixSummary(**dict(record), status="planned")
 
 
-def _supply(job: Job, source: "SourceEstimate", plan: RunPlan) -> Supply:
-    if source.status == "current" and (manifest := plan.output.published(job.name)):
-        return supply_of(plan.output, manifest, plan.settings)
+def _estimated_supply(job: Job, source: "SourceEstimate") -> Supply:
     tokens, documents = source.val_tokens, source.val_documents
     return Supply(
         job.label,

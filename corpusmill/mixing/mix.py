@@ -158,7 +158,7 @@ def prepare_mix(
     if any(its.has_mask for its in named):
         check_masked_exports(settings.export)
     _check_destination(output.below(MIXES_FOLDER), settings, is_partial=any(its.partial for its in named))
-    starts = {its.source: _start(its, positions, settings) for its in named}
+    starts = {its.source: start_position(its, positions, settings) for its in named}
     plan = plan.model_copy(
         update={"positions": positions | starts, "left_out": sorted([*plan.left_out, *others])}
     )
@@ -171,7 +171,7 @@ def prepare_mix(
     return Mix(output, named, plan, _draft(named, plan, settings), settings)
 
 
-def _start(source: Manifest, positions: dict[str, MixPosition], settings: Settings) -> MixPosition:
+def start_position(source: Manifest, positions: dict[str, MixPosition], settings: Settings) -> MixPosition:
     digest = fingerprint(source.files[source.sides["train"].index_file].blocks)
     position = positions.get(source.source, MixPosition(digest=digest))
     if position.digest != digest:

@@ -153,6 +153,22 @@ def test_the_plan_is_shown_everywhere(folder, cli):
     assert not list(out.glob("mixes/other*"))
 
 
+def test_a_dry_run_refuses_a_later_phase_whose_source_has_changed(folder, cli):
+    cli(*run_flags(folder), "--mix=a=1", "--mix-tokens=100")
+    later = [
+        *run_flags(folder),
+        "--mix=a=1",
+        "--mix-tokens=100",
+        "--mix-name=later",
+        "--mix-after=mix",
+        "--dry-run",
+    ]
+    cli(*later)
+    (folder / "in/a/more.jsonl").write_text('{"text": "one more"}\n')
+    cli(*run_flags(folder))
+    assert "the source a has changed since that mix" in cli(*later, status=1).err
+
+
 def test_the_command_and_what_reads_its_result(folder, cli):
     out = folder / "out"
     assert "is not a folder" in cli("mix", out, "--mix=a=1", status=2).err
