@@ -15,7 +15,7 @@ _ROUNDS = 4
 _MAX_DENOMINATOR = 1 << 40
 
 
-class Mix:
+class Dealer:
     """Deals sample numbers to files in proportion to their weights, evenly and without drawing lots.
 
     The files are halved again and again. Of its first n samples, a group gives exactly
@@ -26,7 +26,7 @@ class Mix:
         self._middle = middle = len(weights) // 2
         if middle:
             self._share = Fraction(sum(weights[:middle]), sum(weights)).limit_denominator(_MAX_DENOMINATOR)
-            self._halves = Mix(weights[:middle]), Mix(weights[middle:])
+            self._halves = Dealer(weights[:middle]), Dealer(weights[middle:])
 
     def deal(self, samples: Numbers) -> tuple[Numbers, Numbers]:
         """Each sample's file, and how many samples that file has had before it."""

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, model_validator
 
 from corpusmill.errors import OutputError, SettingsError
-from corpusmill.loader.order import Mix, Numbers
+from corpusmill.loader.order import Dealer, Numbers
 from corpusmill.loader.token_file import same_content
 
 
@@ -43,15 +43,15 @@ class Blend(_Frozen):
     since: int = 0
     used_before: list[int]  # By number, the samples that each known file had given until then.
 
-    def deal(self, samples: Numbers, mix: Mix | None = None) -> tuple[Numbers, Numbers]:
+    def deal(self, samples: Numbers, mix: Dealer | None = None) -> tuple[Numbers, Numbers]:
         """The number of each sample's file, and how many samples that file has given before it."""
-        choices, turns = (mix or Mix(self.weights)).deal(samples - self.since)
+        choices, turns = (mix or Dealer(self.weights)).deal(samples - self.since)
         numbers = np.array(self.files, np.int64)[choices]
         return numbers, turns + np.array(self.used_before, np.int64)[numbers]
 
     def used(self, samples: int) -> list[int]:
         """By number, how many of the run's first `samples` each known file has given."""
-        given = dict(zip(self.files, Mix(self.weights).counts(samples - self.since), strict=False))
+        given = dict(zip(self.files, Dealer(self.weights).counts(samples - self.since), strict=False))
         return [before + given.get(number, 0) for number, before in enumerate(self.used_before)]
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from corpusmill.errors import SettingsError
-from corpusmill.loader.order import Mix, Numbers, shuffled
+from corpusmill.loader.order import Dealer, Numbers, shuffled
 from corpusmill.loader.state import Blend, KnownFile, Position, State, resume
 from corpusmill.loader.token_file import Tokenizer
 from corpusmill.loader.weighted_files import Files, open_files
@@ -100,7 +100,7 @@ class TokenLoader:
         self.samples_per_epoch = int(self._windows.sum())
         total = sum(each.weight for each in opened)
         weights = [each.weight / total for each in opened]
-        self._mix = Mix(weights)
+        self._mix = Dealer(weights)
         start = Position(
             pass_length=None
             if epochs is None

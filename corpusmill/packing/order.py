@@ -10,7 +10,7 @@ from corpusmill.packing.segments import SEGMENT, Numbers, Segments, padding
 from corpusmill.store.tables import PADDING
 
 
-class Pieces(NamedTuple):
+class Placements(NamedTuple):
     """Documents in best-fit blocks: an entry for each piece of one, and for each padding, in file order."""
 
     arrival: Numbers  # Its document's place among those that were given. Padding has that of any.
@@ -72,7 +72,7 @@ def in_best_fit_blocks(documents: Segments, seq_len: int, seed: int | None) -> S
     return segments
 
 
-def best_fit_pieces(lengths: Numbers, seq_len: int, seed: int | None) -> Pieces:
+def best_fit_pieces(lengths: Numbers, seq_len: int, seed: int | None) -> Placements:
     """Cut long documents into full blocks and a last piece, and pack the last pieces by best fit.
 
     A packed block comes right after the full blocks of its documents, so that a document's pieces
@@ -110,4 +110,4 @@ def best_fit_pieces(lengths: Numbers, seq_len: int, seed: int | None) -> Pieces:
     doc[last_at], doc[full_at], doc[pad_at] = np.arange(count), owner, PADDING
     skipped[last_at], skipped[full_at] = full * seq_len, piece * seq_len
     length[last_at], length[full_at], length[pad_at] = rest, seq_len, room[room > 0]
-    return Pieces(arrival[doc], doc, skipped, length)
+    return Placements(arrival[doc], doc, skipped, length)

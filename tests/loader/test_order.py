@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.loader.order import Mix, shuffled
+from corpusmill.loader.order import Dealer, shuffled
 
 
 def order(turns, size, *, file=0, seed=0):
@@ -50,7 +50,7 @@ def test_neighbours_are_scattered_over_a_large_file():
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=9))
 def test_a_mix_is_exact_in_each_period_and_close_at_every_point(weights):
     total = sum(weights)
-    files, turns = Mix([Fraction(weight) for weight in weights]).deal(np.arange(2 * total))
+    files, turns = Dealer([Fraction(weight) for weight in weights]).deal(np.arange(2 * total))
     for file, weight in enumerate(weights):
         assert turns[files == file].tolist() == list(range(2 * weight))
         due = np.arange(1, 2 * total + 1) * weight / total
@@ -60,5 +60,5 @@ def test_a_mix_is_exact_in_each_period_and_close_at_every_point(weights):
 @given(st.integers(1, 2**39), st.integers(1, 2**39), st.integers(0, 2**52))
 def test_a_mix_stays_exact_where_products_overflow(first, second, sample):
     before, after = (n * first // (first + second) for n in (sample, sample + 1))
-    files, turns = Mix([Fraction(first), Fraction(second)]).deal(np.array([sample]))
+    files, turns = Dealer([Fraction(first), Fraction(second)]).deal(np.array([sample]))
     assert (files[0], turns[0]) == ((0, before) if after > before else (1, sample - before))
