@@ -11,7 +11,8 @@ example: $(VENV)/.installed
 	$(BIN)/corpusmill verify out
 
 test: $(VENV)/.installed-for-tests
-	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
+	@# Three workers fill two cores, since many tests wait for servers.
+	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
 
 lint: $(VENV)/.installed-for-tests
 	$(BIN)/ruff check
