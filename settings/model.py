@@ -431,7 +431,7 @@ class Settings(RunOptions, MixOptions, LayoutOptions, CompareOptions, SourceOpti
     """Everything that a run needs to know."""
 
     sources: dict[str, SourceTable] = Field(
-        {}, description="Reading, filter and split options, a path or skip, for single sources by name."
+        {}, description="Reading, chat, filter and split options, a path or skip, for single sources by name."
     )
 
     @model_validator(mode="after")
