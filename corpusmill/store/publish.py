@@ -69,7 +69,7 @@ def publish(staged: Path, output: Path, manifest: Manifest) -> list[str]:
     committed.parent.mkdir(exist_ok=True)
     staged.rename(committed)
     _sync_folder(committed.parent)
-    return finish_publishing(output, manifest.name)
+    return finish_publishing(output, manifest.name, manifest)
 
 
 def _check_folders(staged: Path, output: Path, manifest: Manifest) -> None:
@@ -94,11 +94,11 @@ def _check_folders(staged: Path, output: Path, manifest: Manifest) -> None:
             ) from None
 
 
-def finish_publishing(output: Path, name: str) -> list[str]:
+def finish_publishing(output: Path, name: str, manifest: Manifest | None = None) -> list[str]:
     """Complete the move of a committed set, if there is one. Safe to repeat after a kill at any point."""
     committed, removed = _committed(output, name), []
     if manifest_path(committed, name).exists():
-        files = read_manifest(manifest_path(committed, name)).files
+        files = (manifest or read_manifest(manifest_path(committed, name))).files
         for file in files:
             if (committed / file).exists():
                 (output / file).parent.mkdir(parents=True, exist_ok=True)

@@ -7,13 +7,15 @@ from pathlib import Path
 from corpusmill.errors import SettingsError
 from corpusmill.store import publish, verify
 from corpusmill.store.destinations.base import Destination
-from corpusmill.store.manifest import FileRecord, Manifest, manifest_path, read_manifest
+from corpusmill.store.manifest import FileRecord, Manifest, manifest_path, parse_manifest
 from corpusmill.store.verify import Map
 
 
 class FolderDestination(Destination):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        # The manifest that was published last, by its bytes. One of 100,000 files takes a second to parse.
+        self._latest: dict[bytes, Manifest] = {}
 
     def __str__(self) -> str:
         return str(self._folder)
@@ -47,7 +49,8 @@ class FolderDestination(Destination):
 
     def read_manifest(self, name: str) -> Manifest:
         publish.refuse_unfinished(self.folder, name)
-        return read_manifest(manifest_path(self.folder, name))
+        stored = (path := manifest_path(self.folder, name)).read_bytes()
+        return self._latest.get(stored) or parse_manifest(stored, path)
 
     def unfinished(self) -> list[str]:
         return publish.unfinished(self.folder)
@@ -63,6 +66,7 @@ class FolderDestination(Destination):
     ) -> list[str]:
         check_stop()
         removed = publish.publish(staged, self.folder, manifest)
+        self._latest = {manifest_path(self.folder, manifest.name).read_bytes(): manifest}
         verify.note_intact(self.folder, manifest)
         return removed
 
