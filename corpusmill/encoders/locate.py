@@ -77,10 +77,16 @@ def _download(name: str) -> Path:
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     repository, _, revision = name.partition("@")
+    wanted = [*_FILES, *SIDE_FILES, TEMPLATE_FILE, TOOL_TEMPLATE_FILE]
+    at = {"repo_id": repository, "revision": revision or None}
     try:
         with disable_progress_bars():
-            wanted = [*_FILES, *SIDE_FILES, TEMPLATE_FILE, TOOL_TEMPLATE_FILE]
-            return Path(hub.snapshot_download(repository, revision=revision or None, allow_patterns=wanted))
+            try:
+                return Path(hub.snapshot_download(**at, allow_patterns=wanted))
+            except hub.errors.LocalEntryNotFoundError:  # Some mirrors list a branch, but not its commit.
+                for file in set(wanted).intersection(hub.list_repo_files(**at)):
+                    hub.hf_hub_download(**at, filename=file)
+                return Path(hub.snapshot_download(**at, allow_patterns=wanted, local_files_only=True))
     except Exception as error:  # The hub's client raises those of whichever HTTP library it uses.
         cause = str(error).strip().partition("\n")[0]
         raise SettingsError(

@@ -126,6 +126,22 @@ def test_without_a_network_the_cache_serves_and_anything_else_is_refused(monkeyp
     assert refusal("nobody/nothing").startswith("nobody/nothing: not a path here, and Hugging Face did not")
 
 
+def test_a_mirror_that_cannot_list_a_commit_gives_the_same_tokenizer(monkeypatch, tmp_path):
+    from huggingface_hub import HfApi
+
+    hub_file("openai-community/gpt2")
+    expected, listing = load_encoder("openai-community/gpt2").info, HfApi.list_repo_tree
+
+    def branches_only(api, repo_id, *, revision, **options):
+        folder = "absent" if revision else None  # The hub answers 404 for it.
+        return listing(api, repo_id, folder, revision=revision, **options)
+
+    monkeypatch.setattr(HfApi, "list_repo_tree", branches_only)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
+    assert load_encoder("openai-community/gpt2").info == expected
+    assert expected.eos_id == 50256  # It is named in config.json, so that came too.
+
+
 def test_loading_starts_no_engine():
     Path("bpe.model").write_bytes(MODEL)
     Path("unigram.model").write_bytes(train_sentencepiece(model_type="unigram"))
