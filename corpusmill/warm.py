@@ -73,7 +73,7 @@ def warm_pipeline(folder: Path) -> None:
 
     (folder / "in").mkdir()
     (folder / "in/a.jsonl").write_text(
-        "".join(json.dumps({"text": line, "score": 1}) + "\n" for line in _LINES)
+        "".join(json.dumps({"text": line, "score": score}) + "\n" for score, line in enumerate(_LINES))
     )
     (folder / "in/b.json").write_text(json.dumps([{"text": line} for line in _LINES]))
     (folder / "in/c.txt").write_text("\n\n".join(_LINES))

@@ -201,11 +201,19 @@ def mix(value: u64) -> u64:
 
 
 @inline
+def _multiply_halves(word: int, key: u64) -> u64:
+    keyed = u64(word) ^ key
+    return (keyed & u64(0xFFFFFFFF)) * (keyed >> u64(32))
+
+
+@inline
 def _hash_shingle(data: Bytes, at: int) -> u64:
-    state = u64(load64(data, at)) * P1
-    state = (state ^ state >> u64(32) ^ u64(load64(data, at + 8))) * P2
-    state = (state ^ state >> u64(32) ^ u64(load64(data, at + 16))) * P1
-    return mix(state)
+    """A sum of 32-bit products, as in UMAC's NH. Most processors have no vector multiply of 64 bits."""
+    return mix(
+        _multiply_halves(load64(data, at), P1)
+        + _multiply_halves(load64(data, at + 8), P2)
+        + _multiply_halves(load64(data, at + 16), P3)
+    )
 
 
 @step

@@ -13,13 +13,12 @@ from numpy.typing import NDArray
 
 from corpusmill.arrow import Bytes, Positions
 from corpusmill.curation.letters import SHINGLE, Letters, hash_shingles
-from corpusmill.native.intrinsics import prefetch
+from corpusmill.native.intrinsics import pick
 from corpusmill.native.jit import inline, kernel
 
 EXACT_SHINGLES = 1 << 17
-_SLOTS_A_SHINGLE = 4  # Most shingles then find their first slot empty, and the branch is predicted.
+_SLOTS_A_SHINGLE = 4  # Most shingles then find their first slot empty.
 _HASHED_AT_ONCE = 2048
-_AHEAD = 32  # How many shingles early a slot is asked for from memory.
 
 
 def measure_repetition(letters: Letters) -> NDArray[np.float32]:
@@ -37,6 +36,23 @@ def _keep_sampled(hashes: NDArray[np.uint64], count: int, sampled_below: int) ->
         hashed = hashes[u64(kept)] = hashes[k]
         kept += hashed >> u64(32) < u64(sampled_below)
     return kept
+
+
+@inline
+def _count_new(table: NDArray[np.uint32], mask: u64, hashes: NDArray[np.uint64], count: int) -> int:
+    """Put hashes into the table. One whose slot is taken waits for the next round, so no step branches."""
+    new, probe = 0, u64(0)
+    while count:
+        waiting = 0
+        for k in range(count):
+            hashed = hashes[u64(waiting)] = hashes[u64(k)]
+            slot, mark = (hashed + probe) & mask, np.uint32(hashed >> u64(19) | u64(1))
+            is_empty = table[slot] == 0
+            held = table[slot] = pick(is_empty, mark, table[slot])
+            new += is_empty
+            waiting += held != mark
+        count, probe = waiting, probe + u64(1)
+    return new
 
 
 @kernel
@@ -66,13 +82,7 @@ def _measure(
             hash_shingles(data, start, count, hashes)
             if shingles > EXACT_SHINGLES:
                 count = _keep_sampled(hashes, count, sampled_below)
-            for k in range(count):
-                prefetch(table, hashes[u64(min(k + _AHEAD, count - 1))] & mask)
-                slot, mark = hashes[k] & mask, np.uint32(hashes[k] >> u64(19) | u64(1))
-                while table[slot] != 0 and table[slot] != mark:
-                    slot = (slot + u64(1)) & mask
-                distinct += table[slot] == 0
-                table[slot] = mark
+            distinct += _count_new(table, mask, hashes, count)
             if distinct > 2 * EXACT_SHINGLES:  # Twice the sample's size: only text made for it gets here.
                 break
         shares[doc] = max(1 - distinct * ((1 << 32) / sampled_below) / shingles, 0)

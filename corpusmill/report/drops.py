@@ -74,7 +74,8 @@ def benchmark_fields(decided: Decided, tally: Tally) -> list[BenchmarkField]:
         documents[key] += count
         tokens[key] += tally.contaminated_tokens[string]
     rows = []
-    for benchmark, field in np.unique(np.c_[index.benchmark, index.field], axis=0).tolist():
+    for pair in np.unique(index.benchmark * len(index.fields) + index.field).tolist():
+        benchmark, field = divmod(pair, len(index.fields))
         items = np.zeros(len(loaded.items[benchmark]), np.bool_)
         items[index.item[is_found & (index.benchmark == benchmark) & (index.field == field)]] = True
         rows.append(

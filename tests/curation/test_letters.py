@@ -71,7 +71,7 @@ def test_every_machine_and_python_measures_the_same(fold):
     everything = "".join(chr(point) for point in range(0x110000) if not 0xD800 <= point < 0xE000)
     letters = fold(everything, noise(30), noise(500) * 3, "ab" * 5000)
     measures = letters.data.tobytes(), sketch(letters).tobytes(), measure_repetition(letters).tobytes()
-    assert (PART_VERSION, xxhash.xxh64_hexdigest(b"".join(measures))) == (4, "a2fe608a9ea2f33d")
+    assert (PART_VERSION, xxhash.xxh64_hexdigest(b"".join(measures))) == (5, "4be6cdfc0e1ff04a")
 
 
 def test_a_document_is_measured_alike_in_any_batch(fold):

@@ -47,7 +47,7 @@ class BenchmarkIndex:
     def count_items(self, strings: NDArray[np.bool_]) -> dict[int, int]:
         """For each benchmark, how many of its items have a string among those marked."""
         return {
-            benchmark: len(np.unique(self.item[strings & (self.benchmark == benchmark)]))
+            benchmark: int(np.count_nonzero(np.bincount(self.item[strings & (self.benchmark == benchmark)])))
             for benchmark in np.unique(self.benchmark).tolist()
         }
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from corpusmill.arrow import binary_array, string_buffers
 from corpusmill.errors import DataError
+from corpusmill.native.runs import copy_runs
 from corpusmill.readers.conversations import Shapes
 from corpusmill.readers.types import Status, TextBatch
 from corpusmill.readers.where.types import FieldPath, Group, Where, is_text
@@ -38,9 +39,11 @@ def apply_condition(
     if not fails.any():
         return batch
     status = np.where(batch.status == Status.GARBLED, Status.UNWANTED_GARBLED, Status.UNWANTED)
-    sizes = np.diff(string_buffers(batch.texts)[1]) * ~fails
-    kept = string_buffers(batch.texts.filter(~fails))[0]
-    texts = binary_array(kept, np.append(0, np.cumsum(sizes))).view(pa.large_string())
+    text, bounds = string_buffers(batch.texts)
+    sizes = np.diff(bounds) * ~fails
+    kept, kept_bounds = np.empty(sizes.sum(), np.uint8), np.append(0, np.cumsum(sizes))
+    copy_runs(kept, kept_bounds[:-1], text, bounds[:-1], sizes)
+    texts = binary_array(kept, kept_bounds).view(pa.large_string())
     return replace(batch, texts=texts, status=np.where(fails, status, batch.status).astype(np.uint8))
 
 
