@@ -26,6 +26,13 @@ def string_buffers(texts: pa.Array) -> tuple[Bytes, Positions]:
     return text, bounds
 
 
+def bounds_of(lengths: NDArray[np.int64]) -> Positions:
+    """Where each length begins when they are laid end to end, and the end."""
+    bounds = np.zeros(len(lengths) + 1, np.int64)
+    bounds[1:] = lengths
+    return np.cumsum(bounds, out=bounds)
+
+
 def binary_array(data: Bytes, bounds: Positions) -> pa.Array:
     """The slices of `data` between neighbouring bounds, as a `large_binary` array."""
     buffers = [None, pa.py_buffer(bounds), pa.py_buffer(data)]

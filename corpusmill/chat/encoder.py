@@ -14,16 +14,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh64_intdigest
 
-from corpusmill.arrow import cut_points
+from corpusmill.arrow import bounds_of, cut_points
 from corpusmill.chat.options import Chat
 from corpusmill.chat.template import Rejected
-from corpusmill.chat.tokens import BREAK, Encode, Masked, Tokens, gathered
+from corpusmill.chat.tokens import BREAK, Encode, Masked, Tokens
 from corpusmill.chat.turns import Renderer, Stretches
 from corpusmill.chat.vocabulary import read_vocabulary
 from corpusmill.encoders.base import Encoded, Encoder
 from corpusmill.encoders.tokenizer_json import TokenizerJsonEncoder
 from corpusmill.errors import DataError
-from corpusmill.packing.segments import bounds_of
+from corpusmill.native.runs import gathered
 from corpusmill.readers.conversations import Conversation, Malformed, Shapes, parse_record
 from corpusmill.readers.types import Status, TextBatch
 

@@ -8,18 +8,17 @@ too: the tokens that both encodings share lie before the answer, and the tokens'
 import re
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.arrow import Bytes, Positions, binary_array
+from corpusmill.arrow import Bytes, Positions, binary_array, bounds_of
 from corpusmill.chat.turns import Stretches
 from corpusmill.chat.vocabulary import ChatVocabulary
 from corpusmill.encoders.base import Encoded, Encoder, Ids
-from corpusmill.native.runs import copy_runs
-from corpusmill.packing.segments import bounds_of
+from corpusmill.native.runs import gathered
 
 Encode = Callable[[Encoder, pa.Array], Encoded]  # The caller chooses the engine, and may check it.
 # A lone surrogate, which keeps the text around it from being taken for a special token, and is then removed.
@@ -49,14 +48,6 @@ class _Runs(NamedTuple):
     ids: Ids
     starts: Positions
     lengths: Positions
-
-
-def gathered(values: NDArray[Any], starts: Positions, lengths: Positions) -> NDArray[Any]:
-    """These runs of the values, end to end."""
-    bounds = bounds_of(lengths)
-    result = np.empty(bounds[-1], values.dtype)
-    copy_runs(result, bounds[:-1], values, starts, lengths)
-    return result
 
 
 class Tokens:

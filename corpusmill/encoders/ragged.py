@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill.arrow import bounds_of
 from corpusmill.encoders.base import Encoded, Ids
 
 
 def from_rows(rows: Sequence[Ids], dtype: np.dtype[Any]) -> Encoded:
     """Lay rows end to end. Every id must fit `dtype`."""
     ids = np.concatenate(rows, dtype=dtype, casting="unsafe") if rows else np.empty(0, dtype)
-    offsets = np.zeros(len(rows) + 1, np.int64)
-    np.cumsum(np.fromiter(map(len, rows), np.int64, len(rows)), out=offsets[1:])
-    return ids, offsets
+    return ids, bounds_of(np.fromiter(map(len, rows), np.int64, len(rows)))
 
 
 def replace_rows(rows: Encoded, marked: NDArray[np.bool_], new: Encoded) -> Encoded:

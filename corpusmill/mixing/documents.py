@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from corpusmill.arrow import bounds_of
 from corpusmill.native.runs import copy_runs
-from corpusmill.packing.segments import Numbers, bounds_of
+from corpusmill.packing.segments import Numbers
 from corpusmill.store.checksums import read_array
 from corpusmill.store.manifest import TokenSet
 from corpusmill.store.opening import mismatch

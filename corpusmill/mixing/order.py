@@ -12,9 +12,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from corpusmill.arrow import bounds_of
 from corpusmill.native.jit import kernel
 from corpusmill.packing.order import best_fit_pieces, count_cut, last_padding
-from corpusmill.packing.segments import Numbers, bounds_of
+from corpusmill.packing.segments import Numbers
 from corpusmill.settings.model import Pack
 from corpusmill.store.tables import PADDING
 

@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from corpusmill.arrow import bounds_of
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.mixing.conversations import longest_conversation
 from corpusmill.mixing.documents import Origins, SourceFile, read_origins
 from corpusmill.mixing.order import Drawn, MixOrder, Narrow, draw, draw_whole, join, lay_out, take_all
 from corpusmill.packing.reorder import Scratch, bucket_tokens, sum_by_group, write_in_two_passes
-from corpusmill.packing.segments import Numbers, bounds_of
+from corpusmill.packing.segments import Numbers
 from corpusmill.process import return_freed_memory
 from corpusmill.store.checksums import read_array
 from corpusmill.store.manifest import Accounts, FileRecord, Manifest, TokenSet

@@ -1,10 +1,11 @@
-"""Copying many runs of tokens at once."""
+"""Copying many runs of tokens, or of text, at once."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill.arrow import Positions, bounds_of
 from corpusmill.native.intrinsics import copy64, prefetch
 from corpusmill.native.jit import kernel
 
@@ -25,6 +26,14 @@ def copy_runs(
         raise IndexError("a run of tokens lies outside its array")
     width = source.itemsize  # Copying bytes lets one compiled kernel serve both dtypes.
     _copy_runs(target.view(np.uint8), to * width, source.view(np.uint8), starts * width, lengths * width)
+
+
+def gathered(values: NDArray[Any], starts: Positions, lengths: Positions) -> NDArray[Any]:
+    """These runs of the values, end to end."""
+    bounds = bounds_of(lengths)
+    result = np.empty(bounds[-1], values.dtype)
+    copy_runs(result, bounds[:-1], values, starts, lengths)
+    return result
 
 
 @kernel

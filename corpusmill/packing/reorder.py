@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill.arrow import bounds_of
 from corpusmill.native.runs import copy_runs
-from corpusmill.packing.segments import Numbers, Segments, bounds_of, frame
+from corpusmill.packing.segments import Numbers, Segments, frame
 from corpusmill.store.checksums import RANGE_BYTES, read_array
 from corpusmill.store.manifest import SpecialIds
 from corpusmill.store.parts import Page

@@ -40,13 +40,6 @@ class Stretch:
     documents_cut: int = 0  # Those that lie in more than one block.
 
 
-def bounds_of(lengths: Numbers) -> Numbers:
-    """Where each length begins when they are laid end to end, and the end."""
-    bounds = np.zeros(len(lengths) + 1, np.int64)
-    bounds[1:] = lengths
-    return np.cumsum(bounds, out=bounds)
-
-
 def padding(lengths: NDArray[np.int64] | list[int]) -> Segments:
     segments = np.zeros(len(lengths), SEGMENT)
     segments["length"] = lengths

@@ -9,7 +9,7 @@ import xxhash
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
-from corpusmill.arrow import Bytes, Positions, string_buffers
+from corpusmill.arrow import Bytes, Positions, distinct, string_buffers
 from corpusmill.curation.contamination.runs import (
     Lengths,
     Runs,
@@ -47,7 +47,7 @@ class BenchmarkIndex:
     def count_items(self, strings: NDArray[np.bool_]) -> dict[int, int]:
         """For each benchmark, how many of its items have a string among those marked."""
         return {
-            benchmark: int(np.count_nonzero(np.bincount(self.item[strings & (self.benchmark == benchmark)])))
+            benchmark: len(distinct(self.item[strings & (self.benchmark == benchmark)]))
             for benchmark in np.unique(self.benchmark).tolist()
         }
 

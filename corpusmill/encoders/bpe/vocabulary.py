@@ -7,6 +7,7 @@ from typing import Any, AnyStr, NamedTuple
 import numpy as np
 from numpy import uint64 as u
 
+from corpusmill.arrow import bounds_of
 from corpusmill.encoders.base import UnsupportedError
 from corpusmill.encoders.compiled.stream import Bytes, Narrow, Wide, i64
 from corpusmill.encoders.compiled.word_cache import MASKS
@@ -50,8 +51,7 @@ def make_vocabulary(tokens: Sequence[bytes]) -> Vocabulary:
     """From each id's bytes."""
     if len(tokens) > FIELD:
         raise UnsupportedError(f"it has {len(tokens):,} ids")
-    bounds = np.zeros(len(tokens) + 1, np.int64)
-    np.cumsum(np.fromiter(map(len, tokens), np.int64, len(tokens)), out=bounds[1:])
+    bounds = bounds_of(np.fromiter(map(len, tokens), np.int64, len(tokens)))
     text = np.frombuffer(bytearray().join([*tokens, bytes(8)]), np.uint8)
     vocabulary = Vocabulary(text, bounds, np.full(2 << len(tokens).bit_length(), ABSENT, np.int32))
     _fill_vocabulary(vocabulary)

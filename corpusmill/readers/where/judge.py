@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.arrow import binary_array, string_buffers
+from corpusmill.arrow import binary_array, bounds_of, string_buffers
 from corpusmill.errors import DataError
-from corpusmill.native.runs import copy_runs
+from corpusmill.native.runs import gathered
 from corpusmill.readers.conversations import Shapes
 from corpusmill.readers.types import Status, TextBatch
 from corpusmill.readers.where.types import FieldPath, Group, Where, is_text
@@ -41,9 +41,7 @@ def apply_condition(
     status = np.where(batch.status == Status.GARBLED, Status.UNWANTED_GARBLED, Status.UNWANTED)
     text, bounds = string_buffers(batch.texts)
     sizes = np.diff(bounds) * ~fails
-    kept, kept_bounds = np.empty(sizes.sum(), np.uint8), np.append(0, np.cumsum(sizes))
-    copy_runs(kept, kept_bounds[:-1], text, bounds[:-1], sizes)
-    texts = binary_array(kept, kept_bounds).view(pa.large_string())
+    texts = binary_array(gathered(text, bounds[:-1], sizes), bounds_of(sizes)).view(pa.large_string())
     return replace(batch, texts=texts, status=np.where(fails, status, batch.status).astype(np.uint8))
 
 
