@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from corpusmill.store.summary import Summary
     from corpusmill.tasks.corpus import build
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["CorpusmillError", "Settings", "Summary", "build"]
 
 # Imported on first use, so that `--help` and the loader do not pay for the pipeline.
