@@ -38,8 +38,10 @@ def load_settings(
     from_config = read_options(Path(config)) if config else {}
     preset_in_config = from_config.pop("preset", None)
     preset = preset or environ.get(_PREFIX + "PRESET") or preset_in_config
+    flags = dict(flags)
+    conditions = flags.pop("where", [])
     layers = {
-        "{flag}": dict(flags),
+        "{flag}": flags,
         "{variable}": _from_variables(environ),
         f"{config}: {{key}}": from_config,
         f"preset {preset}: {{key}}": read_options(preset_path(str(preset))) if preset else {},
@@ -50,11 +52,34 @@ def load_settings(
         tables = [layer["sources"] for layer in layers.values() if isinstance(layer.get("sources"), dict)]
         values["sources"] = dict(ChainMap(*tables))
     try:
-        return Settings.model_validate(values)
+        settings = Settings.model_validate(values)
     except ValidationError as error:
         # A misspelt key explains a missing one, so it goes first.
         first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         raise SettingsError(_explain(first, layers)) from None
+    if not all(map(str.strip, conditions)):
+        raise SettingsError("--where: the condition is empty. Write one, such as: int_score >= 3.")
+    return _with_removals(settings, conditions, [key for key in ("exclude", "decontaminate") if key in flags])
+
+
+def _with_removals(settings: Settings, conditions: list[str], listed: list[str]) -> Settings:
+    """A flag that removes data also holds for a source whose table has its own value for that option."""
+
+    def added_to(table: SourceTable) -> SourceTable:
+        news = {key: own + getattr(settings, key) for key in listed if (own := getattr(table, key))}
+        if "where" in table.model_fields_set:
+            news["where"] = _conjunction(table.where, *conditions)
+        return table.model_copy(update=news)
+
+    tables = {name: added_to(table) for name, table in settings.sources.items()}
+    return settings.model_copy(update={"where": _conjunction(settings.where, *conditions), "sources": tables})
+
+
+def _conjunction(*conditions: str | None) -> str | None:
+    if len(given := list(filter(None, conditions))) < 2:
+        return next(iter(given), None)
+    # The line break ends a comment that would swallow the bracket.
+    return " and ".join(f"({each}\n)" if "--" in each else f"({each})" for each in given)
 
 
 def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:

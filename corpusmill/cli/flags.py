@@ -86,7 +86,7 @@ def flag_options(name: str, field: FieldInfo) -> dict[str, Any]:
     text = field.description or ""
     if field.annotation is bool:
         return {"action": argparse.BooleanOptionalAction, "help": text + (" On by default." * field.default)}
-    repeatable = get_origin(field.annotation) in (list, dict)
+    repeatable = get_origin(field.annotation) in (list, dict) or name == "where"
     if repeatable:
         text += " Repeatable."
     elif not field.is_required() and field.default is not None:

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from corpusmill import build
+from corpusmill.cli import main
 from corpusmill.curation.conditions import checked_condition
 from corpusmill.errors import DataError, SettingsError
 from corpusmill.estimate.dry_run import estimate
@@ -339,3 +340,30 @@ def test_a_run_with_nothing_to_do_does_not_load_duckdb(tmp_path):
         b"cached",
         b"False",
     ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "plain", "own"),
+    [
+        ([], [1, 3, 5, 7], [0, 1, 2, 3]),
+        (["--where", "n > 1 -- a comment"], [3, 5, 7], [2, 3]),
+        (["--where", "n = 0 or n > 2", "--where", "n != 5"], [3, 7], [0, 3]),
+        (["--exclude", "b.jsonl"], [1, 3], [0, 1, 2, 3]),
+        (["--exclude", "a.jsonl", "--where", "n != 7"], [5], None),
+    ],
+)
+def test_flags_that_remove_data_hold_beside_a_tables_own(tmp_path, flags, plain, own):
+    for name in ("plain", "own"):
+        (tmp_path / "in" / name).mkdir(parents=True)
+        for file, numbers in (("a", range(4)), ("b", range(4, 8))):
+            (tmp_path / f"in/{name}/{file}.jsonl").write_text(
+                lines({"text": f"{n}", "n": n} for n in numbers)
+            )
+    (tmp_path / "c.toml").write_text(
+        'input = "in"\noutput = "out"\ntokenizer = "binaryllm"\nval_fraction = 0\nwhere = "n % 2 = 1"\n'
+        '[sources.own]\nwhere = "n < 4"\nexclude = ["c.*"]\n'
+    )
+    assert main(["run", "--config", str(tmp_path / "c.toml"), "--no-prefect", *flags]) == (own is None)
+    for name, numbers in (("plain", plain), ("own", own)):
+        file = tmp_path / f"out/{name}_train.bin"
+        assert documents(file) == [[*pairs(f"{n}"), EOS] for n in numbers] if numbers else not file.exists()
