@@ -23,7 +23,8 @@ def figures(bench: Bench, size: int = 200_000_000) -> Iterator[Figure]:
     tokenizer = corpora.made(bench, "smollm2", AutoTokenizer.from_pretrained(_TOKENIZER).save_pretrained)
     for kind, shape in _KINDS.items():
         folder = corpora.made(bench, f"chat-{shape[0]}-{size}", partial(_conversations, bench, size, *shape))
-        ours = bench.mill(folder, tokenizer, "--chat", "--single", "--no-prefect", "--workers", 2, "--json")
+        flags = ["--chat", "--pack", "stream", "--single", "--no-prefect", "--workers", 2, "--json"]
+        ours = bench.mill(folder, tokenizer, *flags)
         theirs = [sys.executable, PEERS / "with_chat_template.py", folder, tokenizer, bench.out]
         bench.fresh(*ours, "--limit", 1000)  # Compiles the kernels.
         runs = bench.alternate({"ours": partial(bench.fresh, *ours), "theirs": partial(bench.fresh, *theirs)})

@@ -6,7 +6,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -22,6 +22,7 @@ from pydantic import (
     model_validator,
 )
 
+from corpusmill.errors import SettingsError
 from corpusmill.settings.mix import mix_name, token_count, weights
 from corpusmill.settings.strays import trimmed_names, trimmed_places
 
@@ -345,6 +346,13 @@ class CompareOptions(_Options):
     )
 
 
+class Packing(NamedTuple):
+    """How one token file is packed. A stream has no `seq_len`."""
+
+    pack: Pack
+    seq_len: int | None
+
+
 class LayoutOptions(_Options):
     """Layout of the token files"""
 
@@ -354,10 +362,10 @@ class LayoutOptions(_Options):
     bos_token: str | None = Field(None, description="The token to use as BOS, in place of the tokenizer's.")
     seed: int = Field(42, ge=0, lt=2**63, description="The seed of the split and the shuffle.")
     shuffle: bool = Field(False, description="Shuffle the documents of each token file.")
-    pack: Pack = Field(
-        "stream",
-        description="stream: end to end. blocks: the same, with the last block padded. "
-        "best-fit: no document that fits a block is cut.",
+    pack: Pack | None = Field(
+        None,
+        description="stream: end to end. blocks: the same, with the last block padded. best-fit: no document "
+        "that fits a block is cut. By default, stream for text and best-fit for conversations.",
     )
     seq_len: int | None = Field(
         None, ge=2, le=2**24, description="Tokens in a block, for blocks and best-fit."
@@ -365,6 +373,19 @@ class LayoutOptions(_Options):
     export: Annotated[list[Export], BeforeValidator(_as_list)] = Field(
         [], description="Also write the files that these trainers read."
     )
+
+    def _packing(self, *, conversations: bool) -> Packing:
+        """A conversation stays whole in a training row, unless the user names another packing."""
+        if self.pack:
+            return Packing(self.pack, self.seq_len)
+        if not conversations:
+            return Packing("stream", None)
+        if not self.seq_len:
+            raise SettingsError(
+                "Conversations need the length of a training row, so that none is cut in two: pass --seq-len, "
+                "such as 4096. If your trainer reads one conversation at a time, pass --pack stream."
+            )
+        return Packing("best-fit", self.seq_len)
 
 
 LAYOUT_OF_MIX = ("seed", "pack", "seq_len", "export")  # The layout options that apply to a mix too.
@@ -436,13 +457,14 @@ class Settings(RunOptions, MixOptions, LayoutOptions, CompareOptions, SourceOpti
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.pack != "stream" and self.seq_len is None:
+        every = [self._options_for(name) for name in (None, *self.sources)]
+        is_stream = self.pack == "stream" if self.pack else not any(options.chat for options in every)
+        if self.pack and not is_stream and self.seq_len is None:
             raise ValueError(f"--pack {self.pack} needs a block length: pass --seq-len")
-        if self.pack == "stream" and self.seq_len is not None:
+        if is_stream and self.seq_len is not None:
             raise ValueError("--seq-len has no effect on a stream: pass --pack blocks or --pack best-fit")
         if self.bos_token is not None and not self.bos:
             raise ValueError("--bos-token has no effect unless BOS is written: pass --bos")
-        every = [self._options_for(name) for name in (None, *self.sources)]
         if self.dedup_scope == "corpus" and not any(options.dedup for options in every):
             raise ValueError("--dedup-scope corpus has no effect unless copies are dropped: pass --dedup")
         if self._is_changed("similarity") and not any(options.near_dedup for options in every):

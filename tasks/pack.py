@@ -8,7 +8,7 @@ import numpy as np
 
 from corpusmill.packing.order import count_cut, in_best_fit_blocks, in_shuffled_order, last_padding
 from corpusmill.packing.segments import SEGMENT, Sides, Stretch
-from corpusmill.settings.model import LayoutOptions
+from corpusmill.settings.model import Packing
 
 
 class Packed(NamedTuple):
@@ -18,10 +18,10 @@ class Packed(NamedTuple):
     in_reading_order: bool
 
 
-def pack(pages: Iterator[Sides], layout: LayoutOptions) -> Packed:
-    if layout.shuffle or layout.pack == "best-fit":
-        return Packed(_in_new_order(pages, layout), in_reading_order=False)
-    return Packed(_in_reading_order(pages, layout.seq_len), in_reading_order=True)
+def pack(pages: Iterator[Sides], packing: Packing, shuffle_seed: int | None) -> Packed:
+    if shuffle_seed is not None or packing.pack == "best-fit":
+        return Packed(_in_new_order(pages, packing, shuffle_seed), in_reading_order=False)
+    return Packed(_in_reading_order(pages, packing.seq_len), in_reading_order=True)
 
 
 def _in_reading_order(pages: Iterator[Sides], seq_len: int | None) -> Iterator[list[Stretch]]:
@@ -43,21 +43,19 @@ def _in_reading_order(pages: Iterator[Sides], seq_len: int | None) -> Iterator[l
             yield [Stretch(side, padding)]
 
 
-def _in_new_order(pages: Iterator[Sides], layout: LayoutOptions) -> Iterator[list[Stretch]]:
+def _in_new_order(pages: Iterator[Sides], packing: Packing, seed: int | None) -> Iterator[list[Stretch]]:
     """A whole side at a time."""
     gathered = defaultdict[str, bytearray](bytearray)  # These grow in place, unlike arrays.
     for sides in pages:
         for side, segments in sides.items():
             gathered[side] += segments.view(np.uint8).data
-    yield [_lay_out(side, gathered.pop(side), layout) for side in list(gathered)]
+    yield [_lay_out(side, gathered.pop(side), packing, seed) for side in list(gathered)]
 
 
-def _lay_out(side: str, gathered: bytearray, layout: LayoutOptions) -> Stretch:
-    documents, seq_len = np.frombuffer(gathered, SEGMENT), layout.seq_len
-    if layout.pack == "best-fit" and seq_len:
+def _lay_out(side: str, gathered: bytearray, packing: Packing, seed: int | None) -> Stretch:
+    documents, seq_len = np.frombuffer(gathered, SEGMENT), packing.seq_len
+    if packing.pack == "best-fit" and seq_len:
         cut = int(np.count_nonzero(documents["length"] > seq_len))
-        return Stretch(
-            side, in_best_fit_blocks(documents, seq_len, layout.seed if layout.shuffle else None), cut
-        )
-    segments = in_shuffled_order(documents, seq_len, layout.seed)
+        return Stretch(side, in_best_fit_blocks(documents, seq_len, seed), cut)
+    segments = in_shuffled_order(documents, seq_len, seed or 0)
     return Stretch(side, segments, count_cut(segments["length"][: len(documents)], 0, seq_len))

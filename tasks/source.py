@@ -65,7 +65,8 @@ def _make_set(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, s
     selection = select(encoded.filtered, copies, plan.specials_of(job))
     accounts = _account_for(attempt, selection, copies, staged)
     splitting = Splitting(encoded.inputs.listing, job.options, plan.settings)
-    packed = pack(split(selection, splitting, workers), plan.settings)
+    shuffle_seed = plan.settings.seed if plan.settings.shuffle else None
+    packed = pack(split(selection, splitting, workers), job.packing, shuffle_seed)
     written = write(packed, selection, _target(attempt, staged), workers)
     manifest = _describe(
         attempt, encoded, accounts, advise_fraction(selection, written.tokens, splitting), written
@@ -112,7 +113,7 @@ def _recipe(attempt: Attempt) -> Recipe:
 def _target(attempt: Attempt, staged: Path) -> TokenFiles:
     job, plan = attempt.job, attempt.plan
     paths = {side: staged / name for side, name in job.token_files.items()}
-    return TokenFiles(paths, plan.encoder.info.dtype, plan.settings.seq_len, masked=bool(job.chat))
+    return TokenFiles(paths, plan.encoder.info.dtype, job.packing.seq_len, masked=bool(job.chat))
 
 
 def _account_for(
@@ -144,7 +145,7 @@ def _describe(
     if job.chat:
         from corpusmill.report.conversations import with_conversations
 
-        findings = with_conversations(findings, job.chat, decided, tally, plan.encoder, plan.settings.pack)
+        findings = with_conversations(findings, job.chat, decided, tally, plan.encoder, job.packing.pack)
     return attempt.output.draft(
         inputs=decided.records.inputs,
         chunks=len(decided.records.parts),

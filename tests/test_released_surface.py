@@ -10,6 +10,13 @@ from support import surface
 
 RELEASES = sorted((Path(__file__).parent / "fixtures").glob("surface-*.json"))
 
+# What differs on purpose. CHANGELOG.md has the upgrade steps.
+CHANGED = {
+    "Settings.pack": {"default": "None"},
+    "run --where": {"takes": "AppendAction None"},
+    "serve --where": {"takes": "AppendAction None"},
+}
+
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.stem)
 def released(request):
@@ -20,7 +27,7 @@ def assert_kept(before, now):
     for name, old in before.items():
         assert name in now
         assert set(old["choices"]) <= set(now[name]["choices"]), name
-        assert old | {"choices": []} == now[name] | {"choices": []}, name
+        assert old | CHANGED.get(name, {}) | {"choices": []} == now[name] | {"choices": []}, name
     owners = {name.replace(".", " ").split()[0] for name in before}
     added = [name for name in now.keys() - before.keys() if name.replace(".", " ").split()[0] in owners]
     assert [name for name in added if now[name]["required"]] == []

@@ -46,7 +46,8 @@ def resolve_chat(options: SourceOptions, settings: Settings, encoder: Encoder) -
         raise SettingsError(f"{name} has no chat template. {WAY_OUT} plain suits a base tokenizer.")
     for source in templates.values():
         Template(source, options.chat_template or f"the chat template of {name}")
-    limits = [options.max_doc_tokens, settings.seq_len if settings.pack == "best-fit" else None]
+    pack, seq_len = settings._packing(conversations=True)
+    limits = [options.max_doc_tokens, seq_len if pack == "best-fit" else None]
     return Chat(
         template=templates["default"],
         tool_template=templates.get("tool_use"),

@@ -24,6 +24,9 @@ from corpusmill.workers.threads import ThreadPool, Workers
 def main(arguments: argparse.Namespace) -> int:
     # A run's config serves here too. No text is read, so its input and tokenizer are never used.
     arguments.input = arguments.tokenizer = "none"
+    arguments.chat = (
+        True  # The sets say whether they hold conversations, for which --seq-len alone is enough.
+    )
     settings = settings_from(arguments)
     if not settings.mix:
         raise SettingsError("There is nothing to mix. Name the sources, as in --mix web=70 --mix code=30.")
@@ -31,6 +34,8 @@ def main(arguments: argparse.Namespace) -> int:
         absolute(str(settings.output)), settings.cache_dir and settings.cache_dir.expanduser()
     )
     mix = prepare_mix(output, finished_sets(output), settings)
+    if arguments.seq_len and not mix.draft.seq_len:
+        raise SettingsError("--seq-len has no effect on a stream: pass --pack blocks or --pack best-fit.")
     if not arguments.json:
         print_plan(mix.plan)
     if arguments.dry_run:

@@ -26,6 +26,7 @@ class Verdict(IntEnum):
     too_short = auto()
     repetitive = auto()
     contaminated = auto()
+    in_validation = auto()
     duplicate = auto()
     near_duplicate = auto()
 
@@ -45,6 +46,7 @@ REASONS = {
     "too_short": ("It has fewer tokens than --min-doc-tokens.", "--min-doc-tokens"),
     "repetitive": ("It repeats more of itself than --max-repetition.", "--max-repetition"),
     "contaminated": ("It holds an item of a benchmark.", "--decontaminate"),
+    "in_validation": ("A validation document of this output has the same text.", "see --split"),
     "duplicate": ("A document that stays has the same text.", "--dedup"),
     "near_duplicate": ("A document that stays has nearly the same text.", "--near-dedup"),
 }

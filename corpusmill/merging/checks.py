@@ -28,7 +28,8 @@ def check_alike(sets: Sequence[tuple[Path | str, Manifest]], aspects: Iterable[s
         paths = {value: path for path, manifest in sets if (value := _MUST_AGREE[what](manifest))}
         if len(paths) > 1:
             names = " and ".join(f"{path} ({value})" for value, path in paths.items())
-            raise SettingsError(f"{names} have different {what}. Build them with the same settings.")
+            same = "--pack and --seq-len" if what == "packing" else "settings"
+            raise SettingsError(f"{names} have different {what}. Build them with the same {same}.")
 
 
 def check_compatible(inputs: Sequence[StoredFile]) -> None:

@@ -17,8 +17,8 @@ def longest_conversation(pack: Pack, seq_len: int | None) -> int | None:
 
 def supply_of(output: Destination, manifest: Manifest, settings: Settings) -> Supply:
     """What a set offers, less the conversations that are longer than the mix's block."""
-    supply, longest = Supply.of(manifest), longest_conversation(settings.pack, settings.seq_len)
-    if not manifest.has_mask or not longest:
+    supply = Supply.of(manifest)
+    if not manifest.has_mask or not (longest := longest_conversation(*settings._packing(conversations=True))):
         return supply
     for role, side in manifest.sides.items():
         try:

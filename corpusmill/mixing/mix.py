@@ -13,7 +13,7 @@ from corpusmill.mixing.describe import summarize
 from corpusmill.mixing.names import match_sources
 from corpusmill.mixing.shares import Supply, plan_mix
 from corpusmill.settings import Settings
-from corpusmill.settings.model import LAYOUT_OF_MIX, MixOptions
+from corpusmill.settings.model import LAYOUT_OF_MIX, MixOptions, Packing
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.destinations import Destination
 from corpusmill.store.manifest import (
@@ -154,7 +154,8 @@ def prepare_mix(
         [(output.place(its.sides["train"].file), its) for its in named],
         ("tokenizers", "dtypes", "special ids"),
     )
-    check_exports(settings.export, dtype=named[0].dtype, pack=settings.pack)
+    packing = settings._packing(conversations=any(its.has_mask for its in named))
+    check_exports(settings.export, dtype=named[0].dtype, pack=packing.pack)
     if any(its.has_mask for its in named):
         check_masked_exports(settings.export)
     _check_destination(output.below(MIXES_FOLDER), settings, is_partial=any(its.partial for its in named))
@@ -168,7 +169,7 @@ def prepare_mix(
                 f"--mix-tokens {plan.tokens:,}: the source {row.source} would give one token, which cannot "
                 "hold both BOS and EOS. Raise the budget, or that source's weight."
             )
-    return Mix(output, named, plan, _draft(named, plan, settings), settings)
+    return Mix(output, named, plan, _draft(named, plan, packing, settings), settings)
 
 
 def start_position(source: Manifest, positions: dict[str, MixPosition], settings: Settings) -> MixPosition:
@@ -212,11 +213,12 @@ def _check_destination(mixes: Destination, settings: Settings, *, is_partial: bo
         )
 
 
-def _draft(sets: list[Manifest], plan: MixRecord, settings: Settings) -> Manifest:
+def _draft(sets: list[Manifest], plan: MixRecord, packing: Packing, settings: Settings) -> Manifest:
     first = min(sets, key=lambda its: its.has_mask)  # A source of text, if there is one.
     pads = [*(its.pad_id for its in sets), first.eos_id, 0]
-    pad = None if settings.pack == "stream" else next(token for token in pads if token is not None)
+    pad = None if packing.pack == "stream" else next(token for token in pads if token is not None)
     recorded = settings.model_dump(mode="json", include={*MixOptions.model_fields, *LAYOUT_OF_MIX})
+    recorded |= packing._asdict()
     key = fingerprint(
         __version__,
         [recorded[name] for name in LAYOUT_OF_MIX],
@@ -240,8 +242,8 @@ def _draft(sets: list[Manifest], plan: MixRecord, settings: Settings) -> Manifes
         bos_id=first.bos_id,
         eos_id=first.eos_id,
         pad_id=pad,
-        pack=settings.pack,
-        seq_len=settings.seq_len,
+        pack=packing.pack,
+        seq_len=packing.seq_len,
         settings=recorded,
         inputs=inputs,
         findings=Findings(warnings=_warnings(sets, plan)),

@@ -21,7 +21,7 @@ from corpusmill.mixing.mix import earlier_positions
 from corpusmill.mixing.names import match_sources
 from corpusmill.runs.choosing import choose_sources
 from corpusmill.runs.naming import composed, output_name, token_files
-from corpusmill.settings.model import Settings, SourceOptions
+from corpusmill.settings.model import Packing, Settings, SourceOptions
 from corpusmill.sources.locations import public_location
 from corpusmill.sources.types import Source
 from corpusmill.store.destinations import Destination, open_destination
@@ -39,6 +39,7 @@ class Job:
     name: str  # Of its output.
     token_files: dict[str, str]  # By side.
     options: SourceOptions
+    packing: Packing
     benchmarks: Benchmarks | None
     exempt: bool  # Its table switches deduplication off.
     chat: Chat | None = None
@@ -98,7 +99,8 @@ class RunPlan:
 
     def specials_of(self, job: Job) -> SpecialIds:
         """A chat template writes its own delimiters."""
-        return SpecialIds(None, None, self.specials.pad) if job.chat else self.specials
+        pad = self.specials.pad if job.packing.seq_len else None
+        return SpecialIds(None, None, pad) if job.chat else self.specials._replace(pad=pad)
 
     def needs_sketches(self, job: Job) -> bool:
         """Also a source that loses no near copies needs them, if others are compared with it."""
@@ -121,14 +123,13 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     if settings.dask:
         require("distributed", extra="dask", purpose="--dask")
     encoder = encoder or load_encoder(settings.tokenizer, tiktoken=settings.tiktoken)
-    check_exports(
-        settings.export, dtype=encoder.info.dtype.name, pack=settings.pack, train_file=settings.train_file
-    )
     listed = cache_results(list_benchmarks)
     jobs = {
         key: _job(source, choice.tables.get(key), settings, listed) for key, source in choice.wanted.items()
     }
     for key, job in jobs.items():
+        dtype = encoder.info.dtype.name
+        check_exports(settings.export, dtype=dtype, pack=job.packing.pack, train_file=settings.train_file)
         if job.options.chat:
             check_masked_exports(settings.export)
             named = {"bos": settings.bos_token is not None, "eos": settings.eos_token is not None}
@@ -191,7 +192,8 @@ def _job(source: Source, table: str | None, settings: Settings, listed: Callable
     benchmarks = None
     if options.decontaminate:
         benchmarks = listed(tuple(options.decontaminate), options.overlap, options.encoding)
-    return Job(source, name, token_files(name, settings, options), options, benchmarks, exempt)
+    packing = settings._packing(conversations=options.chat)
+    return Job(source, name, token_files(name, settings, options), options, packing, benchmarks, exempt)
 
 
 def _was_used(setting: str, value: str, manifest: Manifest | None) -> bool:
@@ -233,7 +235,7 @@ def _special_ids(settings: Settings, encoder: Encoder) -> SpecialIds:
     info = encoder.info
     bos = resolve("bos", settings.bos_token, info.bos_id, "leave out --bos") if settings.bos else None
     eos = resolve("eos", settings.eos_token, info.eos_id, "pass --no-eos") if settings.eos else None
-    pad = None if settings.pack == "stream" else info.pad_id
-    if settings.pack != "stream" and pad is None:
+    pad = info.pad_id if settings.seq_len else None
+    if settings.seq_len and pad is None:
         pad = resolve("eos", settings.eos_token, info.eos_id, "use --pack stream, which needs no padding")
     return SpecialIds(bos, eos, pad)

@@ -54,6 +54,7 @@ def identify_inputs(listing: Listing, job: Job, plan: RunPlan, trust: EngineTrus
 def recorded_settings(job: Job, settings: Settings) -> dict[str, Any]:
     """The settings that a manifest keeps: none that says how the run went, none that can hold a secret."""
     shared = settings.model_dump(mode="json", include={*LayoutOptions.model_fields, "single", "loose_files"})
+    shared |= job.packing._asdict()
     shared["limit"] = settings.limit
     shared["similarity"] = settings.similarity if job.options.near_dedup else None
     shared["decontaminate"] = job.benchmarks.locations if job.benchmarks else []

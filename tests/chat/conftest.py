@@ -15,4 +15,5 @@ def chat(tmp_path_factory):
     return {
         "tokenizer": byte_tokenizer(tmp_path_factory.mktemp("bytes"), chat_template=TEMPLATE),
         "chat": True,
+        "pack": "stream",
     }

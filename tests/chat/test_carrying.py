@@ -54,7 +54,9 @@ def test_a_bare_file_beside_conversations_is_split_at_the_given_eos(tmp_path, ch
         TokenFile(talks, eos_id=EOS)
 
 
-@pytest.mark.parametrize(("layout", "fitting"), [({}, 10), ({"pack": "best-fit", "seq_len": 14}, 6)])
+@pytest.mark.parametrize(
+    ("layout", "fitting"), [({"pack": "stream"}, 10), ({"pack": "best-fit", "seq_len": 14}, 6)]
+)
 def test_a_mix_never_cuts_a_conversation(tmp_path, chat, layout, fitting):
     ten_of_each(tmp_path, chat, pack="best-fit", seq_len=32)
     out, options = tmp_path / "out", {"mix": {"talk": 1, "text": 1}, "mix_tokens": 286, **layout}
@@ -67,14 +69,14 @@ def test_a_mix_never_cuts_a_conversation(tmp_path, chat, layout, fitting):
     assert summary.tokens == talks.taken + 143 == side["tokens"] - side["padding"]
     assert mix(out, **options) == summary.model_copy(update={"status": "cached"})
     with pytest.raises(SettingsError, match="cannot carry a loss mask"):
-        mix(out, mix={"talk": 1}, export="megatron")
+        mix(out, mix={"talk": 1}, pack="stream", export="megatron")
 
 
 def test_a_later_phase_starts_with_the_conversation_that_did_not_fit(tmp_path, chat):
     ten_of_each(tmp_path, chat)
     out = tmp_path / "out"
-    first = mix(out, mix={"talk": 1}, mix_tokens=60, mix_name="a")
-    mix(out, mix={"talk": 1}, mix_tokens=135 - first.tokens, mix_name="b", mix_after="a")
+    first = mix(out, mix={"talk": 1}, mix_tokens=60, mix_name="a", pack="stream")
+    mix(out, mix={"talk": 1}, mix_tokens=135 - first.tokens, mix_name="b", mix_after="a", pack="stream")
     assert sorted(text for name in "ab" for text in conversations(out / f"mixes/{name}_train.bin")) == TALKS
 
 

@@ -228,6 +228,7 @@ def test_the_run_show_and_the_report_mark_what_is_trained_on(tmp_path, capsys):
     write_records(tmp_path / "in/talk/a.jsonl", [talk("q</s>", "<b>r")])
     tokenizer, out = byte_tokenizer(tmp_path / "tokenizer"), tmp_path / "out"
     flags = ["--tokenizer", tokenizer, "--output", out, "--no-prefect", "--val-fraction", 0, "--chat"]
+    flags += ["--pack", "stream"]
     assert main(["run", *map(str, [tmp_path / "in", *flags, "--chat-template", "chatml"])]) == 0
     said = capsys.readouterr().err
     for words in (
@@ -258,7 +259,7 @@ def test_tool_calls_that_the_template_leaves_out_are_warned_of(tmp_path):
     write_records(tmp_path / "in/talk/a.jsonl", [{"messages": [Q, R | {"tool_calls": [{"name": "f"}]}]}])
     (tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }}<EOS>{% endfor %}")
     (tmp_path / "run.toml").write_text(
-        'input = "in"\ntokenizer = "binaryllm"\nchat = true\nchat_template = "t.jinja"'
+        'input = "in"\ntokenizer = "binaryllm"\nchat = true\npack = "stream"\nchat_template = "t.jinja"'
     )
     (outcome,) = build(load_settings({"output": tmp_path / "out"}, config=tmp_path / "run.toml")).sources
     assert any("leaves out tool calls, which 1 answers have" in warning for warning in outcome.warnings)
@@ -268,7 +269,9 @@ def test_split_markers_and_unknown_tokens_are_warned_of(tmp_path):
     write_records(tmp_path / "in/talk/a.jsonl", [talk("a", "q")])
     (tmp_path / "t.model").write_bytes(train_sentencepiece(byte_fallback=False))
     warnings = " ".join(
-        built(tmp_path, tokenizer=tmp_path / "t.model", chat=True, chat_template="chatml").warnings
+        built(
+            tmp_path, tokenizer=tmp_path / "t.model", chat=True, chat_template="chatml", seq_len=512
+        ).warnings
     )
     assert "not single tokens of this tokenizer: <|im_start|> <|im_end|>" in warnings
     assert "trained tokens that are unknown" in warnings

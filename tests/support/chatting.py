@@ -89,6 +89,7 @@ def byte_tokenizer(folder, **config):
 
 def encode_records(tokenizer, records, **options):
     """Each record's ids and mask, without the pipeline."""
+    options = {"pack": "stream"} | options
     settings = Settings(input="none", output="none", tokenizer=tokenizer, chat=True, **options)
     encoder, zeros = load_encoder(tokenizer), np.zeros(len(records), np.uint8)
     chats = chat_encoder(resolve_chat(settings, settings, encoder), encoder)
