@@ -12,7 +12,8 @@ import httpx
 from prefect import settings as names
 from prefect.settings import get_current_settings, temporary_settings
 
-from corpusmill.flows.server import Server, ServerError, announced_url
+from corpusmill.flows.passwords import served_passwords
+from corpusmill.flows.server import Server, ServerError, listen
 from corpusmill.sources.locations import public_location
 
 log = logging.getLogger(__package__)
@@ -27,13 +28,14 @@ def find_server() -> str | Server:
     with _starting:
         if _temporary and _temporary[0].alive:
             return _temporary[0]
-        if served := announced_url():
+        for served in served_passwords():
             with using(served):
-                if not isinstance(probe(), httpx.ConnectError):
+                if not isinstance(probe(), httpx.TransportError):
                     return served
         stop_temporary_server()
         log.info("Starting a temporary Prefect server. `corpusmill serve` or --no-prefect saves this wait.")
-        _temporary.append(Server())
+        with listen(0) as listener:
+            _temporary.append(Server(listener, temporary=True))
         return _temporary[0]
 
 
@@ -49,11 +51,17 @@ def is_temporary() -> bool:
 
 
 def using(api_url: str, *, retries: int = 3) -> AbstractContextManager[Any]:
-    """Point Prefect at a server. Three retries of a request take 14 s, and five a minute."""
+    """Point Prefect at a server, with its password if it is one of ours.
+
+    Three retries of a request take 14 s, and five a minute.
+    """
     settings = get_current_settings()
     updates: dict[Any, Any] = {names.PREFECT_API_URL: api_url}
-    if settings.server.api.auth_string and not settings.api.auth_string and not settings.api.url:
-        updates[names.PREFECT_API_AUTH_STRING] = settings.server.api.auth_string.get_secret_value()
+    passwords = served_passwords() | {server.api_url: server.password for server in _temporary}
+    # Our servers are not addressed as localhost, since another user can listen on the same port of ::1.
+    numeric = api_url.replace("//localhost:", "//127.0.0.1:").rstrip("/")
+    if numeric in passwords:
+        updates = {names.PREFECT_API_URL: numeric, names.PREFECT_API_AUTH_STRING: passwords[numeric]}
     if "max_retries" not in settings.client.model_fields_set:
         updates[names.PREFECT_CLIENT_MAX_RETRIES] = retries
     return temporary_settings(updates)
@@ -116,4 +124,4 @@ def connected() -> Iterator[str]:
             if error := probe():
                 raise unreachable(api_url, error)
             log.info("Reporting to Prefect's server at %s", public_location(api_url))
-        yield api_url
+        yield get_current_settings().api.url or api_url

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from corpusmill.folders import is_writable, private_temp_folder
@@ -23,6 +24,8 @@ def prepare_environment() -> None:
         os.environ.setdefault(name, value)
     _bypass_proxy()
     home = prefect_home()
+    with suppress(OSError):
+        home.mkdir(mode=0o700, parents=True)  # As Prefect would: the history is not for other users.
     if not is_writable(home):
         if os.access(home / "profiles.toml", os.R_OK):
             os.environ.setdefault("PREFECT_PROFILES_PATH", str(home / "profiles.toml"))
@@ -35,10 +38,10 @@ def prepare_environment() -> None:
 
 
 def _bypass_proxy() -> None:
-    """A proxy cannot reach our servers on loopback."""
-    if {"http_proxy", "https_proxy", "all_proxy"} & {name.lower() for name in os.environ}:
+    """A proxy cannot reach our servers on loopback, and must not see their passwords."""
+    if any(name.lower().endswith("_proxy") for name in os.environ):
         hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-        if hosts != "*" and "127.0.0.1" not in hosts:
+        if hosts != "*" and "127.0.0.1" not in hosts.split(","):
             os.environ["no_proxy"] = f"{hosts},127.0.0.1".lstrip(",")
 
 

@@ -1,20 +1,19 @@
-"""Prefect's server as a child process on loopback, and the note by which other commands find it.
+"""Prefect's server as a child process on loopback, behind a password.
 
 Prefect's own launchers (SubprocessASGIServer, `prefect server start`) leave their server running when the
 parent is killed, let Ctrl-C end it before the run is recorded as stopped, and cannot be told to stop
 waiting. So the process is started here, around Prefect's public `create_app`.
 """
 
-import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -24,7 +23,6 @@ from prefect.settings import get_current_settings
 from corpusmill.errors import CorpusmillError, SettingsError, Stopped
 from corpusmill.flows.environment import prefect_home
 from corpusmill.folders import is_writable
-from corpusmill.store.publish import write_atomically
 
 _START_S = 180
 # Task runs are written in batches: one at a time, they keep a core from the encoder.
@@ -45,51 +43,57 @@ class ServerError(CorpusmillError):
     """Prefect's server cannot be started or reached."""
 
 
-class Server:
-    """Starts at once; `wait` returns when it answers. Without a port it is a temporary one, with no UI."""
+def listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        cause = os.strerror(error.errno or 0)
+        raise SettingsError(
+            f"--port {port}: {cause}. Choose another, or set PREFECT_API_URL to join a running server."
+        ) from None
 
-    def __init__(self, port: int | None = None) -> None:
-        self._port = port
-        self._start(port)
+
+class Server:
+    """Starts at once; `wait` returns when it answers. A temporary one has no UI.
+
+    The password is new each time, because a browser's tab goes on sending it to whoever has the port next.
+    """
+
+    def __init__(self, listener: socket.socket, *, temporary: bool) -> None:
+        self._listener, self._temporary = listener, temporary
+        self.address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self.api_url = f"{self.address}/api"
+        chosen = None if temporary else get_current_settings().server.api.auth_string
+        self.password: str = chosen.get_secret_value() if chosen else f"admin:{secrets.token_hex(16)}"
+        self._start()
 
     def restart(self) -> None:
+        """The listener must still be open, so that nobody else can have taken the port."""
         self.stop()
-        self._start(self._port)
+        self._start()
 
-    def _start(self, port: int | None) -> None:
-        try:
-            listener = socket.create_server(("127.0.0.1", port or 0))
-        except OSError as error:
-            cause = os.strerror(error.errno or 0)
-            raise SettingsError(
-                f"--port {port}: {cause}. Choose another, or set PREFECT_API_URL to join a running server."
-            ) from None
-        with listener:
-            self.address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-            self.api_url = f"{self.address}/api"
-            self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `stop`
-            script = Path(__file__).with_name("server_process.py")
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", script, str(listener.fileno()), "full" if port else "temporary"],
-                stdin=subprocess.PIPE,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[listener.fileno()],
-                env=self._environment(temporary=not port),
-                start_new_session=True,  # Ctrl-C must leave it to record that the run was stopped.
-            )
+    def _start(self) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `stop`
+        script, descriptor = Path(__file__).with_name("server_process.py"), self._listener.fileno()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", script, str(descriptor), "temporary" if self._temporary else "full"],
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            pass_fds=[descriptor],
+            env=self._environment(),
+            start_new_session=True,  # Ctrl-C must leave it to record that the run was stopped.
+        )
 
-    def _environment(self, *, temporary: bool) -> dict[str, str]:
-        defaults = _BATCHED | (_TEMPORARY if temporary else {})
-        # Prefect would let any web page call the API.
-        origins = f"{self.address},{self.address.replace('127.0.0.1', 'localhost')}"
-        defaults["PREFECT_SERVER_CORS_ALLOWED_ORIGINS"] = origins
+    def _environment(self) -> dict[str, str]:
+        defaults = _BATCHED | (_TEMPORARY if self._temporary else {})
+        defaults["PREFECT_SERVER_UI_API_URL"] = "/api"  # Relative, so that a tunnel may have any port.
         defaults["PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT"] = "false"
-        if not temporary and not is_writable(prefect.__ui_static_path__.parent):
+        if not self._temporary and not is_writable(prefect.__ui_static_path__.parent):
             defaults["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(prefect_home() / "ui")
         settings = get_current_settings().to_environment_variables(exclude_unset=True)
-        addresses = {"PREFECT_SERVER_UI_API_URL": self.api_url, "PREFECT_API_URL": self.api_url}
-        return {**defaults, **settings, **addresses, **os.environ}
+        own = {"PREFECT_API_URL": self.api_url, "PREFECT_SERVER_API_AUTH_STRING": self.password}
+        return {**defaults, **settings, **os.environ, **own}
 
     @property
     def alive(self) -> bool:
@@ -128,29 +132,3 @@ class Server:
         for stream in (self._process.stdin, self._log):
             if stream:
                 stream.close()
-
-
-def _note() -> Path:
-    return prefect_home() / "corpusmill-server.json"
-
-
-@contextmanager
-def announced(api_url: str) -> Iterator[None]:
-    """Let this user's other commands find the server."""
-    note = {"api_url": api_url, "host": socket.gethostname(), "pid": os.getpid()}
-    write_atomically(_note(), json.dumps(note))
-    try:
-        yield
-    finally:
-        if announced_url() == api_url:
-            _note().unlink(missing_ok=True)
-
-
-def announced_url() -> str | None:
-    """The API of the server that `corpusmill serve` runs on this machine, if it still does."""
-    try:
-        note = json.loads(_note().read_text())
-        os.kill(note["pid"], 0)
-        return str(note["api_url"]) if note["host"] == socket.gethostname() else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None

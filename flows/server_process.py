@@ -1,11 +1,13 @@
 """The script that runs Prefect's server on an inherited socket: server_process.py SOCKET temporary|full.
 
 It ends as soon as its standard input closes, so it never outlives its parent, however that one dies.
+compose.yaml runs `guarded_app` by itself.
 """
 
 import asyncio
 import gc
 import os
+import re
 import socket
 import sqlite3
 import sys
@@ -13,6 +15,45 @@ import tempfile
 import threading
 from contextlib import closing, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
+
+from starlette.requests import HTTPConnection
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+_REFUSAL = (
+    "This request's Host or Origin is not this server's. Open it as 127.0.0.1 or localhost. "
+    "Behind a proxy, set PREFECT_SERVER_UI_API_URL to the API's public address."
+)
+
+
+def guarded_app(*, temporary: bool = False) -> ASGIApp:
+    """Prefect's app, closed to other sites' pages (Origin) and to names that were rebound to this machine (Host).
+
+    Prefect checks the password itself, on the API and on its websockets, but neither of these headers.
+    """
+    from prefect.server.api.server import create_app
+    from prefect.settings import get_current_settings
+
+    app, settings = create_app(ephemeral=temporary), get_current_settings()
+    public, internal = urlsplit(settings.server.ui.api_url or ""), urlsplit(settings.api.url or "")
+    hosts = {"127.0.0.1", "localhost", "::1", public.hostname, internal.hostname} - {None}
+    origins = {f"{public.scheme}://{public.netloc}", *settings.server.api.cors_allowed_origins.split(",")}
+
+    def is_foreign(request: HTTPConnection) -> bool:
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        name = re.sub(r":\d+$", "", host).strip("[]").lower()  # A tunnel may have any port.
+        return name not in hosts or origin not in {None, f"http://{host}", *origins}
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or not is_foreign(HTTPConnection(scope)):
+            await app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})  # Before the handshake, this is status 403.
+        else:
+            await PlainTextResponse(_REFUSAL, 403)(scope, receive, send)
+
+    return guarded
 
 
 def _follow_parent() -> None:
@@ -46,10 +87,9 @@ def main() -> None:
     threading.Thread(target=_follow_parent, daemon=True).start()
     gc.disable()  # Starting makes many objects and little garbage.
     import uvicorn
-    from prefect.server.api.server import create_app
 
     _create_database()
-    app = create_app(ephemeral=sys.argv[2] == "temporary")
+    app = guarded_app(temporary=sys.argv[2] == "temporary")
     gc.freeze()
     gc.enable()
     config = uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=1)

@@ -21,7 +21,8 @@ from prefect.settings import get_current_settings
 from corpusmill.errors import CorpusmillError, Stopped
 from corpusmill.flows.connection import impatiently, probe, unreachable, using
 from corpusmill.flows.deployment import Journal, describe, skip_missed_ticks
-from corpusmill.flows.server import Server, ServerError, announced
+from corpusmill.flows.passwords import password_file
+from corpusmill.flows.server import Server, ServerError, listen
 from corpusmill.report.notify import notify_failure
 from corpusmill.settings import Settings
 from corpusmill.sources.locations import public_location
@@ -36,14 +37,15 @@ def serve(settings: Settings, schedule: CronSchedule | None, port: int, stop: th
     with ExitStack() as stack:
         server = None
         if not (api_url := get_current_settings().api.url):
-            server = Server(port)
+            server = Server(stack.enter_context(listen(port)), temporary=False)
             stack.callback(server.stop, grace_s=3)
             log.info("Starting Prefect's server at %s", server.address)
             api_url = server.api_url
         deployment = describe(settings, schedule)
         if server:
             server.wait(stop)
-            stack.enter_context(announced(api_url))
+            path = stack.enter_context(password_file(port, server.password))
+            log.info("The password for its UI and API is in %s", path)
         # The runner gives up when three polls fail, so it keeps Prefect's patience with a server that restarts.
         stack.enter_context(using(api_url, retries=5))
         if error := probe():

@@ -62,7 +62,8 @@ def test_it_gives_the_bytes_of_a_local_run(home, s3, tmp_path):  # noqa: F811
     ]
     with Command([*arguments, "--port", port := free_port()], PREFECT_HOME=home) as command:
         command.says("Serving")
-        state = Api(port).final_state(Api(port).trigger())
+        api = Api(port, home)
+        state = api.final_state(api.trigger())
         assert state["name"] == "Completed", state["message"]
         command.send(signal.SIGTERM)
         command.finish(0)

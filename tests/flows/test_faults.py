@@ -2,6 +2,7 @@ import json
 import signal
 import time
 
+import httpx
 import pytest
 
 from corpusmill import Settings, build
@@ -39,11 +40,15 @@ def test_a_signal_while_the_temporary_server_starts(number, after_s, previous, s
     assert previous()
 
 
-def test_sigterm_during_the_work(previous, site, home, tmp_path):
+def test_sigterm_during_the_work_on_a_temporary_server_that_refuses_strangers(previous, site, home, tmp_path):
     with Command(
         run_arguments(site.source, tmp_path / "out", "--bos", *SLOW_FLAGS), PREFECT_HOME=home
     ) as command:
         command.until(lambda: site.reads > 3)
+        (port,) = {c.laddr.port for c in command.servers()[0].net_connections() if c.status == "LISTEN"}
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}/api", trust_env=False) as stranger:
+            assert stranger.post("/flow_runs/filter").status_code == 401
+            assert stranger.get("/health", headers={"Host": "evil.example"}).status_code == 403
         interrupt(command, signal.SIGTERM)
     assert previous()
 

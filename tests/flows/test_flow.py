@@ -101,7 +101,8 @@ def test_a_passing_fault_is_retried_and_bad_data_is_not(served, site, tmp_path):
     site.faults = len(RETRY_DELAYS) + 1  # One more than a request outlasts by itself.
     flags = ["--config", tmp_path / "job.toml", "--notify-url", site.webhook]
     arguments = run_arguments(tmp_path / "in", tmp_path / "out", *flags)
-    with Command(arguments, PREFECT_HOME=tmp_path / "home", PREFECT_API_URL=served.api.url) as command:
+    server = {"PREFECT_API_URL": served.api.url, "PREFECT_API_AUTH_STRING": served.api.password}
+    with Command(arguments, PREFECT_HOME=tmp_path / "home", **server) as command:
         command.finish(1)
     assert "Trying again in 1 s" in command.stderr
     assert "error: bad failed" in command.stderr

@@ -1,5 +1,6 @@
 import re
 import signal
+import socket
 from datetime import datetime
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from corpusmill import Settings
 from corpusmill.runs.plan import plan_run
 from corpusmill.settings.layers import load_settings
 from support.browser import browser_page
-from support.prefect import Api, Command, eventually, free_port, run_arguments, write_source
+from support.prefect import Api, Command, eventually, free_port, log_in, run_arguments, write_source
 from support.prefect_site import DOCUMENTS, SLOW, SLOW_FLAGS
 
 
@@ -146,8 +147,10 @@ def submit(page):
 
 
 @pytest.fixture(scope="module")
-def page():
+def page(served):
     with browser_page() as page:
+        page.goto(served.api.address)
+        log_in(page, served.api.password)
         yield page
 
 
@@ -217,7 +220,8 @@ def test_serve_joins_a_configured_server(served):
         "--timezone",
         "Asia/Seoul",
     ]
-    with Command(arguments, PREFECT_HOME=served.home, PREFECT_API_URL=served.api.url) as command:
+    url = served.api.url.replace("127.0.0.1", "localhost")
+    with Command(arguments, PREFECT_HOME=served.home, PREFECT_API_URL=url) as command:
         command.says("Serving")
         assert not command.descendants()
         ticks = eventually(lambda: [run for run in served.api.runs() if run["auto_scheduled"]])
@@ -233,13 +237,18 @@ def test_cron_runs_one_at_a_time_skips_missed_ticks_and_outlives_its_server(site
         site.source, tmp_path / "out", "--force", "--notify-url", site.webhook, *SLOW_FLAGS
     )
     arguments = ["serve", *arguments[1:], "--port", port, "--cron", "* * * * * *"]  # Every second.
-    with Command(arguments, PREFECT_HOME=home) as command:
+    with Command(arguments, PREFECT_HOME=home, PREFECT_SERVER_API_AUTH_STRING="me:my own") as command:
         command.says("Completed")
         site.delay = 0.2
         command.says("(?s)Completed.*Running")
-        command.servers()[0].kill()
+        (server,) = command.servers()
+        server.kill()
+        eventually(lambda: server not in command.servers())
+        with pytest.raises(OSError, match="already in use"):  # Nobody can take its place meanwhile.
+            socket.create_server(("127.0.0.1", port))
         command.says("Starting it again")
-        api = Api(port)
+        api = Api(port, home)
+        assert api.password == "me:my own"
         ticks = [run for run in api.runs() if run["auto_scheduled"]]
         done, running = sorted((run for run in ticks if run["run_count"]), key=lambda run: run["start_time"])
         assert (done["state_name"], running["state_name"]) == ("Completed", "Running")
@@ -254,7 +263,7 @@ def test_cron_runs_one_at_a_time_skips_missed_ticks_and_outlives_its_server(site
         command.send(signal.SIGINT)
         command.finish(0)
     assert [body["ok"] for _, body in site.posts] == [True, False]
-    assert not (home / "corpusmill-server.json").exists()
+    assert not list(home.glob("*.password"))
 
 
 @pytest.mark.parametrize(

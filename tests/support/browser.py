@@ -17,7 +17,10 @@ _FLAGS = [
 
 
 def _leaves_the_machine(url):
-    return urlsplit(url).scheme.startswith("http") and urlsplit(url).hostname != "127.0.0.1"
+    return urlsplit(url).scheme.startswith("http") and urlsplit(url).hostname not in (
+        "127.0.0.1",
+        "localhost",
+    )
 
 
 @contextmanager

@@ -117,11 +117,25 @@ class Command:
         self.process.wait()
 
 
+def log_in(page, password):
+    """On the login page of either UI."""
+    field = page.locator("input[type=password]")
+    field.fill(password)
+    field.press("Enter")
+    field.wait_for(state="detached")
+
+
+def password_path(home, port):
+    return home / f"corpusmill-{port}@{socket.gethostname()}.password"
+
+
 class Api:
-    def __init__(self, port):
-        self.address = f"http://127.0.0.1:{port}"
+    def __init__(self, port, home):
+        self.port, self.address = port, f"http://127.0.0.1:{port}"
         self.url = f"{self.address}/api"
-        self._client = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.password = password_path(home, port).read_text().strip()
+        auth = tuple(self.password.split(":"))
+        self._client = httpx.Client(base_url=self.url, auth=auth, timeout=60, trust_env=False)
 
     def get(self, path):
         return self._client.get(path).raise_for_status().json()

@@ -16,6 +16,7 @@ SLOW_FLAGS = ["--chunk-mb", "0.002", "--workers", "1"]
 class _Handler(BaseHTTPRequestHandler):
     def parse_request(self):
         if (parsed := super().parse_request()) and self.server.refuses:
+            self.server.authorization = self.headers["Authorization"]
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
             self._answer(401, 0)
             return False
