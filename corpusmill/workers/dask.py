@@ -17,6 +17,7 @@ from corpusmill import __version__
 from corpusmill.encoders import load_encoder
 from corpusmill.encoders.base import Encoder, TokenizerInfo
 from corpusmill.errors import CorpusmillError, SettingsError
+from corpusmill.folders import private_temp_folder
 from corpusmill.readers.types import Span
 from corpusmill.settings.model import is_scheduler_file
 from corpusmill.sources.locations import public_location
@@ -169,7 +170,7 @@ def _has_no_traceback(record: logging.LogRecord) -> bool:
 @contextmanager
 def connect(dask: str, workers: int | None) -> Iterator[Any]:
     """Join a scheduler, or start one on loopback for `local`, and check its workers' versions. Yields a client."""
-    from distributed import Client, LocalCluster
+    from distributed import Client
 
     with ExitStack() as stack:
         for name in [
@@ -179,25 +180,15 @@ def connect(dask: str, workers: int | None) -> Iterator[Any]:
             stack.callback(logging.getLogger(name).removeFilter, _has_no_traceback)
         target: Any = _address_in(Path(dask)) if is_scheduler_file(dask) else dask
         if dask == "local":
-            target = stack.enter_context(
-                LocalCluster(
-                    n_workers=workers or usable_cores(),
-                    threads_per_worker=1,
-                    processes=True,
-                    memory_limit=None,  # With one, Dask would pause workers that this machine has room for.
-                    host="127.0.0.1",
-                    dashboard_address=None,
-                    silence_logs=logging.CRITICAL,
-                    scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-                )
-            )
+            target = stack.enter_context(_local_cluster(workers or usable_cores()))
         try:
             client = stack.enter_context(Client(target, timeout=_CONNECT_S, set_as_default=False))
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, TypeError, RuntimeError) as error:  # The last two are about TLS.
             where = f"at {public_location(target)}" if is_scheduler_file(dask) else "there"
             raise SettingsError(
                 f"--dask {public_location(dask)}: no Dask scheduler answers {where} ({type(error).__name__}). "
-                "Check that it is running at that address, or pass --dask local."
+                "Check that it is running at that address, which begins with tls:// if it uses TLS, and that this "
+                "run has its TLS settings (see docs/clusters.md). Or pass --dask local."
             ) from None
 
         def version() -> str | None:  # Nested, so that it is sent whole and runs under any release.
@@ -217,6 +208,32 @@ def connect(dask: str, workers: int | None) -> Iterator[Any]:
         yield client
 
 
+def _local_cluster(workers: int) -> Any:
+    """Dask runs any code that it is sent, so this cluster takes only clients with its own, new TLS key."""
+    import dask.config
+    from distributed import LocalCluster
+
+    private: dict[str, Any] = {
+        # The HTTP ports cannot be closed and ask for no key, so they serve nothing.
+        "distributed.scheduler.http.routes": [],
+        "distributed.worker.http.routes": [],
+        # Dask imports from this folder, and its default is one that any user can make first.
+        "temporary-directory": str(private_temp_folder("dask")),
+    }
+    with dask.config.set(private):
+        return LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            processes=True,
+            memory_limit=None,  # With one, Dask would pause workers that this machine has room for.
+            host="127.0.0.1",
+            security=True,
+            dashboard_address=None,
+            silence_logs=logging.CRITICAL,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+        )
+
+
 def _address_in(scheduler_file: Path) -> str:
     """Dask's own client would wait for ever for a file that never comes."""
     deadline = time.monotonic() + _CONNECT_S
@@ -228,7 +245,7 @@ def _address_in(scheduler_file: Path) -> str:
                 cause = error.strerror if isinstance(error, OSError) else "it names no address"
                 raise SettingsError(
                     f"--dask {scheduler_file}: this is no Dask scheduler file ({cause}). Give the file that "
-                    "`dask scheduler --scheduler-file` writes, an address such as tcp://HOST:8786, or local."
+                    "`dask scheduler --scheduler-file` writes, an address such as tls://HOST:8786, or local."
                 ) from None
         time.sleep(_POLL_S)
 

@@ -1,21 +1,30 @@
 """A real scheduler and worker processes, on loopback."""
 
+import asyncio
 import json
+import os
 import re
+import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
+import httpx
+import psutil
 import pytest
-from distributed import Client
+from distributed import Client, rpc
 
 from corpusmill import CorpusmillError, build
 from corpusmill.settings.files import read_options
 from corpusmill.workers import dask as cluster
+from support import unavailable
 from support.building import MODEL, built, command, contents, prose, settings_in, write_jsonl
 from support.cleaning import write_dirty_corpus
 from support.copies import plant_copies
@@ -25,8 +34,8 @@ OPTIONS = {"tokenizer": MODEL, "chunk_mb": 0.02, "val_fraction": 0.1}
 
 
 @contextmanager
-def dask(*arguments, cwd):
-    argv = [sys.executable, "-m", "dask", *map(str, arguments), *LOOPBACK]
+def dask(*arguments, cwd, shell=()):
+    argv = [*shell, sys.executable, "-m", "dask", *map(str, arguments), *LOOPBACK]
     with subprocess.Popen(argv, cwd=cwd, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             yield process
@@ -145,6 +154,66 @@ def test_a_worker_with_another_version_is_refused(tmp_path):
         pytest.raises(CorpusmillError, match=r"has corpusmill 0\.0\.1.*Install the same version"),
     ):
         build(settings_in(tmp_path, dask=client.scheduler.address))
+
+
+def refuses_strangers(processes, but=()):
+    """Tries each port that these processes listen on. Returns how many speak TLS, and how many HTTP."""
+    sockets = {found for process in processes for found in process.net_connections()} - set(but)
+    listeners = [found.laddr for found in sockets if found.status == "LISTEN"]
+    assert {listener.ip for listener in listeners} == {"127.0.0.1"}
+    # A client that trusts any server, so that a refusal is the server's.
+    keyless = ssl.create_default_context()
+    keyless.check_hostname, keyless.verify_mode = False, ssl.CERT_NONE
+
+    async def identity(address):
+        async with rpc(address, connection_args={"ssl_context": keyless}, timeout=0.5) as server:
+            return await server.identity()
+
+    kinds = Counter()
+    for _, port in listeners:
+        try:
+            for path in ("health", "metrics", "json/identity.json", "info/main/logs.html"):
+                assert httpx.get(f"http://127.0.0.1:{port}/{path}", trust_env=False).status_code == 404
+            kinds["http"] += 1
+        except (httpx.ReadError, httpx.RemoteProtocolError):
+            for scheme in ("tcp", "tls"):
+                with pytest.raises(OSError):
+                    asyncio.run(identity(f"{scheme}://127.0.0.1:{port}"))
+            kinds["tls"] += 1
+    return kinds
+
+
+def test_a_local_cluster_takes_no_other_client():
+    before = psutil.Process().net_connections()
+    with cluster.connect("local", 1) as client:
+        ((worker, imports_from),) = client.run(lambda: (os.getpid(), sys.path[0])).values()
+        processes = [psutil.Process(), psutil.Process(worker)]
+        assert refuses_strangers(processes, but=before) == {
+            "tls": 3,
+            "http": 2,
+        }  # Scheduler, nanny and worker.
+        assert Path(imports_from).parents[1].stat().st_mode & 0o077 == 0
+
+
+def test_the_cluster_of_the_manual_takes_no_other_client(tmp_path):
+    """Its lines for TLS, as they are written."""
+    if not shutil.which("openssl"):
+        unavailable("openssl is not installed")
+    manual = (Path(__file__).parents[2] / "docs/clusters.md").read_text()
+    lines = re.search(r"```sh\n(.*?)```", manual, re.DOTALL)[1]
+    shell = ["env", f"HOME={tmp_path}", "bash", "-ec", f'{lines}exec "$@"', "bash"]
+    card = tmp_path / "scheduler.json"
+    write_jsonl(tmp_path / "in/s/a.jsonl", prose(5))
+    with dask("scheduler", "--port", 0, "--scheduler-file", card, cwd=tmp_path, shell=shell) as scheduler:
+        until(card.exists)
+        with dask("worker", "--scheduler-file", card, "--no-nanny", cwd=tmp_path, shell=shell) as worker:
+            with pytest.raises(CorpusmillError, match="that this run has its TLS settings"):
+                build(settings_in(tmp_path, dask=card))
+            flags = ["--tokenizer", "binaryllm", "--no-prefect", "--dask", card]
+            argv = command("run", tmp_path / "in", "--output", tmp_path / "out", *flags)
+            subprocess.run([*shell, *argv], check=True)
+            processes = [psutil.Process(process.pid) for process in (scheduler, worker)]
+            assert refuses_strangers(processes) == {"tls": 2, "http": 2}
 
 
 def test_a_local_cluster(tmp_path, local):
