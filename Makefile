@@ -27,6 +27,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.installed-for-tests: pyproject.toml tests/requirements.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --requirement tests/requirements.txt --editable '.[hf,fast,transformers,torch,dask,s3]'
+$(VENV)/.installed-for-tests: pyproject.toml tests/requirements.txt tests/requirements-vocabularies.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --requirement tests/requirements.txt --editable '.[hf,transformers,torch,dask,s3,http]'
+	$(BIN)/pip install --quiet --no-compile --no-deps --requirement tests/requirements-vocabularies.txt
 	touch $@

@@ -2,12 +2,14 @@
 
 Such a file lists tokens and their ranks, and says nothing of how text is split or which tokens are special.
 An option names these: `RULE`, or `RULE,TOKEN,TOKEN=ID,...` with special tokens in place of the rule's own.
+`RULE:SIZE` in place of `RULE` declares that another vocabulary, of that many ranks, splits text by the rule.
 """
 
 import binascii
 import hashlib
 import re
-from itertools import count
+import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,46 +17,14 @@ import orjson
 import pyarrow as pa
 
 from corpusmill.encoders.base import Encoded, Engine, Ids, LibraryEncoder, TokenizerInfo
-from corpusmill.encoders.bpe.rules import CL100K, RULES
 from corpusmill.encoders.once import once
 from corpusmill.encoders.ragged import from_rows
+from corpusmill.encoders.tiktoken_families import END_OF_TEXT, FAMILIES, LLAMA_BOS, LLAMA_EOS, Family
 from corpusmill.errors import SettingsError, require
 
 IN_NAME = (
     "#tiktoken="  # The option follows this in a tokenizer's name, so that the name alone loads it again.
 )
-_END_OF_TEXT, _LLAMA3_BOS, _LLAMA3_EOS = "<|endoftext|>", "<|begin_of_text|>", "<|end_of_text|>"
-_LLAMA3_NAMES = {
-    0: _LLAMA3_BOS,
-    1: _LLAMA3_EOS,
-    4: "<|finetune_right_pad_id|>",
-    6: "<|start_header_id|>",
-    7: "<|end_header_id|>",
-    8: "<|eom_id|>",
-    9: "<|eot_id|>",
-    10: "<|python_tag|>",
-}
-_RESERVED = (f"<|reserved_special_token_{number}|>" for number in count())
-# Each rule, with its usual special tokens as the option would name them.
-_FAMILIES = {
-    "gpt2": (RULES["gpt2"], [f"{_END_OF_TEXT}=50256"]),
-    "cl100k": (
-        CL100K,
-        [
-            f"{_END_OF_TEXT}=100257",
-            "<|fim_prefix|>",
-            "<|fim_middle|>",
-            "<|fim_suffix|>",
-            "<|endofprompt|>=100276",
-        ],
-    ),
-    "o200k": (RULES["o200k"], [f"{_END_OF_TEXT}=199999", "<|endofprompt|>=200018"]),
-    "llama3": (RULES["llama3"], [_LLAMA3_NAMES.get(place) or next(_RESERVED) for place in range(256)]),
-    "qwen": (
-        RULES["qwen"],
-        [_END_OF_TEXT, "<|im_start|>", "<|im_end|>", *(f"<|extra_{n}|>" for n in range(205))],
-    ),
-}
 
 
 def is_rank_file(content: bytes) -> bool:
@@ -64,24 +34,22 @@ def is_rank_file(content: bytes) -> bool:
 class TiktokenEncoder(LibraryEncoder):
     def __init__(self, content: bytes, name: str, option: str | None) -> None:
         super().__init__("tiktoken")
-        family, *tokens = (part.strip() for part in (option or "").split(","))
-        if family not in _FAMILIES:
-            raise SettingsError(
-                f"{name}: a tiktoken rank file does not say how text is split. "
-                f"Pass --tiktoken with one of: {', '.join(_FAMILIES)}."
-            )
-        self._rule, usual = _FAMILIES[family]
+        rule, *tokens = (part.strip() for part in (option or "").split(","))
         self._ranks = _read_ranks(content, name)
-        self.special_ids = _number(tokens or usual, set(self._ranks.values()), name)
+        self._family = _choose_family(rule, len(self._ranks), name, lists_tokens=bool(tokens))
+        self.special_ids = _number(tokens or self._family.special, set(self._ranks.values()), name)
         self._package = require("tiktoken", extra="tiktoken", purpose="A tiktoken rank file")
-        decisive = orjson.dumps([self._rule.patterns, self.special_ids]) + b" ".join(content.split())
+        decisive = orjson.dumps([self._family.rule.patterns, self.special_ids]) + b" ".join(content.split())
+        versions = {"tiktoken": self._package.__version__}
+        if self._family.nfc:
+            versions["unicodedata"] = unicodedata.unidata_version
         self.info = TokenizerInfo(
             name=f"{name}{IN_NAME}{option}",
             fingerprint=hashlib.sha256(decisive).hexdigest(),
-            versions={"tiktoken": self._package.__version__},
+            versions=versions,
             vocab_size=max(*self._ranks.values(), *self.special_ids.values()) + 1,
-            bos_id=self.special_ids.get(_LLAMA3_BOS),
-            eos_id=self.special_ids.get(_LLAMA3_EOS, self.special_ids.get(_END_OF_TEXT)),
+            bos_id=self.special_ids.get(LLAMA_BOS),
+            eos_id=self.special_ids.get(LLAMA_EOS, self.special_ids.get(END_OF_TEXT)),
         )
         self._library = once(self._load)
 
@@ -92,19 +60,50 @@ class TiktokenEncoder(LibraryEncoder):
         return self.special_ids.get(token, self._ranks.get(token.encode(errors="surrogatepass")))
 
     def _encode_reference(self, texts: pa.Array) -> Encoded:
-        rows = map(self._library().encode_ordinary, texts.to_pylist())
+        strings = texts.to_pylist()
+        if self._family.nfc:
+            strings = [unicodedata.normalize("NFC", text) for text in strings]
+        rows = map(self._library().encode_ordinary, strings)
         return from_rows([np.array(row, np.uint32) for row in rows], self.info.dtype)
 
     def _compile(self) -> Engine:
         from corpusmill.encoders.bpe.byte_level import from_ranks
 
-        return from_ranks(self, self._ranks, self._rule)
+        return from_ranks(self, self._ranks, self._family.rule, nfc=self._family.nfc)
 
     def _load(self) -> Any:
-        (pattern,) = self._rule.patterns
+        (pattern,) = self._family.rule.patterns
         return self._package.Encoding(
             self.info.name, pat_str=pattern, mergeable_ranks=self._ranks, special_tokens=self.special_ids
         )
+
+
+def _choose_family(rule: str, size: int, name: str, *, lists_tokens: bool) -> Family:
+    """Any rule encodes with any ranks, so only the file's size can show that the wrong one was named."""
+    rule, _, declared = rule.partition(":")
+    if rule not in FAMILIES:
+        raise SettingsError(
+            f"{name}: a tiktoken rank file does not say how text is split. "
+            f"Pass --tiktoken with one of: {', '.join(FAMILIES)}."
+        )
+    family = FAMILIES[rule]
+    owner = next((key for key, other in FAMILIES.items() if size in other.sizes), None)
+    if declared:
+        fits = declared == str(size)
+    elif lists_tokens:  # Only the splitting is the family's then.
+        fits = owner is None or family.encodes_as(FAMILIES[owner])
+    else:
+        fits = owner == rule
+    if not fits:
+        way_out = (
+            f"Pass --tiktoken {owner}, whose size that is." if owner else "Check that the file is whole."
+        )
+        raise SettingsError(
+            f"{name}: has {size} ranks, and the rule {rule} is for a file of {declared or family.sizes[0]}, so "
+            f"the ids could be wrong. {way_out} For a vocabulary of its own that splits text exactly as "
+            f"{rule} does, write the rule as {rule}:{size}"
+        )
+    return family
 
 
 def _read_ranks(content: bytes, name: str) -> dict[bytes, int]:
@@ -128,7 +127,7 @@ def _read_ranks(content: bytes, name: str) -> dict[bytes, int]:
     return ranks
 
 
-def _number(tokens: list[str], taken: set[int], name: str) -> dict[str, int]:
+def _number(tokens: Sequence[str], taken: set[int], name: str) -> dict[str, int]:
     """Each special token's id. One that is not given follows the one before it, or the last rank."""
     special: dict[str, int] = {}
     token_id = max(taken)

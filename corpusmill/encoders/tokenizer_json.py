@@ -12,6 +12,7 @@ import orjson
 import pyarrow as pa
 
 from corpusmill.encoders.base import Encoded, Engine, Ids, LibraryEncoder, TokenizerInfo, UnsupportedError
+from corpusmill.encoders.mistral import correct_pattern
 from corpusmill.encoders.once import once
 from corpusmill.encoders.ragged import from_rows
 from corpusmill.encoders.special_tokens import declared_tokens, find_roles
@@ -25,8 +26,8 @@ Config = dict[str, Any]
 class TokenizerJsonEncoder(LibraryEncoder):
     """Encodes without the file's template, truncation, padding and dropout.
 
-    `folder` holds the files that name BOS, EOS and padding. With `match_special`, text that spells
-    a special token becomes that token, as in transformers.
+    `folder` holds the files that name BOS, EOS and padding; without it, the content is taken as it is.
+    With `match_special`, text that spells a special token becomes that token, as in transformers.
     """
 
     def __init__(
@@ -36,6 +37,8 @@ class TokenizerJsonEncoder(LibraryEncoder):
         declared = declared_tokens(folder) if folder else []
         try:
             config = _bare(orjson.loads(content))
+            if folder and correct_pattern(config, folder):
+                content = orjson.dumps(config)
             vocab = _vocabulary(config)
             vocab_size = max(vocab.values()) + 1
         except (ValueError, LookupError, TypeError, AttributeError) as error:

@@ -1,6 +1,7 @@
 import base64
 import functools
 import random
+import unicodedata
 from itertools import pairwise
 
 import numpy as np
@@ -47,8 +48,9 @@ def check(tmp_path, monkeypatch):
         else:
             official = getattr(openai_public, f"{rule.replace('gpt2', 'r50k')}_base")()
         judge = tiktoken.Encoding(rule, pat_str=official["pat_str"], mergeable_ranks=ranks, special_tokens={})
-        encoder = load_encoder(save(tmp_path, tokens), tiktoken=rule)
-        expected = [judge.encode_ordinary(text) for text in texts]
+        encoder = load_encoder(save(tmp_path, tokens), tiktoken=f"{rule}:{len(tokens)}")
+        normal = [unicodedata.normalize("NFC", text) for text in texts] if rule == "qwen" else texts
+        expected = [judge.encode_ordinary(text) for text in normal]
         assert encoder.engine == BPE
         assert_rows(texts, rows(encoder.encode(texts)), expected)
         assert rows(encoder.encode_reference(texts[:500])) == expected[:500]
@@ -72,7 +74,7 @@ def test_every_character_has_tiktokens_class(check):
 
 
 def test_special_tokens_follow_the_ranks_and_stay_text(tmp_path):
-    encoder = load_encoder(save(tmp_path, [*BYTES, b"ab"]), tiktoken="llama3")
+    encoder = load_encoder(save(tmp_path, [*BYTES, b"ab"]), tiktoken="llama3:257")
     info = encoder.info
     assert (info.bos_id, info.eos_id, encoder.token_id("<|eot_id|>"), info.vocab_size) == (257, 258, 266, 513)
     assert rows(encoder.encode(["ab<|eot_id|>"])) == [[256, *b"<|eot_id|>"]]
@@ -93,8 +95,10 @@ def test_the_option_names_other_special_tokens_and_the_name_keeps_it(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "option", "cause"),
     [
-        (bytes, None, "Pass --tiktoken with one of: gpt2, cl100k, o200k, llama3, qwen"),
+        (bytes, None, "Pass --tiktoken with one of: gpt2, cl100k, o200k, llama3, llama4, qwen"),
         (bytes, "llama", "Pass --tiktoken with one of"),
+        (bytes, "llama3", "has 256 ranks, and the rule llama3 is for a file of 128000.* as llama3:256$"),
+        (bytes, "llama3:257,<s>", "has 256 ranks, and the rule llama3 is for a file of 257"),
         (bytes, "gpt2,<s>=97", "its id, 97, is taken"),
         (bytes, "gpt2,<s>,<s>", "named twice"),
         (lambda content: content + b"YWI=", "gpt2", "cut short"),

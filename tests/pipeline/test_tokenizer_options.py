@@ -13,7 +13,7 @@ def test_a_tiktoken_file_takes_its_rule_from_the_option(tmp_path):
     lines = (b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens))
     (tmp_path / "tokenizer.model").write_bytes(b"".join(lines))
     write_jsonl(tmp_path / "in/s/a.jsonl", ["abc"])
-    built(tmp_path, tokenizer=tmp_path / "tokenizer.model", tiktoken="llama3")
+    built(tmp_path, tokenizer=tmp_path / "tokenizer.model", tiktoken="llama3:257")
     assert documents(tmp_path / "out/s_train.bin") == [[256, ord("c"), 258]]
 
 

@@ -20,6 +20,7 @@ from corpusmill.encoders.bpe.vocabulary import (
 from corpusmill.encoders.compiled import unicode
 from corpusmill.encoders.compiled.description import Description, Step, with_added_tokens
 from corpusmill.encoders.compiled.engine import WordEngine
+from corpusmill.encoders.compiled.nfc import composing
 from corpusmill.encoders.compiled.rewriting import Prefix, deferring, spacing
 
 # A tokenizer.json spells each byte as a printable character: most as themselves, the others from U+0100 on.
@@ -34,8 +35,6 @@ def from_json(encoder: Encoder, description: Description) -> WordEngine:
     model = description.config["model"]
     rule, adds_space = _splitting(description.splitters)
     if description.normalizers == [{"type": "NFC"}]:
-        from corpusmill.encoders.compiled.nfc import composing
-
         passes = with_added_tokens(description, composing())
     elif description.normalizers:
         raise UnsupportedError("its normalizer is not NFC")
@@ -64,11 +63,11 @@ def from_json(encoder: Encoder, description: Description) -> WordEngine:
     return make_engine(encoder, passes, rule, merges)
 
 
-def from_ranks(encoder: Encoder, ranks: Mapping[bytes, int], rule: Rule) -> WordEngine:
+def from_ranks(encoder: Encoder, ranks: Mapping[bytes, int], rule: Rule, *, nfc: bool) -> WordEngine:
     tokens = by_id(ranks, b"")
     vocabulary = make_vocabulary(tokens)
     pairs = every_split(vocabulary, np.arange(len(tokens)))
-    return make_engine(encoder, [], rule, _merges(vocabulary, pairs, True))
+    return make_engine(encoder, composing() if nfc else [], rule, _merges(vocabulary, pairs, True))
 
 
 def _merges(vocabulary: Vocabulary, pairs: Pairs, whole_words: bool) -> Merges:
