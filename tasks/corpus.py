@@ -12,9 +12,12 @@ does not need.
 from functools import partial
 
 from corpusmill.encoders.base import Encoder
+from corpusmill.errors import OutputError, explain
 from corpusmill.runs.finish import finish
+from corpusmill.runs.orphans import other_sets
 from corpusmill.runs.plan import Job
 from corpusmill.runs.run import Run, checked_plan, open_run
+from corpusmill.runs.validation import SplitRule, validation_sources
 from corpusmill.settings import Settings
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.tasks.mix import mix_sources
@@ -41,13 +44,16 @@ def build_corpus(run: Run) -> Summary:
     if run.engine_caught.is_set():
         run.turn_to_reference()
         last_steps = _build_sources(run)
+    run.warnings += _check_other_sets(run, last_steps)
     return finish(run, last_steps, mix_sources(run, last_steps))
 
 
 def _build_sources(run: Run) -> list[Step[SourceSummary]]:
     run.list_sources()
-    if run.plan.compares_sources:
-        return build_together(run)
+    validation = validation_sources(run.plan, run.listed)
+    run.is_joint = run.plan.compares_sources or any(job.name in validation for job in run.plan.jobs)
+    if run.is_joint:
+        return build_together(run, validation)
     steps = [run.step("tokenize-source", job, partial(_build_alone, run, job)) for job in run.plan.jobs]
     run.scheduler.run(steps)
     return steps
@@ -56,7 +62,35 @@ def _build_sources(run: Run) -> list[Step[SourceSummary]]:
 def _build_alone(run: Run, job: Job) -> SourceSummary:
     if manifest := run.current_manifest(job):
         return run.keep(job, manifest)
-    from corpusmill.tasks.source import build_source
+    from corpusmill.tasks.source import encode_source, own_copies, write_source
 
     with run.attempt(job) as attempt:
-        return build_source(attempt)
+        encoded = encode_source(attempt)
+        return write_source(attempt, encoded, own_copies(attempt, encoded))
+
+
+def _check_other_sets(run: Run, last_steps: list[Step[SourceSummary]]) -> list[str]:
+    """Sets that the run did not bring up to date may train on the validation that it has just published."""
+    plan = run.plan
+    done = {job.name for job, step in zip(plan.jobs, last_steps, strict=True) if step.result}
+    if not (others := other_sets(plan, done)):
+        return []
+    sets = [*others, *filter(None, map(plan.output.published, sorted(done)))]
+    rules = {SplitRule.of_set(its) for its in sets}
+    pairs = [(one, other) for one in rules for other in rules if one.leaks_into(other)]
+    if not pairs:
+        return []
+    from corpusmill.tasks.hold_out import mark_leaking_sets
+
+    leaking, exposed = map(set, zip(*pairs, strict=True))
+    try:
+        with run.workers() as workers:
+            return mark_leaking_sets(
+                plan,
+                [its for its in sets if SplitRule.of_set(its) in exposed],
+                [its for its in sets if SplitRule.of_set(its) in leaking],
+                workers,
+            )
+    except (OutputError, OSError) as error:
+        run.error = explain(error, plan.output)
+        return []

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from corpusmill.curation.copies import Copies
 from corpusmill.curation.verdicts import Verdict, Verdicts
 from corpusmill.packing.segments import SEGMENT, Segments
+from corpusmill.packing.sides import split_hashes
 from corpusmill.store.manifest import SpecialIds
 from corpusmill.store.parts import is_chat
 from corpusmill.store.records import SourcePage, SourceRecords
@@ -46,10 +47,9 @@ class Selection:
         return segments
 
     def split_hashes(self, page: SourcePage, documents: Segments) -> NDArray[np.uint64]:
-        """What decides each document's side: its text, or a conversation's first user message."""
-        if not page.stored.mask_checksum:
+        if not page.stored.mask_checksum:  # This spares reading the rows again.
             return documents["hash"]
-        return page.read_rows()["question_hash"].compress(self.verdicts[page.records] == Verdict.kept)
+        return split_hashes(page.read_rows()).compress(self.verdicts[page.records] == Verdict.kept)
 
 
 def select(filtered: Filtered, copies: Copies | None, specials: SpecialIds) -> Selection:

@@ -1,9 +1,10 @@
 """One source through the stages. There are two halves, since other sources may be compared between them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from corpusmill.curation.copies import Copies
+from corpusmill.curation.leaks import Leaks
 from corpusmill.curation.measures import Measures
 from corpusmill.packing.sides import Splitting
 from corpusmill.readers.types import ReadPlan
@@ -36,13 +37,23 @@ class EncodedSource:
     inputs: Inputs
     reading: ReadPlan
     filtered: Filtered
+    splitting: Splitting
+    leaks: Leaks | None = None
+
+    def without(self, leaks: Leaks | None) -> "EncodedSource":
+        if not leaks:
+            return self
+        filtered = self.filtered._replace(verdicts=leaks.add_to(self.filtered.verdicts))
+        return replace(self, filtered=filtered, leaks=leaks)
+
+    def copies_digest(self, copies: Copies | None) -> str:
+        return "".join(found.digest for found in (copies, self.leaks) if found)
 
 
-def build_source(attempt: Attempt) -> SourceSummary:
-    """Both halves, for a source that is compared with no other."""
-    plan, encoded = attempt.plan, encode_source(attempt)
-    (copies,) = compare([encoded.filtered], plan.settings.similarity, plan.cache, attempt.workers)
-    return write_source(attempt, encoded, copies)
+def own_copies(attempt: Attempt, encoded: EncodedSource) -> Copies | None:
+    """The duplicates of a source that is deduplicated by itself."""
+    plan = attempt.plan
+    return compare([encoded.filtered], plan.settings.similarity, plan.cache, attempt.workers)[0]
 
 
 def encode_source(attempt: Attempt) -> EncodedSource:
@@ -56,15 +67,16 @@ def encode_source(attempt: Attempt) -> EncodedSource:
     records = join_parts(job.label, files, reading.spans, parts)
     attempt.enter("filter", f"{len(records.parts):,} chunks, of which {records.reused:,} were reused")
     attempt.progress.counts = {"records": len(records)}
-    return EncodedSource(inputs, reading, apply_filters(records, job.options, workers))
+    splitting = Splitting(inputs.listing, job.options, plan.settings)
+    return EncodedSource(inputs, reading, apply_filters(records, job.options, workers), splitting)
 
 
 def _make_set(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, staged: Path) -> Manifest:
     """The second half: select, split, pack, write, validate."""
     job, plan, workers = attempt.job, attempt.plan, attempt.workers
     selection = select(encoded.filtered, copies, plan.specials_of(job))
-    accounts = _account_for(attempt, selection, copies, staged)
-    splitting = Splitting(encoded.inputs.listing, job.options, plan.settings)
+    accounts = _account_for(attempt, selection, copies, encoded.leaks, staged)
+    splitting = encoded.splitting
     shuffle_seed = plan.settings.seed if plan.settings.shuffle else None
     packed = pack(split(selection, splitting, workers), job.packing, shuffle_seed)
     written = write(packed, selection, _target(attempt, staged), workers)
@@ -84,13 +96,13 @@ def write_source(
 ) -> SourceSummary:
     """Make and publish a new set, unless the present one has the same text and the same verdicts.
 
-    `rivals` is a digest of the better-ranked sources that it was compared with.
+    `rivals` is a digest of the other sources that it was compared with.
     """
     output, records = attempt.output, encoded.filtered.records
     searched = attempt.job.benchmarks.load().index.fingerprint if attempt.job.benchmarks else ""
     digests = {
         "text_digest": records.text_digest + searched,
-        "copies_digest": copies.digest if copies else "",
+        "copies_digest": encoded.copies_digest(copies),
     }
     if previous := output.previous_with(digests, attempt.workers):
         outcome = output.keep(previous, rivals)
@@ -117,14 +129,14 @@ def _target(attempt: Attempt, staged: Path) -> TokenFiles:
 
 
 def _account_for(
-    attempt: Attempt, selection: Selection, copies: Copies | None, staged: Path
+    attempt: Attempt, selection: Selection, copies: Copies | None, leaks: Leaks | None, staged: Path
 ) -> tuple[Decided, Tally]:
     """Count the records, list the dropped ones in a file, and check that the disk has room for the others."""
     job, plan = attempt.job, attempt.plan
     benchmarks = job.benchmarks.load() if job.benchmarks else None
-    decided = Decided(selection.records, selection.verdicts, copies, job.options, benchmarks)
+    decided = Decided(selection.records, selection.verdicts, copies, job.options, benchmarks, leaks)
     tally = count_records(decided, staged / (job.name + DROPPED_SUFFIX), attempt.workers)
-    counts = tally.accounts(copies)
+    counts = tally.accounts(decided)
     attempt.progress.counts |= {"dropped": counts.dropped}
     attempt.enter("write", f"splitting {counts.documents:,} documents; dropped: {counts.dropped or 'none'}")
     require_space(plan.output.folder, plan.bytes_needed(job, counts))
@@ -149,7 +161,7 @@ def _describe(
     return attempt.output.draft(
         inputs=decided.records.inputs,
         chunks=len(decided.records.parts),
-        counts=tally.accounts(decided.copies),
+        counts=tally.accounts(decided),
         findings=findings,
         **written._asdict(),
     )

@@ -1,7 +1,8 @@
 """Building sources that are compared with each other: a step encodes each, one compares all, a step writes each.
 
-A source's verdicts depend on the better-ranked sources alone. So if a source fails, those above it are
-still written, and sources below the last one that is out of date need not be read at all.
+A source's duplicates depend on the better-ranked sources alone. So if a source fails, those above it are
+still written, and sources below the last one that is out of date need not be read at all. A source also loses
+what is in validation. If the source of that fails, its published validation counts.
 """
 
 from dataclasses import dataclass, field
@@ -13,13 +14,14 @@ from corpusmill.errors import DataError, Stopped, explain, is_transient
 from corpusmill.runs.changes import Compared, report_changed_sets
 from corpusmill.runs.plan import Job
 from corpusmill.runs.run import Run
-from corpusmill.runs.state import rivals_keys
+from corpusmill.runs.validation import ValidationSources, dependency_keys, validation_sources
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.summary import SourceSummary
 from corpusmill.workers.scheduler import Step
 
 if TYPE_CHECKING:
     from corpusmill.curation.copies import Copies
+    from corpusmill.curation.leaks import Leaks
     from corpusmill.tasks.source import EncodedSource
 
 
@@ -28,19 +30,22 @@ class _Member:
     """What the steps learn of one source, in the order in which they learn it."""
 
     job: Job
-    rivals: str = ""  # A digest of the sources that rank above it.
+    rivals: str = ""  # A digest of the other sources that decide its verdicts.
     current: Manifest | None = None  # Its manifest, if its output is current.
-    is_needed: bool = True  # It, or a source below it, is out of date.
+    is_needed: bool = True  # It, or a source that is deduplicated after it, is out of date.
+    is_read: bool = True  # Also if only its validation is needed.
     encoded: "EncodedSource | None" = None
+    is_held_out: bool = False
+    leaks: "Leaks | None" = None
     is_compared: bool = False
     copies: "Copies | None" = None
     encode: "Step[EncodedSource | None]" = field(init=False)
     write: Step[SourceSummary] | None = None  # None if --only leaves it out.
 
 
-def build_together(run: Run) -> list[Step[SourceSummary]]:
+def build_together(run: Run, validation: dict[str, ValidationSources]) -> list[Step[SourceSummary]]:
     """Returns the last step of each of the plan's jobs."""
-    members = _find_current(run)
+    members = _find_current(run, validation)
     for member in members:
         member.encode = run.step("encode-source", member.job, partial(_encode, run, member))
     encodes = [member.encode for member in members]
@@ -56,24 +61,31 @@ def build_together(run: Run) -> list[Step[SourceSummary]]:
     return [writes[job.name] for job in run.plan.jobs]
 
 
-def _find_current(run: Run) -> list[_Member]:
+def _find_current(run: Run, validation: dict[str, ValidationSources]) -> list[_Member]:
     """The sources in rank order."""
-    members = list(map(_Member, run.plan.ranked))
-    listed = list(takewhile(lambda member: member.job.name in run.listed, members))
-    rivals = rivals_keys([(member.job, run.listed[member.job.name]) for member in listed])
+    plan, members = run.plan, list(map(_Member, run.jobs))
+    rivals = dependency_keys(plan, run.listed, validation)
 
     def look(member: _Member) -> None:
         member.rivals = rivals[member.job.name]
         member.current = run.current_manifest(member.job, member.rivals)
 
-    run.scheduler.map(look, listed)
-    for member in takewhile(lambda member: member.current, reversed(members)):
+    run.scheduler.map(look, [member for member in members if member.job.name in rivals])
+    if plan.compares_sources:
+        settled = list(takewhile(lambda member: member.current, reversed(members)))
+    else:
+        settled = [member for member in members if member.current or member.job not in plan.jobs]
+    for member in settled:
         member.is_needed = False
+    needed = {member.job.name for member in members if member.is_needed}
+    held_out = {job.name for name in needed & validation.keys() for job in validation[name].jobs}
+    for member in members:
+        member.is_read = member.is_needed or member.job.name in held_out
     return members
 
 
 def _encode(run: Run, member: _Member) -> "EncodedSource | None":
-    if member.is_needed:
+    if member.is_read:
         from corpusmill.tasks.source import encode_source
 
         with run.attempt(member.job) as attempt:
@@ -82,20 +94,56 @@ def _encode(run: Run, member: _Member) -> "EncodedSource | None":
 
 
 def _compare(run: Run, members: list[_Member]) -> list[Compared] | None:
-    """Compare the sources down to the first that was not encoded."""
-    ready = [(member, member.encoded) for member in takewhile(lambda m: m.encoded, members) if member.encoded]
-    if not ready:
+    """Drop what is in validation, then deduplicate the sources down to the first that was not encoded."""
+    listed = {member.job.name: member.encoded.inputs for member in members if member.encoded}
+    if not listed:
         return None
+    validation = validation_sources(run.plan, listed)
+    rivals = dependency_keys(run.plan, listed, validation)
+    _hold_out(run, members, validation)
+    for member in members:
+        if member.is_needed:
+            member.rivals = rivals.get(member.job.name, "")
+    return _deduplicate(run, members) if run.plan.compares_sources else []
+
+
+def _hold_out(run: Run, members: list[_Member], validation: dict[str, ValidationSources]) -> None:
+    from corpusmill.curation.leaks import Validation
+    from corpusmill.tasks.hold_out import find_leaks, published_validation, upcoming_validation
+
+    encoded = {member.job.name: member.encoded for member in members if member.encoded}
+    exposed = [member for member in members if member.is_needed and member.job.name in validation]
+    jobs = {job.name for member in exposed for job in validation[member.job.name].jobs}
+    sets = {its.name: its for member in exposed for its in validation[member.job.name].sets}
+    with run.workers() as workers:
+        held_out = Validation(
+            [
+                upcoming_validation(encoded[name].filtered, encoded[name].splitting, workers)
+                for name in sorted(jobs)
+            ]
+            + [published_validation(run.plan.output, sets[name]) for name in sorted(sets)]
+        )
+        for member in exposed:
+            source = encoded[member.job.name]
+            member.leaks = find_leaks(source.filtered, source.splitting, held_out, workers)
+    for member in members:
+        member.is_held_out = True
+
+
+def _deduplicate(run: Run, members: list[_Member]) -> list[Compared]:
     from corpusmill.tasks.compare import compare
 
+    ranked = takewhile(lambda member: member.is_needed and member.encoded, members)
+    ready = [(member, member.encoded.without(member.leaks)) for member in ranked if member.encoded]
     with run.workers() as workers:
         filtered = [encoded.filtered for _, encoded in ready]
         found = compare(filtered, run.plan.settings.similarity, run.plan.cache, workers)
-    rivals, compared = rivals_keys([(member.job, encoded.inputs) for member, encoded in ready]), []
+    compared = []
     for (member, encoded), copies in zip(ready, found, strict=True):
-        member.is_compared, member.copies, member.rivals = True, copies, rivals[member.job.name]
-        compared.append(Compared(member.job, encoded.inputs.key, encoded.filtered.records.inputs, copies))
-    run.warnings += report_changed_sets(compared, run.plan)
+        member.is_compared, member.copies = True, copies
+        files, digest = encoded.filtered.records.inputs, encoded.copies_digest(copies)
+        compared.append(Compared(member.job, encoded.inputs.key, files, copies, digest))
+    run.warnings += report_changed_sets(compared, run.plan) if compared else []
     return compared
 
 
@@ -107,19 +155,22 @@ def _write(
         return run.keep(job, member.current, member.rivals)
     if error := member.encode.error:  # Its own fault, which has had its retries.
         raise DataError(explain(error, job.label)) if is_transient(error) else error
-    if encoded is None or (job.options.dedup and not member.is_compared):
+    lacks_copies = run.plan.compares_sources and job.options.dedup and not member.is_compared
+    if encoded is None or lacks_copies or not member.is_held_out:
         raise _held_back(job, next(step for step in (compare, *compare.after) if step.error))
     for other in takewhile(lambda other: other is not member, members):
         if other.write and member.copies and other.job.label in member.copies.by_source:
             other.write.ended.wait()  # A copy may be dropped only once the document that stays is published.
             if other.write.error:
                 raise _held_back(job, other.write)
-    from corpusmill.tasks.source import encode_source, write_source
+    from corpusmill.tasks.source import encode_source, own_copies, write_source
 
     with run.attempt(job, encoded.inputs) as attempt:
         if member.write and member.write.attempts > 1:  # Its parts may have been damaged or cleaned away.
             encoded = encode_source(attempt)
-        return write_source(attempt, encoded, member.copies, member.rivals)
+        encoded = encoded.without(member.leaks)
+        copies = member.copies if run.plan.compares_sources else own_copies(attempt, encoded)
+        return write_source(attempt, encoded, copies, member.rivals)
 
 
 def _held_back(job: Job, failed: Step[Any]) -> DataError:

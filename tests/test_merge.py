@@ -83,12 +83,11 @@ def test_shared_documents_are_counted_between_inputs_only(tmp_path, pair):
     ]
 
 
-def test_validation_and_stale_inputs_warn(tmp_path, pair):
-    old = make_set(tmp_path, "old", EN, stale="its source was removed")
-    assert merge([old, tmp_path / "ko_val.bin"], tmp_path / "all.bin").findings.warnings == [
-        f"{old} is out of date: its source was removed",
-        f"Validation files were merged with other files: {tmp_path / 'ko_val.bin'}.",
-    ]
+def test_validation_beside_a_bare_file_warns(tmp_path, pair):
+    (bare := tmp_path / "theirs.bin").write_bytes(pair[1].read_bytes())
+    merged = merge([bare, tmp_path / "ko_val.bin"], tmp_path / "all.bin", dtype="uint16")
+    warning = f"Validation files were merged with files that have no manifest: {tmp_path / 'ko_val.bin'}."
+    assert warning in merged.findings.warnings
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -103,6 +103,8 @@ def print_summary(summary: Summary, *, as_json: bool) -> None:
     if as_json:
         print(summary.model_dump_json(indent=1, ensure_ascii=True))
     else:
+        for name, loss in summary.main_losses:
+            print(printable(f"warning: {name}: {loss}"))
         plain_console().print(_table(summary.sources))
         files = "Partial token files" if summary.partial else "Token files"
         print(printable(f"{summary.elapsed_s:.1f} s. {files} and report.html are in {summary.output}"))
@@ -122,16 +124,17 @@ def print_summary(summary: Summary, *, as_json: bool) -> None:
             say(f"{source.source}: its first conversation, with what is trained on marked {OPEN}so{CLOSE}:")
             for line in with_marks(source.conversation).splitlines():
                 say(f"    {line}")
-    say_problems(summary, "failed")
+    say_problems(summary, "failed", said=[] if as_json else summary.main_losses)
     if summary.error:
         say(f"error: {summary.error}")
 
 
-def say_problems(found: "Summary | Estimate", failing: str) -> None:
+def say_problems(found: "Summary | Estimate", failing: str, said: Collection[tuple[str, str]] = ()) -> None:
     """Errors come last, where they are seen."""
     for source in found.sources:
         for warning in source.warnings:
-            say(f"warning: {source.source}: {warning}")
+            if (source.source, warning) not in said:
+                say(f"warning: {source.source}: {warning}")
     for warning in [*found.warnings, *(found.mix.warnings if found.mix else [])]:
         say(f"warning: {warning}")
     for source in found.sources:

@@ -13,6 +13,7 @@ from corpusmill.cli.flags import settings_from
 from corpusmill.errors import OutputError, SettingsError, explain
 from corpusmill.mixing.describe import cells, remarks
 from corpusmill.mixing.mix import finished_sets, prepare_mix
+from corpusmill.mixing.stale import CopyReview
 from corpusmill.process import keep_pandas_out
 from corpusmill.sources.locations import absolute
 from corpusmill.store.destinations import open_destination
@@ -49,6 +50,9 @@ def main(arguments: argparse.Namespace) -> int:
             stop_on_signals(pool.stop.set)
             try:
                 outcome = mix.make(workers)
+                outcome = outcome.model_copy(
+                    update={"warnings": outcome.warnings + CopyReview(output).mark()}
+                )
             except (OSError, MemoryError) as error:
                 raise OutputError(explain(error, mix.mixes)) from error
     if arguments.json:

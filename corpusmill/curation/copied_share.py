@@ -53,7 +53,7 @@ def _sample(folder: Path, manifest: Manifest, workers: Workers) -> tuple[Hashes,
     places = np.arange(SAMPLE) + np.random.Generator(np.random.PCG64(0)).random(SAMPLE)
     places *= sum(side.tokens for side in sides) / SAMPLE
     hashes, weights, passed = [np.zeros(0, np.uint64)], [np.zeros(0, np.int64)], 0
-    groups = (_row_groups(folder / side.index_file, ["hash", "doc", "length"], workers) for side in sides)
+    groups = (read_index(folder / side.index_file, ["hash", "doc", "length"], workers) for side in sides)
     for its_hashes, docs, lengths in chain.from_iterable(groups):
         ends = passed + np.cumsum(lengths)
         points = lengths if is_small else np.diff(places.searchsorted(np.r_[passed, ends]))
@@ -70,7 +70,7 @@ def _count_documents(
     counts = np.zeros(len(sought), np.int64)
     for side in manifest.sides.values():
         highest = PADDING
-        for hashes, docs in _row_groups(folder / side.index_file, ["hash", "doc"], workers):
+        for hashes, docs in read_index(folder / side.index_file, ["hash", "doc"], workers):
             # Documents are numbered as they first appear, so a later piece of one sets no new record.
             before = np.maximum.accumulate(np.r_[highest, docs])
             highest = before[-1]
@@ -80,7 +80,8 @@ def _count_documents(
     return counts
 
 
-def _row_groups(index: Path, columns: list[str], workers: Workers) -> Iterator[list[NDArray[Any]]]:
+def read_index(index: Path, columns: list[str], workers: Workers) -> Iterator[list[NDArray[Any]]]:
+    """These columns, a row group at a time."""
     metadata = pq.read_metadata(index)
 
     def read(group: int) -> list[NDArray[Any]]:

@@ -16,12 +16,13 @@ from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.sample import Spot, choose_files, choose_spots
 from corpusmill.readers.types import ReadPlan
 from corpusmill.readers.where.missing import find_missing_field
+from corpusmill.runs.guards import refuse_other_tokenizers, refuse_to_replace_whole, trial_warnings
 from corpusmill.runs.output import refreshed
 from corpusmill.runs.plan import Job, RunPlan, plan_run
 from corpusmill.runs.replacing import warn_of_other_settings
-from corpusmill.runs.state import Inputs, identify_inputs, is_made_from, rivals_keys
-from corpusmill.runs.trial import refuse_to_replace_whole, trial_warnings
+from corpusmill.runs.state import Inputs, identify_inputs, is_made_from
 from corpusmill.runs.trust import EngineTrust
+from corpusmill.runs.validation import dependency_keys, validation_sources
 from corpusmill.settings import Settings
 from corpusmill.sources.listing import list_files
 from corpusmill.sources.types import Listing
@@ -90,16 +91,24 @@ def estimate(settings: Settings) -> Estimate:
     """Raises `CorpusmillError` for bad settings. A source that would fail does not raise."""
     plan = plan_run(settings)
     refuse_to_replace_whole(plan, plan.jobs)
+    refuse_other_tokenizers(plan)
     budget, files = (
         min(max(total // len(plan.jobs), least), most)
         for total, least, most in (_SAMPLE_BYTES, _FILES_OPENED)
     )
     # More threads than cores would wait for each other, and the wait would be timed.
     with ThreadPool(min(settings.workers or usable_cores(), usable_cores())) as pool:
-        rivals = _rivals(plan)
+        listed = _list_sources(plan)
+        validation = validation_sources(plan, listed)
+        rivals = dependency_keys(plan, listed, validation)
         sources = [
-            _estimate_source(job, plan, rivals.get(job.name), pool, budget, files) for job in plan.jobs
+            _estimate_source(job, plan, listed.get(job.name), rivals.get(job.name), pool, budget, files)
+            for job in plan.jobs
         ]
+    sources = [
+        _unless_leaking(its) if job.name in validation else its
+        for job, its in zip(plan.jobs, sources, strict=True)
+    ]
     mix = estimate_mix(plan, sources)
     disks = _disks(plan, sources, mix.bytes_needed if mix else 0)
     too_full = [
@@ -121,6 +130,13 @@ def estimate(settings: Settings) -> Estimate:
     )
 
 
+def _unless_leaking(source: SourceEstimate) -> SourceEstimate:
+    if source.status != "to build":
+        return source
+    note = "Training documents whose text is in validation will be dropped. They are counted as kept here."
+    return source.model_copy(update={"exact": False, "notes": [*source.notes, note]})
+
+
 def _warn_of_tokenizers(plan: RunPlan, sources: list[SourceEstimate]) -> list[str]:
     """Of the folder as the run would leave it."""
     ours = TokenizerRecord.model_validate(plan.encoder.info, from_attributes=True)
@@ -134,24 +150,28 @@ def _inputs(job: Job, plan: RunPlan) -> Inputs:
     return identify_inputs(listing, job, plan, EngineTrust.read(plan.cache, plan.encoder.info))
 
 
-def _rivals(plan: RunPlan) -> dict[str, str]:
-    """As `rivals_keys`. Sources below one that cannot be listed have none, and so are not current."""
-    if not plan.compares_sources:
-        return {job.name: "" for job in plan.jobs}
-    listed = []
-    with suppress(CorpusmillError, OSError):
-        for job in plan.ranked:
-            listed.append((job, _inputs(job, plan)))
-    return rivals_keys(listed)
+def _list_sources(plan: RunPlan) -> dict[str, Inputs]:
+    """A source that cannot be listed is left for its estimate to fail on."""
+    listed = {}
+    for job in plan.consulted:
+        with suppress(CorpusmillError, OSError):
+            listed[job.name] = _inputs(job, plan)
+    return listed
 
 
 def _estimate_source(
-    job: Job, plan: RunPlan, rivals: str | None, pool: ThreadPool, budget: int, files: int
+    job: Job,
+    plan: RunPlan,
+    inputs: Inputs | None,
+    rivals: str | None,
+    pool: ThreadPool,
+    budget: int,
+    files: int,
 ) -> SourceEstimate:
     facts: dict[str, Any] = {"source": job.label}  # What is learned before a fault is still shown.
     try:
         with Workers(pool) as workers:
-            inputs, previous = _inputs(job, plan), plan.output.published(job.name)
+            inputs, previous = inputs or _inputs(job, plan), plan.output.published(job.name)
             listing = inputs.listing
             facts.update(files=len(listing.files), input_bytes=sum(file.size for file in listing.files))
             facts["left_out"] = [(storable(path), storable(why)) for path, why in listing.left_out]

@@ -16,7 +16,7 @@ from corpusmill.encoders.base import Encoder
 from corpusmill.errors import DataError
 from corpusmill.estimate.preview import Opening, length_percentiles, openings, sample_documents
 from corpusmill.estimate.validation import Documents, estimate_validation
-from corpusmill.packing.sides import Splitting
+from corpusmill.packing.sides import Splitting, split_hashes
 from corpusmill.readers.batches import assemble
 from corpusmill.readers.encoding import refuse_other_encoding
 from corpusmill.readers.first_records import plan_first_records
@@ -30,6 +30,7 @@ from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.sources.types import Listing
 from corpusmill.store.manifest import Accounts
 from corpusmill.store.parts import CharacterCounts, Rows
+from corpusmill.store.summary import main_loss
 from corpusmill.store.tables import describe_place
 from corpusmill.text import storable
 from corpusmill.workers.threads import Workers
@@ -101,14 +102,14 @@ def _count(
     paths, delimiters = [storable(span.files[0].path) for span in spans], plan.specials_of(job).per_document
     splitting = Splitting(listing, job.options, plan.settings)
     documents = Documents(
-        hashes=rows["question_hash" if job.chat else "hash"][kept],
+        hashes=split_hashes(rows)[kept],
         is_given=splitting.are_given(paths)[rows["file"][kept]],
         lengths=rows["length"][kept].clip(max=min(longest, 2**62)) + delimiters,
         documents=per_record[kept],
         tokens=(lengths + per_record * delimiters)[kept],
     )
     validation = estimate_validation(documents, splitting, exact=exact)
-    warnings = validation.warnings
+    warnings = main_loss(records, dropped) + validation.warnings
     if (rate := whole["unknown"] / whole["length"]) > NOTABLE_UNKNOWN_RATE:
         warnings.append(f"{'' if exact else 'about '}{rate:.1%} of tokens are unknown to the tokenizer.")
     if job.options.dedup and not exact:

@@ -35,6 +35,20 @@ def check_alike(sets: Sequence[tuple[Path | str, Manifest]], aspects: Iterable[s
 def check_compatible(inputs: Sequence[StoredFile]) -> None:
     ours = [(file.path, file.manifest) for file in inputs if file.manifest]
     check_alike(ours)
+    for path, manifest in ours:
+        if manifest.stale:
+            raise SettingsError(f"{path} cannot be merged, since it is stale. {manifest.stale}")
+    roles = {
+        role: file.path
+        for file in inputs
+        for role, side in (file.manifest.sides.items() if file.manifest else ())
+        if side == file.side
+    }
+    if len(roles) > 1:
+        raise SettingsError(
+            f"{roles['val']} is validation, and would be trained on with {roles['train']}. Merge the *_train.bin "
+            "and the *_val.bin files separately. To train on everything, build with --val-fraction 0."
+        )
     if ours and ours[0][1].seq_len and len(ours) < len(inputs):
         bare = next(file.path for file in inputs if not file.manifest)
         raise SettingsError(
@@ -73,16 +87,13 @@ def check_destination(output: Path, names: Iterable[str], inputs: Sequence[Store
 
 def input_warnings(inputs: Sequence[StoredFile]) -> list[str]:
     found = [
-        f"{f.path} is out of date: {f.manifest.stale}" for f in inputs if f.manifest and f.manifest.stale
-    ]
-    found += [
         f"{f.path} is partial: it was built with --limit."
         for f in inputs
         if f.manifest and f.manifest.partial
     ]
     held_out = [str(f.path) for f in inputs if f.manifest and f.side == f.manifest.sides.get("val")]
     if 0 < len(held_out) < len(inputs):
-        found.append(f"Validation files were merged with other files: {', '.join(held_out)}.")
+        found.append(f"Validation files were merged with files that have no manifest: {', '.join(held_out)}.")
     unknown = [str(f.path) for f in inputs if not (f.manifest and f.manifest.tokenizer)]
     if unknown and len(inputs) > 1:
         found.append(f"No tokenizer is recorded for {', '.join(unknown)}, so it could not be compared.")

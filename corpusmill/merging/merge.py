@@ -1,5 +1,6 @@
 """Joining token files into one, with its index, manifest and exports."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -22,7 +23,7 @@ from corpusmill.merging.checks import (
     overlap_warnings,
 )
 from corpusmill.settings.model import Export
-from corpusmill.store.checksums import RANGE_BYTES, checksum, read_array
+from corpusmill.store.checksums import RANGE_BYTES, checksum, fingerprint, read_array
 from corpusmill.store.destinations import open_destination
 from corpusmill.store.lock import locked
 from corpusmill.store.manifest import SUFFIX, Accounts, Findings, InputRecord, Manifest
@@ -55,7 +56,7 @@ def merge(
         raise SettingsError(f"--output {output}: name a .bin file, such as out/all_train.bin.")
     inputs = [describe(path, dtype, eos_id, merging=True) for path in files]
     check_compatible(inputs)
-    folder, draft = output.parent, _draft(inputs, output.stem)
+    folder, draft = output.parent, _draft(inputs, output)
     inputs = [replace(file, eos_id=draft.eos_id if eos_id is None else eos_id) for file in inputs]
     check_exports(export, dtype=draft.dtype, pack=draft.pack)
     if any(file.has_mask for file in inputs):
@@ -79,7 +80,7 @@ def merge(
     return manifest
 
 
-def _draft(inputs: Sequence[StoredFile], name: str) -> Manifest:
+def _draft(inputs: Sequence[StoredFile], output: Path) -> Manifest:
     """The merged manifest, as far as it is known before the copy."""
     ours = sorted(
         (file.manifest for file in inputs if file.manifest), key=lambda m: (m.has_mask, m.tokenizer is None)
@@ -88,17 +89,20 @@ def _draft(inputs: Sequence[StoredFile], name: str) -> Manifest:
     if ours:
         layout = ours[0].model_dump(include={*layout, "bos_id", "pad_id", "pack", "seq_len"})
         layout["tokenizer"] = next((manifest.tokenizer for manifest in ours if manifest.tokenizer), None)
-    records = [
-        InputRecord(path=str(f.path), size=stat.st_size, version=str(stat.st_mtime_ns), format="tokens")
-        for f in inputs
-        for stat in [f.path.stat()]
-    ]
+    name, records = output.stem, [_input_record(file, output.parent) for file in inputs]
     settings = {MERGED: [file.path.name for file in inputs]}
     return Manifest.model_validate(
         {"name": name, "source": name, "settings": settings, "inputs": records, "sides": {}, "files": {}}
         | layout
         | {"partial": any(manifest.partial for manifest in ours)}
     )
+
+
+def _input_record(file: StoredFile, folder: Path) -> InputRecord:
+    """With a path from the merged file's folder, so that `verify` can tell when the input has changed."""
+    stat, path = file.path.stat(), os.path.relpath(file.path.resolve(), folder.resolve())
+    version = fingerprint(file.manifest.files[file.path.name].blocks) if file.manifest else stat.st_mtime_ns
+    return InputRecord(path=path, size=stat.st_size, version=str(version), format="tokens")
 
 
 def _write(inputs: Sequence[StoredFile], path: Path, draft: Manifest) -> Manifest:

@@ -12,6 +12,7 @@ from corpusmill.mixing.conversations import supply_of
 from corpusmill.mixing.describe import summarize
 from corpusmill.mixing.names import match_sources
 from corpusmill.mixing.shares import Supply, plan_mix
+from corpusmill.mixing.stale import CopyReview
 from corpusmill.settings import Settings
 from corpusmill.settings.model import LAYOUT_OF_MIX, MixOptions, Packing
 from corpusmill.store.checksums import fingerprint
@@ -92,7 +93,7 @@ class Mix:
             return None
         plan = self.plan.model_copy(update={"positions": self.plan.positions | _own_positions(previous.mix)})
         plan = plan.with_taken([row.taken for row in previous.mix.sources])
-        news = {name: getattr(self.draft, name) for name in ("settings", "findings", "partial")} | {
+        news = {name: getattr(self.draft, name) for name in ("settings", "findings", "partial", "stale")} | {
             "mix": plan
         }
         if (manifest := previous.model_copy(update=news)) != previous:
@@ -150,6 +151,8 @@ def prepare_mix(
     }
     plan = plan_mix(supplies, settings, positions, lambda name: 2 if by_name[name].dtype == "uint16" else 4)
     named = [by_name[row.name] for row in plan.sources]
+    if stale := next((its for its in named if its.stale), None):
+        raise SettingsError(f"{stale.source} cannot be mixed, since it is stale. {stale.stale}")
     check_alike(
         [(output.place(its.sides["train"].file), its) for its in named],
         ("tokenizers", "dtypes", "special ids"),
@@ -160,6 +163,9 @@ def prepare_mix(
         check_masked_exports(settings.export)
     _check_destination(output.below(MIXES_FOLDER), settings, is_partial=any(its.partial for its in named))
     starts = {its.source: start_position(its, positions, settings) for its in named}
+    earlier = output.below(MIXES_FOLDER).published(settings.mix_after) if settings.mix_after else None
+    if earlier and (why := CopyReview(output).why_stale(earlier)):
+        raise SettingsError(f"--mix-after {settings.mix_after}: {why}")
     plan = plan.model_copy(
         update={"positions": positions | starts, "left_out": sorted([*plan.left_out, *others])}
     )
@@ -256,7 +262,7 @@ def _draft(sets: list[Manifest], plan: MixRecord, packing: Packing, settings: Se
 
 
 def _warnings(sets: list[Manifest], plan: MixRecord) -> list[str]:
-    warnings = [f"the source {its.source} is out of date: {its.stale}" for its in sets if its.stale]
+    warnings = []
     if partial := [its.source for its in sets if its.partial]:
         warnings.append(
             f"the mix is partial, since these sources were built with --limit: {', '.join(partial)}."

@@ -16,12 +16,18 @@ from numpy.typing import NDArray
 from corpusmill.packing.order import scramble
 from corpusmill.settings.model import LayoutOptions, SplitOptions
 from corpusmill.sources.types import Listing
+from corpusmill.store.parts import Rows, is_chat
 from corpusmill.text import storable
 
 FRACTIONS = np.array([0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5])
 _WINDOW = 2048  # A usual training window, for streams.
 
 Draws = NDArray[np.float64]
+
+
+def split_hashes(rows: Rows) -> NDArray[np.uint64]:
+    """What decides each record's side: its text, or a conversation's first user message."""
+    return rows["question_hash" if is_chat(rows) else "hash"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,12 @@ class Splitting:
         """Which of these files are the source's own validation split."""
         given = set(map(storable, self.listing.validation))
         return np.array([storable(path) in given for path in paths], np.bool_)
+
+    def holds_out(self, rows: Rows, is_given: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Which of these records would go to validation. Under the random split, that is not known yet."""
+        if self.listing.validation:
+            return np.asarray(is_given[rows["file"]])
+        return self.draw(split_hashes(rows), 0) < self.options.val_fraction
 
     def draw(self, hashes: NDArray[np.uint64], first_document: int) -> Draws:
         """The draws of consecutive kept documents.

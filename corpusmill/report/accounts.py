@@ -1,7 +1,7 @@
 """Counting and locating what became of every record."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from corpusmill.curation.benchmarks import LoadedBenchmarks
 from corpusmill.curation.copies import Copies
+from corpusmill.curation.leaks import Leaks
 from corpusmill.curation.verdicts import REASONS, Verdict, Verdicts, count_reasons, script_shares
 from corpusmill.errors import TooMuchLost
 from corpusmill.readers.types import Status
@@ -35,6 +37,7 @@ class Decided(NamedTuple):
     copies: Copies | None
     options: SourceOptions
     benchmarks: LoadedBenchmarks | None
+    leaks: Leaks | None
 
 
 class Occurrence(NamedTuple):
@@ -70,13 +73,13 @@ class Tally:
         for what, occurrences in other.occurrences.items():
             self.occurrences[what] = (self.occurrences.get(what, []) + occurrences)[:_PLACES]
 
-    def accounts(self, copies: Copies | None) -> Accounts:
+    def accounts(self, decided: Decided) -> Accounts:
         by_reason = {
             name: dict(sorted(getattr(self, name).items())) for name in ("dropped", "dropped_tokens")
         }
-        return Accounts.model_validate(
-            {**self.sums, **by_reason, "copies_of": copies.by_source if copies else {}}
-        )
+        matches = {"copies_of": decided.copies, "in_validation_of": decided.leaks}
+        by_source = {name: found.by_source for name, found in matches.items() if found}
+        return Accounts.model_validate({**self.sums, **by_reason, **by_source})
 
 
 def count_records(decided: Decided, dropped_file: Path, workers: Workers) -> Tally:
@@ -104,17 +107,18 @@ def _list_dropped(page: SourcePage, rows: Rows, decided: Decided, paths: pa.Arra
     columns = {column.name: pa.nulls(len(dropped), column.type) for column in DROPPED_SCHEMA}
     columns["reason"] = pa.array([verdict.name for verdict in Verdict]).take(verdicts)
     columns["file"], columns["row"] = paths.take(rows["file"][dropped]), pa.array(rows["row"][dropped])
+
+    def add_matches(where: NDArray[np.bool_], places: Iterable[pa.Array]) -> None:
+        for name, values in zip(("match_source", "match_file", "match_row"), places, strict=True):
+            columns[name] = pc.replace_with_mask(columns[name], pa.array(where), values)
+
     if decided.copies:
         columns |= decided.copies.matches(page.records.start + dropped)
     if decided.benchmarks and (is_contaminated := verdicts == Verdict.contaminated).any():
         items = map(decided.benchmarks.locate, rows["benchmark_string"][dropped[is_contaminated]].tolist())
-        order = np.where(
-            is_contaminated, len(dropped) + is_contaminated.cumsum() - 1, np.arange(len(dropped))
-        )
-        for name, values in zip(
-            ("match_source", "match_file", "match_row"), zip(*items, strict=True), strict=True
-        ):
-            columns[name] = pa.concat_arrays([columns[name], pa.array(values)]).take(order)
+        add_matches(is_contaminated, map(pa.array, zip(*items, strict=True)))
+    if decided.leaks and (is_leak := verdicts == Verdict.in_validation).any():
+        add_matches(is_leak, decided.leaks.matches(page.records.start + dropped[is_leak]))
     return pa.table(columns)
 
 

@@ -36,7 +36,7 @@ def gather_findings(
             f"its files give their text in different fields: {storable(', '.join(plan.text_fields))}. "
             "If one of them is not text, pass --exclude or --text-column."
         )
-    if not tally.sums["documents"]:
+    if not tally.sums["documents"] and not tally.dropped["in_validation"]:
         warnings.append("its set is empty: all its documents are copies. --prefer ranks it higher.")
     benchmarks = benchmark_fields(decided, tally)
     notes, doubts = tell_of_benchmarks(benchmarks, decided.options)

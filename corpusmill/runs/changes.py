@@ -4,7 +4,6 @@ import shlex
 from typing import TYPE_CHECKING, NamedTuple
 
 from corpusmill.runs.naming import output_name
-from corpusmill.runs.orphans import mark_stale
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.store.manifest import InputRecord, Manifest
 
@@ -17,6 +16,7 @@ class Compared(NamedTuple):
     key: str
     files: list[InputRecord]
     copies: "Copies | None"
+    digest: str  # As a manifest's `copies_digest`.
 
     @property
     def originals(self) -> dict[str, int]:
@@ -67,9 +67,7 @@ def _mark_outdated(ranked: list[Compared], finished: dict[str, Manifest], plan: 
     for source in ranked:
         if source.job in plan.jobs or not (manifest := finished.get(source.job.label)):
             continue
-        if manifest.key == source.key and manifest.copies_digest != (
-            source.copies.digest if source.copies else ""
-        ):
+        if manifest.key == source.key and manifest.copies_digest != source.digest:
             cause = "other documents of it are now copies"
         elif plan.is_trial:
             continue  # It lists only the files that it opened.
@@ -80,7 +78,7 @@ def _mark_outdated(ranked: list[Compared], finished: dict[str, Manifest], plan: 
         warnings.append(
             f"The set of {source.job.label} is no longer current: {cause}. Run without --only to write it again."
         )
-        mark_stale(plan, manifest, warnings[-1])
+        plan.output.mark_stale(manifest, warnings[-1])
     return warnings
 
 

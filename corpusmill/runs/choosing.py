@@ -66,7 +66,7 @@ def choose_sources(settings: Settings, output: Destination, ignore: Ignored) -> 
         chosen,
         tables,
         {storable(source.name) for source in sources.values()},
-        _unread_beside(found, settings, ignore) + _needless_skips(sources, settings, output),
+        _unread_beside(found, settings, ignore) + _needless_skips(sources, chosen, settings, output),
     )
 
 
@@ -88,17 +88,27 @@ def _with_tables(
     return sources
 
 
-def _needless_skips(sources: dict[str, Source], settings: Settings, output: Destination) -> list[str]:
-    """A skip that names no source may be a slip of the keys, by which another is built after all."""
+def _needless_skips(
+    sources: dict[str, Source], chosen: set[str], settings: Settings, output: Destination
+) -> list[str]:
+    """A skip that names no source may be a slip of the keys, by which another is built after all.
+
+    Raises `SettingsError` if it looks like one.
+    """
     warnings = []
     for name, table in settings.sources.items():
         if table.skip and composed(name) not in sources and not output.published(output_name(name, settings)):
             (nearest,) = difflib.get_close_matches(composed(name), sources, n=1, cutoff=0)
-            warnings.append(
-                storable(
-                    f"[sources.{name}] skips nothing, since there is no such source. The nearest is {nearest}."
-                )
+            warning = (
+                f"[sources.{name}] skips nothing, since there is no such source. The nearest is {nearest}."
             )
+            is_built = nearest in chosen and nearest not in map(composed, settings.sources)
+            if (
+                is_built
+                and difflib.SequenceMatcher(None, composed(name).lower(), nearest.lower()).ratio() >= 0.75
+            ):
+                raise SettingsError(storable(f"{warning} Mend the name, or remove the table."))
+            warnings.append(storable(warning))
     return warnings
 
 

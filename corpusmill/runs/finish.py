@@ -7,6 +7,7 @@ from typing import Any
 
 from corpusmill.errors import CorpusmillError, OutputError, Stopped, TooMuchLost, explain
 from corpusmill.exports import trainer_lines
+from corpusmill.mixing.stale import CopyReview
 from corpusmill.report import render_report
 from corpusmill.report.notify import notify, now
 from corpusmill.runs.copied_share import with_copied_shares
@@ -28,25 +29,31 @@ def finish(run: Run, last_steps: list[Step[SourceSummary]], mix: Step[MixSummary
     plan, output = run.plan, run.plan.output
     outcomes = [_outcome(run, job, step) for job, step in zip(plan.jobs, last_steps, strict=True)]
     mixed = _mix_outcome(plan, mix) if mix else None
-    summary = Summary(output=str(output), finished=now(), sources=outcomes, mix=mixed, partial=plan.is_trial)
+    summary = Summary(
+        output=str(output),
+        finished=now(),
+        sources=outcomes,
+        mix=mixed,
+        partial=plan.is_trial,
+        error=run.error,
+    )
     try:
         done = [job for job, outcome in zip(plan.jobs, outcomes, strict=True) if outcome.status != "failed"]
         manifests = {job.name: found for job in done if (found := output.published(job.name))}
         # While one source is undecided, the next run needs the parts of all to compare them.
-        are_needed = plan.is_trial or plan.shares_sources or (plan.compares_sources and not summary.ok)
+        are_needed = plan.is_trial or (run.is_joint and (plan.shares_sources or not summary.ok))
         if not plan.settings.keep_parts and not are_needed:
-            _give_up_parts(plan, plan.ranked if plan.compares_sources else done)
+            _give_up_parts(plan, plan.consulted if run.is_joint else done)
         orphans = mark_orphans(plan, run.listed)
         with run.workers() as workers:
             outcomes = with_copied_shares(outcomes, plan, workers)
-        others = list(
-            filter(None, (output.published(name) for name in output.names() if name not in manifests))
-        )
+        copies = CopyReview(output, plan.present).mark()
+        others = output.manifests(but=manifests)
         several = warn_of_several(tokenizers_of([*manifests.values(), *others]))
         summary = summary.model_copy(
             update={
                 "sources": outcomes,
-                "warnings": [*run.warnings, *orphans, *several],
+                "warnings": [*run.warnings, *orphans, *copies, *several],
                 "delimiters": next((its.delimiters for its in manifests.values() if its.delimiters), ""),
                 "trainer_lines": trainer_lines(str(output), list(manifests.values())),
                 "elapsed_s": round(time.monotonic() - run.started, 3),

@@ -1,17 +1,33 @@
-"""Outputs whose source has gone."""
+"""The sets in an output that a run does not write, and those among them whose source has gone."""
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 from corpusmill.errors import CorpusmillError
-from corpusmill.runs.output import input_label
 from corpusmill.runs.plan import RunPlan
 from corpusmill.runs.state import Inputs
+from corpusmill.settings import Settings
 from corpusmill.sources.find import find_sources
-from corpusmill.sources.locations import Storage
+from corpusmill.sources.locations import Storage, public_location
 from corpusmill.store.manifest import SUFFIX, Manifest
 from corpusmill.text import storable
+
+
+def other_sets(plan: RunPlan, written: Collection[str]) -> list[Manifest]:
+    """The sets of sources that belong with this run's in its output, and that it does not write.
+
+    Those whose source has gone do not count, nor do other builds of the run's own sources under another --name.
+    """
+    names = {job.name for job in plan.ranked}
+    locations = {storable(public_location(job.source.location)) for job in plan.ranked}
+    sets = [its for its in plan.output.manifests(but=written) if its.key and not its.mix]
+    return [
+        its
+        for its in sets
+        if (its.name in names or its.location not in locations) and not _is_orphan(its, plan)
+    ]
 
 
 def mark_orphans(plan: RunPlan, listed: dict[str, Inputs]) -> list[str]:
@@ -19,28 +35,25 @@ def mark_orphans(plan: RunPlan, listed: dict[str, Inputs]) -> list[str]:
 
     Nothing is deleted, and a source that fails in any other way keeps its previous output as it was.
     """
-    ours, warnings = {job.name: job.source.location for job in plan.jobs}, []
-    for name in plan.output.names():
-        if name in ours and name in listed and listed[name].listing.files:
-            continue
-        with suppress(CorpusmillError, OSError):  # Another run's business, or for `verify` to name.
-            manifest = plan.output.read_manifest(name)
-            if _has_its_files(manifest, ours[name]) if name in ours else not _has_gone(manifest, plan):
-                continue
-            stale = (
-                f"{name}{SUFFIX}: its source {manifest.source} is no longer in {manifest.location}, so its files "
-                "are not current. Put the source back, or delete the manifest and the files that it lists."
+    present, warnings = (
+        {job.name for job in plan.jobs if job.name in listed and listed[job.name].listing.files},
+        [],
+    )
+    for manifest in plan.output.manifests(but=present):
+        if _is_orphan(manifest, plan):
+            warnings.append(
+                f"{manifest.name}{SUFFIX}: its source {manifest.source} is no longer in {manifest.location}, "
+                "so its files are not current. Put the source back, or delete the manifest and the files that it lists."
             )
-            warnings.append(stale)
-            mark_stale(plan, manifest, stale)
+            plan.output.mark_stale(manifest, warnings[-1])
     return warnings
 
 
-def mark_stale(plan: RunPlan, manifest: Manifest, why: str) -> None:
-    """Make `verify` fail on a set, until a run finds it current or replaces it."""
-    with suppress(CorpusmillError, OSError), plan.output.locked(manifest.name):
-        if manifest.stale != why and plan.output.published(manifest.name) == manifest:
-            plan.output.write_manifest(manifest.model_copy(update={"stale": why}))
+def _is_orphan(manifest: Manifest, plan: RunPlan) -> bool:
+    job = next((job for job in plan.jobs if job.name == manifest.name), None)
+    with suppress(CorpusmillError, OSError):  # Another run's business, or for `verify` to name.
+        return not _has_its_files(manifest, job.source.location) if job else _has_gone(manifest, plan)
+    return False
 
 
 def _has_its_files(manifest: Manifest, location: str) -> bool:
@@ -69,3 +82,9 @@ def _has_gone(manifest: Manifest, plan: RunPlan) -> bool:
         return False
     # Which files directly in the input are a source depends on the globs.
     return not (is_loose and _has_its_files(manifest, manifest.location))
+
+
+def input_label(settings: Settings) -> str:
+    """The run's input, the same from any working folder."""
+    given = settings.input
+    return storable(public_location(given) if "://" in given else str(Path(given).expanduser().resolve()))

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from corpusmill.errors import OutputError, Stopped
+from corpusmill.runs.orphans import input_label
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.replacing import warn_of_other_settings
 from corpusmill.runs.state import Inputs, may_keep, note_rivals, recorded_settings
+from corpusmill.runs.validation import SplitRule
 from corpusmill.settings import Settings
 from corpusmill.sources.locations import public_location
 from corpusmill.store.cache import PartCache, parts_folder
@@ -51,6 +53,7 @@ class Output:
             delimiters="" if job.chat else plan.delimiters,
             pack=job.packing.pack,
             seq_len=job.packing.seq_len,
+            split=SplitRule.of_job(job, self.inputs, plan).method,
             settings=recorded_settings(job, plan.settings),
             exports=list(plan.settings.export),
             **facts,
@@ -74,7 +77,8 @@ class Output:
         self, staged: Path, manifest: Manifest, rivals: str, check_stop: Callable[[], object]
     ) -> SourceSummary:
         """Publish a staged set."""
-        output, warnings = self.plan.output, list(manifest.findings.warnings)
+        output, outcome = self.plan.output, SourceSummary.of(manifest)
+        warnings = list(outcome.warnings)
         removed = output.publish(staged, manifest, check_stop, force=self.plan.settings.force)
         note_rivals(output, manifest, rivals)
         if gone := [name for name in removed if not name.endswith(".dropped.parquet")]:
@@ -83,7 +87,7 @@ class Output:
             warnings.append(f"replaced an output that was built from {self.previous.location}.")
         warnings += warn_of_other_settings(self.previous, self.job, self.plan, self.inputs)
         warnings += output.leftovers(manifest)
-        return SourceSummary.of(manifest).model_copy(update={"status": "built", "warnings": warnings})
+        return outcome.model_copy(update={"status": "built", "warnings": warnings})
 
     def refuse_others_files(self) -> None:
         """A build replaces only its own earlier output: not a merged file, or one that another name made."""
@@ -167,9 +171,3 @@ def refreshed(manifest: Manifest, inputs: Inputs, settings: Settings) -> Manifes
             "findings": old.model_copy(update=findings),
         }
     )
-
-
-def input_label(settings: Settings) -> str:
-    """The run's input, the same from any working folder."""
-    given = settings.input
-    return storable(public_location(given) if "://" in given else str(Path(given).expanduser().resolve()))

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache as cache_results
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,16 @@ class RunPlan:
     def compares_sources(self) -> bool:
         return self.settings.dedup_scope == "corpus"
 
+    @cached_property
+    def consulted(self) -> list[Job]:
+        """The sources that it may have to read: also those that --only leaves out, if they can change the others."""
+        splits = {(job.options.split, job.options.val_fraction) for job in self.ranked}
+        can_leak = len(splits) > 1 or any(split == "given" for split, _ in splits)
+        share_a_folder = len({job.name for job in self.ranked}) == len(self.ranked)
+        if self.compares_sources:
+            return self.ranked
+        return sorted(self.ranked, key=lambda job: job.name) if can_leak and share_a_folder else self.jobs
+
     @property
     def is_trial(self) -> bool:
         """Whether it makes partial sets. It then removes no parts, which a whole run may need."""
@@ -81,7 +92,7 @@ class RunPlan:
     @property
     def shares_sources(self) -> bool:
         """Whether runs with another --only need the same sources' parts, to compare their own with."""
-        return self.compares_sources and bool(self.settings.only)
+        return len(self.consulted) > len(self.jobs)
 
     @property
     def delimiters(self) -> str:

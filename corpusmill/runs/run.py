@@ -12,10 +12,10 @@ from typing import Any
 from corpusmill.encoders.base import Encoder
 from corpusmill.errors import CorpusmillError, OutputError
 from corpusmill.report.notify import notify_failure
+from corpusmill.runs.guards import refuse_other_tokenizers, refuse_to_replace_whole, trial_warnings
 from corpusmill.runs.output import Output, locked_output, refreshed
 from corpusmill.runs.plan import Job, RunPlan, plan_run
 from corpusmill.runs.state import Inputs, identify_inputs, is_made_from, may_keep
-from corpusmill.runs.trial import refuse_to_replace_whole, trial_warnings
 from corpusmill.runs.trust import EngineCaught, EngineTrust
 from corpusmill.settings import Settings
 from corpusmill.sources.listing import list_files
@@ -76,12 +76,14 @@ class Run:
         self.plan, self.stop, self.workers = plan, pool.stop, workers
         # Two more sources than threads, so that those syncing to disk leave no core idle.
         self.scheduler = Scheduler(pool.size + 2, plan.settings.retries, pool.stop)
-        self.jobs = plan.ranked if plan.compares_sources else plan.jobs  # All that may be read.
+        self.jobs = plan.consulted
+        self.is_joint = False  # Whether its sources turned out to depend on each other.
         self.progress = {job.name: Progress(job.label) for job in self.jobs}
         self.started = time.monotonic()
         self.seconds = dict.fromkeys(self.progress, 0.0)
         self.warnings = plan.warnings + trial_warnings(plan)
         self._warning = threading.Lock()
+        self.error: str | None = None  # Of the run as a whole.
         self.summary: Summary | None = None
         self.trust, self.engine_caught = EngineTrust.read(plan.cache, plan.encoder.info), threading.Event()
         self.listed: dict[str, Inputs] = {}  # By output name, as the run found them at its start.
@@ -191,6 +193,7 @@ def checked_plan(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     try:
         plan = plan_run(settings, encoder)
         refuse_to_replace_whole(plan, plan.jobs)
+        refuse_other_tokenizers(plan)
         return plan
     except BaseException as error:
         notify_failure(settings, error)

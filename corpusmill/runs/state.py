@@ -62,21 +62,12 @@ def recorded_settings(job: Job, settings: Settings) -> dict[str, Any]:
     return job.options.model_dump(mode="json") | shared
 
 
-def rivals_keys(ranked: list[tuple[Job, Inputs]]) -> dict[str, str]:
-    """By output name, a digest of the better-ranked sources. It is empty for one that loses nothing to them."""
-    keys, better = {}, ""
-    for job, inputs in ranked:
-        keys[job.name] = better if job.options.dedup else ""
-        better = fingerprint(better, inputs.key, inputs.stamp)
-    return keys
-
-
 def is_made_from(manifest: Manifest, inputs: Inputs, rivals: str, output: Destination) -> bool:
     """Whether it is known, without reading any text, that building again would give the same set."""
     if (manifest.key, manifest.stamp) != (inputs.key, inputs.stamp):
         return False
     if not rivals:
-        return manifest.counts.copies_of.keys() <= {manifest.source}
+        return {*manifest.counts.copies_of, *manifest.counts.in_validation_of} <= {manifest.source}
     with suppress(FileNotFoundError):
         return output.read(_rivals_note(manifest)) == _rivals_text(manifest, rivals).encode()
     return False

@@ -109,6 +109,9 @@ class Accounts(Record):
     truncated_tokens: int = 0
     dropped_tokens: dict[str, int] = {}  # By reason.
     copies_of: dict[str, int] = {}  # The dropped copies, by the source of the document that stayed.
+    in_validation_of: dict[
+        str, int
+    ] = {}  # The records dropped as in_validation, by that validation's source.
     # The next three describe the kept documents whole: before truncation, BOS and EOS.
     text_bytes: int = 0
     text_tokens: int = 0
@@ -168,7 +171,7 @@ class Manifest(Record):
     key: str = ""  # Of the settings, the tokenizer, and the names, sizes and times of the input files.
     stamp: str = ""  # Of those files' inodes or addresses. If it differs, their text is read and compared.
     text_digest: str = ""  # Of every record's text and place.
-    copies_digest: str = ""  # Of which records were dropped as copies, and of what.
+    copies_digest: str = ""  # Of which records were dropped for the sake of other documents, and of which.
     stale: str | None = None  # Why it no longer stands for its source, if so.
     partial: bool = False  # It was made with --limit, or from a set that was.
     dtype: Literal["uint16", "uint32"]
@@ -179,6 +182,7 @@ class Manifest(Record):
     delimiters: str = ""  # Says in words what stands before and after each document.
     pack: Pack = "stream"
     seq_len: int | None = None
+    split: str | None = None  # How a source was split. It is "given" only if it had validation files.
     settings: dict[str, Any] = {}
     inputs: list[InputRecord] = []
     chunks: int = 0
@@ -252,7 +256,7 @@ def _parse(text: bytes) -> Manifest:
     if content["format_version"] > FORMAT_VERSION:
         raise _NewerFormat(content["format_version"])
     if (stored := content.pop("checksum", None)) is None:
-        # Version 0.1.0 wrote neither a checksum nor a stamp, so only its keys can be checked.
+        # The first release wrote neither a checksum nor a stamp, so only its keys can be checked.
         manifest = Manifest.model_validate(content, extra="forbid")
         is_whole = "stamp" not in content and all(
             side.file in manifest.files for side in manifest.sides.values()

@@ -6,6 +6,15 @@ from corpusmill.store.manifest import Manifest, Record
 from corpusmill.store.mixes import MixSummary
 
 
+def main_loss(records: int, dropped: dict[str, int]) -> list[str]:
+    """A source's first warning, if one reason drops more than half of it."""
+    return [
+        f"most of its records are dropped as {reason}: {count:,} of {records:,}."
+        for reason, count in dropped.items()
+        if 2 * count > records
+    ]
+
+
 class SourceSummary(Record):
     source: str
     name: str  # Of its output: NAME.manifest.json.
@@ -53,7 +62,7 @@ class SourceSummary(Record):
             chunks=manifest.chunks,
             chunks_reused=manifest.chunks,
             notes=manifest.findings.notes,
-            warnings=manifest.findings.warnings,
+            warnings=main_loss(counts.records, counts.dropped) + manifest.findings.warnings,
         )
 
 
@@ -68,6 +77,12 @@ class Summary(Record):
     warnings: list[str] = []
     delimiters: str = ""  # As in a manifest.
     trainer_lines: list[str] = []  # What to give each trainer that was exported to.
+
+    @property
+    def main_losses(self) -> list[tuple[str, str]]:
+        """What a summary says first: each source that lost most of its records for one reason, and the warning."""
+        built = (source for source in self.sources if not source.error)
+        return [(its.source, loss) for its in built for loss in main_loss(its.records, its.dropped)]
 
     @property
     def ok(self) -> bool:

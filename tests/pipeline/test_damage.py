@@ -8,7 +8,7 @@ import pytest
 from pydantic import ValidationError
 
 from corpusmill import Settings, build
-from corpusmill.errors import OutputError
+from corpusmill.errors import OutputError, SettingsError
 from corpusmill.loader import TokenFile
 from support.building import built, prose, settings_in, verify_folder, write_jsonl
 
@@ -78,8 +78,13 @@ def test_a_failed_source_keeps_the_counts_that_it_reached(tmp_path, scope):
     assert (outcome.status, outcome.records, outcome.dropped) == ("failed", 6, {"empty": 1})
 
 
-def test_a_skip_that_names_no_source_is_warned_of(tmp_path):
+def test_a_misspelt_skip_stops_the_run(tmp_path):
     for name in ("walks", "news"):
         write_jsonl(tmp_path / f"in/{name}/a.jsonl", [name])
-    (warning,) = build(settings_in(tmp_path, sources={"wlaks": {"skip": True}})).warnings
-    assert warning == "[sources.wlaks] skips nothing, since there is no such source. The nearest is walks."
+    with pytest.raises(
+        SettingsError, match=r"sources.wlaks\] skips nothing.* nearest is walks. Mend the name"
+    ):
+        build(settings_in(tmp_path, sources={"wlaks": {"skip": True}}))
+    summary = build(settings_in(tmp_path, sources={"walks": {"skip": True}, "scratch": {"skip": True}}))
+    assert [source.source for source in summary.sources] == ["news"]
+    assert summary.warnings[0].startswith("[sources.scratch] skips nothing")

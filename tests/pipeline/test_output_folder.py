@@ -8,12 +8,13 @@ import pytest
 from corpusmill import build
 from corpusmill.cli import main
 from corpusmill.encoders import load_encoder
+from corpusmill.errors import SettingsError
 from corpusmill.estimate.dry_run import estimate
 from corpusmill.merging.merge import merge
 from corpusmill.settings.layers import load_settings
 from corpusmill.store.manifest import read_manifest
 from corpusmill.store.tokenizers import find_copy
-from support.building import MODEL, ROOT, built, prose, settings_in, write_jsonl
+from support.building import MODEL, ROOT, built, contents, prose, settings_in, write_jsonl
 
 MOVED = " Documents of its earlier validation can now be in training."
 
@@ -49,11 +50,41 @@ def test_options_that_the_release_lacked_are_no_change(tmp_path):
     assert (source.status, replacements(source)) == ("built", [])
 
 
-def test_two_tokenizers_in_a_folder_get_a_warning_everywhere(tmp_path, capsys):
+@pytest.mark.parametrize("narrowed", [{"only": "b"}, {"sources": {"a": {"skip": True}}}, {"input": "in/b"}])
+def test_a_second_tokenizer_in_a_folder_is_refused(tmp_path, narrowed, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for name in "ab":
         write_jsonl(tmp_path / f"in/{name}/a.jsonl", [f"the {name}"])
     build(settings_in(tmp_path))
-    settings = settings_in(tmp_path, tokenizer=MODEL, only="b")
+    before = contents(tmp_path / "out")
+    for command in (estimate, build):
+        with pytest.raises(
+            SettingsError, match=r"holds a, made by binaryllm.*another --output, or pass --force"
+        ):
+            command(settings_in(tmp_path, tokenizer=MODEL, **narrowed))
+    assert contents(tmp_path / "out") == before
+    assert build(settings_in(tmp_path, tokenizer=MODEL, output=tmp_path / "other", **narrowed)).ok
+
+
+def test_the_main_loss_of_a_source_is_said_first(tmp_path, capsys):
+    write_jsonl(tmp_path / "in/half/a.jsonl", ["a", "long enough"])
+    write_jsonl(tmp_path / "in/most/a.jsonl", ["a", "b", "long enough"])
+    flags = ["--tokenizer", "binaryllm", "--output", str(tmp_path / "out"), "--min-doc-tokens", "3"]
+    loss = "most of its records are dropped as too_short: 2 of 3."
+    for _ in ("built", "cached"):
+        assert main(["run", str(tmp_path / "in"), *flags, "--no-prefect"]) == 0
+        shown = capsys.readouterr()
+        assert shown.out.startswith(f"warning: most: {loss}\n")
+        assert (shown.out + shown.err).count("most of its records") == 1
+        assert json.loads((tmp_path / "out/summary.json").read_text())["sources"][1]["warnings"][0] == loss
+        assert loss in (tmp_path / "out/report.html").read_text().partition("</header>")[0]
+
+
+def test_two_tokenizers_by_force_get_a_warning_everywhere(tmp_path, capsys):
+    for name in "ab":
+        write_jsonl(tmp_path / f"in/{name}/a.jsonl", [f"the {name}"])
+    build(settings_in(tmp_path))
+    settings = settings_in(tmp_path, tokenizer=MODEL, only="b", force=True)
     (foreseen,), summary = estimate(settings).warnings, build(settings)
     assert summary.warnings == [foreseen]
     assert "made by 2 tokenizers" in foreseen

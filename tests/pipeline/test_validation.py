@@ -107,8 +107,8 @@ def test_a_card_that_moves_a_file_across_is_followed(tmp_path):
 
 
 def test_the_advised_table_gives_that_source_alone_enough(tmp_path):
-    for name in ("few.v2", "none", "other"):
-        write_jsonl(tmp_path / f"in/{name}/a.jsonl", prose(300))
+    for seed, name in enumerate(("few.v2", "none", "other")):
+        write_jsonl(tmp_path / f"in/{name}/a.jsonl", prose(300, seed))
     first = build(settings_in(tmp_path, val_fraction=0.002)).sources
     key, table = re.search(r"set (val_fraction = \S+) under (\[.*\])\.", first[0].warnings[0]).groups()
     (tmp_path / "c.toml").write_text(f"{table}\n{key}\n[sources.none]\nval_fraction = 0\n")

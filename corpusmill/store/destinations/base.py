@@ -2,7 +2,7 @@
 
 import builtins
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -107,12 +107,26 @@ class Destination(ABC):
         """Hold the set's lock."""
         self.write(manifest.name + SUFFIX, manifest.model_dump_json(indent=1))
 
+    def manifests(self, *, but: Collection[str] = ()) -> list[Manifest]:
+        """Of its sets that can be read. The others are for `verify` to name."""
+        found = []
+        for name in self.names():
+            with suppress(OutputError, OSError):
+                found += [] if name in but else [self.read_manifest(name)]
+        return found
+
+    def mark_stale(self, manifest: Manifest, why: str | None) -> None:
+        """Make `verify` fail on a set, until a run finds it current or replaces it."""
+        if manifest.stale != why:
+            with suppress(OutputError, OSError), self.locked(manifest.name):
+                if self.published(manifest.name) == manifest:
+                    self.write_manifest(manifest.model_copy(update={"stale": why}))
+
     def owner(self, token_file: str) -> Manifest | None:
         """The manifest of the set that has this token file, if the file is there."""
         if self.size(token_file) is None:
             return None
-        manifests = filter(None, map(self.published, self.names()))
-        return next((its for its in manifests if token_file in its.files), None)
+        return next((its for its in self.manifests() if token_file in its.files), None)
 
     def leftovers(self, manifest: Manifest) -> list[str]:
         """Files that a trainer would take for part of this set, but that are from some earlier one."""

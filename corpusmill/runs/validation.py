@@ -1,0 +1,102 @@
+"""Whose validation can hold a text that a source trains on.
+
+Sources that are split by one hash and one fraction agree on every text, so a run of those compares nothing.
+"""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple
+
+from corpusmill.runs.orphans import other_sets
+from corpusmill.runs.plan import Job, RunPlan
+from corpusmill.runs.state import Inputs
+from corpusmill.store.checksums import fingerprint
+from corpusmill.store.manifest import Manifest
+
+
+class SplitRule(NamedTuple):
+    """How a source's documents are divided between training and validation."""
+
+    method: str  # As --split. It is "given" only if the source has validation files.
+    fraction: float
+    seed: int
+
+    @classmethod
+    def of_job(cls, job: Job, inputs: Inputs, plan: RunPlan) -> "SplitRule":
+        method = (
+            "hash" if job.options.split == "given" and not inputs.listing.validation else job.options.split
+        )
+        return cls(method, job.options.val_fraction, plan.settings.seed)
+
+    @classmethod
+    def of_set(cls, manifest: Manifest) -> "SplitRule":
+        settings = manifest.settings
+        return cls(manifest.split or settings["split"], settings["val_fraction"], settings["seed"])
+
+    def leaks_into(self, other: "SplitRule") -> bool:
+        """Whether a text that this rule holds out can be in training under the other one."""
+        if "random" in (
+            self.method,
+            other.method,
+        ):  # It reproduces tokenize_extra.py, which ignores the text.
+            return False
+        if self.method == "given":
+            return True
+        is_covered = other.method == "hash" and other.seed == self.seed and other.fraction >= self.fraction
+        return bool(self.fraction) and not is_covered
+
+
+class ValidationSources(NamedTuple):
+    """Those whose validation one source's training documents must be compared with."""
+
+    jobs: list[Job]  # Their parts give the validation that they are about to have.
+    sets: list[Manifest]  # Published sets that the run leaves as they are.
+    digest: str  # Of all that. Empty if it is only the source itself.
+
+
+def validation_sources(plan: RunPlan, listed: Mapping[str, Inputs]) -> dict[str, ValidationSources]:
+    """By output name, for the listed sources that can leak. One that is not listed counts as it is published."""
+    jobs = [job for job in plan.consulted if job.name in listed]
+    rules = {job.name: SplitRule.of_job(job, listed[job.name], plan) for job in jobs}
+    published = [
+        its
+        for its in other_sets(plan, {job.name for job in plan.jobs} & listed.keys())
+        if "val" in its.sides and not (its.name in listed and its.key == listed[its.name].key)
+    ]
+
+    @cache
+    def leaking_into(rule: SplitRule) -> ValidationSources:
+        its_jobs = [job for job in jobs if rules[job.name].leaks_into(rule)]
+        sets = [its for its in published if SplitRule.of_set(its).leaks_into(rule)]
+        digest = fingerprint(
+            [(listed[job.name].key, listed[job.name].stamp) for job in its_jobs],
+            [its.files[its.sides["val"].index_file].blocks for its in sets],
+        )
+        return ValidationSources(its_jobs, sets, digest)
+
+    found = {job.name: leaking_into(rules[job.name]) for job in jobs}
+    for job in jobs:
+        if found[job.name][:2] == ([job], []):
+            found[job.name] = found[job.name]._replace(digest="")
+    return {name: sources for name, sources in found.items() if sources.jobs or sources.sets}
+
+
+def dependency_keys(
+    plan: RunPlan, listed: Mapping[str, Inputs], validation: Mapping[str, ValidationSources]
+) -> dict[str, str]:
+    """By output name, a digest of the other sources on which its verdicts depend, or "" if on none.
+
+    Where sources are deduplicated together, one that would lose duplicates to a source that is not listed has no key.
+    """
+    keys, better, has_gap = {}, "", False
+    for job in plan.consulted:
+        if job.name not in listed:
+            has_gap = True
+            continue
+        held_out = validation[job.name].digest if job.name in validation else ""
+        if not (plan.compares_sources and job.options.dedup):
+            keys[job.name] = held_out
+        elif not has_gap:
+            keys[job.name] = better + held_out
+        better = fingerprint(better, listed[job.name].key, listed[job.name].stamp, held_out)
+    return keys
