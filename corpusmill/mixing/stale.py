@@ -29,10 +29,10 @@ class CopyReview:
             return f"{what} is stale: {cause}. {'Mix' if manifest.mix else 'Merge'} it again, or delete its files."
         return manifest.stale if causes else None
 
-    def mark(self) -> list[str]:
-        """Bring the `stale` of every copy up to date. Returns a warning for each that is."""
+    def mark(self, built: Collection[str] = ()) -> list[str]:
+        """Bring the `stale` of every copy up to date, and warn of those that are. The `built` sets are no copies."""
         mixes = [(self._mixes, its) for its in self._mixes.manifests() if its.mix]
-        merges = [(self._output, its) for its in self._output.manifests() if MERGED in its.settings]
+        merges = [(self._output, its) for its in self._output.manifests(but=built) if MERGED in its.settings]
         warnings = []
         for folder, manifest in mixes + merges:
             folder.mark_stale(manifest, why := self.why_stale(manifest))

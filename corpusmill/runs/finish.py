@@ -47,7 +47,7 @@ def finish(run: Run, last_steps: list[Step[SourceSummary]], mix: Step[MixSummary
         orphans = mark_orphans(plan, run.listed)
         with run.workers() as workers:
             outcomes = with_copied_shares(outcomes, plan, workers)
-        copies = CopyReview(output, plan.present).mark()
+        copies = CopyReview(output, plan.present).mark(built=manifests)
         others = output.manifests(but=manifests)
         several = warn_of_several(tokenizers_of([*manifests.values(), *others]))
         summary = summary.model_copy(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from corpusmill.errors import SettingsError
 from corpusmill.store import publish, verify
+from corpusmill.store.checksums import checksum
 from corpusmill.store.destinations.base import Destination
 from corpusmill.store.manifest import FileRecord, Manifest, manifest_path, parse_manifest
 from corpusmill.store.verify import Map
@@ -14,8 +15,8 @@ from corpusmill.store.verify import Map
 class FolderDestination(Destination):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        # The manifest that was published last, by its bytes. One of 100,000 files takes a second to parse.
-        self._latest: dict[bytes, Manifest] = {}
+        # By name, each manifest and its digest. A run reads one often, and 100,000 files take a second to parse.
+        self._parsed: dict[str, tuple[str, Manifest]] = {}
 
     def __str__(self) -> str:
         return str(self._folder)
@@ -50,7 +51,10 @@ class FolderDestination(Destination):
     def read_manifest(self, name: str) -> Manifest:
         publish.refuse_unfinished(self.folder, name)
         stored = (path := manifest_path(self.folder, name)).read_bytes()
-        return self._latest.get(stored) or parse_manifest(stored, path)
+        digest, known = checksum(stored), self._parsed.get(name)
+        if not known or known[0] != digest:
+            known = self._parsed[name] = digest, parse_manifest(stored, path)
+        return known[1]
 
     def unfinished(self) -> list[str]:
         return publish.unfinished(self.folder)
@@ -66,7 +70,10 @@ class FolderDestination(Destination):
     ) -> list[str]:
         check_stop()
         removed = publish.publish(staged, self.folder, manifest)
-        self._latest = {manifest_path(self.folder, manifest.name).read_bytes(): manifest}
+        self._parsed[manifest.name] = (
+            checksum(manifest_path(self.folder, manifest.name).read_bytes()),
+            manifest,
+        )
         verify.note_intact(self.folder, manifest)
         return removed
 
