@@ -8,13 +8,13 @@ up on a file with one stray byte, which must still be read.
 import codecs
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
 from corpusmill.arrow import Bytes, Positions
 from corpusmill.errors import DataError
-from corpusmill.readers.types import Status
+from corpusmill.readers.types import Span, Status
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -25,7 +25,10 @@ _MARKS = {
 }
 _ANY_MARK = tuple(_MARKS)
 _REPLACEMENT = "\ufffd".encode()
-_LETTER_IN_WORD = re.compile(rb"[A-Za-z]{2}[\x80-\xfe][A-Za-z ]|[\x80-\xfe][A-Za-z]{2}")
+_LETTER_IN_WORD = re.compile(rb"[A-Za-z]{2}[\x80-\xfe][A-Za-z ]|[\x80-\xfe][A-Za-z]{2}| [\xc0-\xfc] ")
+# JSON that escapes what is not ASCII. Its damage is lone surrogates, so it need not be searched to its end.
+_ESCAPED = re.compile(rb"\\u(?:00[a-f]|d[89a-f])", re.IGNORECASE)
+_ENOUGH_CHARACTERS = 20  # Beyond ASCII, to tell UTF-8 from another encoding.
 _SLICE = 1 << 20
 NAME_THE_ENCODING = (
     "Name the file's encoding: --encoding cp949 for Korean Windows text, shift_jis for Japanese, "
@@ -116,6 +119,31 @@ def refuse_other_encoding(place: str, format: str, *, records: int, garbled: int
         f"{found}, or not valid in the encoding given. {NAME_THE_ENCODING} "
         "A file that mixes encodings must be converted."
     )
+
+
+def count_invalid_bytes(pieces: Iterable[bytes]) -> int:
+    """The invalid bytes among a file's first characters beyond ASCII, or 0 if most of those are UTF-8."""
+    invalid = beyond_ascii = 0
+    for piece in pieces:
+        _, more_invalid, more = _mend(piece.replace(b"\xff", b""))  # This byte is damage more often than ÿ.
+        invalid, beyond_ascii = invalid + more_invalid, beyond_ascii + more
+        if beyond_ascii >= _ENOUGH_CHARACTERS or _ESCAPED.search(piece):
+            break
+    return invalid if invalid * 2 > beyond_ascii else 0
+
+
+def refuse_rare_accents(repaired: Mapping[str, Span], given: str | None) -> None:
+    """Fail where the files with repaired records, each given with a span of it, are not UTF-8 at all.
+
+    Western text can have so few accents that each looks like a stray byte. Only the whole file tells.
+    """
+    invalid = 0
+    for path, span in () if given else repaired.items():
+        if (invalid := invalid + span.count_invalid_bytes(path)) > 1:
+            raise DataError(
+                f"{path}: what is not ASCII in it is not valid UTF-8. {NAME_THE_ENCODING} "
+                "If it is damaged UTF-8, --encoding utf-8 replaces those bytes with U+FFFD."
+            )
 
 
 def refuse_garbled_start(head: bytes, place: str) -> None:

@@ -15,6 +15,8 @@ USUAL = ("text", "content", "document", "body", "passage")
 # The fields of conversations: a list of messages, or a question and its answer.
 LISTS = ("messages", "conversations", "conversation")
 PAIRS = (("instruction", "output"), ("prompt", "completion"), ("prompt", "response"), ("question", "answer"))
+# A file's only record may be one document of several parts, but with more than these it may be a corpus.
+MOST_PARTS = 20
 _PANDAS_INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
 
@@ -103,6 +105,11 @@ def _guess(seen: Mapping[str, Kind], place: str, sample: Iterable[Record]) -> tu
     if example and not sizes[name].total():
         raise _no_text_field(place, f"the binary field {name!r} holds no text", seen)
     return fields, example[:240].decode(errors="replace")[:60]
+
+
+def count_joined(record: Record, path: str) -> int:
+    """How many values a record's text is joined from."""
+    return sum(1 for _ in flat(list(values_at(record, path))))
 
 
 def text_sizes(records: Iterable[Record]) -> Counter[str]:

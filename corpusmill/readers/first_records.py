@@ -16,7 +16,7 @@ from corpusmill.readers.where.missing import find_missing_field
 from corpusmill.readers.where.types import Where
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources import names
-from corpusmill.sources.locations import Storage, absolute
+from corpusmill.sources.locations import Storage
 from corpusmill.sources.types import InputFile, Listing
 
 
@@ -28,7 +28,7 @@ def plan_first_records(
     visit: Callable[[FileSpan, TextBatch], object],
 ) -> ReadPlan:
     """As `plan_reading`. The records are read to count them, and `visit` is shown each batch with its file."""
-    storage = Storage(absolute(listing.source.location), is_file=listing.is_file)
+    storage = Storage.of(listing)
     probed: list[Probed] = []
     counts, wanted, unit = Counter[InputFile](), limit, options.text_unit
     for file in listing.files:
@@ -121,6 +121,9 @@ class _SpanStart:
     @property
     def sequential(self) -> bool:
         return self.span.sequential
+
+    def count_invalid_bytes(self, path: str) -> int:
+        return self.span.count_invalid_bytes(path)
 
     def chunks(self) -> Iterator[Chunk]:
         for number, chunk in enumerate(islice(self.span.chunks(), self.whole_chunks + 1)):

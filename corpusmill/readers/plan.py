@@ -2,6 +2,7 @@
 
 import builtins
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -14,18 +15,21 @@ from corpusmill.readers.layout import MB, Extent, Layout, Probe
 from corpusmill.readers.probe import probe_files
 from corpusmill.readers.spans import FileSpan
 from corpusmill.readers.text.records import ARTICLE_TAGS, END_OF_TEXT
-from corpusmill.readers.text.units import choose_unit
+from corpusmill.readers.text.units import UNIT_NOTE, choose_unit
 from corpusmill.readers.types import ReadPlan, Span
 from corpusmill.readers.where.types import Where
 from corpusmill.settings.model import ReadOptions, TextUnit
-from corpusmill.sources.locations import Storage, absolute
-from corpusmill.sources.names import NO_TEXT_FIELD, warn_of_left_out
+from corpusmill.sources.locations import Storage
+from corpusmill.sources.names import NO_TEXT_FIELD, exclusion, suffix, warn_of_left_out
 from corpusmill.sources.types import InputFile, Listing
+from corpusmill.sources.unread import real_part
 
 Probed = tuple[InputFile, Probe]
 _SMALL = 1 / 64  # Files up to this share of a chunk are bundled,
 _LIGHTEST = 1 / 4096  # and each counts as at least this share, for the cost of opening it.
 _MOST_TOLD = 10
+_FEW_FILES = 4
+_LABEL = re.compile(r"(?=.*[\d/_])[!-~]+")  # A URL, a path or an id.
 _SWELLING = 4  # What compressed text is taken to grow by.
 
 
@@ -37,7 +41,7 @@ def plan_reading(
     map: Callable[..., Iterable[list[Probe]]] = builtins.map,
 ) -> ReadPlan:
     """Look into every file and cut the source into spans. `map` must keep the order of its items."""
-    storage = Storage(absolute(listing.source.location), is_file=listing.is_file)
+    storage = Storage.of(listing)
     step = min(1 + len(listing.files) // 256, 256)
     groups = [listing.files[start : start + step] for start in range(0, len(listing.files), step)]
     probes = chain.from_iterable(map(partial(probe_files, storage, options), groups))
@@ -59,12 +63,16 @@ def plan_probed(
     if not data:
         raise DataError(probed[0][1].no_data if probed else nothing_to_read(storage, listing))
     left_out = [(file.path, NO_TEXT_FIELD) for file, probe in probed if probe.no_data]
+    if left_out:
+        _refuse_unread(storage, listing, probed)
+    _refuse_label_as_text(storage, listing, data)
+    _refuse_joined(storage, listing, data)
 
     notes = []
     if texts := [(file, probe) for file, probe in data if needs_unit(probe.layout)]:
         unit = unit or choose_unit(storage, [(file, probe.layout) for file, probe in texts])
         how = "" if options.text_unit else " (judged from a sample; --text-unit changes it)"
-        notes.append(f"Text files give a document for each {unit}{how}.")
+        notes.append(f"{UNIT_NOTE}{unit}{how}.")
         with_unit = {
             layout: Probe(layout._replace(unit=unit, unit_is_guessed=not options.text_unit))
             for layout in {probe.layout for _, probe in texts}
@@ -81,6 +89,42 @@ def plan_probed(
         notes=notes + list(_notes(data, options)),
         warnings=warn_of_left_out(left_out) + _warnings(probed),
     )
+
+
+def _refuse_unread(storage: Storage, listing: Listing, probed: Sequence[Probed]) -> None:
+    """Fail if the files in which no text field was found are a real part of the source."""
+    unread = {file.path: probe for file, probe in probed if probe.no_data}
+    sizes = {file.path: file.size for file in listing.files}
+    lost = real_part(
+        {path: sizes[path] for path in unread},
+        {path: size for path, size in sizes.items() if path not in unread},
+        lambda path: not unread[path].holds_list,
+    )
+    if lost:
+        raise DataError(
+            f"{unread[lost[0]].no_data} Such flags apply to a whole source, so move files like it to a source of "
+            f"their own. To go without them, pass {exclusion(storage.place(), lost, sizes)}"
+        )
+
+
+def _refuse_joined(storage: Storage, listing: Listing, data: Sequence[Probed]) -> None:
+    """Short lists are the parts of documents where a source has many such files. In a few, they may be the corpus."""
+    for file, probe in [each for each in data if each[1].holds_list and listing.is_complete][:1]:
+        if sum(suffix(other.path) == suffix(file.path) for other in listing.files) <= _FEW_FILES:
+            raise DataError(f"{storage.place(file.path)}: {probe.warning}")
+
+
+def _refuse_label_as_text(storage: Storage, listing: Listing, data: Sequence[Probed]) -> None:
+    """A file whose only strings are URLs or ids is no text, where others have theirs in another field."""
+    labels = {file.path: probe for file, probe in data if probe.example and _LABEL.fullmatch(probe.example)}
+    fields = {probe.text_fields for probe in labels.values()}
+    if labels and any(probe.text_fields not in fields for _, probe in data):
+        path, probe = next(iter(labels.items()))
+        raise DataError(
+            f"{storage.place(path)}: its only string field, {probe.text_fields[0]!r}, starts {probe.example!r} and "
+            "does not look like text. If it is, rename it to `text`. Otherwise pass "
+            f"{exclusion(storage.place(), labels, (file.path for file in listing.files))}"
+        )
 
 
 def needs_unit(layout: Layout) -> bool:

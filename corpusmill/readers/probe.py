@@ -3,6 +3,7 @@
 import io
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import filterfalse
 from typing import BinaryIO
 
 from corpusmill.errors import DataError
@@ -76,7 +77,11 @@ def _probe(
 
     is_whole = len(head) < _HEAD
     later = b"" if compression or is_whole else _later_samples(stream, file.size)
-    if (encoding := choose_encoding(head + later, options.encoding, place)) != "utf-8":
+    sample = head + later
+    if options.encoding not in (None, "utf-8") and not is_whole and sample.isascii() and 0 not in sample:
+        pieces = streams.decompressed(stream, compression, MB, place)  # The rest may still be UTF-8.
+        sample += next(filterfalse(bytes.isascii, pieces), b"")
+    if (encoding := choose_encoding(sample, options.encoding, place)) != "utf-8":
         head = b"".join(decoded([head], encoding))
     cr_lines = _CR in head and _has_cr_lines(head, later, kind)
     head = head.replace(b"\r", b"\n") if cr_lines else head
@@ -85,8 +90,9 @@ def _probe(
     if not given and kind not in ("text", "csv"):
         kind = json_format(head, kind)
     if not given and kind == "text":
-        found, warning = true_format(head, options)
-        kind = found or kind
+        kind, warning = true_format(head, options, is_whole=is_whole)
+        if warning and find_text and not (options.text_unit or options.separator or options.chat):
+            raise DataError(f"{place}: {warning}")
     plain = _plain_probe(kind, max_record, compression, encoding, cr_lines)
     if kind == "text" and options.chat:
         raise DataError(

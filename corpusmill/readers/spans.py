@@ -12,8 +12,9 @@ from xxhash import xxh3_64
 from corpusmill.arrow import string_buffers
 from corpusmill.readers.batches import assemble
 from corpusmill.readers.csv.rows import read_rows
+from corpusmill.readers.encoding import count_invalid_bytes
 from corpusmill.readers.json.elements import json_pieces
-from corpusmill.readers.layout import Excerpt, Extent, Layout, Records
+from corpusmill.readers.layout import MB, Excerpt, Extent, Layout, Records
 from corpusmill.readers.tables.files import read_table
 from corpusmill.readers.text.lines import range_pieces, text_pieces, whole_records
 from corpusmill.readers.text.records import read_separated
@@ -59,6 +60,15 @@ class FileSpan:
 
     def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]:
         return assemble(self._all_excerpts(batch_bytes), batch_bytes)
+
+    def count_invalid_bytes(self, path: str) -> int:
+        file, layout = next(
+            each for each in zip(self.files, self.layouts, strict=True) if each[0].path == path
+        )
+        if layout.encoding != "utf-8" or layout.format in ("parquet", "arrow"):
+            return 0
+        with self.storage.open(file) as stream:
+            return count_invalid_bytes(text_pieces(stream, layout, MB, self.storage.place(path)))
 
     def _all_excerpts(self, size: int) -> Iterator[Excerpt]:
         is_plain = cache(_is_plain)

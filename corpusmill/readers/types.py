@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from corpusmill.sources.types import InputFile
 
-READER_VERSION = 2  # Raise it when the same files and options would give other records or chunks.
+READER_VERSION = 3  # Raise it when the same files and options would give other records or chunks.
 BATCH_BYTES = 16 << 20  # Each batch costs a millisecond or two under the GIL, whatever its size.
 
 
@@ -32,6 +32,10 @@ class Status(IntEnum):
     NO_ANSWER = 7
     TEMPLATE = 8
     TOO_LONG = 9
+
+
+def is_repaired(status: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    return cast("NDArray[np.bool_]", (status == Status.REPAIRED) | is_garbled(status))
 
 
 def is_garbled(status: NDArray[np.uint8]) -> NDArray[np.bool_]:
@@ -87,6 +91,9 @@ class Span(Protocol):
         """Whether it can give several chunks, which are then held in memory. Otherwise it gives one."""
 
     def chunks(self) -> Iterator[Chunk]: ...
+
+    def count_invalid_bytes(self, path: str) -> int:
+        """Those at the start of one of its files, if that is read as UTF-8 and shows no sign of being so."""
 
 
 @dataclass(frozen=True)

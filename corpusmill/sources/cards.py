@@ -50,6 +50,7 @@ class Choice(NamedTuple):
     named: set[str]  # By any config.
     note: str
     missing: list[str]  # The patterns of the training data that match no file.
+    wanted: set[str]  # All files that those patterns match, data or not.
 
 
 def read_card(storage: Storage, folder: str, present: Collection[str]) -> Card | None:
@@ -100,8 +101,9 @@ def choose(
         note += f" Its other configs are not: {names.some_of(others)}."
     patterns = _patterns(card, config)
     wanted = [pattern for split in {"train", *read} for pattern in patterns.get(split, [])]
-    missing = [pattern for pattern in wanted if not any(_matches(card, pattern, all_paths))]
-    return Choice(chosen, held_out, held_out - tests, named, note, missing)
+    matched = {pattern: set(_matches(card, pattern, all_paths)) for pattern in wanted}
+    missing = [pattern for pattern, found in matched.items() if not found]
+    return Choice(chosen, held_out, held_out - tests, named, note, missing, set().union(*matched.values()))
 
 
 def _parse(header: str, place: str) -> list[_CardConfig]:
@@ -162,7 +164,8 @@ def _files_by_split(card: Card, config: _CardConfig, paths: Sequence[str]) -> di
         for split, patterns in _patterns(card, config).items()
     }
     if not config.data_files:
-        held_out, _, validation = find_splits(splits["train"])
+        held_out, doubtful, validation = find_splits(splits["train"])
+        held_out |= doubtful  # The library takes a split's word anywhere in a name for that split.
         splits = {
             "train": splits["train"] - held_out,
             "validation": validation,

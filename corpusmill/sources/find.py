@@ -7,8 +7,10 @@ from pathlib import Path
 from corpusmill.errors import DataError, SettingsError
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources import cards, conventions, hub_cache, names, table_logs
+from corpusmill.sources.listing import list_files
 from corpusmill.sources.locations import Storage, absolute, child, location_parts, parent
 from corpusmill.sources.types import Entry, Source
+from corpusmill.sources.unread import UnreadFiles
 from corpusmill.sources.walk import ignored_files
 
 _SPLIT_FOLDERS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
@@ -69,6 +71,8 @@ def _sources(
         found += _sources(Storage(hub), hub, False, ignore, options)
     if _has_loose_data(entries, options, alone=not folders):
         found.append(Source(name, location, loose=True))
+    elif found and _has_strays(stray := Source(name, location, loose=True, stray=True), options, ignore):
+        found.append(stray)
     if not found:
         reasons = cache_parts | {entry.name: names.why_not_data(entry.name) or "" for entry in entries}
         left_out = [f"{name} ({why})" for name, why in reasons.items() if why and name in present]
@@ -78,6 +82,15 @@ def _sources(
             + ". Give a folder of Parquet, Arrow, JSON, CSV or text files."
         )
     return found
+
+
+def _has_strays(source: Source, options: ReadOptions, ignore: set[Path]) -> bool:
+    """Whether files beside the sources hold a real part of the input. They then fail as a source of their own."""
+    try:
+        list_files(source, options, ignore=list(ignore))
+    except DataError as error:
+        return isinstance(error, UnreadFiles)
+    return False
 
 
 def _folder_source(name: str, location: str) -> Source:

@@ -4,14 +4,15 @@ What the user says comes first, then what the data declares, then conventions of
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from corpusmill.errors import DataError
 from corpusmill.settings.model import ReadOptions, SplitOptions
-from corpusmill.sources import cards, names, table_logs
+from corpusmill.sources import cards, names, shards, table_logs, unread
 from corpusmill.sources.locations import Storage, absolute, location_parts
+from corpusmill.sources.remote import RemoteFiles
 from corpusmill.sources.splits import find_splits
 from corpusmill.sources.types import InputFile, Listing, Source
 from corpusmill.sources.walk import HELD_OUT, Candidate, Walk
@@ -22,7 +23,7 @@ def list_files(
 ) -> Listing:
     """List a source without opening its data files. Files and folders in `ignore` are left out.
 
-    With `every_split`, as for a benchmark, no split and no config is left out.
+    With `every_split`, as for a benchmark, no split and no config is left out, and nothing is asked.
     Under `--split given`, the validation files are listed too. They come first, so that deduplication
     drops the copy in training and leaves validation as it was given.
     """
@@ -32,10 +33,14 @@ def list_files(
     root = storage.entry()
     if root is None:
         raise DataError(f"{storage.place()}: it does not exist, or is a broken link. Check the path.")
+    notes = []
+    if pinned := RemoteFiles(location).pin():
+        storage, notes = Storage(location, pinned=pinned), [f"It is read at one commit: {pinned}."]
+        root = storage.entry() or root
     if root.kind == "file":
         files = [InputFile(location_parts(location)[-1], root.size, root.version, root.stamp)]
-        notes = _tell_of_split(options, frozenset())
-        return Listing(source, files, [], is_file=True, notes=notes, warnings=_warn_of_no_version(files))
+        notes += _tell_of_split(options, frozenset()) + _tell_of_no_version(files)
+        return Listing(source, files, [], is_file=True, notes=notes, is_complete=True, pinned=pinned)
     real = storage.real_path()
     if real and real in Path(location).parents:
         raise DataError(f"{storage.place()}: this link makes a loop, back to {real}. Remove it.")
@@ -50,7 +55,7 @@ def list_files(
         every_split=every_split,
         with_validation=is_given,
     )
-    rules = _Rules(list(walk.folder("", [real] if real else [])), options)
+    rules = _Rules(list(walk.folder("", [real] if real else [])), options, storage.place(), notes)
     if options.include:
         rules.apply_include()
         declared = {item.path for item in rules.kept()}
@@ -58,7 +63,10 @@ def list_files(
         rules.apply_format()
         declared = set() if every_split else rules.apply_cards(storage, walk.card_names)
         rules.apply_suffixes()
-    suspects = set() if every_split else rules.apply_split_names(declared)
+    if source.stray:
+        for item in rules.kept():
+            item.excluded_because = names.BESIDE_SOURCES
+    suspects, doubtful = (set(), set()) if every_split else rules.apply_split_names(declared)
     if is_given:
         rules.take_validation(tuple(walk.saved_validation))
     rules.apply_exclude()
@@ -66,9 +74,12 @@ def list_files(
     validation = frozenset(item.path for item in rules.kept() if is_given and item.path in rules.validation)
     kept = sorted(rules.kept(), key=lambda item: (item.path not in validation, _reading_order(item)))
     _refuse_unreadable(storage, kept, walk.table_logs)
-    files = [InputFile(item.path, item.entry.size, item.entry.version, item.entry.stamp) for item in kept]
+    if not every_split:
+        _refuse_doubtful(storage, [item.path for item in kept], doubtful - validation)
+        unread.refuse_real_part(walk, rules.found, rules.undeclared)
+    files = [item.file for item in kept]
     left_out = sorted((item.path, item.excluded_because) for item in rules.found if item.excluded_because)
-    rules.notes += _tell_of_split(options, validation)
+    rules.notes += _tell_of_split(options, validation) + _tell_of_no_version(files)
     if held_out := [path for path, why in left_out if why == HELD_OUT]:
         rules.notes.append(
             f"Left out as test or validation data: {names.some_of(held_out)}. --include reads them."
@@ -79,10 +90,18 @@ def list_files(
         *_warn_of_held_out_names(
             [file.path for file in files if file.path in suspects and file.path not in validation]
         ),
-        *_warn_of_twins(files),
-        *_warn_of_no_version(files),
+        *shards.warn_of_missing((file.path for file in files), (item.path for item in rules.found)),
     ]
-    return Listing(source, files, left_out, notes=rules.notes, warnings=warnings, validation=validation)
+    return Listing(
+        source,
+        files,
+        left_out,
+        notes=rules.notes,
+        warnings=warnings,
+        validation=validation,
+        is_complete=True,
+        pinned=pinned,
+    )
 
 
 @dataclass
@@ -91,21 +110,23 @@ class _Rules:
 
     found: list[Candidate]
     options: ReadOptions
-    notes: list[str] = field(default_factory=list)
+    root: str  # The source's location, with which a glob may start.
+    notes: list[str]
     warnings: list[str] = field(default_factory=list)
     validation: set[str] = field(default_factory=set)  # The paths of the source's own validation split.
+    undeclared: set[str] = field(default_factory=set)  # What lies below a card that does not train on it.
 
     def kept(self) -> list[Candidate]:
         return [item for item in self.found if item.excluded_because is None]
 
     def apply_include(self) -> None:
-        included = names.matcher(self.options.include)
+        included = names.matcher(self.options.include, self.root)
         for item in self.found:
             if item.include_can_override:
                 item.excluded_because = None if included(item.path) else "not matched by --include"
 
     def apply_exclude(self) -> None:
-        excluded = names.matcher(self.options.exclude)
+        excluded = names.matcher(self.options.exclude, self.root)
         for item in self.found:
             if excluded(item.path):
                 item.excluded_because = "matched by --exclude"
@@ -138,7 +159,9 @@ class _Rules:
                 item.path: item for item in self.kept() if item.path.startswith(prefix) and item.shard is None
             }
             all_paths = sorted(item.path for item in self.found if item.include_can_override)
-            choice = cards.choose(card, sorted(below), all_paths, names.matcher(self.options.exclude))
+            choice = cards.choose(
+                card, sorted(below), all_paths, names.matcher(self.options.exclude, self.root)
+            )
             if choice is None:
                 if below:
                     self.warnings.append(
@@ -147,6 +170,9 @@ class _Rules:
                 continue
             decided += (prefix,)
             declared |= choice.train
+            self.undeclared |= {
+                item.path for item in self.found if item.path.startswith(prefix)
+            } - choice.wanted
             self.validation |= choice.validation
             self.notes.append(choice.note)
             if choice.missing:
@@ -178,16 +204,21 @@ class _Rules:
             for item in markdown:
                 item.excluded_because = names.MARKDOWN
 
-    def apply_split_names(self, declared: set[str]) -> set[str]:
-        """Leave out held-out splits, unless --include or a card declares them. Return all that may be such."""
+    def apply_split_names(self, declared: set[str]) -> tuple[set[str], set[str]]:
+        """Leave out held-out splits, unless --include or a card declares them.
+
+        Return all files that may be such, and those of them that nothing decides.
+        """
         kept = self.kept()
-        splits = find_splits([item.path for item in kept])
+        splits = find_splits(
+            [item.path for item in kept], texts_are_documents=self.options.text_unit == "file"
+        )
         for item in kept:
             if item.path in splits.held_out and item.path not in declared:
                 item.excluded_because = HELD_OUT
         # A card may declare any name to be training data, but --include only says what is read.
         self.validation |= splits.validation if self.options.include else splits.validation - declared
-        return splits.held_out | splits.doubtful
+        return splits.held_out | splits.doubtful, splits.doubtful - declared
 
     def take_validation(self, saved_folders: tuple[str, ...]) -> None:
         """Read the validation split after all. What a saved dataset says of a folder beats its name."""
@@ -234,6 +265,15 @@ def _refuse_unreadable(storage: Storage, kept: list[Candidate], logs: dict[str, 
             )
 
 
+def _refuse_doubtful(storage: Storage, paths: list[str], doubtful: set[str]) -> None:
+    if doubtful := doubtful.intersection(paths):
+        raise DataError(
+            f"{storage.place()}: by their names, these may be test or validation data: {names.some_of(doubtful)}. "
+            "To train on them, name all the files to read with --include. To leave them out, pass "
+            f"{names.exclusion(storage.place(), doubtful, paths)}"
+        )
+
+
 def _warn_of_held_out_names(paths: list[str]) -> list[str]:
     if not paths:
         return []
@@ -242,36 +282,7 @@ def _warn_of_held_out_names(paths: list[str]) -> list[str]:
     ]
 
 
-def _warn_of_twins(files: list[InputFile]) -> list[str]:
-    """Of files whose names differ only in format or compression, and of links to the same file."""
-    paths = [file.path for file in files]
-    alike = (
-        [path for path in group if not names.may_be_metadata(path)]
-        for group in _groups(paths, map(names.stem, paths))
-    )
-    linked = _groups(paths, ((file.stamp, file.size) for file in files))
-    twins = {" and ".join(group[:2]) for group in (*alike, *linked) if len(group) > 1}
-    if not twins:
-        return []
-    return [
-        f"the same data may be read twice, from {names.some_of(twins, 1)}. If so, --exclude one of each pair."
-    ]
-
-
-def _groups(paths: list[str], keys: Iterable[object]) -> Iterable[list[str]]:
-    """The paths of each key that several have."""
-    first: dict[object, str] = {}
-    groups: dict[object, list[str]] = {}
-    for path, key in zip(paths, keys, strict=True):
-        if first.setdefault(key, path) != path:
-            groups.setdefault(key, [first[key]]).append(path)
-    return groups.values()
-
-
-def _warn_of_no_version(files: list[InputFile]) -> list[str]:
+def _tell_of_no_version(files: list[InputFile]) -> list[str]:
     if not (paths := [file.path for file in files if not file.version]):
         return []
-    return [
-        f"the server gives neither an ETag nor a time for {names.some_of(paths)}, so a change that keeps the "
-        "size goes unnoticed. --force reads it again."
-    ]
+    return [f"The server gives neither an ETag nor a time for {names.some_of(paths)}, so every run reads it."]

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, cast
 
 from corpusmill.errors import DataError
 from corpusmill.sources import remote
-from corpusmill.sources.types import Entry, InputFile
+from corpusmill.sources.types import Entry, InputFile, Listing
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]*://")
 _LEAST_AHEAD, _MOST_AHEAD = 16 << 10, 8 << 20
@@ -52,14 +52,21 @@ def location_parts(location: str) -> list[str]:
 
 
 class Storage:
-    """Files by their path from a location. With `is_file`, every path means the location itself."""
+    """Files by their path from a location. With `is_file`, every path means the location itself.
 
-    def __init__(self, location: str, *, is_file: bool = False) -> None:
+    `pinned` is the URL to read from, if that is not the one which messages name.
+    """
+
+    def __init__(self, location: str, *, is_file: bool = False, pinned: str | None = None) -> None:
         self._is_file = is_file
         self.remote = is_url(location)
         self._public = public_location(location)
         self._folder = self._public.rstrip("/")
-        self._server = remote.RemoteFiles(location)
+        self._server = remote.RemoteFiles(pinned or location)
+
+    @classmethod
+    def of(cls, listing: Listing) -> "Storage":
+        return cls(absolute(listing.source.location), is_file=listing.is_file, pinned=listing.pinned)
 
     def place(self, path: str = "") -> str:
         """The file's name in messages; for a local file, also its real path."""

@@ -1,10 +1,12 @@
 """What a file's name says about it."""
 
 import fnmatch
+import glob
 import re
+import shlex
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 FORMATS = {
     "parquet": "parquet", "pq": "parquet", "parq": "parquet",
@@ -18,6 +20,7 @@ _COMPRESSED = {"gz", "gzip", "zst", "zstd", "bz2", "bzip2", "xz"}
 # Reasons for leaving a file out. Files left out for those in `_MAY_HOLD_TEXT` get a warning.
 DESCRIPTION = "a description, not data"
 ARCHIVE = "an archive; unpack it to have it read"
+UNPACKED = "an archive whose text, if it has any, lies beside it"
 UNKNOWN_FORMAT = "not a known data format; --include reads it"
 NO_SUFFIX = "it has no suffix; --include reads it"
 NO_TEXT_FIELD = "it holds no text field"
@@ -40,7 +43,7 @@ _MAY_HOLD_TEXT = {
 }  # fmt: skip
 
 # What often lies beside data, and is not data even where --format is given.
-_NEVER_DATA = {
+NEVER_DATA = {
     "png", "jpg", "jpeg", "gif", "svg", "webp", "pdf", "mp3", "mp4", "wav", "flac", "py", "ipynb", "sh",
     "yaml", "yml", "toml", "lock", "idx", "md5", "sha256", "part", "crdownload", "incomplete", "tmp",
 }  # fmt: skip
@@ -88,6 +91,11 @@ def stem(name: str) -> str:
     return name.rpartition(".")[0] if suffix(name) in FORMATS else name
 
 
+def ending(path: str) -> str:
+    """What `stem` takes off."""
+    return path[len(stem(path)) :]
+
+
 def folders_above(path: str) -> list[str]:
     """`a` and `a/b` for `a/b/c`."""
     return [path[:at] for at, character in enumerate(path) if character == "/"]
@@ -109,7 +117,7 @@ def may_be_metadata(path: str) -> bool:
 
 def may_have_any_format(path: str) -> bool:
     """Whether a file of unknown suffix can be what --format says, as a picture or a script cannot."""
-    return suffix(path) not in _NEVER_DATA
+    return suffix(path) not in NEVER_DATA
 
 
 def why_not_data(name: str, size: int = 0) -> str | None:
@@ -147,18 +155,39 @@ def some_of(items: Iterable[str], limit: int = 3) -> str:
     return ", ".join(listed[:limit]) + (f" and {len(listed) - limit:,} more" if len(listed) > limit else "")
 
 
-def matcher(globs: Sequence[str]) -> Callable[[str], bool]:
-    """A test for whether any glob matches a path, a folder above it or a name in it, in any case."""
-    plain = {_folded(glob).removeprefix("./").rstrip("/") for glob in globs}
-    plain |= {glob.replace("**/", "") for glob in plain}
+def matcher(globs: Sequence[str], root: str = "") -> Callable[[str], bool]:
+    """A test for whether any glob matches a path, a folder above it or a name in it, in any case.
+
+    A glob that starts with `root`, the source's location, matches only from there.
+    """
+    plain = {_folded(each).removeprefix("./").rstrip("/") for each in globs}
+    plain |= {each.replace("**/", "") for each in plain}
     pattern = re.compile("|".join(map(fnmatch.translate, plain)))
+    start = _folded(root).rstrip("/") + "/"
+    rooted = [re.compile(fnmatch.translate(each[len(start) :])) for each in plain if each.startswith(start)]
 
     def matches(path: str) -> bool:
         names = _folded(path).split("/")
-        forms = names + ["/".join(names[: n + 1]) for n in range(1, len(names))]
-        return any(form in plain or pattern.match(form) for form in forms)
+        above = ["/".join(names[: n + 1]) for n in range(len(names))]
+        return any(form in plain or pattern.match(form) for form in names + above[1:]) or any(
+            each.match(form) for each in rooted for form in above
+        )
 
     return matches if globs else lambda path: False
+
+
+def exclusion(root: str, unwanted: Collection[str], paths: Iterable[str]) -> str:
+    """Flags that leave out just these of a source's files, and no other source's. Of very many, the first."""
+    globs = sorted(map(glob.escape, unwanted))
+    if len(globs) > 3:
+        rest = set(paths).difference(unwanted)
+        endings = {f"*{ending(path) or '.' + suffix(path)}" for path in unwanted}
+        for wider in (endings, {glob.escape(path.partition("/")[0]) for path in unwanted}):
+            matches = matcher([f"{root}/{each}" for each in wider], root)
+            if len(wider) < len(globs) and all(map(matches, unwanted)) and not any(map(matches, rest)):
+                globs = sorted(wider)
+    flags = " ".join(shlex.join(["--exclude", f"{root.rstrip('/')}/{each}"]) for each in globs[:10])
+    return flags + (f" and the like for {len(globs) - 10:,} more" if len(globs) > 10 else "")
 
 
 def _folded(text: str) -> str:

@@ -9,6 +9,7 @@ from http.client import responses
 from pathlib import Path
 from typing import Any, TypeVar, cast
 from urllib.parse import unquote
+from uuid import uuid4
 
 from corpusmill.errors import CorpusmillError, SettingsError, require
 from corpusmill.sources.types import Entry
@@ -22,6 +23,7 @@ _VERSION_KEYS = (
     "ETag", "etag", "md5Hash", "blob_id", "xet_hash", "Content-MD5", "Digest",
     "Last-Modified", "LastModified", "last_modified", "mtime", "updated", "created", "modify",
 )  # fmt: skip
+_COMMIT = re.compile(r"@[0-9a-f]{40}(?=/)")
 _MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*<(!|\?xml|html|head|body|pre|title|meta)", re.IGNORECASE)
 _ERRNO_OF_STATUS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
 _BUSY_STATUSES = {408, 429, 500, 502, 503, 504}
@@ -72,6 +74,20 @@ class RemoteFiles:
             bytes,
             self._call(path, lambda system, key: system.cat_file(key, start=start, end=stop, **options)),
         )
+
+    def pin(self) -> str | None:
+        """An hf:// URL at the commit that it means now, so that a push cannot mix two states of a dataset."""
+
+        def look(system: Any, key: str) -> str | None:
+            from huggingface_hub import HfApi
+
+            found = system.resolve_path(key)
+            if not hasattr(found, "revision"):  # A bucket has no commits.
+                return None
+            commit = HfApi().repo_info(found.repo_id, repo_type=found.repo_type, revision=found.revision).sha
+            return f"hf://{found.root.partition('@')[0]}@{commit}/{found.path_in_repo}".rstrip("/")
+
+        return self._call("", look) if self._url.startswith("hf://") else None
 
     def upload(self, local: Path, path: str, check_stop: Callable[[], object] = lambda: None) -> None:
         """`check_stop` is called between the pieces of a large file, and may raise."""
@@ -137,6 +153,8 @@ def _file_system(url: str) -> tuple[Any, str]:
             key, _, secret = user[2].partition(":")
             options.update(key=unquote(key), secret=unquote(secret))
         url = without_credentials(url)
+    elif url.startswith(("http://", "https://")):
+        require("aiohttp", extra="http", purpose="Reading a web address")
     try:
         fsspec.get_filesystem_class(re.split("::|://", url)[0])
     except (ImportError, ValueError) as error:
@@ -178,4 +196,6 @@ def _entry(name: str, info: dict[str, Any]) -> Entry:
     if info.get("size") is None:
         raise OSError("the server does not tell the file's size; download the file first")
     version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-    return Entry(name, "file", int(info["size"]), version.strip('"'), stamp=without_credentials(info["name"]))
+    # A new commit makes no other file of it. Without a version, only its text tells whether it is the same.
+    stamp = _COMMIT.sub("", without_credentials(info["name"])) if version else uuid4().hex
+    return Entry(name, "file", int(info["size"]), version.strip('"'), stamp=stamp)

@@ -8,11 +8,16 @@ from typing import Literal, NamedTuple
 from corpusmill.sources import names
 
 Role = Literal["train", "held out"]
+Judgement = Literal["read", "doubtful", "held out"]
 
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(set)?(?![a-z])")
 _HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?)(set)?(?![a-z])")
 # As in the `datasets` library, these words name a test split, and the other held-out ones a validation split.
 _TEST = re.compile(r"(?<![a-z])(test(ing)?|eval(uation)?)(set)?(?![a-z])")
+# Each of these is as often a topic, as in testing.md or evaluation/.
+_TOPIC = re.compile(r"(?<![a-z])(testing|evaluation)(?![a-z])")
+_AFTER_DOT = re.compile(r"\w\.(train|test|val|dev|eval)")  # No title is written so.
+_MANY_TITLES = 10
 _SHARD_NUMBER = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?")  # Hugging Face once added a hash to it.
 _WORD = re.compile(r"[^\W\d_]+")
 _FILLERS = {"data", "dataset", "set", "split", "part", "shard", "chunk", "v"}
@@ -20,7 +25,7 @@ _FILLERS = {"data", "dataset", "set", "split", "part", "shard", "chunk", "v"}
 
 class Splits(NamedTuple):
     held_out: set[str]
-    doubtful: set[str]  # These hold a split's word and are no titles, but no rule holds them out.
+    doubtful: set[str]  # These may be a split, or may only have its word in their names.
     validation: set[str]  # Those of the held-out files that are no test data.
 
 
@@ -31,6 +36,7 @@ class _Name(NamedTuple):
     subject: tuple[str, ...]  # Its other words: ("news",) for news_test-01.jsonl.
     is_shard: bool
     may_be_title: bool
+    ends_as_split: bool  # As xnli.test does, and dev_blogs does not.
 
 
 def role_of(name: str) -> Role | None:
@@ -44,16 +50,18 @@ def names_validation(name: str) -> bool:
     return role_of(name) == "held out" and not _TEST.search(name.lower())
 
 
-def find_splits(paths: Collection[str]) -> Splits:
+def find_splits(paths: Collection[str], *, texts_are_documents: bool = False) -> Splits:
     """Sort out the held-out files among a source's data files. There are none if they are all it has."""
     suspects = [path for path in paths if _HELD_OUT.search(path.lower())]
     if not suspects:
         return Splits(set(), set(), set())
     tree = _Tree(paths)
-    held_out = {path for path in suspects if tree.is_held_out(path)}
-    if all(path in held_out or names.may_be_metadata(path) for path in paths):
+    judged = {path: tree.judge(path, texts_are_documents) for path in suspects}
+    held_out, doubtful = (
+        {path for path in judged if judged[path] == its} for its in ("held out", "doubtful")
+    )
+    if any(all(path in its or names.may_be_metadata(path) for path in paths) for its in (held_out, doubtful)):
         return Splits(set(), set(), set())
-    doubtful = {path for path in suspects if path not in held_out and tree.is_doubtful(path)}
     return Splits(held_out, doubtful, set(filter(tree.is_validation, held_out)))
 
 
@@ -69,9 +77,41 @@ class _Tree:
                 name = self._names[path] = _parse(last)
                 self._in_folder[folder].add((name.role, name.subject))
                 path = folder
+        self._topics = {  # By folder: how many other subjects its names have.
+            folder: sum(role is None and bool(subject) for role, subject in beside)
+            for folder, beside in self._in_folder.items()
+        }
         trained = [name for name in self._names.values() if name.role == "train"]
         self._trained_subjects = {name.subject for name in trained}
         self._has_train = any(not name.subject or not name.may_be_title for name in trained)
+
+    def judge(self, path: str, texts_are_documents: bool) -> Judgement:
+        """Weigh what the names on a path say against the chance that they are the titles of documents."""
+        is_text = names.FORMATS.get(names.suffix(path), "text") == "text"
+        is_page = is_text and (texts_are_documents or names.suffix(path) == "md")
+        steps = [*names.folders_above(path), path]
+        step = next(filter(self.is_held_out, steps), None)
+        if step is None:
+            steps = (
+                steps[:-1] if is_page or (is_text and self._topics_beside(path) >= _MANY_TITLES) else steps
+            )
+            return (
+                "doubtful" if not self._lies_in_train(path) and any(map(self._is_doubtful, steps)) else "read"
+            )
+
+        (folder, _, last), name, topics = step.rpartition("/"), self._names[step], self._topics_beside(step)
+        is_paired = name.subject in self._trained_subjects or ("train", ()) in self._in_folder[folder]
+        is_topic = bool(_TOPIC.search(last.lower())) or (is_page and last.lower() == "dev")
+        is_file, is_among_topics = step == path, topics > (0 if is_page else 1)
+        if name.is_shard or (is_paired and not is_among_topics):
+            return "held out"
+        if is_page:
+            signs = is_topic + is_file + (not is_paired)  # That it is a page of a manual.
+            return "read" if signs > 1 and is_among_topics else "doubtful" if signs else "held out"
+        if is_topic:
+            return "doubtful" if is_among_topics or is_text else "held out"
+        may_be_article = topics >= _MANY_TITLES or (is_among_topics and not is_paired and not name.subject)
+        return "doubtful" if is_text and is_file and may_be_article else "held out"
 
     def is_held_out(self, path: str) -> bool:
         """Whether the path itself, or a folder above it, names a held-out split."""
@@ -95,10 +135,12 @@ class _Tree:
         steps = filter(self.is_held_out, (path, *names.folders_above(path)))
         return not any(_TEST.search(step.rpartition("/")[2].lower()) for step in steps)
 
-    def is_doubtful(self, path: str) -> bool:
-        named = (self._names[step] for step in (path, *names.folders_above(path)))
-        has_word = any(name.role == "held out" and not name.may_be_title for name in named)
-        return has_word and self._has_train and not self._lies_in_train(path)
+    def _is_doubtful(self, step: str) -> bool:
+        name = self._names[step]
+        return name.role == "held out" and not name.may_be_title and (self._has_train or name.ends_as_split)
+
+    def _topics_beside(self, step: str) -> int:
+        return self._topics[step.rpartition("/")[0]]
 
     def _lies_in_train(self, path: str) -> bool:
         for folder in names.folders_above(path):
@@ -115,6 +157,11 @@ def _parse(name: str) -> _Name:
         rest = (_TRAIN if role == "train" else _HELD_OUT).sub(" ", rest)
     subject = tuple(word for word in _WORD.findall(rest) if word not in _FILLERS)
     may_be_one_document = names.FORMATS.get(names.suffix(name), "text") in ("text", "json")
-    return _Name(
-        role, subject, shard_numbers > 0, may_be_one_document and (" " in name or name[:2].istitle())
+    may_be_title = may_be_one_document and (" " in name or name[:2].istitle()) and not _AFTER_DOT.search(stem)
+    last = (
+        [word for word in _WORD.findall(_SHARD_NUMBER.sub(" ", stem)) if word not in _FILLERS][-1:]
+        if role
+        else []
     )
+    ends_as_split = any(_HELD_OUT.fullmatch(word) and not _TOPIC.fullmatch(word) for word in last)
+    return _Name(role, subject, shard_numbers > 0, may_be_title, ends_as_split)

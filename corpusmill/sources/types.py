@@ -11,6 +11,9 @@ class Source:
     name: str
     location: str = field(repr=False)  # An absolute path or a URL, which may hold credentials.
     loose: bool = False  # Only the files directly in `location`; its folders are other sources.
+    stray: bool = (
+        False  # Loose, and no file is plainly data. It is a source only so that they are asked about.
+    )
 
 
 class Entry(NamedTuple):
@@ -43,3 +46,5 @@ class Listing:
     notes: list[str] = field(default_factory=list)  # Choices to tell the user, such as a card's config.
     warnings: list[str] = field(default_factory=list)  # What may be wrong, such as files that are not read.
     validation: frozenset[str] = frozenset()  # Under --split given, the paths of its own validation files.
+    is_complete: bool = False  # It is all of the source, and not some files that are looked up again.
+    pinned: str | None = None  # For an hf:// source, its URL at the commit that was listed.

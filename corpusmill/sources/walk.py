@@ -11,7 +11,7 @@ from corpusmill.sources.cards import CARD_NAMES
 from corpusmill.sources.conventions import within
 from corpusmill.sources.locations import Storage
 from corpusmill.sources.splits import names_validation, role_of
-from corpusmill.sources.types import Entry
+from corpusmill.sources.types import Entry, InputFile
 
 HELD_OUT = "a test or validation split; --include reads it"
 _TOOL_FOLDERS = (".git", ".cache", ".ipynb_checkpoints", ".corpusmill", ".trash")
@@ -26,6 +26,10 @@ class Candidate:
     excluded_because: str | None
     include_can_override: bool = True
     shard: int | None = None  # Its place in a saved dataset.
+
+    @property
+    def file(self) -> InputFile:
+        return InputFile(self.path, self.entry.size, self.entry.version, self.entry.stamp)
 
 
 @dataclass

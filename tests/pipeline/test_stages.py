@@ -183,11 +183,9 @@ def test_files_that_may_hold_text_are_never_left_out_quietly(tmp_path):
 
     for name in ("wiki.zip", "part-00000", "s/b.jsonl.1"):
         write_jsonl(tmp_path / "in" / name, ["more"])
-    summary = build(settings_in(tmp_path))
-    assert (
-        "files not read: 2, such as part-00000" in summary.warnings[0] and "wiki.zip" in summary.warnings[0]
-    )
-    assert "files not read: 1, such as b.jsonl.1" in summary.sources[0].warnings[0]
+    top, source = build(settings_in(tmp_path)).sources
+    assert "not read: part-00000" in top.error and "wiki.zip" in top.error
+    assert "not read: b.jsonl.1" in source.error
     summary = build(settings_in(tmp_path, exclude=["*.1", "*.zip", "part-*"]))
     assert summary.warnings == summary.sources[0].warnings == []
 

@@ -8,7 +8,7 @@ import shlex
 import pytest
 
 from corpusmill.errors import DataError
-from support.reading import jsonl, outcomes, plan, texts, write
+from support.reading import advice, jsonl, outcomes, parquet, plan, texts, write
 
 A, B, C = "The tide came in early.", "버스가 늦게 왔다.", "Bread needs time to rise."
 SQUAD = {
@@ -46,17 +46,46 @@ def test_the_flags_offered_for_a_list_in_one_object_give_its_documents(tmp_path,
         assert found == [(A, "ok", 0), (B, "ok", 1), (C, "ok", 2)]
 
 
-def test_a_list_in_one_object_beside_other_data_is_not_left_out_in_silence(tmp_path):
+def test_a_list_in_one_object_beside_other_data_is_asked_about(tmp_path):
     write(tmp_path, {"a.json": json.dumps(SQUAD), "b.jsonl": jsonl(A)})
-    assert any("--records data.paragraphs --text-column context" in text for text in plan(tmp_path).warnings)
+    assert texts(tmp_path, **advice(tmp_path, "--records data.paragraphs --text-column context")) == [A]
 
 
-def test_a_file_that_is_joined_into_one_document_gets_a_warning(tmp_path):
-    path = {"text_column": ["data.paragraphs.context"]}
-    (warning,) = plan(write(tmp_path, {"a.json": json.dumps(SQUAD)}), **path).warnings
-    assert "joined into one document" in warning
-    assert texts(tmp_path, **offered(warning)) == [A, B, C]
-    assert plan(write(tmp_path, {"a.json": f"{json.dumps(SQUAD)}\n" * 2}), **path).warnings == []
+def test_many_objects_without_a_text_field_are_asked_about_unless_they_accompany_the_data(tmp_path):
+    write(tmp_path, {f"{n}.json": json.dumps({"title": A, "abstract": B}) for n in range(5)} | {"a.txt": C})
+    assert texts(tmp_path, **advice(tmp_path, r"0.json: .*'abstract'")) == [C]
+    assert texts(write(tmp_path, {f"{n}.txt": C for n in range(5)})) == [C] * 6
+
+
+@pytest.mark.parametrize(
+    ("name", "document", "columns", "expected"),
+    [
+        ("a.json", SQUAD, ["data.paragraphs.context"], [A, B, C]),
+        ("a.json", {"text": [A, B, C]}, [], [A, B, C]),
+        ("a.json", [{"data": [{"text": A}, {"text": B}]}], ["data.text"], [A, B]),
+        ("a.jsonl", {"data": [{"text": A}] * 21}, ["data.text"], [A] * 21),
+    ],
+)
+def test_a_file_that_would_be_joined_into_one_document_is_asked_about(
+    tmp_path, name, document, columns, expected
+):
+    with pytest.raises(DataError, match=r"joined into one document.*--format json") as asked:
+        plan(write(tmp_path, {name: json.dumps(document)}), text_column=columns)
+    assert texts(tmp_path, **offered(str(asked.value))) == expected
+    assert texts(tmp_path, text_column=columns, format="json") == ["\n".join(expected)]
+
+
+def test_the_parts_of_documents_are_joined_without_a_question(tmp_path):
+    line = json.dumps({"text": [A, B]}) + "\n"
+    assert texts(write(tmp_path, {"a.jsonl": line * 2, "b.jsonl": line})) == [f"{A}\n{B}"] * 3
+    assert texts(write(tmp_path / "each", {f"{n}.json": line for n in range(5)})) == [f"{A}\n{B}"] * 5
+
+
+def test_a_table_whose_only_row_is_a_long_list_is_asked_about(tmp_path):
+    with pytest.raises(DataError, match=r"all 21 texts of its only row.*--format parquet"):
+        plan(write(tmp_path, {"a.parquet": parquet({"text": [[A] * 21]})}))
+    assert texts(tmp_path, format="parquet") == ["\n".join([A] * 21)]
+    assert len(texts(write(tmp_path, {"a.parquet": parquet({"text": [[A] * 21] * 2})}))) == 2
 
 
 def test_records_are_streamed_from_documents_over_the_limit(tmp_path):
@@ -124,23 +153,62 @@ def test_a_marker_that_no_sample_meets_is_still_no_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "flag"),
+    "content",
     [
-        (f"id\tdocument\tlabel\n1\t{A}\t1\n2\t{B}\t0\n", "--text-column"),
-        (f'id,document\n1,"{A}"\n2,{B}\n', "--text-column"),
-        (jsonl(A, B, field="document"), "--format jsonl"),
+        f"id\tdocument\tlabel\n1\t{A}\t1\n2\t{B}\t0\n",
+        f'id,document\r\n1,"{A}"\r\n2,{B}\r\n',
+        f";Text\n0;{A}\n1;{B}\n",
+        jsonl(A, B, field="document"),
+        jsonl(A, B, field="sentence").encode("utf-16"),
+        json.dumps([{"text": A}, {"text": B}]),
+        json.dumps([{"text": A}, {"text": B}], indent=2),
+        json.dumps({"text": A, "pad": "x" * 70_000}) + "\n" + jsonl(B),
     ],
-    ids=range(3),
+    ids=range(8),
 )
-def test_a_table_named_txt_is_read_by_its_column_or_warned_of(tmp_path, content, flag):
-    (warning,) = plan(write(tmp_path, {"a.txt": content})).warnings
-    assert warning.startswith("a.txt: it looks like") and flag in warning
-    assert texts(tmp_path, text_column=["document"]) == [A, B]
-    assert plan(tmp_path, format="text").warnings == []
+def test_json_and_a_table_with_a_usual_column_are_read_as_such_though_named_txt(tmp_path, content):
+    assert texts(write(tmp_path, {"a.txt": content, "b.txt": C})) == [A, B, C]
 
 
 @pytest.mark.parametrize(
-    "content", ["Well, yes\nNo, never\n", "\tIndented\n\tprose\n", "{a} b\n", "| a | b |\n"]
+    ("header", "rows"),
+    [
+        ("id\treview\n", f"1\t{A}\n2\tWell, yes.\n3\t{B}\n"),
+        ("id,review\n", f'1,{A}\n2,"Well, yes."\n3,{B}\n'),
+    ],
 )
-def test_prose_is_not_taken_for_a_table(tmp_path, content):
-    assert plan(write(tmp_path, {"a.txt": content})).warnings == []
+def test_any_other_table_named_txt_is_asked_about(tmp_path, header, rows):
+    for content in (rows, header + rows):
+        with pytest.raises(DataError, match=r"a.txt: it looks like a table.*--text-column.*--text-unit line"):
+            plan(write(tmp_path, {"a.txt": content}))
+        assert texts(tmp_path, text_unit="line") == content.splitlines()
+    assert texts(tmp_path, text_column=["review"]) == [A, "Well, yes.", B]
+    assert "--format text" in plan(tmp_path, text_unit="line").warnings[0]
+    assert plan(tmp_path, format="text").warnings == []
+
+
+def test_json_named_txt_stays_text_if_a_text_unit_says_so(tmp_path):
+    assert texts(write(tmp_path, {"a.txt": jsonl(A)}), text_unit="line") == [jsonl(A).strip()]
+    assert "--format jsonl" in plan(tmp_path, text_unit="line").warnings[0]
+    assert texts(tmp_path, text_unit="line", format="jsonl") == [A]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Well, yes\nNo, never\nWhy, then\n",
+        "\tIndented\n\tprose\n\tagain\n",
+        f"Chapter 1\tTides\n\t{A}\n\t{C}\n",
+        "".join(f"Chapter {n}\t{n * 9}\n" for n in range(12)) + f"{A}\n" * 9,
+        f"Form,content\n{A}\n{C}\n",
+        f"1,000 people came.\n{A}\n{C}\n",
+        "{a} b\n",
+        f'{{"title": "Tides"}}\n{A}\n{C}\n',
+        f'{{\n  "title": "Tides"\n}}\n{A}\n',
+        "| a | b |\n|---|---|\n| 1 | 2 |\n",
+    ],
+    ids=range(10),
+)
+def test_prose_is_not_taken_for_a_table_or_for_json(tmp_path, content):
+    assert texts(write(tmp_path, {"a.txt": content})) == content.splitlines()
+    assert plan(tmp_path).warnings == []

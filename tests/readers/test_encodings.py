@@ -32,6 +32,11 @@ def test_a_named_encoding_spares_files_that_are_utf8(tmp_path):
     assert texts(tmp_path, encoding="cp949") == [text] * 3
 
 
+def test_a_named_encoding_spares_a_utf8_file_whose_sample_is_ascii(tmp_path):
+    docs = [A] * 3000 + ["Un café"] + [A] * 90_000
+    assert texts(write(tmp_path, {"a.txt": "\n".join(docs)}), encoding="cp1252") == docs
+
+
 def test_utf16_without_a_mark_fails_until_it_is_named(tmp_path):
     write(tmp_path, {"a.jsonl": jsonl(A, B).encode("utf-16-be")})
     with pytest.raises(DataError, match="--encoding utf-16-be"):
@@ -45,6 +50,7 @@ def test_utf16_without_a_mark_fails_until_it_is_named(tmp_path):
         (B.encode("cp949"), "GARBLED"),
         ("Un café au lait".encode("cp1252"), "GARBLED"),
         ("It’s early".encode("cp1252"), "GARBLED"),
+        ("Il va à la gare".encode("cp1252"), "GARBLED"),
         (A.encode() * 1000 + B.encode("cp949") * 5, "GARBLED"),
         (A.encode() * 1000 + "It’s early".encode("cp1252"), "REPAIRED"),
         (B.encode() + "It’s early".encode("cp1252"), "REPAIRED"),
@@ -52,7 +58,7 @@ def test_utf16_without_a_mark_fails_until_it_is_named(tmp_path):
         (b"A stray \x92 byte", "REPAIRED"),
         ("A mark \ufffd from before".encode(), "OK"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_damage_looks_like(record, status):
     mended, found = repair(record)

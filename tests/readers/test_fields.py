@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from corpusmill.errors import DataError
-from support.reading import arrow, parquet, plan, records, texts, write
+from support.reading import advice, arrow, jsonl, parquet, plan, records, texts, write
 
 
 @pytest.fixture(params=["jsonl", "parquet", "arrow"])
@@ -64,6 +64,13 @@ def test_the_text_field(stored, record, columns, text):
 def test_an_unclear_text_field_fails_with_the_fields(stored, record, columns, message):
     with pytest.raises(DataError, match=rf"a\.\w+: .*{message}.*--text-column"):
         plan(stored(record), text_column=columns)
+
+
+def test_a_file_of_urls_beside_text_is_asked_about(tmp_path):
+    write(tmp_path, {"a.jsonl": jsonl("A text."), "b.jsonl": jsonl("B text.", "문장", field="sentence")})
+    write(tmp_path, {"urls.csv": "url\nexample.org/1\nexample.org/2\n"})
+    options = advice(tmp_path, "urls.csv: its only string field, 'url', .* does not look like text")
+    assert texts(tmp_path, **options) == ["A text.", "B text.", "문장"]
 
 
 def test_a_preferred_column_falls_back(stored):

@@ -110,7 +110,7 @@ def test_formats_and_rows(tmp_path, name, format, rows):
 
 
 def test_one_bundle_may_hold_every_form(tmp_path):
-    write(tmp_path, {name: content for name, content in FORMS.items() if name != "no-suffix"})
+    write(tmp_path, {f"{n}{name}": FORMS[name] for n, name in enumerate(FORMS) if name != "no-suffix"})
     assert texts(tmp_path) == DOCS * (len(FORMS) - 1)
 
 
@@ -127,16 +127,29 @@ def test_a_file_cut_anywhere_fails(tmp_path, name):
 
 
 @pytest.mark.parametrize("kind", [pa.string(), pa.dictionary(pa.int8(), pa.string())], ids=str)
-def test_an_arrow_stream_cut_between_batches_is_read_with_a_warning_and_elsewhere_fails(tmp_path, kind):
+def test_an_arrow_stream_cut_between_batches_fails_unless_its_format_is_named(tmp_path, kind):
     content, read = arrow({"text": pa.array(DOCS, kind)}, 2), []
-    assert plan(write(tmp_path, {"a.arrow": content})).warnings == []
     for size in range(16, len(content), 4):
+        with pytest.raises(DataError, match="truncated or corrupt") as refused:
+            texts(write(tmp_path, {"a.arrow": content[:size]}))
         with contextlib.suppress(DataError):
-            read.append(texts(write(tmp_path, {"a.arrow": content[:size]})))
-            assert plan(tmp_path).warnings == [
-                "a.arrow: the Arrow stream has no end marker, so it may have been cut short."
-            ]
+            read.append(texts(tmp_path, format="arrow"))
+            assert "--format arrow" in str(refused.value)
     assert [found for found in read if found] == [DOCS[:2], DOCS]
+
+
+def test_a_saved_dataset_that_is_cut_between_batches_always_fails(tmp_path):
+    import datasets
+
+    datasets.Dataset.from_dict({"text": ["a"] * 1500}).save_to_disk(tmp_path)
+    assert len(texts(tmp_path)) == 1500
+    (file,) = tmp_path.glob("*.arrow")
+    stream = pa.BufferReader(file.read_bytes())
+    assert len(pa.ipc.open_stream(stream).read_next_batch()) < 1500
+    file.write_bytes(file.read_bytes()[: stream.tell()])
+    for format in (None, "arrow"):
+        with pytest.raises(DataError, match=r"truncated or corrupt \(it has no end marker\)"):
+            texts(tmp_path, format=format)
 
 
 @pytest.mark.parametrize("suffix", COMPRESS)

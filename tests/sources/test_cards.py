@@ -71,6 +71,16 @@ def test_the_datasets_library_reads_the_same_files(tmp_path):
         )
 
 
+def test_a_config_without_patterns_trains_on_no_test_file_of_another_name(tmp_path):
+    assert paths(download(tmp_path, [config()], "mnli.train.jsonl xnli.test.jsonl")) == "mnli.train.jsonl"
+
+
+def test_only_an_archive_that_the_card_trains_on_is_asked_about(tmp_path):
+    assert paths(download(tmp_path, [config(files="data/*")], "data/1.jsonl raw.zip")) == "data/1.jsonl"
+    with pytest.raises(DataError, match=r"not read: data/2.zip \(an archive"):
+        listing(write(tmp_path, {"data/2.zip": "x" * 99}))
+
+
 def test_the_terminal_says_what_is_left_out_or_missing(tmp_path):
     splits = {"train": ["a.jsonl", "gone.jsonl"], "test": "b.jsonl"}
     found = listing(download(tmp_path, [config(files=splits), config("small", "data/**")]))

@@ -33,9 +33,11 @@ def test_every_file_left_out_is_listed_with_its_reason(tmp_path):
     touch(
         tmp_path, "a.jsonl .git/x.json .git/y.json .cache/x.json .ipynb_checkpoints/a.jsonl __MACOSX/a.jsonl"
     )
-    touch(tmp_path, "._a.jsonl _SUCCESS a.jsonl.crc README.md LICENSE.txt dataset_infos.json a.png a.tar.gz")
+    touch(
+        tmp_path, "._a.jsonl _SUCCESS a.jsonl.crc README.md LICENSE.txt dataset_infos.json a.png test.tar.gz"
+    )
     touch(tmp_path, "Makefile out/x.jsonl")
-    os.mkfifo(tmp_path / "pipe.jsonl")
+    os.mkfifo(tmp_path / "pipe")
     result = listing(tmp_path, ignore=[tmp_path / "out"])
     assert [file.path for file in result.files] == ["a.jsonl"]
     assert dict(result.left_out) == {
@@ -43,9 +45,9 @@ def test_every_file_left_out_is_listed_with_its_reason(tmp_path):
         **dict.fromkeys(["._a.jsonl", "_SUCCESS", "a.jsonl.crc"], "a hidden or tool file"),
         **dict.fromkeys(["README.md", "LICENSE.txt", "dataset_infos.json"], "a description, not data"),
         "a.png": "not a known data format; --include reads it",
-        "a.tar.gz": "an archive; unpack it to have it read",
+        "test.tar.gz": "an archive; unpack it to have it read",
         "Makefile": "it has no suffix; --include reads it",
-        "pipe.jsonl": "not a regular file",
+        "pipe": "not a regular file",
         "out/": "the output, the cache or a benchmark",
     }
 
@@ -73,43 +75,70 @@ def test_markdown_is_data_among_text_files_or_as_the_larger_part(tmp_path):
     "name",
     ["b.raw", "b.zip", "part-0", "Notice.txt", "authors.md", ".b.jsonl", ".old/b.jsonl", "saved/b.jsonl"],
 )
-def test_what_may_hold_text_is_left_out_with_a_warning_that_exclude_silences(tmp_path, name):
-    write(touch(tmp_path, f"a.jsonl {name}"), saved_dataset("saved", x=["x"]))
+def test_a_small_file_that_may_hold_text_is_left_out_with_a_warning_that_exclude_silences(tmp_path, name):
+    write(touch(tmp_path, f"a.jsonl {name}"), saved_dataset("saved", x=["x" * 9000]))
     shown = name.replace(".old/b.jsonl", ".old/")
     (warning,) = listing(tmp_path).warnings
     assert warning.startswith(f"files not read: 1, such as {shown} (")
     assert not listing(tmp_path, exclude=[shown]).warnings
 
 
-def test_descriptions_and_tools_files_get_no_warning_unless_they_are_large(tmp_path):
+def test_descriptions_and_tools_files_get_no_question_unless_they_are_large(tmp_path):
     touch(
         tmp_path, "a.jsonl README.md NOTICE.txt LICENSE .git/x.txt .vscode/settings.json ._a.jsonl _SUCCESS"
     )
     assert not listing(tmp_path).warnings
-    assert "readme_all.txt" in listing(write(tmp_path, {"readme_all.txt": "x" * 2**21})).warnings[0]
+    with pytest.raises(DataError, match=r"not read: readme_all.txt"):
+        listing(write(tmp_path, {"readme_all.txt": "x" * 2**21}))
 
 
 def test_the_warning_names_every_reason(tmp_path):
-    os.mkfifo(touch(tmp_path, "a.jsonl 1.png 2.png 3.png 4.png z.zip") / "pipe.jsonl")
-    (tmp_path / "unmounted").symlink_to("nowhere")
-    (warning,) = listing(tmp_path).warnings
-    assert all(part in warning for part in ("not read: 7", "3.png and 1 more", "z.zip", "pipe", "unmounted"))
+    os.mkfifo(touch(tmp_path, "1.png 2.png 3.png 4.png z.zip") / "pipe")
+    (warning,) = listing(write(tmp_path, {"a.jsonl": jsonl("a" * 9000)})).warnings
+    assert all(part in warning for part in ("not read: 6", "3.png and 1 more", "z.zip", "pipe"))
 
 
 def test_with_a_format_unknown_suffixes_count_where_no_file_has_a_known_one(tmp_path):
-    touch(tmp_path, "a.dat wiki_00 README.md logo.png get.py b.zip")
+    touch(tmp_path, "a.dat wiki_00 README.md logo.png get.py test.zip")
     assert paths(tmp_path, format="jsonl") == ["a.dat", "wiki_00"]
     assert listing(tmp_path, format="jsonl").notes == ["Read because of --format: a.dat."]
-    assert paths(touch(tmp_path, "c.txt"), format="jsonl") == ["c.txt"]
+    assert paths(write(tmp_path, {"c.txt": jsonl("c" * 9000)}), format="jsonl") == ["c.txt"]
 
 
-@pytest.mark.parametrize("twin", ["a.jsonl.gz", "a.parquet", "link.jsonl"])
-def test_one_file_twice_gets_a_warning(tmp_path, twin):
-    touch(tmp_path, "a.jsonl b.jsonl other/a.jsonl")
-    assert not listing(tmp_path).warnings
-    (tmp_path / twin).symlink_to("a.jsonl") if twin.startswith("link") else touch(tmp_path, twin)
-    assert f"read twice, from a.jsonl and {twin}" in listing(tmp_path).warnings[0]
-    assert not listing(tmp_path, exclude=[twin]).warnings
+@pytest.mark.parametrize(
+    ("names", "warning"),
+    [
+        (
+            "t-00000-of-00004.jsonl t-00002-of-00004.jsonl",
+            "2 of the 4 like t-00000-of-00004.jsonl, first number 1",
+        ),
+        (
+            "d/t-00000-of-00002-9a7e11b0.jsonl",
+            "1 of the 2 like d/t-00000-of-00002-9a7e11b0.jsonl, first number 1",
+        ),
+        ("t-1-of-3.jsonl t-3-of-3.jsonl", "1 of the 3 like t-1-of-3.jsonl, first number 2"),
+        ("part-8.jsonl part-11.jsonl.gz", "2 of the 4 like part-8.jsonl, first number 9"),
+        (
+            "t-1-of-2.jsonl t-2-of-2.jsonl u-0-of-1.jsonl part-3.jsonl part-4.jsonl 2019.jsonl 2021.jsonl",
+            None,
+        ),
+        ("train-0-of-1.jsonl test-0-of-2.jsonl", None),
+    ],
+)
+def test_missing_shards_are_named(tmp_path, names, warning):
+    expected = [f"shards missing: {warning}. The download may be incomplete."] if warning else []
+    assert listing(touch(tmp_path, names)).warnings == expected
+
+
+def test_a_shard_that_is_excluded_is_not_missing(tmp_path):
+    assert not listing(touch(tmp_path, "t-0-of-2.jsonl t-1-of-2.jsonl"), exclude=["t-1*"]).warnings
+
+
+def test_a_glob_that_starts_with_the_sources_location_matches_only_from_there(tmp_path):
+    touch(tmp_path, "s/a.jsonl s/b/a.jsonl t/a.jsonl")
+    assert paths(tmp_path / "s", exclude=[f"{tmp_path}/s/a.jsonl"]) == ["b/a.jsonl"]
+    assert paths(tmp_path / "t", exclude=[f"{tmp_path}/s/*.jsonl"]) == ["a.jsonl"]
+    assert paths(tmp_path / "s", include=[f"{tmp_path}/s/b/"]) == ["b/a.jsonl"]
 
 
 def test_a_meta_json_with_text_is_read(tmp_path):
@@ -145,9 +174,11 @@ def test_links_are_followed_and_a_loop_is_named(tmp_path):
     touch(tmp_path, "file.jsonl folder/1.jsonl source/own.jsonl")
     for name, target in {"a.jsonl": "../file.jsonl", "b": "../folder", "up": "..", "self": "self"}.items():
         (tmp_path / "source" / name).symlink_to(target)
+    with pytest.raises(DataError, match=r"self \(a link that is broken"):
+        listing(tmp_path / "source")
+    (tmp_path / "source/self").unlink()
     assert texts(tmp_path / "source") == ["file.jsonl", "folder/1.jsonl", "source/own.jsonl"]
     assert listing(tmp_path / "source").left_out == [
-        ("self", "a link that is broken or makes a loop"),
         ("up/", f"a link that makes a loop, back to {tmp_path}"),
     ]
 

@@ -1,7 +1,7 @@
 import pytest
 
 from corpusmill.sources.splits import find_splits
-from support.reading import jsonl, listing, write
+from support.reading import advice, jsonl, listing, write
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,18 @@ from support.reading import jsonl, listing, write
         ("Road train.txt|Road test.txt|Ferry.txt", ""),
         ("Train.txt|Blood_test.txt|Blood.txt|Test pilot.md", ""),
         ("Night train/1.txt|Blood test/1.txt", ""),
+        # Pages of a manual, and topics.
+        ("install.md|testing.md|usage.md", ""),
+        ("index.md|test.md|dev.md|validation.md|unit-test.md", ""),
+        ("training.md|evaluation.md|install.md", ""),
+        ("guide/a.md|testing/b.md|dev/c.md", ""),
+        ("wiki.jsonl|dev_blogs.jsonl|software_testing.jsonl", ""),
+        ("|".join(f"{word}.txt" for word in [*"abcdefghij", "night_train", "blood_test"]), ""),
+        ("train/a.md|extra/c.md", "test/b.md"),
+        ("training.txt", "testing.txt"),
+        ("part-0.txt|part-1.txt|part-2.txt", "test.txt"),
         # No other data.
+        ("a_test.jsonl|b_test.jsonl", ""),
         ("test.jsonl|validation.jsonl|meta.json", ""),
         ("train_test.jsonl|a.jsonl", ""),
     ],
@@ -39,11 +50,34 @@ def test_what_is_held_out(read, held_out):
     assert find_splits([*read.split("|"), *held_out])[:2] == (held_out, set())
 
 
-def test_the_terminal_says_what_is_held_out_and_what_may_be(tmp_path):
-    write(tmp_path, dict.fromkeys(["mnli.train.tsv", "mnli.dev.tsv", "xnli.test.tsv"], jsonl("a")))
-    found = listing(tmp_path)
-    assert [file.path for file in found.files] == ["mnli.train.tsv", "xnli.test.tsv"]
+@pytest.mark.parametrize(
+    ("read", "doubtful"),
+    [
+        ("mnli.train.tsv", "xnli.test.tsv|xnli.dev.tsv"),
+        ("Mnli.train.json", "Xnli.test.json"),
+        ("mnli_train/0.jsonl", "xnli_test/0.jsonl"),
+        ("wiki.jsonl", "xnli.test.jsonl|squad-dev-v2.json"),
+        ("install.txt|usage.txt", "testing.txt|test.txt"),
+        ("install.md|train.md", "test.md"),
+        ("cooking/0.jsonl|travel/0.jsonl", "testing/0.jsonl"),
+    ],
+)
+def test_what_may_be_a_split_is_asked_about(tmp_path, read, doubtful):
+    read, doubtful = read.split("|"), doubtful.split("|")
+    write(tmp_path, dict.fromkeys(read + doubtful, jsonl("a")))
+    options = advice(tmp_path, "may be test or validation data.*--include")
+    assert {file.path for file in listing(tmp_path, **options).files} == set(read)
+    assert {file.path for file in listing(tmp_path, include=["*"]).files} == {*read, *doubtful}
+
+
+def test_text_files_that_are_documents_are_pages_too(tmp_path):
+    write(tmp_path, dict.fromkeys(["install.txt", "testing.txt", "usage.txt"], "a"))
+    assert len(listing(tmp_path, text_unit="file").files) == 3
+
+
+def test_the_terminal_says_what_is_held_out(tmp_path):
+    found = listing(write(tmp_path, dict.fromkeys(["mnli.train.tsv", "mnli.dev.tsv"], jsonl("a"))))
+    assert [file.path for file in found.files] == ["mnli.train.tsv"]
     assert found.notes == ["Left out as test or validation data: mnli.dev.tsv. --include reads them."]
-    assert "read, though named like test or validation data: xnli.test.tsv." in found.warnings[0]
     assert "mnli.dev.tsv" in listing(tmp_path, include=["mnli*"]).warnings[0]
     assert not listing(tmp_path, include=["*.dev.*"]).warnings

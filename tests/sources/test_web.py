@@ -13,13 +13,17 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from corpusmill.errors import DataError, SettingsError
+from corpusmill.readers.plan import plan_reading
+from corpusmill.settings.model import ReadOptions
 from corpusmill.sources import locations, remote
 from corpusmill.sources.find import find_sources
 from corpusmill.sources.locations import Storage
-from support.reading import jsonl, listing, texts, write
+from support.building import built, documents, pairs
+from support.reading import advice, jsonl, listing, records_of, texts, write
 from support.s3 import use_endpoint
 
 DOCS = [f"문서 {number} " * 20 for number in range(500)]
+FIRST, SECOND = "a" * 40, "b" * 40  # Commits.
 
 
 class Files(SimpleHTTPRequestHandler):
@@ -41,11 +45,14 @@ class Files(SimpleHTTPRequestHandler):
 
 
 class Hub(Files):
-    """One data set, org/set, which holds the folder's files."""
+    """One data set, org/set. Each subfolder is a commit, and `main` is the last."""
 
     def do_GET(self):
-        path, folder = urlsplit(self.path).path, Path(self.directory)
-        if "/resolve/main/" in path:
+        path = urlsplit(self.path).path
+        commits = {folder.name: folder for folder in sorted(Path(self.directory).glob("?" * 40))}
+        revision = re.search(r"/(?:resolve|tree|revision)/(\w+)|$", path)[1]
+        folder = commits.get(revision, commits[max(commits)])
+        if "/resolve/" in path:
             start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
             body = (folder / path.rpartition("/")[2]).read_bytes()[start : last + 1]
             self.server.sent += len(body)
@@ -55,7 +62,9 @@ class Hub(Files):
             {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
             for name, content in files.items()
         ]
-        return self.reply(json.dumps(tree if "/tree/" in path else {"id": "org/set"}).encode())
+        return self.reply(
+            json.dumps(tree if "/tree/" in path else {"id": "org/set", "sha": folder.name}).encode()
+        )
 
 
 class DoubleSlashes(Files):
@@ -112,7 +121,7 @@ def test_data_that_the_server_calls_html_is_read(serve, tmp_path):
     assert texts(f"{serve().url}/export.html") == ["a"]
 
 
-def test_the_time_of_change_is_the_version_and_its_absence_gets_a_warning(serve, tmp_path):
+def test_the_time_of_change_is_the_version_and_without_one_the_text_is_compared(serve, tmp_path):
     url = f"{serve().url}/a.jsonl"
     os.utime(write(tmp_path, {"a.jsonl": jsonl("old")}) / "a.jsonl", (1e9, 1e9))
     before = listing(url)
@@ -121,9 +130,14 @@ def test_the_time_of_change_is_the_version_and_its_absence_gets_a_warning(serve,
 
     class Dateless(Files):
         def do_HEAD(self):
-            self.reply(b"text")
+            self.reply(jsonl("new").encode())
 
-    assert "neither an ETag nor a time" in listing(f"{serve(Dateless).url}/a.jsonl").warnings[0]
+    url = f"{serve(Dateless).url}/a.jsonl"
+    assert "neither an ETag nor a time" in listing(url).notes[0]
+    for text in ("new", "now"):
+        write(tmp_path, {"a.jsonl": jsonl(text)})
+        built(tmp_path, input=url, eos=False)
+        assert documents(tmp_path / "out/a_train.bin") == [pairs(text)]
 
 
 def test_a_busy_server_is_asked_again_and_other_answers_are_named(serve, tmp_path):
@@ -163,7 +177,8 @@ def test_a_server_without_ranges_serves_only_small_files(serve, tmp_path, monkey
         texts(url)
 
 
-def test_a_file_on_the_hub_is_downloaded_about_once_and_its_change_is_seen(serve, tmp_path, monkeypatch):
+@pytest.fixture
+def hub(serve, monkeypatch):
     from huggingface_hub import HfFileSystem, constants
 
     server = serve(Hub)
@@ -173,16 +188,37 @@ def test_a_file_on_the_hub_is_downloaded_about_once_and_its_change_is_seen(serve
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(HfFileSystem, "_cache", {})
-    documents = [document * 100 for document in DOCS]
-    size = (write(tmp_path, {"a.jsonl": jsonl(*documents)}) / "a.jsonl").stat().st_size
-    assert texts("hf://datasets/org/set") == documents
-    assert size <= server.sent < 1.1 * size
-    write(tmp_path, {"a.jsonl": jsonl("new")})
+    return server
+
+
+def test_a_file_on_the_hub_is_downloaded_about_once_and_its_change_is_seen(hub, tmp_path):
+    long = [document * 100 for document in DOCS]
+    size = (write(tmp_path / FIRST, {"a.jsonl": jsonl(*long)}) / "a.jsonl").stat().st_size
+    assert texts("hf://datasets/org/set") == long
+    assert size <= hub.sent < 1.1 * size
+    write(tmp_path / SECOND, {"a.jsonl": jsonl("new")})
     assert texts("hf://datasets/org/set") == ["new"]
 
 
-def test_keys_with_a_double_slash_get_a_warning(serve, monkeypatch):
+@pytest.mark.parametrize(("path", "read"), [("", ["a", "b"]), ("@main", ["a", "b"]), ("/a.jsonl", ["a"])])
+def test_a_push_after_the_listing_is_not_read(hub, tmp_path, path, read):
+    write(tmp_path / FIRST, {"a.jsonl": jsonl("a"), "b.jsonl": jsonl("b")})
+    listed = listing(f"hf://datasets/org/set{path}")
+    write(tmp_path / SECOND, {"a.jsonl": jsonl("pushed")})
+    assert [record.text for record in records_of(plan_reading(listed, ReadOptions()).spans)] == read
+    assert f"hf://datasets/org/set@{FIRST}" in listed.notes[0]
+    assert texts(f"hf://datasets/org/set@{FIRST}") == ["a", "b"]
+
+
+def test_a_commit_that_changes_no_data_costs_no_download(hub, tmp_path):
+    write(tmp_path / FIRST, {"a.jsonl": jsonl("a")})
+    built(tmp_path, input="hf://datasets/org/set")
+    write(tmp_path / SECOND, {"a.jsonl": jsonl("a"), "LICENSE": "MIT"})
+    sent = hub.sent
+    assert (built(tmp_path, input="hf://datasets/org/set").status, hub.sent) == ("cached", sent)
+
+
+def test_keys_with_a_double_slash_are_asked_about(serve, monkeypatch):
     use_endpoint(serve(DoubleSlashes).url, monkeypatch)
-    found = listing("s3://bucket/in")
-    assert [file.path for file in found.files] == ["a.jsonl"]
-    assert "files not read: 2, such as /b.jsonl, sub//deep/c.jsonl (its key holds //" in found.warnings[0]
+    options = advice("s3://bucket/in", "not read: /b.jsonl, sub//deep/c.jsonl .its key holds //")
+    assert [file.path for file in listing("s3://bucket/in", **options).files] == ["a.jsonl"]

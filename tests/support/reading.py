@@ -2,12 +2,16 @@
 
 import json
 import pickle
+import re
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
+from corpusmill.errors import DataError
 from corpusmill.readers.encoding import refuse_other_encoding
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.types import BATCH_BYTES, Status
@@ -44,6 +48,18 @@ def listing(location, ignore=(), **options):
 
 def plan(location, **options):
     return plan_reading(listing(location, **options), ReadOptions(**options))
+
+
+def excluded_by(message):
+    """The options for the --exclude flags with which a message ends."""
+    return {"exclude": shlex.split(re.search(r"pass (--exclude .*)", message)[1])[1::2]}
+
+
+def advice(location, match, **options):
+    """Expect a question, and give the options that it offers."""
+    with pytest.raises(DataError, match=match) as asked:
+        plan(location, **options)
+    return excluded_by(str(asked.value))
 
 
 def records_of(spans, batch_bytes=BATCH_BYTES):

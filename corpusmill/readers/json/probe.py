@@ -8,14 +8,16 @@ from functools import lru_cache
 from itertools import chain, islice, takewhile
 from typing import Any, BinaryIO
 
+from corpusmill.errors import DataError
 from corpusmill.readers.conversations import probe_conversations
 from corpusmill.readers.fields import (
+    MOST_PARTS,
     USUAL,
     Fields,
     Kind,
     NoTextField,
     Record,
-    flat,
+    count_joined,
     note_fields,
     pick_keys,
     text_sizes,
@@ -83,10 +85,10 @@ def probe_json(
     except NoTextField as error:
         offer = _offer_records(objects[0], options.text_column) if is_lone and objects else None
         if offer and not names.may_be_metadata(place):
-            warning = f"it is one object that holds a list. {offer}"
+            question = f"{place}: it is one object that holds a list. {offer}"
             if not may_describe:
-                raise NoTextField(f"{place}: {warning}") from None
-            return Probe(layout, no_data=f"{place}: {warning}", warning=warning)
+                raise NoTextField(question) from None
+            return Probe(layout, no_data=question, holds_list=True)
         if may_describe and (objects or names.may_be_metadata(place)):
             return Probe(layout, no_data=str(error))
         wanted = options.text_column
@@ -97,9 +99,18 @@ def probe_json(
             raise
         # Bare strings, or nothing but faults, which are counted when they are read.
         return Probe(layout._replace(fields=Fields(tuple(wanted)) if wanted else Fields(USUAL, joined=False)))
-    may_be_joined = is_lone and (seen[own[0]] != Kind.STRING or "." in own[0])
-    joined = _warn_if_joined(objects[0], own[0]) if may_be_joined else None
-    return Probe(layout._replace(fields=fields), own, example=example, warning=joined)
+    probe = Probe(layout._replace(fields=fields), own, example=example)
+    count, path = max((count_joined(objects[0], path), path) for path in own) if is_lone else (0, "")
+    if count <= 1 or options.format:
+        return probe
+    doubt = (
+        f"all its texts at {path!r} are joined into one document. If they are one, pass --format json. "
+        f"{_flags_for(objects[0], path) or ''}".strip()
+    )
+    if count > MOST_PARTS:
+        raise DataError(f"{place}: {doubt}")
+    is_line = layout.format == "jsonl" and names.FORMATS.get(names.suffix(place)) == "jsonl"
+    return probe if is_line else probe._replace(warning=doubt, holds_list=True)
 
 
 def _probe_chat(
@@ -172,14 +183,6 @@ def _survey(sample: Iterable[Any], options: ReadOptions) -> tuple[dict[str, Kind
         if may_stop and (number >= _RECORDS_FOR_GUESS or any(key.lower() in USUAL for key in seen)):
             break
     return seen, objects, strings
-
-
-def _warn_if_joined(record: Record, path: str) -> str | None:
-    if sum(1 for _ in flat(list(values_at(record, path)))) <= 1:
-        return None
-    return (
-        f"all of its texts at {path!r} are joined into one document. {_flags_for(record, path) or ''}".strip()
-    )
 
 
 def _offer_records(record: Record, wanted: list[str]) -> str | None:

@@ -11,9 +11,10 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from corpusmill.errors import DataError
 from corpusmill.readers import streams
 from corpusmill.readers.conversations import probe_conversations
-from corpusmill.readers.fields import Record, pick_columns
+from corpusmill.readers.fields import MOST_PARTS, Kind, Record, count_joined, pick_columns
 from corpusmill.readers.layout import MB, Excerpt, Extent, Layout, Probe
 from corpusmill.readers.tables.columns import column_excerpts, column_names, field_kinds, python_rows
 from corpusmill.readers.where.columns import named_columns, with_table_groups
@@ -31,7 +32,6 @@ _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
 def probe_table(stream: BinaryIO, layout: Layout, options: ReadOptions, place: str, *, split: bool) -> Probe:
     """Choose the text field, and find the file's extents. Those of an Arrow stream only with `split`."""
-    warning = None
     units: list[Unit] | None = None
     with _opened(stream, layout, place) as table:
         size = table.seek(0, 2)
@@ -45,16 +45,41 @@ def probe_table(stream: BinaryIO, layout: Layout, options: ReadOptions, place: s
             schema, units = reader.schema, _stream_batches(table, size) if split else None
             table.seek(size - len(_END_MARKER))
             if table.read() != _END_MARKER:
-                warning = "the Arrow stream has no end marker, so it may have been cut short."
+                _refuse_open_stream(schema, options, place)
         if options.chat:
             probe = probe_conversations(field_kinds(schema), layout, options.chat_field, place)
         else:
-            fields, example = pick_columns(field_kinds(schema), options, place, _first_rows(table, layout))
+            kinds = field_kinds(schema)
+            fields, example = pick_columns(kinds, options, place, _first_rows(table, layout))
+            if not options.format and any(kinds[name] == Kind.LIST or "." in name for name in fields.names):
+                _refuse_one_long_row(table, layout._replace(fields=fields), place)
             probe = Probe(layout._replace(fields=fields), fields.names, example=example)
     extents = (
         None if units is None or layout.compression else _extents(units, size, int(options.chunk_mb * MB))
     )
-    return probe._replace(extents=extents, warning=warning or probe.warning)
+    return probe._replace(extents=extents)
+
+
+def _refuse_open_stream(schema: pa.Schema, options: ReadOptions, place: str) -> None:
+    """A stream that is cut between two batches is still valid. Only its missing end marker tells."""
+    if b"huggingface" in (schema.metadata or {}):  # The datasets library always closes its streams.
+        raise EOFError("it has no end marker")
+    if options.format != "arrow":
+        raise EOFError("it has no end marker; if its writer never puts one, --format arrow reads it as it is")
+
+
+def _refuse_one_long_row(table: BinaryIO, layout: Layout, place: str) -> None:
+    is_parquet = layout.format == "parquet"
+    if is_parquet and pq.read_metadata(table).num_rows != 1:
+        return
+    batches = _parquet_batches(table, layout, None, MB) if is_parquet else _arrow_batches(table, None)
+    first = list(islice(filter(len, batches), 2))
+    for row in python_rows(first[0]) if sum(map(len, first)) == 1 else []:
+        if (count := max(count_joined(row, path) for path in layout.fields.names)) > MOST_PARTS:
+            raise DataError(
+                f"{place}: all {count:,} texts of its only row would be joined into one document. If they are "
+                f"one, pass --format {layout.format}. Otherwise write the file with a row for each."
+            )
 
 
 def _first_rows(table: BinaryIO, layout: Layout) -> Iterator[Record]:

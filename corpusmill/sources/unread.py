@@ -1,0 +1,222 @@
+"""Whether the files that a source leaves out, such as archives and unknown formats, hold a real part of it."""
+
+import lzma
+import re
+import tarfile
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from corpusmill.errors import DataError
+from corpusmill.sources import names
+from corpusmill.sources.locations import Storage
+from corpusmill.sources.splits import find_splits
+from corpusmill.sources.walk import Candidate, Walk
+
+# Left out for these reasons, a file is lost. For the others, the user, the data or a firm convention decided.
+_UNDECIDED = {
+    names.ARCHIVE, names.UNKNOWN_FORMAT, names.NO_SUFFIX, names.MARKDOWN, names.LIKE_A_DESCRIPTION,
+    names.BESIDE_SOURCES, names.BROKEN_LINK, names.SPECIAL_FILE, names.DOUBLE_SLASH,
+}  # fmt: skip
+_UNFINISHED = {"part", "crdownload", "incomplete", "tmp"}
+# A few of these describe a dataset. Many of them are one.
+_DOCUMENTS = {
+    "md",
+    "mdx",
+    "rst",
+    "adoc",
+    "tex",
+    "html",
+    "htm",
+    "pdf",
+    "doc",
+    "docx",
+    "hwp",
+    "rtf",
+    "odt",
+    "epub",
+}
+_NO_TEXT = (names.NEVER_DATA - _DOCUMENTS) | {
+    "bmp", "tif", "tiff", "ico", "heic", "avif", "eps", "ogg", "opus", "m4a", "aac", "avi", "mov", "mkv", "webm",
+    "ttf", "otf", "woff", "woff2", "pyc", "js", "ts", "css", "r", "pl", "rb", "c", "h", "cpp", "java", "go", "rs",
+    "bat", "ps1", "bash", "slurm", "sbatch", "so", "exe", "cfg", "ini", "conf", "env", "jinja", "dvc", "bib", "cff",
+    "dtd", "xsd", "log", "bak", "orig", "old", "swp", "sha", "sha1", "sha512", "sum", "checksum", "sig", "asc",
+    "torrent", "url", "done", "npy", "npz", "pt", "pth", "ckpt", "safetensors", "gguf", "onnx", "model", "vocab",
+    "tiktoken", "faiss", "index", "offsets", "bin",
+}  # fmt: skip
+_NO_TEXT_NAME = re.compile(
+    r"(make|docker|snake|just|pip)file|version|todo|notes|install|news|changes|manifest(\.in)?|nohup\.out|.*~"
+    r"|slurm-.*\.out|wget-log.*|(.*[._-])?(vocab|tokenizer|tokens|labels?|classes|map|mapping|package)\.json"
+)
+_PACKING = re.compile(r"\.(zip|tar|tgz|7z|rar)(\.\w+)?(?=/|$)", re.IGNORECASE)
+_FEW_DOCUMENTS, _LONG_DOCUMENT, _ALWAYS_REAL = 3, 1 << 20, 10 << 20
+_TAR_BYTES = 16 << 20  # A tar file has no table of contents, and this much of it is looked through.
+
+
+class UnreadFiles(DataError):
+    """A real part of a source lies in files that are not read."""
+
+
+def refuse_real_part(walk: Walk, found: Sequence[Candidate], undeclared: Collection[str]) -> None:
+    """Raises `UnreadFiles`. What a dataset card does not train on is `undeclared`, and no part of the source."""
+    storage = walk.storage
+    reasons = (
+        _UNDECIDED - {names.BROKEN_LINK} if walk.loose else _UNDECIDED
+    )  # There, such a link is a source.
+    suspects = [
+        item
+        for item in found
+        if item.excluded_because in reasons and item.path not in undeclared and _may_hold_text(item.path)
+    ]
+    if not suspects:
+        return
+    beside = _Beside([*found, *(_in_folders(walk) if walk.loose else ())])
+    parts = {
+        path: (item, size) for item in suspects for path, size in _unread_in(item, storage, beside).items()
+    }
+    sizes = {path: size for path, (_, size) in parts.items()}
+    lost: dict[str | None, set[str]] = defaultdict(set)
+    for item, _ in map(
+        parts.__getitem__, real_part(sizes, beside.read, _is_document, with_validation=walk.with_validation)
+    ):
+        lost[item.excluded_because].add(item.path)
+    if not lost:
+        return
+    listed = "; ".join(f"{names.some_of(paths)} ({why})" for why, paths in lost.items())
+    way_out = "move the folder away, or set skip = true in its table of the config."
+    if beside.read:
+        way_out = "pass " + names.exclusion(
+            storage.place(), set().union(*lost.values()), (item.path for item in found)
+        )
+    raise UnreadFiles(
+        f"{storage.place()}: a real part of the data may lie in files that are not read: {listed}. "
+        f"With --include, name all the files to read. To go without these, {way_out}"
+    )
+
+
+def _in_folders(walk: Walk) -> Iterator[Candidate]:
+    """What lies in the folders beside loose files. A fault there is its own source's."""
+    trail = [real] if (real := walk.storage.real_path()) else []
+    with suppress(DataError, OSError):
+        yield from (
+            item for item in replace(walk, loose=False, enter_all=False).folder("", trail) if "/" in item.path
+        )
+
+
+class _Beside:
+    """What lies beside the files that are not read."""
+
+    def __init__(self, found: Sequence[Candidate]) -> None:
+        self.read = {item.path: item.entry.size for item in found if item.excluded_because is None}
+        self.size = sum(self.read.values())
+        self.stems = {names.stem(step) for path in self.read for step in (path, *names.folders_above(path))}
+        self.identities = {
+            _identity(item.path, item.entry.size)
+            for item in found
+            if item.excluded_because != names.NOT_IN_CARD
+        }
+
+
+def _unread_in(item: Candidate, storage: Storage, beside: _Beside) -> dict[str, int]:
+    """A file's size by its path; for an archive, those of its members that are not unpacked."""
+    if item.entry.kind != "file":  # Its size is unknown.
+        is_data = item.entry.kind == "broken link" or names.suffix(item.path) in names.FORMATS
+        return {item.path: _ALWAYS_REAL} if is_data else {}
+    if item.excluded_because != names.ARCHIVE:
+        return {item.path: item.entry.size}
+    members, are_all = _members(storage, item)
+    texts = {path: size for path, size in members.items() if _is_data_member(path)}
+    unread = {
+        f"{item.path}/{path}": size
+        for path, size in texts.items()
+        if _identity(path, size) not in beside.identities
+    }
+    if are_all and not unread:
+        item.excluded_because = names.UNPACKED
+    if are_all or (members and not texts):
+        return unread
+    # Its unseen members count as unpacked if its start or its name lies beside it, and there is enough data.
+    has_begun = bool(members) or names.stem(item.path).rpartition(".")[0] in beside.stems
+    return unread if has_begun and beside.size >= item.entry.size else {f"{item.path}/data": item.entry.size}
+
+
+def real_part(
+    unread: Mapping[str, int],
+    read: Mapping[str, int],
+    is_document: Callable[[str], bool],
+    *,
+    with_validation: bool = False,
+) -> list[str]:
+    """Those of the unread files that are too much to go without. Both are given as sizes by path."""
+    companions = {*read, *map(names.stem, read)}
+    plain = {path: _PACKING.sub("", path) for path in unread}
+    splits = find_splits([*read, *plain.values()])
+    held_out = splits.held_out - splits.validation if with_validation else splits.held_out
+    lost = [
+        path
+        for path in unread
+        if _may_hold_text(path) and plain[path] not in held_out and not _accompanies(path, companions)
+    ]
+    documents, data = ([path for path in lost if is_document(path) == kind] for kind in (True, False))
+    if len(documents) <= _FEW_DOCUMENTS:
+        documents = [
+            path for path in documents if unread[path] > _LONG_DOCUMENT and names.suffix(path) != "pdf"
+        ]
+    total = sum(read.values())
+    data_size, documents_size = (sum(unread[path] for path in paths) for paths in (data, documents))
+    return data * (data_size * 100 > total or data_size >= _ALWAYS_REAL) + documents * (
+        documents_size * 10 > total
+    )
+
+
+def _may_hold_text(path: str) -> bool:
+    if names.suffix(path) in _UNFINISHED:
+        return names.suffix(path.rpartition(".")[0]) in names.FORMATS
+    is_auxiliary = names.suffix(path) in _NO_TEXT or _NO_TEXT_NAME.fullmatch(path.rpartition("/")[2].lower())
+    return not is_auxiliary and not names.may_be_metadata(path)
+
+
+def _is_document(path: str) -> bool:
+    return names.suffix(path) in _DOCUMENTS or names.why_not_data(path.rpartition("/")[2]) in (
+        names.DESCRIPTION,
+        names.LIKE_A_DESCRIPTION,
+    )
+
+
+def _accompanies(path: str, companions: set[str]) -> bool:
+    """Whether it is named after a file that is read, as `a.xlsx` or `a.ann` is. `a.jsonl.1` is one more file."""
+    start, _, last = path.rpartition(".")
+    return start in companions and not any(map(str.isdigit, last))
+
+
+def _is_data_member(path: str) -> bool:
+    *folders, name = path.split("/")
+    is_hidden = any(names.is_hidden(step) for step in (*folders, name) if step != ".")
+    return not is_hidden and names.why_not_data(name) != names.DESCRIPTION and _may_hold_text(path)
+
+
+def _identity(path: str, size: int) -> tuple[bytes, int]:
+    """What a member keeps wherever it is unpacked. Archives spell names beyond ASCII in any encoding."""
+    return path.rpartition("/")[2].encode("ascii", "ignore"), size
+
+
+def _members(storage: Storage, archive: Candidate) -> tuple[dict[str, int], bool]:
+    """The sizes of an archive's first files, and whether those are all. None are known of 7-Zip and RAR."""
+    members: dict[str, int] = {}
+    with storage.open(archive.file) as stream:
+        try:
+            if names.suffix(archive.path) == "zip":
+                infos = zipfile.ZipFile(stream).infolist()
+                return {info.filename: info.file_size for info in infos if not info.is_dir()}, True
+            with tarfile.open(fileobj=stream) as tar:
+                for member in tar:
+                    if member.isfile():
+                        members[member.name] = member.size
+                    if member.offset_data + member.size > _TAR_BYTES:
+                        return members, False
+        except (zipfile.BadZipFile, tarfile.TarError, EOFError, ValueError, zlib.error, lzma.LZMAError):
+            return {}, False
+    return members, True

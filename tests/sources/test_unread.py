@@ -1,0 +1,129 @@
+"""Files that are not read: a question where they hold a real part of the source, and none elsewhere."""
+
+import io
+import os
+import tarfile
+import zipfile
+
+import pytest
+
+from corpusmill import build
+from support.building import settings_in
+from support.reading import advice, excluded_by, jsonl, listing, parquet, texts, write
+
+A, B = "The tide came in early.", "버스가 늦게 왔다."
+
+
+def archive(name, members):
+    sink, members = io.BytesIO(), {path: os.fsencode(content) for path, content in members.items()}
+    if name.endswith(".zip"):
+        with zipfile.ZipFile(sink, "w") as zipped:
+            for path, content in members.items():
+                zipped.writestr(path, content)
+    else:
+        with tarfile.open(fileobj=sink, mode="w" if name.endswith(".tar") else "w:gz") as tar:
+            for path, content in members.items():
+                (info := tarfile.TarInfo(path)).size = len(content)
+                tar.addfile(info, io.BytesIO(content))
+    return {name: sink.getvalue()}
+
+
+@pytest.mark.parametrize("name", ["b.zip", "b.tar", "b.tar.gz", "b.tgz"])
+def test_an_archive_is_asked_about_until_all_of_it_is_unpacked(tmp_path, name):
+    members = {
+        "x/b.jsonl": jsonl(B),
+        "x/c.jsonl": jsonl(B, B),
+        "README.md": "About",
+        "__MACOSX/x/._b": "x" * 99,
+    }
+    write(tmp_path, {"a.jsonl": jsonl(A)} | archive(name, members))
+    assert texts(tmp_path, **advice(tmp_path, rf"not read: {name} \(an archive; unpack")) == [A]
+    advice(write(tmp_path, {"b.jsonl": jsonl(B), "c.jsonl": jsonl(B)}), name)
+    assert texts(write(tmp_path, {"c.jsonl": jsonl(B, B)})) == [A, B, B, B]
+    assert not listing(tmp_path).warnings
+
+
+def test_an_archive_that_cannot_be_looked_into_is_judged_by_its_name(tmp_path):
+    advice(write(tmp_path, {"a.jsonl": jsonl(A), "b.7z": b"7z\xbc\xaf\x27\x1c"}), "b.7z")
+    assert texts(write(tmp_path, {"b/1.jsonl": jsonl(B)})) == [A, B]
+
+
+def test_a_long_tar_file_is_unpacked_only_if_enough_lies_beside_it(tmp_path):
+    members = dict.fromkeys(["1.txt", "2.txt"], b"a" * (17 << 20))
+    advice(write(tmp_path, archive("b.tar", members) | {"1.txt": members["1.txt"]}), "b.tar")
+    assert len(listing(write(tmp_path, members | {"more.txt": "a" * 20_000})).files) == 3
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "b.raw",
+        "part-00000",
+        "a.jsonl.1",
+        "b.jsonl.lz4",
+        "b.jsonl.part",
+        "b.xlsx",
+        "sub/[b].xml",
+        "1.html 2.html 3.html 4.html",
+        " ".join(f"{n}.pdf" for n in range(30)),
+    ],
+    ids=range(9),
+)
+def test_other_files_that_may_hold_a_real_part_are_asked_about(tmp_path, names):
+    write(tmp_path, {"a.jsonl": jsonl(A)} | dict.fromkeys(names.split(), jsonl(B)))
+    assert texts(tmp_path, **advice(tmp_path, "a real part of the data")) == [A]
+    assert sorted(texts(tmp_path, include=["a.jsonl", *names.split()])) == [A] + [B] * len(names.split())
+
+
+def test_markdown_is_asked_about_where_it_is_more_than_a_few_pages(tmp_path):
+    write(tmp_path, {"a.jsonl": jsonl(A * 9), "1.md": A, "2.md": A, "3.md": A})
+    assert texts(tmp_path) == [A * 9]
+    advice(write(tmp_path, {"4.md": A}), r"1.md, 2.md, 3.md and 1 more \(Markdown")
+
+
+@pytest.mark.parametrize("single", [False, True])
+def test_an_ordinary_download_is_built_without_a_question(tmp_path, single):
+    clutter = (
+        "README.md .gitattributes LICENSE Makefile set.py run.sh plot.R logo.png paper.pdf index.html SHA256SUMS "
+        "download.log CITATION.bib tokenizer.json data/train.parquet.sha1 data/train.xlsx data/test.raw"
+    )
+    files = dict.fromkeys(clutter.split(), '{"a": ["x"]}' + " " * 9000) | {
+        "data/train.parquet": parquet({"text": [A]})
+    }
+    write(tmp_path / "in", files | archive("images.zip", {"1.jpg": "x" * 9000, "README.txt": "x" * 9000}))
+    (source,) = build(settings_in(tmp_path, single=single)).sources
+    assert (source.error, source.documents) == (None, 1)
+
+
+@pytest.mark.parametrize(
+    ("files", "failed"),
+    [
+        (archive("b.zip", {"b.jsonl": jsonl(B)}), "in"),
+        (archive("t/b.zip", {"b.jsonl": jsonl(B)}), "t"),
+        ({"b.raw": jsonl(B)}, "in"),
+        ({"part-00000": jsonl(B)}, "in"),
+    ],
+    ids=range(4),
+)
+def test_a_folder_or_the_top_of_the_input_with_only_such_files_fails_alone(tmp_path, files, failed):
+    write(tmp_path / "in", {"s/a.jsonl": jsonl(A)} | files)
+    errors = {source.source: source.error for source in build(settings_in(tmp_path)).sources}
+    assert errors.keys() == {"s", failed} and errors["s"] is None
+    assert f"not read: {next(iter(files)).removeprefix('t/')} (" in errors[failed]
+    assert ("skip = true" in errors[failed]) == (failed == "t")
+    options = excluded_by(errors[failed]) if failed == "in" else {"sources": {"t": {"skip": True}}}
+    summary = build(settings_in(tmp_path, **options))
+    assert [(source.source, source.error) for source in summary.sources] == [("s", None)]
+
+
+def test_an_archive_of_validation_data_is_asked_about_only_if_that_is_wanted(tmp_path):
+    write(tmp_path / "in", {"train.jsonl": jsonl(A)} | archive("validation.zip", {"1.jsonl": jsonl(B)}))
+    assert build(settings_in(tmp_path)).sources[0].documents == 1
+    assert "not read: validation.zip" in build(settings_in(tmp_path, split="given")).sources[0].error
+
+
+def test_an_archive_beside_the_source_that_it_was_unpacked_to_is_no_source(tmp_path):
+    write(tmp_path / "in", {"s/a.jsonl": jsonl(A)} | archive("s.zip", {"s/a.jsonl": jsonl(A)}))
+    summary = build(settings_in(tmp_path))
+    assert [(source.source, source.error) for source in summary.sources] == [("s", None)]
+    assert not summary.warnings
