@@ -101,8 +101,8 @@ class Locations(_Options):
     )
     tiktoken: str | None = Field(
         None,
-        description="For a tiktoken rank file: its splitting rule (gpt2, cl100k, o200k, llama3 or qwen), "
-        "then any special tokens of its own, with commas between.",
+        description="For a tiktoken rank file: its splitting rule (gpt2, cl100k, o200k, llama3, llama4 or qwen; "
+        "RULE:SIZE for a vocabulary of your own), then any special tokens of its own, with commas between.",
     )
     # With Path first, pydantic would take a URL in JSON for a path.
     output: Annotated[str | Path, WithJsonSchema({"type": "string"})] = Field(
@@ -164,20 +164,23 @@ class ShapeOptions(_Options):
     chat_field: Names = Field(
         [],
         description="For a shape that is not found: the field of a role, as in user=Q, assistant=A or "
-        "system=context. messages=FIELD names a list of messages.",
+        "system=context. messages=FIELD names a list of messages, and ignore=FIELD leaves a field out.",
     )
 
     @field_validator("chat_field", mode="before")
     @classmethod
     def _table_of_roles(cls, value: Any) -> Any:
-        return [f"{role}={field}" for role, field in value.items()] if isinstance(value, dict) else value
+        if not isinstance(value, dict):
+            return value
+        listed = {role: its if isinstance(its, list) else [its] for role, its in value.items()}
+        return [f"{role}={field}" for role, fields in listed.items() for field in fields]
 
     @field_validator("chat_field")
     @classmethod
     def _known_roles(cls, pairs: list[str]) -> list[str]:
-        if not all(re.match(r"(system|user|assistant|messages)=.", pair) for pair in pairs):
-            raise ValueError("write ROLE=FIELD, where ROLE is system, user, assistant or messages")
-        roles = [pair.partition("=")[0] for pair in pairs if not pair.startswith("system=")]
+        if not all(re.match(r"(system|user|assistant|messages|ignore)=.", pair) for pair in pairs):
+            raise ValueError("write ROLE=FIELD, where ROLE is system, user, assistant, messages or ignore")
+        roles = [pair.partition("=")[0] for pair in pairs if not pair.startswith(("system=", "ignore="))]
         if roles not in ([], ["messages"]) and set(roles) != {"user", "assistant"}:
             raise ValueError("name the fields of both user and assistant, or one field of messages")
         return pairs
@@ -196,6 +199,9 @@ class ChatOptions(ShapeOptions):
     )
     train_on: TrainOn = Field(
         "assistant", description="What the mask covers: every answer, the last answer, or all tokens."
+    )
+    chat_check: bool = Field(
+        True, description="Stop if the template leaves out a message, or ends an answer with no stop token."
     )
 
     @field_validator("chat_arg", mode="before")
@@ -482,7 +488,8 @@ class Settings(RunOptions, MixOptions, LayoutOptions, CompareOptions, SourceOpti
                 for table, options in zip(self.sources.values(), every[1:], strict=True)
             )
             if in_table or (self._is_changed(key) and not any(options.chat for options in every)):
-                raise ValueError(f"--{key.replace('_', '-')} has no effect on text: pass --chat")
+                flag = "no-chat-check" if key == "chat_check" else key.replace("_", "-")
+                raise ValueError(f"--{flag} has no effect on text: pass --chat")
         if self.prefer and self.dedup_scope != "corpus":
             raise ValueError("--prefer has no effect within a source: pass --dedup-scope corpus")
         for name in (None, *self.sources):

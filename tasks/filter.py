@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from corpusmill.curation.verdicts import Verdict, Verdicts, count_reasons, judge
-from corpusmill.errors import DataError
 from corpusmill.readers.encoding import refuse_other_encoding
 from corpusmill.readers.types import is_garbled
 from corpusmill.report.accounts import refuse_losses
@@ -44,11 +43,11 @@ def apply_filters(records: SourceRecords, options: SourceOptions, workers: Worke
         any_garbled |= has_garbled
     if any_garbled:
         _refuse_other_encodings(records, workers)
-    if dropped["template"] and dropped.total() == len(records):
-        raise DataError(
-            f"{records.source}: no conversation is left, and the chat template rejects {dropped['template']:,}: "
-            f"{records.rejection}. Mend them, or pass another --chat-template."
-        )
+    if options.chat:
+        from corpusmill.report.conversations import refuse_faults
+
+        rows = workers.map(SourcePage.read_rows, records.pages)
+        refuse_faults(records.source, rows, records.describe_places, records.causes, options)
     refuse_losses(records.source, len(records), dropped, malformed_at, options.max_malformed)
     return Filtered(records, verdicts, options)
 

@@ -119,7 +119,7 @@ def _encode_chunk(
     chunk: Chunk, path: Path, stamp: str, recipe: Recipe, encoder: Encoder, workers: Workers
 ) -> Part:
     """Raises `EngineCaught` if the reference gives other ids for a sample."""
-    spot_checks, unknowns, rejection = cache(SpotCheck), UnknownCharacters(encoder), ""
+    spot_checks, unknowns, causes = cache(SpotCheck), UnknownCharacters(encoder), dict[str, str]()
 
     def encode(by: Encoder, texts: pa.Array) -> Encoded:
         if recipe.trust.needs_reference:
@@ -142,7 +142,7 @@ def _encode_chunk(
                 chats, beside = measure_conversations(
                     rows, batch, recipe.chat, encoder, encode, recipe.measures
                 )
-                batch, (ids, mask, _), rejection = chats.batch, chats.tokens, rejection or chats.rejection
+                batch, (ids, mask, _), causes = chats.batch, chats.tokens, chats.causes | causes
             else:
                 encoded = encode(encoder, batch.texts)
                 ids, mask = encoded[0], None
@@ -156,7 +156,7 @@ def _encode_chunk(
             benchmark_strings=sorted(benchmark_strings),
             text_digest=digest.hexdigest(),
             stamp=stamp,
-            rejection=rejection,
+            causes=causes,
         )
 
 

@@ -1,7 +1,6 @@
 """A conversation as text, with its trained part marked."""
 
 import os
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,15 @@ OPEN, CLOSE = "⟪", "⟫"
 def decode_stretches(encoder: Encoder, ids: Ids, mask: NDArray[Any]) -> list[str]:
     """The text, cut so that every second stretch is trained on.
 
-    Openings are decoded, since a stretch alone could lose its leading space.
+    Each is decoded between its neighbours, since alone it could lose its leading space or part of a character.
     """
-    text, changes = encoder.decode(ids), np.flatnonzero(np.diff(mask, prepend=0)).tolist()
-    cuts = [len(os.path.commonprefix([encoder.decode(ids[:at]), text])) for at in changes]  # noqa: RUF071
-    return [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]
+    bounds = [0, 0, *np.flatnonzero(np.diff(mask, prepend=0)).tolist(), len(ids), len(ids)]
+    stretches = []
+    for at in range(len(bounds) - 3):
+        before, through, text = (encoder.decode(ids[bounds[at] : stop]) for stop in bounds[at + 1 : at + 4])
+        start, stop = (len(os.path.commonprefix([its, text])) for its in (before, through))  # noqa: RUF071
+        stretches.append(text[start:stop])
+    return stretches
 
 
 def with_marks(stretches: list[str]) -> str:

@@ -5,17 +5,19 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 import pyarrow as pa
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest, xxh64_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128_digest, xxh64_intdigest
 
 from corpusmill.arrow import bounds_of, cut_points
+from corpusmill.chat.losses import find_loss
 from corpusmill.chat.options import Chat
+from corpusmill.chat.shortening import Shortening
 from corpusmill.chat.template import Rejected
 from corpusmill.chat.tokens import BREAK, Encode, Masked, Tokens
 from corpusmill.chat.turns import Renderer, Stretches
@@ -24,8 +26,11 @@ from corpusmill.encoders.base import Encoded, Encoder
 from corpusmill.encoders.tokenizer_json import TokenizerJsonEncoder
 from corpusmill.errors import DataError
 from corpusmill.native.runs import gathered
-from corpusmill.readers.conversations import Conversation, Malformed, Shapes, parse_record
+from corpusmill.readers.conversations import NOT_PARSED, Shapes, parse_record
+from corpusmill.readers.messages import Ambiguous, Conversation, Malformed
 from corpusmill.readers.types import Status, TextBatch
+from corpusmill.store.parts import faulty
+from corpusmill.text import storable
 
 _STEP_BYTES = 1 << 19  # Of records that are held as Python objects at a time.
 _READABLE = (Status.OK, Status.REPAIRED, Status.GARBLED)
@@ -35,7 +40,8 @@ class EncodedChats(NamedTuple):
     batch: TextBatch  # With each conversation's text and status in the place of its record's.
     tokens: Masked  # A record that is dropped has none.
     columns: dict[str, NDArray[Any]]  # For the rows of a part.
-    rejection: str  # What the template said of the first conversation that it rejected.
+    causes: dict[str, str]  # Of the first record of each kind in `store.parts.faulty`.
+    folded: list[bytes]  # On request, a digest of each conversation with case and white space folded.
 
 
 @dataclass(slots=True)
@@ -46,10 +52,12 @@ class _Draft:
     conversation: Conversation = field(default=Conversation([], None))
     text: bytes = b""
     question_hash: int = 0
+    identity: int = 0
+    folded: bytes = b""
     typed: int = 0  # Special tokens in its messages.
-    tool_calls: int = 0
     is_plain: bool = False  # It has no tools, and its messages have only a role and a content.
-    rejection: str = ""
+    cause: str = ""  # Why it is malformed, or rejected by the template.
+    refusal: str = ""  # Why it stops the run, and the way out.
 
 
 def by_reference(encoder: Encoder, texts: pa.Array) -> Encoded:
@@ -77,18 +85,24 @@ class ChatEncoder:
             self.tool_renderer = Renderer(chat.tool_template, variables, chat.train_on, self.special)
         self._refuse_normalised_specials()
 
-    def encode(self, batch: TextBatch, encode: Encode) -> EncodedChats:
+    def encode(self, batch: TextBatch, encode: Encode, *, fold: bool = False) -> EncodedChats:
         records = batch.texts.view(pa.large_binary())
-        steps = [
-            self._encode_step(records[start:stop], batch.status[start:stop], encode)
-            for start, stop in pairwise(cut_points(records, _STEP_BYTES))
-        ]
-        texts, tokens, columns, rejections = zip(*steps, strict=True)
+        steps, causes, folded = [], dict[str, str](), list[bytes]()
+        for start, stop in pairwise(cut_points(records, _STEP_BYTES)):
+            given = records[start:stop].to_numpy(zero_copy_only=False), batch.status[start:stop].tolist()
+            drafts = list(map(self._read, *given, repeat(fold)))
+            steps.append(self._encode_step(drafts, encode))
+            for kind, rows in faulty(steps[-1][2]).items():
+                if rows.any():
+                    first = drafts[rows.argmax()]
+                    cause = first.refusal if kind == "refused" else first.cause or NOT_PARSED
+                    causes.setdefault(kind, storable(cause.replace(BREAK, "")))
+            folded += [draft.folded for draft in drafts] if fold else []
+        texts, tokens, columns = zip(*steps, strict=True)
         joined = {name: np.concatenate([its[name] for its in columns]) for name in columns[0]}
         batch = replace(batch, texts=pa.concat_arrays(texts).view(pa.large_string()), status=joined["status"])
         ids, mask = (np.concatenate([its[kind] for its in tokens]) for kind in (0, 1))
-        rejection = next(filter(None, rejections), "")
-        return EncodedChats(batch, Masked(ids, mask, bounds_of(joined["length"])), joined, rejection)
+        return EncodedChats(batch, Masked(ids, mask, bounds_of(joined["length"])), joined, causes, folded)
 
     def text_of(self, record: bytes) -> bytes:
         return self._read(record, Status.OK).text
@@ -101,30 +115,28 @@ class ChatEncoder:
         return draft.conversation, tokens
 
     def _encode_step(
-        self, records: pa.Array, status: NDArray[np.uint8], encode: Encode
-    ) -> tuple[pa.Array, Masked, dict[str, NDArray[Any]], str]:
-        drafts = list(map(self._read, records.to_numpy(zero_copy_only=False), status.tolist()))
+        self, drafts: list[_Draft], encode: Encode
+    ) -> tuple[pa.Array, Masked, dict[str, NDArray[Any]]]:
         tokens, cut_tokens = self._fit(drafts, encode)
         texts, count = [draft.text for draft in drafts], len(drafts)
         columns = {
             "status": np.array([draft.status for draft in drafts], np.uint8),
             "length": np.diff(tokens.offsets),
             "hash": np.fromiter(map(xxh64_intdigest, texts), np.uint64, count),
-            # Copies are known by their text, whatever template each source has.
-            "ids_hash": np.fromiter(map(xxh3_64_intdigest, texts), np.uint64, count),
+            # Duplicates are known by their messages and tools, whatever template each source has.
+            "ids_hash": np.array([draft.identity for draft in drafts], np.uint64),
             "question_hash": np.array([draft.question_hash for draft in drafts], np.uint64),
             "typed_specials": np.array([draft.typed for draft in drafts], np.uint32),
-            "tool_calls": np.array([draft.tool_calls for draft in drafts], np.uint32),
+            "refused": np.array([bool(draft.refusal) for draft in drafts], np.uint32),
             "cut_tokens": cut_tokens,
             "trained_unknown": np.zeros(count, np.int64),
         }
         if (unknown := self.encoder.info.unk_id) is not None:
             places = np.flatnonzero((tokens.ids == unknown) & tokens.mask.view(np.bool_))
             columns["trained_unknown"] = np.diff(places.searchsorted(tokens.offsets))
-        rejection = next((draft.rejection for draft in drafts if draft.rejection), "")
-        return pa.array(texts, pa.large_binary()), tokens, columns, rejection
+        return pa.array(texts, pa.large_binary()), tokens, columns
 
-    def _read(self, record: bytes, status: int) -> _Draft:
+    def _read(self, record: bytes, status: int, fold: bool = False) -> _Draft:
         if status not in _READABLE:
             return _Draft(status)
         try:
@@ -132,6 +144,8 @@ class ChatEncoder:
             status = status or (Status.REPAIRED if is_repaired else Status.OK)
             conversation = self._shapes.conversation(value)
             text, question = conversation.text, conversation.question
+            identity = xxh3_64_intdigest(conversation.identity())
+            folded = xxh3_128_digest(conversation.identity(folded=True)) if fold else b""
             messages, is_plain = conversation.messages, conversation.tools is None
             for message in messages:
                 is_plain = is_plain and len(message) == 2 and "content" in message
@@ -145,18 +159,14 @@ class ChatEncoder:
             typed: list[str] = []
             if not is_plain or self.special.search(text):
                 conversation = Conversation(*self._as_text(list(conversation), typed))
-        except (Malformed, RecursionError, orjson.JSONEncodeError):
-            return _Draft(Status.MALFORMED)
+        except (Malformed, RecursionError, orjson.JSONEncodeError) as error:
+            return _Draft(Status.MALFORMED, cause=str(error))
+        except Ambiguous as error:
+            return _Draft(Status.NO_ANSWER, refusal=str(error))
         status = status if conversation.has_answer else Status.NO_ANSWER
-        calls = 0 if is_plain else sum(bool(message.get("tool_calls")) for message in messages)
+        question_hash = xxh64_intdigest(question.encode())
         return _Draft(
-            status,
-            conversation,
-            text.encode(),
-            xxh64_intdigest(question.encode()),
-            len(typed),
-            calls,
-            is_plain,
+            status, conversation, text.encode(), question_hash, identity, folded, len(typed), is_plain
         )
 
     def _as_text(self, value: Any, typed: list[str]) -> Any:
@@ -180,6 +190,7 @@ class ChatEncoder:
         starts, lengths, whole = np.zeros((3, len(drafts)), np.int64)
         ids, mask = np.zeros(0, self.encoder.info.dtype), np.zeros(0, np.uint8)
         pending = [at for at, draft in enumerate(drafts) if draft.status in _READABLE]
+        shortenings: dict[int, Shortening] = {}
         while rendered := dict(self._render(drafts, pending)):
             tokens, numbers = self._tokens.encode(list(rendered.values()), encode), np.array(list(rendered))
             sizes = np.diff(tokens.offsets)
@@ -193,21 +204,43 @@ class ChatEncoder:
                 np.concatenate([held, gathered(new, tokens.offsets[:-1][fits], sizes[fits])])
                 for held, new in ((ids, tokens.ids), (mask, tokens.mask))
             )
-            pending = [at for at in numbers[~fits].tolist() if _shorten(drafts[at])]
+            too_long = numbers[~fits].tolist()
+            if too_long and not shortenings:
+                shortenings = {at: Shortening(drafts[at].conversation) for at in too_long}
+                self._bisect(drafts, shortenings, encode)
+            pending = [at for at in too_long if _shorten(drafts[at], shortenings[at])]
         fitted = Masked(gathered(ids, starts, lengths), gathered(mask, starts, lengths), bounds_of(lengths))
         return fitted, whole - lengths
 
-    def _render(self, drafts: list[_Draft], numbers: list[int]) -> Iterator[tuple[int, Stretches]]:
+    def _bisect(self, drafts: list[_Draft], shortenings: dict[int, Shortening], encode: Encode) -> None:
+        """Each round halves the search of every conversation, with one call to the encoder."""
+        while trials := {
+            at: replace(drafts[at], conversation=trial)
+            for at, shortening in shortenings.items()
+            if (trial := shortening.trial())
+        }:
+            rendered = dict(self._render(trials, list(trials), check=False))
+            sizes = np.diff(self._tokens.encode(list(rendered.values()), encode).offsets) if rendered else []
+            too_long = {at for at, size in zip(rendered, sizes, strict=True) if size > self.chat.limit}
+            for at in trials:
+                shortenings[at].narrow(fits=at not in too_long)
+
+    def _render(
+        self, drafts: list[_Draft] | dict[int, _Draft], numbers: list[int], *, check: bool = True
+    ) -> Iterator[tuple[int, Stretches]]:
         for number in numbers:
             draft = drafts[number]
             renderer = self.tool_renderer if draft.conversation.tools else self.renderer
-            try:
-                stretches = (renderer.render_plain if draft.is_plain else renderer.render)(draft.conversation)
-            except Rejected as error:
-                draft.status, draft.rejection = Status.TEMPLATE, str(error).replace(BREAK, "")[:300]
-                continue
-            if draft.typed:  # `tojson(ensure_ascii=true)` spells a break out.
-                stretches = [text.replace(json.dumps(BREAK)[1:-1], BREAK) for text in stretches]
+            if not (draft.is_plain and (stretches := renderer.render_plain(draft.conversation))):
+                try:
+                    stretches = renderer.render(draft.conversation)
+                except Rejected as error:
+                    draft.status, draft.cause = Status.TEMPLATE, str(error)[:300] or "it gives no reason"
+                    continue
+                if draft.typed:  # `tojson(ensure_ascii=true)` spells a break out.
+                    stretches = [text.replace(json.dumps(BREAK)[1:-1], BREAK) for text in stretches]
+                if check and self.chat.check:
+                    draft.refusal = find_loss(renderer, draft.conversation, stretches)
             yield number, stretches
 
     def _refuse_normalised_specials(self) -> None:
@@ -222,9 +255,9 @@ class ChatEncoder:
                 )
 
 
-def _shorten(draft: _Draft) -> bool:
+def _shorten(draft: _Draft, shortening: Shortening) -> bool:
     """Whether an answer is left."""
-    draft.conversation = draft.conversation.shortened()
+    draft.conversation, draft.refusal = shortening.shorter(), ""
     if not draft.conversation.has_answer:
         draft.status = Status.TOO_LONG
     return draft.status != Status.TOO_LONG

@@ -14,7 +14,7 @@ from corpusmill.encoders.tiktoken import IN_NAME
 from corpusmill.errors import SettingsError
 from corpusmill.settings.model import Settings, SourceOptions, TrainOn
 
-CHAT_VERSION = 1  # In the key of chat parts and sets. Raise it when ids or masks would come out differently.
+CHAT_VERSION = 2  # In the key of chat parts and sets. Raise it when ids or masks would come out differently.
 _BUNDLED = ("chatml", "plain")
 WAY_OUT = "Pass --chat-template with a Jinja file, or with chatml or plain."
 
@@ -29,6 +29,7 @@ class Chat:
     fields: tuple[str, ...]  # As --chat-field.
     system: str | None
     train_on: TrainOn
+    check: bool
     limit: int | None  # The most tokens in a conversation.
     legacy: bool  # transformers' switch: a .model adds its leading space after special tokens too.
     version: int = CHAT_VERSION
@@ -55,6 +56,7 @@ def resolve_chat(options: SourceOptions, settings: Settings, encoder: Encoder) -
         fields=tuple(options.chat_field),
         system=options.chat_system,
         train_on=options.train_on,
+        check=options.chat_check,
         limit=min(filter(None, limits), default=None),
         legacy=bool(config.get("legacy")),
     )

@@ -21,6 +21,8 @@ from corpusmill.errors import SettingsError
 # Lone surrogates, which no valid text holds. What follows ANSWER is an answer's turn, up to the next mark.
 MARK = "\ud800"
 ANSWER = "\ud801"
+CONTEXT = "\ud804"  # In the place of ANSWER, for an answer that is not trained on.
+PASS = "\ud805"  # The loops' mark in a template with generation tags, which write MARK and ANSWER themselves.
 _TODAY = datetime(2024, 7, 26)  # Llama 3's templates fall back on this date.
 _CAPTURING = (nodes.Macro, nodes.CallBlock, nodes.FilterBlock, nodes.AssignBlock, nodes.Block)
 _LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0", "length"))
@@ -44,8 +46,7 @@ class Template:
             self.reads_own_output = any(tree.find_all(_CAPTURING)) or any(
                 loop.recursive for loop in tree.find_all(nodes.For)
             )
-            if not self.has_generation_tags:
-                tree.body = _with_marks(tree.body)
+            tree.body = _with_marks(tree.body, PASS if self.has_generation_tags else MARK)
             tree.set_environment(environment)
             self._compiled = environment.from_string(tree)
         except TemplateSyntaxError as error:
@@ -68,19 +69,34 @@ class Template:
             raise Rejected(str(error)) from None
 
 
-def _with_marks(body: list[nodes.Node]) -> list[nodes.Node]:
+def _with_marks(body: list[nodes.Node], mark: str) -> list[nodes.Node]:
     marked: list[nodes.Node] = []
     for node in body:
         marked.append(node)
         if isinstance(node, nodes.For) and isinstance(node.target, nodes.Name):
-            mark = nodes.Filter(nodes.Name(node.target.name, "load"), "mark_turn", [], [], None, None)
-            node.body.insert(0, nodes.Output([mark]).set_lineno(node.lineno))
-            marked.append(_writing(MARK, node.lineno))
+            item, given = nodes.Name(node.target.name, "load"), [nodes.Const(mark), *_indexed_list(node)]
+            marking = nodes.Filter(item, "mark_turn", given, [], None, None)
+            node.body.insert(0, nodes.Output([marking]).set_lineno(node.lineno))
+            if mark == MARK:  # Tags after the loop still belong to its last pass.
+                marked.append(_writing(MARK, node.lineno))
         elif isinstance(node, nodes.If):
             for branch in (node, *node.elif_):
-                branch.body = _with_marks(branch.body)
-            node.else_ = _with_marks(node.else_)
+                branch.body = _with_marks(branch.body, mark)
+            node.else_ = _with_marks(node.else_, mark)
     return marked
+
+
+def _indexed_list(loop: nodes.For) -> list[nodes.Name]:
+    """`messages`, in a loop such as `for i in range(messages | length)` that looks up `messages[i]`."""
+    for lookup in loop.find_all(nodes.Getitem):
+        index, listed = lookup.arg, lookup.node
+        if (
+            isinstance(index, nodes.Name)
+            and isinstance(listed, nodes.Name)
+            and loop.target == nodes.Name(index.name, "store")
+        ):
+            return [nodes.Name(listed.name, "load")]
+    return []
 
 
 def _writing(text: str, line: int) -> nodes.Node:
@@ -114,8 +130,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
 
-def _mark_turn(message: Any) -> str:
-    return MARK + ANSWER if type(message) is dict and message.get("role") == "assistant" else MARK
+def _mark_turn(item: Any, mark: str, indexed: Any = None) -> str:
+    if type(item) is int and type(indexed) is list and 0 <= item < len(indexed):
+        item = indexed[item]
+    if type(item) is not dict or item.get("role") != "assistant":
+        return mark
+    return mark + (CONTEXT if "weight" in item else ANSWER * (mark == MARK))
 
 
 def _to_json(

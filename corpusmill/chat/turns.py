@@ -8,17 +8,27 @@ import os
 import re
 from contextlib import suppress
 from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 from corpusmill.chat.blanks import BLANK, Inspected, as_format, blank
+from corpusmill.chat.forms import TRIAL_TOOLS, Forms, trial_calls
 from corpusmill.chat.options import WAY_OUT
-from corpusmill.chat.template import ANSWER, MARK, Rejected, Template
+from corpusmill.chat.template import ANSWER, CONTEXT, MARK, PASS, Rejected, Template
 from corpusmill.errors import DataError
-from corpusmill.readers.conversations import Conversation, Message
+from corpusmill.readers.messages import Conversation, Message, is_trained
 from corpusmill.settings.model import TrainOn
 
 Stretches = list[str]  # A rendered conversation, cut so that every second stretch is trained on.
 _QUESTIONS, _ANSWERS = ("QUESTION1", "QUESTION2"), ("ANSWER1", "ANSWER2")
+_SYSTEM = {"role": "system", "content": "SYSTEM"}
+_TRIAL = [
+    {"role": role, "content": content}
+    for pair in zip(_QUESTIONS, _ANSWERS, strict=True)
+    for role, content in zip(("user", "assistant"), pair, strict=True)
+]
+_MARKS = re.compile(f"[{MARK}{ANSWER}{CONTEXT}{PASS}]")
+_CONTEXT_TURN = re.compile(f"{CONTEXT}\\s*[^\\s{MARK}{PASS}]|{CONTEXT}\\s*{MARK}{ANSWER}")
 
 
 def turns_not_found(cause: str) -> DataError:
@@ -39,10 +49,17 @@ class Renderer:
         self._formats = lru_cache(1024)(self._find_formats)
         self._variables = self._template.globals | {"tools": None, "documents": None} | variables
         self._headers: list[str] = []  # The longest first. The last answer's can differ from the others'.
+        self._openings: list[str] = []  # Those of an answer that comes first, or after a tool's result.
         self._after_end = ""  # What a turn holds after the token that ends it.
         self._ends_itself = True  # Otherwise the special token after a turn ends it.
         self.trial_text = self.ending = ""  # The trial conversation, and what follows its first answer.
-        self.writes_calls, self._trains_results = self._try_tools()
+        self._call_ending = ""  # The token after a tool call, where the next turn's marker ends a turn.
+        self._stops: tuple[str, ...] = ()
+        self._forms = Forms(self._marked)
+        self._with_tools = self._try(trial_calls({}), TRIAL_TOOLS)
+        self._trains_results = not self._template.has_generation_tags and any(
+            "RESULT" in turn for turn in _turns(self._with_tools)
+        )
         try:
             self._learn()
         except Rejected as error:
@@ -55,17 +72,41 @@ class Renderer:
     def render(self, conversation: Conversation) -> Stretches:
         """Raises `Rejected`, also if the template leaves out every answer."""
         self._refuse_trained_results(conversation.messages)
-        return self._stretches(self._marked(conversation.messages, conversation.tools))
+        return self._stretches(self._forms.render(conversation), conversation.messages)
 
-    def render_plain(self, conversation: Conversation) -> Stretches:
-        """The same, sooner, for one that has no tools and whose messages have only a role and a content."""
+    def render_plain(self, conversation: Conversation) -> Stretches | None:
+        """The same, sooner, for one that has no tools and whose messages have only a role and a content.
+
+        None unless the template copies every content and ends every answer, which spares the check too.
+        """
         messages = conversation.messages
         if not (formats := self._formats(tuple([message["role"] for message in messages]))):
-            return self.render(conversation)
+            return None
         contents: list[str] = []
         for message in messages:
             contents += message["content"], message["content"].strip()
-        return [each.format(*contents) for each in formats]
+        given = tuple(contents)  # A list would be copied for each call.
+        return [each.format(*given) for each in formats]
+
+    def text(self, conversation: Conversation) -> str:
+        """What the template writes, or nothing if it rejects the conversation."""
+        return _unmarked(self._try(*conversation))
+
+    def ends_answers(self, stretches: Stretches, messages: list[Message]) -> bool:
+        """Whether a trained stop token ends each trained answer. Answers in a row may share a turn."""
+        if self._train_on == "all":
+            return True
+        stopped = [self._is_stopped(text) for text in stretches[1::2]]
+        if all(stopped) or not self._template.has_generation_tags:
+            return all(stopped)
+        # Tags may cut an answer into several stretches.
+        return stopped[-1] and sum(stopped) >= sum(
+            trained for trained, _ in groupby(map(is_trained, messages))
+        )
+
+    def _is_stopped(self, answer: str) -> bool:
+        answer = answer.rstrip()
+        return answer.endswith(self._stops) or self._special.sub(MARK, answer[-100:]).endswith(MARK)
 
     def _find_formats(self, roles: tuple[str, ...]) -> Stretches | None:
         """The stretches of any conversation with these roles, for `str.format`. None if contents matter."""
@@ -74,14 +115,17 @@ class Renderer:
             with suppress(Inspected, Rejected):
                 self._refuse_trained_results(messages)
                 marked = self._for_blanks.render(self._given(messages))
-                if all(map(self._has_fixed_borders, _turns(marked))):
-                    return list(map(as_format, self._stretches(marked)))
+                written = {int(number) // 2 for number in marked.split(BLANK)[1::2]}
+                if len(written) == len(roles) and all(map(self._has_fixed_borders, _turns(marked))):
+                    stretches = self._stretches(marked, messages)
+                    return list(map(as_format, stretches)) if self.ends_answers(stretches, messages) else None
         return None
 
     def _has_fixed_borders(self, turn: str) -> bool:
         """Whether no content of its blanks could move the places where `_cut` cuts this turn."""
         before, after = turn.partition(BLANK)[0], turn.rpartition(BLANK)[2]
-        may_lengthen = any(header.startswith(before) and header != before for header in self._headers)
+        headers = self._openings + self._headers
+        may_lengthen = any(header.startswith(before) and header != before for header in headers)
         return (
             self._ends_itself
             and bool(after.strip())
@@ -99,16 +143,25 @@ class Renderer:
                 "it writes a tool's result inside an answer, and needs {% generation %} tags to part them"
             )
 
-    def _stretches(self, marked: str) -> Stretches:
+    def _stretches(self, marked: str, messages: list[Message]) -> Stretches:
+        ending = self._call_ending if "tool_calls" in messages[-1] else self.ending
         if self._train_on == "all":
-            return ["", _unmarked(marked), ""]
-        stretches = self._cut(marked)
+            return ["", "".join(self._cut(marked, ending)) if self._headers else _unmarked(marked), ""]
+        untrained = sum("weight" in message for message in messages)
+        if untrained and len(_CONTEXT_TURN.findall(marked)) < untrained:
+            raise Rejected("it has no pass of a loop for each answer, so none can be left untrained")
+        stretches = self._cut(marked, ending)
         if len(stretches) == 1:
             raise Rejected("it writes none of the answers")
         return ["".join(stretches[:-2]), *stretches[-2:]] if self._train_on == "last" else stretches
 
     def _marked(self, messages: list[Message], tools: Any = None, *, asking: bool = False) -> str:
         return self._template.render(self._given(messages, tools, asking))
+
+    def _try(self, messages: list[Message], tools: Any = None) -> str:
+        with suppress(Rejected):
+            return self._forms.render(Conversation(messages, tools))
+        return ""
 
     def _given(self, messages: list[Message], tools: Any = None, asking: bool = False) -> dict[str, Any]:
         variables = self._variables.copy()
@@ -118,8 +171,9 @@ class Renderer:
             variables["tools"] = tools
         return variables
 
-    def _cut(self, marked: str) -> Stretches:
-        first, *answers = marked.split(MARK + ANSWER)
+    def _cut(self, marked: str, ending: str = "") -> Stretches:
+        """`ending` closes a last answer for which the template writes no stop token."""
+        first, *answers = _trained_only(marked).split(MARK + ANSWER)
         stretches = [first.replace(MARK, "")]
         for text in answers:
             turn, _, rest = text.partition(MARK)
@@ -133,12 +187,18 @@ class Renderer:
                 start, end = self._start(turn), self._end(turn, text)
                 stretches[-1] += text[:start]
                 stretches += text[start:end], text[end:]
+        is_open = not self._ends_itself and len(stretches) > 1 and not stretches[-1].strip()
+        if is_open and ending and not stretches[-2].rstrip().endswith((ending, *self._stops)):
+            stretches[-2] += ending
         return stretches
 
     def _start(self, turn: str) -> int:
-        for header in self._headers:
+        for header in self._openings + self._headers:
             if turn.startswith(header):
                 return len(header)
+        for header in self._headers:  # The template's preamble, in the first pass. No content holds a token.
+            if self._special.search(header) and header in turn:
+                return turn.index(header) + len(header)
         return len(_shared_start(turn, self._headers[-1]))  # A tool call can have a header of its own.
 
     def _end(self, turn: str, text: str) -> int:
@@ -151,15 +211,10 @@ class Renderer:
         return len(turn.rstrip())
 
     def _learn(self) -> None:
-        messages = [
-            {"role": role, "content": content}
-            for pair in zip(_QUESTIONS, _ANSWERS, strict=True)
-            for role, content in zip(("user", "assistant"), pair, strict=True)
-        ]
         try:
-            marked = self._marked(messages)
+            marked = self._marked(messages := _TRIAL)
         except Rejected:  # Some templates insist on a system message.
-            marked = self._marked(messages := [{"role": "system", "content": "SYSTEM"}, *messages])
+            marked = self._marked(messages := [_SYSTEM, *_TRIAL])
         self.trial_text = _unmarked(marked)
         turns = _turns(marked)
         if len(turns) != 2 or any(answer not in turn for answer, turn in zip(_ANSWERS, turns, strict=True)):
@@ -168,24 +223,27 @@ class Renderer:
             if any(question in turn for question in _QUESTIONS for turn in turns):
                 raise turns_not_found("it writes a question and its answer in one pass of its loop")
             self._learn_borders(turns, self._generation_prompt(messages[:-1]))
-        self.ending = self._cut(marked)[1].partition(_ANSWERS[0])[2].strip()
+            self._learn_openings(turns)
+        trained = self._cut(marked)[1::2]
+        endings = [text.partition(answer)[2].strip() for text, answer in zip(trained, _ANSWERS, strict=True)]
+        self.ending = self._call_ending = endings[0]
+        self._stops = tuple(filter(None, endings))
+        if not self._ends_itself and len(called := self._cut(self._with_tools)) > 3:
+            self._call_ending = [self.ending, *self._special.findall(called[1])][-1]
 
-    def _try_tools(self) -> tuple[bool, bool]:
-        """Whether the template writes tool calls, and whether a result would be taken for part of an answer."""
-        function = {"name": "FUNCTION", "description": "", "parameters": {"type": "object", "properties": {}}}
-        call = {"id": "123456789", "type": "function", "function": {"name": "CALLED", "arguments": {}}}
-        messages: list[Message] = [
-            {"role": "user", "content": _QUESTIONS[0]},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "RESULT", "tool_call_id": call["id"]},
-            {"role": "assistant", "content": _ANSWERS[0]},
-        ]
-        try:
-            marked = self._marked(messages, [{"type": "function", "function": function}])
-        except Rejected:
-            return True, False
-        is_mixed = any("RESULT" in turn for turn in _turns(marked))
-        return "CALLED" in marked, is_mixed and not self._template.has_generation_tags
+    def _learn_openings(self, usual: list[str]) -> None:
+        """A default system prompt before a first answer, or the end of the tools' results, is header too."""
+        befores = [turn.partition(answer)[0] for turn, answer in zip(usual, _ANSWERS, strict=True)]
+        trained = [before[self._start(before) :] for before in befores]
+        for marked in (self._try(_TRIAL[1:]), self._try([_SYSTEM, *_TRIAL[1:]]), self._with_tools):
+            for before, found, _ in (turn.partition(_ANSWERS[0]) for turn in _turns(marked)):
+                if (
+                    found
+                    and before not in befores
+                    and not before.startswith(tuple(filter(None, self._headers)))
+                ):
+                    self._openings += filter(None, [min(map(before.removesuffix, trained), key=len)])
+        self._openings.sort(key=len, reverse=True)
 
     def _learn_borders(self, turns: list[str], prompt: str) -> None:
         headers = set()
@@ -212,12 +270,19 @@ class Renderer:
 
 def _turns(marked: str) -> list[str]:
     """Those of the answers."""
-    turns = (text.partition(MARK)[0] for text in marked.split(MARK + ANSWER)[1:])
+    turns = (text.partition(MARK)[0] for text in _trained_only(marked).split(MARK + ANSWER)[1:])
     return [turn for turn in turns if turn.strip()]
 
 
 def _unmarked(text: str) -> str:
-    return text.replace(MARK, "").replace(ANSWER, "")
+    return _MARKS.sub("", text)
+
+
+def _trained_only(marked: str) -> str:
+    """With no marks but MARK, and ANSWER where training begins. Adjacent tags of one pass are joined."""
+    first, *passes = marked.split(PASS)
+    passes = [text.replace(ANSWER if text[:1] == CONTEXT else MARK + MARK + ANSWER, "") for text in passes]
+    return "".join([first, *passes]).replace(CONTEXT, "")
 
 
 def _shared_start(left: str, right: str) -> str:

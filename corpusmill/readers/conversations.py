@@ -1,96 +1,99 @@
-"""The shapes of conversations: which fields of a file hold them, and a record's messages.
+"""The shapes of conversations: which fields of a file hold them, and any record as OpenAI's messages.
 
 With --chat, readers pass each record on as JSON, in the place of its text.
 """
 
 import json
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+import re
+import shlex
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import orjson
 
 from corpusmill.readers.encoding import repair, to_text, to_utf8
-from corpusmill.readers.fields import LISTS, PAIRS, Fields, NoTextField, list_fields, values_at
+from corpusmill.readers.fields import LISTS, PAIRS, Fields, Kind, NoTextField, flat, list_fields, values_at
 from corpusmill.readers.layout import Layout, Probe
+from corpusmill.readers.messages import (
+    CONTENT_KEYS,
+    REASONING,
+    ROLE_KEYS,
+    ROLES,
+    Ambiguous,
+    Conversation,
+    Malformed,
+    Message,
+    is_false,
+    parsed,
+    read_content,
+    read_message,
+    rival_replies,
+    untrained,
+)
+from corpusmill.readers.unread_fields import holds_content, is_prose, unread_content
 
-Message = dict[str, Any]
-_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
-    "human": "user",
-    "gpt": "assistant",
-    "ipython": "ipython",  # Llama 3's name for a tool.
-}
-
-
-_UNREAD = ("system", "system_prompt", "history")
-
-
-class Malformed(Exception):
-    """The record is no conversation of a known shape."""
-
-
-class Conversation(NamedTuple):
-    messages: list[Message]
-    tools: Any
-
-    @property
-    def text(self) -> str:
-        """What filters and deduplication see: the messages joined, with reasoning and tool calls."""
-        return "\n".join(
-            [m["content"] if len(m) == 2 and "content" in m else _all_of(m) for m in self.messages]
-        )
-
-    @property
-    def question(self) -> str:
-        """The first user message, which decides the side of the split."""
-        for message in self.messages:
-            if message["role"] == "user":
-                return str(message["content"])
-        return self.text
-
-    @property
-    def has_answer(self) -> bool:
-        for message in reversed(self.messages):
-            if message["role"] == "assistant" and (message.get("tool_calls") or message["content"].strip()):
-                return True
-        return False
-
-    def shortened(self) -> "Conversation":
-        """Without its last turns, so that it ends with an earlier answer. It has no messages if there is none."""
-        answers = [at for at, message in enumerate(self.messages[:-1]) if message["role"] == "assistant"]
-        return self._replace(messages=self.messages[: answers[-1] + 1] if answers else [])
-
-
-def _all_of(message: Message) -> str:
-    values = filter(None, map(message.get, ("reasoning_content", "content", "tool_calls")))
-    return "\n".join(value if isinstance(value, str) else orjson.dumps(value).decode() for value in values)
+NOT_PARSED = "it cannot be parsed"
+_PAIRS = (*PAIRS, ("input", "output"), ("human", "assistant"), ("user", "assistant"))
+_SYSTEM, _TOOLS, _LABELS = ("system", "system_prompt"), ("tools", "functions"), ("label", "kto_tag")
+_BESIDE = (*_SYSTEM, *_TOOLS, *_LABELS, "history", *REASONING)  # Read beside a shape's own fields.
+_SIDES = ("chosen", "rejected", "completion")  # Under messages=, these continue one of the `_PROMPTS`.
+_PROMPTS = ("prompt", "question", "instruction", *LISTS, "input")
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
 
 
 def probe_conversations(seen: Collection[str], layout: Layout, roles: Sequence[str], place: str) -> Probe:
-    """Choose among a file's fields. `roles` is --chat-field."""
-    named = [pair.partition("=")[2] for pair in roles]
+    """Choose the fields that a table must give. `roles` is --chat-field."""
+    by_role = _by_role(roles)
+    ignored = by_role.pop("ignore", [])
+    named = [field for fields in by_role.values() for field in fields]
     if missing := [name for name in named if name not in seen]:
         raise NoTextField(
             f"{place}: there is no field {missing[0]!r}. Its fields are: {list_fields(seen)}. Change --chat-field."
         )
-    if all(pair.startswith("system=") for pair in roles):
-        if "chosen" in seen and "rejected" in seen:
+    usable = [name for name in seen if name not in ignored]
+    if any(name in _SIDES for name in by_role.get("messages", ())):
+        named += _PROMPTS
+    elif "user" in by_role:
+        named += filter(holds_content, usable)
+    elif "messages" not in by_role:
+        if "chosen" in usable and "rejected" in usable:
             raise NoTextField(
                 f"{place}: these are preference pairs (chosen, rejected), which a loss mask cannot express. To "
-                "train on one side, name its fields with --chat-field, as in messages=chosen."
+                "train on the prompt and its better answer, pass --chat-field messages=chosen."
             )
-        found = [key for key in LISTS if key in seen]
-        found += [key for pair in PAIRS if pair[0] in seen and pair[1] in seen for key in pair]
-        if not found:
+        lists = [key for key in LISTS if key in usable]
+        pairs = [key for pair in _PAIRS if pair[0] in usable and pair[1] in usable for key in pair]
+        if layout.format == "json" and layout.records is None and _are_keys_of_messages(seen):
+            layout = layout._replace(records="")  # The file's list is one conversation.
+        elif not lists and not pairs:
             raise NoTextField(
                 f"{place}: no known shape of conversation has these fields: {list_fields(seen)}. Name them with "
                 "--chat-field user=FIELD --chat-field assistant=FIELD, or leave out --chat for this source."
             )
-        named += found + ["input"] * ("instruction" in found and "input" in seen)
-    names = tuple(dict.fromkeys(named + ["tools"] * ("tools" in seen)))
-    warning = None
-    if not roles and (unread := [key for key in _UNREAD if key in seen]):
-        warning = f"the field {unread[0]!r} is not read. --chat-field system=FIELD names a system message."
-    return Probe(layout._replace(fields=Fields(names, chat=tuple(roles))), warning=warning)
+        named += lists + pairs + [name for name in usable if pairs and _may_hold_content(name, seen)]
+    names = tuple(name for name in dict.fromkeys([*named, *_BESIDE]) if name in usable)
+    return Probe(layout._replace(fields=Fields(names, chat=tuple(roles))))
+
+
+def _are_keys_of_messages(seen: Collection[str]) -> bool:
+    """Without any, such as an id, by which the messages could belong to several conversations."""
+    known = {*ROLE_KEYS, *CONTENT_KEYS, *REASONING, "name", "weight", "loss", "tool_calls", "tool_call_id"}
+    return any(key in seen for key in ROLE_KEYS) and {name.partition(".")[0] for name in seen} <= known
+
+
+def _may_hold_content(name: str, seen: Collection[str]) -> bool:
+    """Columns of numbers, images and the like are not read."""
+    kinds = seen if isinstance(seen, Mapping) else dict.fromkeys(seen, Kind.STRING)
+    if (by_name := holds_content(name)) is not None:
+        return by_name
+    return kinds[name] in (Kind.STRING, Kind.LIST)
+
+
+def _by_role(roles: Sequence[str]) -> dict[str, list[str]]:
+    fields: dict[str, list[str]] = {}
+    for role, _, field in (pair.partition("=") for pair in roles):
+        fields.setdefault(role, []).append(field)
+    return fields
 
 
 def as_json(row: Mapping[str, Any]) -> bytes:
@@ -129,108 +132,274 @@ def _parse_leniently(record: bytes) -> tuple[Any, bool]:
         mended, status = repair(to_utf8(json.dumps(value, ensure_ascii=False)))
         return json.loads(mended), bool(status)
     except (ValueError, RecursionError):
-        raise Malformed from None
+        raise Malformed(NOT_PARSED) from None
 
 
 class Shapes:
-    """Finds each record's shape by its keys, unless --chat-field names the fields."""
+    """Makes any record a `Conversation`. Its keys tell its shape, unless --chat-field names the fields."""
 
-    def __init__(self, fields: Sequence[str]) -> None:
-        self._fields: dict[str, list[str]] = {}
-        for role, _, field in (pair.partition("=") for pair in fields):
-            self._fields.setdefault(role, []).append(field)
+    def __init__(self, roles: Sequence[str]) -> None:
+        self._fields, self._exchanges = _by_role(roles), _exchanges(roles)
+        self._taken = {pair.partition("=")[2] for pair in roles}
 
     def conversation(self, record: Any) -> Conversation:
-        if not isinstance(record, dict):
-            raise Malformed
-        if "messages" in self._fields:
-            messages = _listed(next(values_at(record, self._fields["messages"][0]), None))
-        elif "user" in self._fields:
-            messages = self._named(record, "user") + self._named(record, "assistant")
-        else:
-            messages = _found(record)
-        if "system" in self._fields and not (messages and messages[0]["role"] == "system"):
-            messages = self._named(record, "system") + messages
-        return Conversation(messages, _parsed(record.get("tools") or None) or None)
+        """Raises `Malformed`, or `Ambiguous` if the user must decide."""
+        if type(record) is dict and len(record) == 1 and "messages" in record and not self._taken:
+            return Conversation(self._listed(record["messages"]), None)
+        conversation = self._read(record)
+        for key in _LABELS:
+            if type(record) is dict and key in record and key not in self._taken and _is_bad(record, key):
+                raise Ambiguous(
+                    f"its {key!r} is false, which marks a bad answer. Pass --where {key} to keep the good "
+                    f"answers, or --chat-field ignore={key} to train on all."
+                )
+        return conversation
 
     def text(self, record: str) -> str | None:
-        """None if the record is malformed."""
+        """For --where, which may yet drop a record that is in doubt. None if it is malformed."""
         try:
-            return self.conversation(parse_record(record.encode())[0]).text
-        except (Malformed, orjson.JSONEncodeError):
+            return self._read(parse_record(record.encode())[0]).text
+        except Ambiguous:
+            return record
+        except (Malformed, RecursionError, orjson.JSONEncodeError):
             return None
 
-    def _named(self, record: Message, role: str) -> list[Message]:
-        """One message from the role's fields, with a blank line between them."""
-        values = [v for field in self._fields[role] for v in values_at(record, field) if v is not None]
-        content = "\n\n".join(filter(None, map(_content, values)))
-        if role == "system" and not content:
+    def fault(self, record: str) -> str | None:
+        """Why the record is malformed, if it is."""
+        try:
+            self._read(parse_record(record.encode())[0])
+        except (Malformed, Ambiguous, RecursionError, orjson.JSONEncodeError) as error:
+            return str(error)
+        return None
+
+    def _read(self, record: Any) -> Conversation:
+        if isinstance(record, list):
+            return Conversation(self._listed(record), None)
+        if not isinstance(record, dict):
+            raise Malformed("it is neither an object nor a list")
+        rest = self._usable(record)
+        tools = parsed(_take(rest, _TOOLS) or None, "'tools'") or None
+        system = self._joined(record, self._fields["system"]) if "system" in self._fields else ""
+        if "messages" in self._fields:
+            messages = self._side(record, self._fields["messages"][0], rest)
+        elif "user" in self._fields:
+            messages = [turn for fields in self._exchanges for turn in self._exchange(record, fields)]
+            # The user has chosen among the fields, so only one with a telling name is asked about.
+            rest = {key: value for key, value in rest.items() if key in _BESIDE or holds_content(key)}
+            return Conversation(self._completed(messages, rest, system, self._fields), tools)
+        elif (listed := _take(rest, LISTS)) is not None:
+            messages = self._listed(listed)
+        else:
+            return Conversation(self._pair(rest, system), tools)
+        messages = _with_reasoning(messages, rest, REASONING[:1])
+        return Conversation(_with_system(messages, system or _take(rest, _SYSTEM)), tools)
+
+    def _usable(self, record: Message) -> Message:
+        """The fields that are still to be read."""
+        return {key: value for key, value in record.items() if value is not None and key not in self._taken}
+
+    def _listed(self, value: Any) -> list[Message]:
+        if not isinstance(items := parsed(value, "the list of messages"), list):
+            raise Malformed("its messages are not a list")
+        try:
+            role, content = ("role", "content") if "role" in items[0] else ("from", "value")
+            plain = [
+                {"role": ROLES[m[role]], "content": m[content]}
+                for m in items
+                if len(m) == 2 and type(m[content]) is str
+            ]
+            if len(plain) == len(items):
+                return plain
+        except (LookupError, TypeError):
+            pass
+        parents = [str(m["parent_id"]) for m in items if isinstance(m, dict) and m.get("parent_id")]
+        if len(set(parents)) < len(parents):
+            raise rival_replies("several messages have the same 'parent_id'")
+        if all(isinstance(item, str) for item in items):
+            return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(items)]
+        return [message for item in items for message in self._item(item)]
+
+    def _item(self, item: Any) -> list[Message]:
+        """A message, or a question with its answer."""
+        if isinstance(item, list) and len(item) == 2:
+            return self._turn("user", item[0]) + self._turn("assistant", item[1])
+        if not isinstance(item, dict):
+            raise Malformed(f"{str(item)[:40]!r} in its list is no message")
+        if any(item.get(key) is not None for key in ROLE_KEYS):
+            return [read_message(item)]
+        return self._pair(self._usable(item), "")
+
+    def _turn(self, role: str, value: Any) -> list[Message]:
+        """One side of a pair, which is a content, a message or a list of messages."""
+        if _holds_messages(value):
+            return self._listed([value] if isinstance(value, dict) else value)
+        return [{"role": role, "content": read_content(value)}]
+
+    def _pair(self, rest: Message, system: str) -> list[Message]:
+        for asking, answering in _PAIRS:
+            if asking in rest and answering in rest:
+                break
+        else:
+            raise Malformed(f"it has no messages, and no question with an answer, among {list_fields(rest)}")
+        asked = [asking, "input"] if asking == "instruction" and "input" in rest else [asking]
+        question = rest.pop(asking)
+        prompt = self._turn("user", _prompt(question, asking, rest))
+        messages = _continued(prompt, self._turn("assistant", rest.pop(answering)))
+        if not rest and not system:
+            return messages
+        return self._completed(messages, rest, system, {"user": asked, "assistant": [answering]})
+
+    def _completed(
+        self, messages: list[Message], rest: Message, system: str, fields: dict[str, list[str]]
+    ) -> list[Message]:
+        """With what lies beside the `fields` of a pair. Raises `Ambiguous` if content is left over."""
+        question = Conversation(messages, None).question.strip().partition("\n\n")[0]
+        messages = self._with_history(_with_reasoning(messages, rest, REASONING), rest)
+        messages = _with_system(messages, system or _take(rest, _SYSTEM))
+        unread = unread_content(rest, question, Conversation(messages, None).text)
+        if paths := [path for path in unread if path not in self._taken]:
+            raise _unread(paths, fields)
+        return messages
+
+    def _side(self, record: Message, field: str, rest: Message) -> list[Message]:
+        """A list of messages. One side of a preference pair comes after its prompt."""
+        value = next(values_at(record, field), None)
+        key = next((key for key in _PROMPTS if key in rest), None)
+        if field not in _SIDES or key is None or value is None:
+            return self._listed(value)
+        prompt = _prompt(rest[key], key, rest)
+        asked = self._listed(prompt) if key in LISTS else self._turn("user", prompt)
+        return self._with_history(_continued(asked, self._turn("assistant", value)), rest)
+
+    def _with_history(self, messages: list[Message], rest: Message) -> list[Message]:
+        if not (history := rest.pop("history", None)):
+            return messages
+        opening = int(bool(messages) and messages[0]["role"] == "system")
+        return messages[:opening] + self._listed(history) + messages[opening:]
+
+    def _joined(self, record: Message, fields: list[str]) -> str:
+        return _paragraphs("\n".join(_texts(record, field)) for field in fields)
+
+    def _exchange(self, record: Message, fields: dict[str, list[str]]) -> list[Message]:
+        """One question and its answer; or one of each for every element, where the fields are lists."""
+        asking, answering = fields["user"], fields["assistant"]
+        sides = [record.get(field) for field in asking + answering]
+        if len(sides) == 2 and any(map(_holds_messages, sides)):
+            return _continued(self._turn("user", sides[0]), self._turn("assistant", sides[1]))
+        questions, answers = ([_texts(record, field) for field in its] for its in (asking, answering))
+        asks, count = max(map(len, questions)), max(map(len, answers))
+        if not asks and not count and fields is not self._exchanges[0]:
             return []
-        return _turn(role, content if values else None)
-
-
-def _found(record: Message) -> list[Message]:
-    for key in LISTS:
-        if (value := record.get(key)) is not None:
-            return _listed(value)
-    for question, answer in PAIRS:
-        if record.get(question) is not None and record.get(answer) is not None:
-            prompt = record[question]
-            if question == "instruction" and record.get("input"):
-                prompt = f"{_content(prompt)}\n\n{_content(record['input'])}"
-            return _turn("user", prompt) + _turn("assistant", record[answer])
-    raise Malformed
-
-
-def _turn(role: str, value: Any) -> list[Message]:
-    """One side of a pair, which is a content or a list of messages."""
-    if isinstance(value, list) and value and isinstance(value[0], dict) and "type" not in value[0]:
-        return _listed(value)
-    return [{"role": role, "content": _content(value)}]
-
-
-def _listed(value: Any) -> list[Message]:
-    if not isinstance(messages := _parsed(value), list):
-        raise Malformed
-    try:
+        if not asks or not count:
+            raise Malformed(f"it has no {(answering if asks else asking)[0]!r}")
+        if count > asks or sum(bool(re.search(r"\d", field)) for field in answering) > 1:
+            raise rival_replies(f"{list_fields(answering)} give more answers than there are questions")
+        if count == 1 and (asks == 1 or any(len(texts) == 1 for texts in questions)):
+            questions = [
+                ["\n".join(texts)] for texts in questions
+            ]  # A list beside a question is its choices.
+        elif any(len(texts) not in (0, 1, count) for texts in questions + answers):
+            raise Ambiguous(
+                f"{list_fields(asking)} give {asks} questions and {list_fields(answering)} {count} answers, so "
+                "they cannot be paired. Write the turns as a list of messages."
+            )
         return [
-            {"role": _ROLES[m["role"]], "content": m["content"]}
-            if len(m) == 2 and type(m.get("content")) is str and "role" in m
-            else _message(m)
-            for m in messages
+            {"role": role, "content": _paragraphs(texts[at] for texts in columns if at < len(texts))}
+            for at in range(count)
+            for role, columns in (("user", questions), ("assistant", answers))
         ]
-    except (KeyError, TypeError, AttributeError):
-        raise Malformed from None
 
 
-def _message(given: Message) -> Message:
-    """Null values are left out, since an export of a table gives every message the keys of all."""
-    message = {key: value for key, value in given.items() if value is not None}
-    message["role"] = _ROLES[message.pop("role" if "role" in message else "from")]
-    if "content" in message or "value" in message:
-        message["content"] = _content(message.pop("content" if "content" in message else "value"))
-    elif message["role"] == "assistant" and message.get("tool_calls"):
-        message |= {"content": None} if "content" in given else {}
-    else:
-        raise Malformed
-    return message
+def _exchanges(roles: Sequence[str]) -> list[dict[str, list[str]]]:
+    """The fields of each exchange. Their numbers part them, or else a question that is named after an answer."""
+    pairs = [pair for pair in roles if pair.startswith(("user=", "assistant="))]
+    numbered: dict[str, list[str]] = {}
+    in_order: list[list[str]] = []
+    for before, pair in zip(["", *pairs], pairs, strict=False):
+        numbered.setdefault(re.sub(r"\D", "", pair), []).append(pair)
+        if not before or (before.startswith("assistant=") and pair.startswith("user=")):
+            in_order.append([])
+        in_order[-1].append(pair)
+    groupings = (list(map(_by_role, groups)) for groups in (numbered.values(), in_order))
+    whole = (groups for groups in groupings if all(len(group) == 2 for group in groups))
+    return max(whole, key=len, default=[_by_role(pairs)])
 
 
-def _content(value: Any) -> str:
+def _is_bad(record: Message, label: str) -> bool:
+    """A 0 is the number of a class, except in the shape that TRL gives KTO's data."""
+    return str(record[label]).lower() == "false" or (is_false(record[label]) and "completion" in record)
+
+
+def _take(rest: Message, keys: Iterable[str]) -> Any:
+    """Remove the first of these fields that is there, and give its value."""
+    return next((rest.pop(key) for key in keys if key in rest), None)
+
+
+def _paragraphs(texts: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _texts(record: Message, field: str) -> list[str]:
+    """One for each element of the lists on its path. A list of parts is one text."""
+    texts: list[str] = []
+    for value in values_at(record, field):
+        items = list(flat(value))
+        texts += [read_content(value)] if items and isinstance(items[0], dict) else map(read_content, items)
+    return texts
+
+
+def _holds_messages(value: Any) -> bool:
     if isinstance(value, str):
-        return value
-    if type(value) in (int, float):  # The answer to a sum.
-        return str(value)
-    if isinstance(value, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in value
-    ):
-        return "".join(part["text"] for part in value)
-    raise Malformed
+        return bool(_MESSAGES_AS_TEXT.fullmatch(value))
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and any(key in first for key in ROLE_KEYS)
 
 
-def _parsed(value: Any) -> Any:
-    """Tables often hold a list as its JSON."""
-    try:
-        return orjson.loads(value) if isinstance(value, str) else value
-    except orjson.JSONDecodeError:
-        raise Malformed from None
+def _prompt(value: Any, key: str, rest: Message) -> Any:
+    """With Alpaca's input after a blank line."""
+    if key == "instruction" and (more := rest.pop("input", "")) not in ("", []):
+        return f"{read_content(value)}\n\n{read_content(more)}"
+    return value
+
+
+def _continued(prompt: list[Message], reply: list[Message]) -> list[Message]:
+    """The prompt, whose own answers are context, and then the reply, which may repeat it."""
+    if len(reply) > len(prompt) and reply[: len(prompt)] == prompt:
+        reply = reply[len(prompt) :]
+    elif len(prompt) == 1 < len(reply) and reply[0]["role"] != "assistant":
+        is_repeated = prompt[0].get("content", "").strip() in Conversation(reply, None).text
+        prompt = [] if is_repeated else prompt
+    return [*map(untrained, prompt), *reply]
+
+
+def _with_system(messages: list[Message], value: Any) -> list[Message]:
+    if not value or not (system := read_content(value)):
+        return messages
+    if not messages or messages[0]["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": system}, *messages]
+    own = messages[0]["content"]
+    return [messages[0] | {"content": own if system in own else _paragraphs([system, own])}, *messages[1:]]
+
+
+def _with_reasoning(messages: list[Message], rest: Message, keys: Iterable[str]) -> list[Message]:
+    """A record's reasoning is its last answer's. Under the other names, a word such as "on" is a tag."""
+    for key in keys:
+        if isinstance(text := rest.get(key), str) and (key == REASONING[0] or is_prose(text)):
+            for at in reversed(range(len(messages))):
+                if (answer := messages[at])["role"] == "assistant":
+                    if text.strip() not in answer.get("content", ""):
+                        messages[at] = {REASONING[0]: text} | answer
+                    return messages
+    return messages
+
+
+def _unread(paths: list[str], fields: dict[str, list[str]]) -> Ambiguous:
+    def flags(pairs: Iterable[str]) -> str:
+        return " ".join(f"--chat-field {shlex.quote(pair)}" for pair in pairs)
+
+    asked = (f"user={field}" for field in fields["user"] + paths)
+    used = flags([*asked, *(f"assistant={field}" for field in fields["assistant"])])
+    return Ambiguous(
+        f"the text in {list_fields(paths)} would be lost. To join it to the question, name the fields so: {used}. "
+        f"To leave it out, add {flags(f'ignore={path}' for path in paths)}."
+    )

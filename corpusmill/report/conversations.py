@@ -1,22 +1,59 @@
-"""What a build says of its conversations: an example, notes and warnings."""
+"""What a build says of its conversations: why it stops, or else an example, notes and warnings."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from corpusmill.chat.display import decode_stretches
 from corpusmill.chat.encoder import ChatEncoder, chat_encoder
 from corpusmill.chat.options import Chat
-from corpusmill.curation.verdicts import REASONS, Verdict
+from corpusmill.curation.verdicts import REASONS, Verdict, count_reasons, judge
 from corpusmill.encoders.base import Encoder
+from corpusmill.errors import DataError, TooMuchLost
 from corpusmill.report.accounts import Decided, Tally
-from corpusmill.settings.model import Pack
+from corpusmill.settings.model import Pack, SourceOptions
 from corpusmill.store.manifest import Findings
+from corpusmill.store.parts import Rows, faulty
 from corpusmill.text import storable
 
 _MARKER = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,30}\]")
 _SHOWN = 200  # Characters at each end of a stretch of the example.
+
+
+def refuse_faults(
+    source: str,
+    pages: Iterable[Rows],
+    describe: Callable[[Rows], list[str]],
+    causes: dict[str, str],
+    options: SourceOptions,
+) -> None:
+    """Fail a source for any conversation that needs a decision, or for too many that cannot be written."""
+    records, dropped, counts, places = 0, Counter[str](), Counter[str](), dict[str, str]()
+    for rows in pages if causes else ():
+        records += len(rows)
+        dropped.update(count_reasons(judge(rows, options)))
+        for kind, found in faulty(rows).items():
+            counts[kind] += int(found.sum())
+            if found.any() and kind not in places:
+                (places[kind],) = describe(rows[found][:1])
+    if counts["refused"]:
+        others = f" Records that stop the run: {counts['refused']:,} of {records:,}."
+        raise DataError(f"{source}: {places['refused']}: {causes['refused']}{others}")
+    is_empty = dropped.total() == records
+    for kind, fault, way_out in (
+        ("malformed", "are malformed", "Mend them"),
+        ("template", "are rejected by the chat template", "Mend them, or pass another --chat-template"),
+    ):
+        if (count := counts[kind]) and (is_empty or (count > 1 and count / records > options.max_malformed)):
+            way_out += "" if is_empty else ", or raise --max-malformed to drop them"
+            raise TooMuchLost(
+                f"{source}: {count:,} of {records:,} records {fault}, first at {places[kind]}: "
+                f"{causes[kind].rstrip('.')}. {way_out}.",
+                records,
+                dropped,
+            )
 
 
 def with_conversations(
@@ -67,14 +104,13 @@ def _warnings(chats: ChatEncoder, decided: Decided, tally: Tally) -> Iterator[st
             f"the template's markers are not single tokens of this tokenizer: {' '.join(split)}. "
             "Check that the two belong together. --chat-template plain needs no markers."
         )
-    if not chats.renderer.ending and chats.chat.train_on != "all":
-        yield "no token that ends an answer is trained on, so a model cannot learn to stop. Check the template."
-    if (calls := tally.sums["tool_calls"]) and not chats.tool_renderer.writes_calls:
-        yield f"the template leaves out tool calls, which {calls:,} answers have. Pass another --chat-template."
     if unknown := tally.sums["trained_unknown"]:
         yield f"trained tokens that are unknown to the tokenizer: {unknown:,}. A model will learn to write them."
+    causes = decided.records.causes
+    if "malformed" in causes:
+        yield f"{tally.occurrences['malformed'][0].place} is malformed: {causes['malformed']}."
     for reason in ("no_answer", "template", "too_long"):
         if count := tally.dropped[reason]:
-            cause = decided.records.rejection if reason == "template" else REASONS[reason][1]
+            cause = causes.get(reason, REASONS[reason][1])
             place = tally.occurrences[reason][0].place
             yield f"conversations dropped as {reason}: {count:,}, first at {place} ({cause})."

@@ -8,7 +8,7 @@ documents' size. Parts are not synced: one that a crash damaged fails its checks
 import json
 import os
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +16,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill.readers.types import Status
 from corpusmill.store.checksums import checksum, read_array
 
 PART_VERSION = 5  # In the key of every part and output. Raise it when a part would come out differently.
@@ -26,7 +27,8 @@ CHAT_COLUMNS = {
     "cut_tokens": "<i8",  # Lost with its last turns.
     "trained_unknown": "<u4",
     "typed_specials": "<u4",
-    "tool_calls": "<u4",  # The messages that have any.
+    "tool_calls": "<u4",
+    "refused": "<u4",  # Whether it stops the run.
 }
 _OPTIONAL = CHAT_COLUMNS | {
     "repetition": "<f4",  # The share of its shingles that came earlier in it.
@@ -60,6 +62,15 @@ def row_dtype(scripts: int, measured: tuple[str, ...]) -> np.dtype[np.void]:
 
 def is_chat(rows: Rows) -> bool:
     return "question_hash" in (rows.dtype.names or ())
+
+
+def faulty(conversations: Rows | dict[str, NDArray[Any]]) -> dict[str, NDArray[np.bool_]]:
+    """The records that have each kind of fault whose cause a part keeps."""
+    return {
+        "refused": conversations["refused"] > 0,
+        "malformed": conversations["status"] == Status.MALFORMED,
+        "template": conversations["status"] == Status.TEMPLATE,
+    }
 
 
 class DamagedPart(OSError):
@@ -137,7 +148,9 @@ class Part:
     text_digest: str  # Of its records' text and places.
     stamp: str  # Of the files that it was read from.
     reused: bool = False
-    rejection: str = ""  # What a chat template said of the first conversation that it rejected.
+    causes: dict[str, str] = field(
+        default_factory=dict
+    )  # Of the first conversation of each kind in `faulty`.
 
     def read_unknown_characters(self) -> CharacterCounts:
         """There can be thousands, so they are not held for every part."""
@@ -201,6 +214,7 @@ def _part(
     path: Path, *, dtype: str, scripts: int, measured: list[str], pages: list[list[Any]], **facts: Any
 ) -> Part:
     facts.pop("unknown_characters", None)
+    facts.pop("rejection", None)  # Parts of text that version 0.1.0 cached have it.
     return Part(
         path,
         [Page(path, np.dtype(dtype), row_dtype(scripts, tuple(measured)), *page) for page in pages],

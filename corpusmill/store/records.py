@@ -56,9 +56,9 @@ class SourceRecords:
         return fingerprint([part.text_digest for part in self.parts])
 
     @property
-    def rejection(self) -> str:
-        """What a chat template said of the first conversation that it rejected."""
-        return next((part.rejection for part in self.parts if part.rejection), "")
+    def causes(self) -> dict[str, str]:
+        """Of the first conversation that has each kind of fault."""
+        return {kind: cause for part in reversed(self.parts) for kind, cause in part.causes.items()}
 
     def read_opening(self, record: int, tokens: int) -> NDArray[Any]:
         """At most so many of one record's ids."""

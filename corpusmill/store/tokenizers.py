@@ -16,6 +16,7 @@ from corpusmill.store.manifest import Manifest, TokenizerRecord
 from corpusmill.store.mixes import MIXES_FOLDER
 
 _JSON, _MODEL = "tokenizer.json", "tokenizer.model"
+_NAMED_TEMPLATE = "additional_chat_templates/{}.jinja"  # transformers takes the name as `chat_template`.
 
 
 def keep_copy(output: Destination, encoder: Encoder) -> list[str]:
@@ -43,6 +44,46 @@ def copy_tokenizer(name: str, fingerprint: str, output: Destination) -> list[str
             f"The output has no copy of the tokenizer, so show may need --tokenizer. {explain(error, output)}"
         ]
     return []
+
+
+def keep_templates(
+    output: Destination, encoder: Encoder, used: dict[str, tuple[str, str | None]]
+) -> list[str]:
+    """Give the copy the chat templates that made these sets, by name: the default, and any for tools.
+
+    Inference can then match training. Returns a warning if the folder's sets do not share one template.
+    """
+    if not used or not isinstance(encoder, LibraryEncoder):
+        return []
+    folder = tokenizer_folder(encoder.info.fingerprint)
+    template, for_tools = next(iter(used.values()))
+
+    def stored(file: str) -> str | None:
+        return output.read(f"{folder}/{file}").decode() if output.size(f"{folder}/{file}") else None
+
+    def store(file: str, content: str) -> None:
+        if stored(file) != content:
+            output.write(f"{folder}/{file}", content)
+
+    # A set that has no template under its own name was made with the default one.
+    previous, templates = stored(TEMPLATE_FILE), {name: its[0] for name, its in used.items()}
+    for name in sorted({*output.names()} - used.keys()):
+        other = output.published(name)
+        made_with = other.tokenizer if other and other.settings.get("chat") else None
+        if made_with and made_with.fingerprint == encoder.info.fingerprint:
+            templates[name] = stored(_NAMED_TEMPLATE.format(name)) or previous or template
+    for name, its in templates.items():
+        if its != template or stored(_NAMED_TEMPLATE.format(name)):
+            store(_NAMED_TEMPLATE.format(name), its)
+    store(TEMPLATE_FILE, template)
+    if for_tools or stored(TOOL_TEMPLATE_FILE):
+        store(TOOL_TEMPLATE_FILE, for_tools or template)
+    if not (others := [name for name, its in templates.items() if its != template]):
+        return []
+    return [
+        f"The sets in this folder were made with several chat templates. {folder} has that of {next(iter(used))} "
+        f"as its default, and those of {some_of(others)} under their sets' names."
+    ]
 
 
 def find_copy(token_file: Path, tokenizer: TokenizerRecord) -> str | None:

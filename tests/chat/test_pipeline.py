@@ -12,7 +12,6 @@ from corpusmill.chat.tokens import Tokens
 from corpusmill.cli import main
 from corpusmill.errors import SettingsError
 from corpusmill.estimate.dry_run import estimate
-from corpusmill.settings.layers import load_settings
 from support.building import (
     built,
     contents,
@@ -89,7 +88,7 @@ def test_bad_conversations_are_dropped_counted_and_located(tmp_path, chat):
         ("malformed", {"messages": [Q | {"content": [{"type": "image"}]}, R]}),
         ("malformed", {"messages": [Q, "r"]}),
         ("malformed", '{"messages": [{"role"'),
-        ("malformed", [Q, R]),
+        ("malformed", 7),
         ("no_answer", talk("q")),
         ("no_answer", talk("q", " ")),
         ("no_answer", talk()),
@@ -253,16 +252,6 @@ def test_the_run_show_and_the_report_mark_what_is_trained_on(tmp_path, capsys):
         == 0
     )
     assert "(id 259, trained on)" in capsys.readouterr().out
-
-
-def test_tool_calls_that_the_template_leaves_out_are_warned_of(tmp_path):
-    write_records(tmp_path / "in/talk/a.jsonl", [{"messages": [Q, R | {"tool_calls": [{"name": "f"}]}]}])
-    (tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }}<EOS>{% endfor %}")
-    (tmp_path / "run.toml").write_text(
-        'input = "in"\ntokenizer = "binaryllm"\nchat = true\npack = "stream"\nchat_template = "t.jinja"'
-    )
-    (outcome,) = build(load_settings({"output": tmp_path / "out"}, config=tmp_path / "run.toml")).sources
-    assert any("leaves out tool calls, which 1 answers have" in warning for warning in outcome.warnings)
 
 
 def test_split_markers_and_unknown_tokens_are_warned_of(tmp_path):
