@@ -96,6 +96,11 @@ class Position(_Frozen):
             start += ahead * length + beyond
         return self.replace(step=max(step, 0), samples=start, epoch=epoch, pass_start=start)
 
+    def in_pass(self, epoch: int) -> Self:
+        """Where `set_epoch` moves to: this position if it lies in that pass, and otherwise the pass's start."""
+        position = self.replace(passes_differ=True)
+        return position if epoch == self.epoch else position.start_of(epoch)
+
     def after(self, steps: int) -> Self:
         """The position so many steps later. The end of a pass still belongs to that pass."""
         steps_a_pass = self._steps_in(self.pass_length or 0)

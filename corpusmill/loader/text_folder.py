@@ -12,7 +12,9 @@ import numpy as np
 
 from corpusmill.errors import DataError, SettingsError, require
 from corpusmill.folders import is_writable, private_temp_folder
+from corpusmill.loader.ranks import DEFAULT_RANK, DEFAULT_WORLD_SIZE, lacks_rank, refuse_if_distributed
 from corpusmill.loader.token_file import PathLike, TokenFile
+from corpusmill.loader.token_loader import whole_number
 
 if TYPE_CHECKING:
     import torch
@@ -46,24 +48,42 @@ def create_train_dataloader(
     num_workers: int = 5,
     *,
     cache_dir: PathLike | None = None,
+    rank: int = DEFAULT_RANK,
+    world_size: int = DEFAULT_WORLD_SIZE,
 ) -> "torch.utils.data.DataLoader[dict[str, torch.Tensor]]":
     """Batches `{"input_ids": (batch_size, max_length)}` of the folder's lines, in order.
 
     Each line that is not empty has the ids that `tokenizer(line)` gives, with EOS between lines. Only
     a last block that is not full is left out. The tokens are kept in `cache_dir`, by default
     `~/.cache/corpusmill/text`, and made again only for files that have changed.
+
+    In a distributed job, give `rank` and `world_size`, or let accelerate or Lightning divide the loader.
     """
     _check_length(max_length)
+    whole_number("rank", rank, 0, whole_number("world_size", world_size, 1) - 1)
     file = _build(Path(folder_path).expanduser().resolve(), tokenizer, _cache(cache_dir))
     tokens = len(file) - (tokenizer.eos_token_id is not None)  # The last line has no EOS after it.
     blocks = _Blocks(file, max_length, tokens // max_length)
-    loader = torch.utils.data.DataLoader(blocks, batch_size, drop_last=drop_last, num_workers=num_workers)
+    share: torch.utils.data.Sampler[int] | None = None
+    if not lacks_rank(rank, world_size):
+        share = torch.utils.data.DistributedSampler(
+            blocks, world_size, rank, shuffle=False, drop_last=drop_last
+        )
+    loader = _BlockLoader(blocks, batch_size, sampler=share, drop_last=drop_last, num_workers=num_workers)
     if len(loader) == 0:
         warnings.warn(
             f"{folder_path}: its {tokens:,} tokens fill no batch. Lower max_length or batch_size.",
             stacklevel=2,
         )
     return loader
+
+
+class _BlockLoader(torch.utils.data.DataLoader[dict[str, torch.Tensor]]):
+    def __iter__(self) -> Any:
+        # Not sooner, since a library that divides the loader makes a new one, with a sampler of its own.
+        if isinstance(self.sampler, torch.utils.data.SequentialSampler):
+            refuse_if_distributed("create_train_dataloader")
+        return super().__iter__()
 
 
 class _Blocks(torch.utils.data.Dataset[dict[str, torch.Tensor]]):

@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 
 from corpusmill.errors import SettingsError
 from corpusmill.loader.order import Dealer, Numbers, shuffled
+from corpusmill.loader.ranks import DEFAULT_RANK, DEFAULT_WORLD_SIZE, lacks_rank, refuse_if_distributed
 from corpusmill.loader.state import Blend, KnownFile, Position, State, resume
 from corpusmill.loader.token_file import Tokenizer
 from corpusmill.loader.weighted_files import Files, open_files
@@ -40,6 +41,8 @@ class _Shared(ctypes.Structure):
         ("owner", ctypes.c_int64),  # The id of the process that the workers follow.
         ("loads", ctypes.c_int64),  # How many states it has loaded.
         ("epoch", ctypes.c_int64),  # What it last gave to `set_epoch`, or -1.
+        ("first_read", ctypes.c_int64),  # Of the remainder of a pass: the batch that was read first, or -1,
+        ("read_last", ctypes.c_bool),  # and whether its last batch has been read.
         ("read_by_index", ctypes.c_bool),
     )
 
@@ -49,7 +52,8 @@ class TokenLoader:
 
     `files` is a path or `TokenFile`, several, or a mapping from them to weights. They make one
     sequence of samples, which depends on neither batch size nor world size. A step takes the next
-    `batch_size * world_size` samples, and each rank its own slice of them.
+    `batch_size * world_size` samples, and each rank its own slice of them. In a distributed job,
+    `rank` and `world_size` must be given.
 
     The sequence is endless unless `epochs` is given. An epoch has as many samples as the files have
     windows. A last step that cannot be filled is dropped, or with `drop_last=False` completed with
@@ -76,8 +80,8 @@ class TokenLoader:
         batch_size: int,
         *,
         seed: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int = DEFAULT_RANK,
+        world_size: int = DEFAULT_WORLD_SIZE,
         shuffle: bool = True,
         epochs: int | None = None,
         drop_last: bool = True,
@@ -89,6 +93,9 @@ class TokenLoader:
         self.batch_size = whole_number("batch_size", batch_size, 1)
         self.world_size = whole_number("world_size", world_size, 1)
         self.rank = whole_number("rank", rank, 0, world_size - 1)
+        self._lacks_rank = lacks_rank(rank, world_size)
+        if self._lacks_rank:
+            refuse_if_distributed("TokenLoader")
         self.seed = whole_number("seed", seed, 0, 2**64 - 1)
         self.shuffle, self.drop_last = bool(shuffle), drop_last
         self._extra = (extra,) if isinstance(extra, str) else tuple(extra)
@@ -127,19 +134,17 @@ class TokenLoader:
 
     def __len__(self) -> int:
         """The batches that indexing can give, the same on all ranks; `sys.maxsize` if endless."""
-        # With workers, this call by the sampler is all that happens in the user's own process.
-        if self._should_warn and sys._getframe(1).f_globals.get("__name__", "").startswith(
-            "torch.utils.data"
-        ):
-            self._warn_of_short_passes()
+        # Of an empty pass, a DataLoader asks for nothing else.
+        if not self._length and self._is_remainder and _called_from("torch.utils.data"):
+            raise self._short_pass()
         return self._length
 
     def __getitem__(self, number: int) -> Arrays:
         self._follow_owner()
         if not 0 <= number < self._length:
             raise IndexError(f"There is no batch {number}: count from 0 to below len(loader).")
-        if self._should_warn:
-            self._warn_of_short_passes()
+        if self._is_remainder:
+            self._refuse_second_pass(int(number))
         self._shared.read_by_index = True
         return self._batch(int(number))
 
@@ -147,6 +152,8 @@ class TokenLoader:
         torch_data = sys.modules.get("torch.utils.data")
         if torch_data and (worker := torch_data.get_worker_info()):  # Wrapped in an IterableDataset.
             self._follow_owner()
+            if not self._length and self._is_remainder:
+                raise self._short_pass()
             yield from (self[n] for n in range(self._taken + worker.id, self._length, worker.num_workers))
             return
         if self._finished:
@@ -208,7 +215,11 @@ class TokenLoader:
 
         A DataLoader reads ahead, on copies of the loader. With one, pass the number of `batches` that
         were used since the loader was made, its state was loaded, or `set_epoch` was last called.
+        torchdata's StatefulDataLoader keeps that count itself, and is given the point that it counts from.
         """
+        if _called_from("torchdata."):
+            self._follow_owner()
+            return self._state.moved_to(self._start).as_dict()
         return self._state.moved_to(self._position(batches, "state_dict")).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
@@ -216,6 +227,9 @@ class TokenLoader:
 
         With `remix`, so may the weights and the files: each file that stays goes on where it was.
         """
+        if _called_from("torchdata."):
+            self._resume_under_torchdata(state)
+            return
         self._begin(resume(state, self._fresh, remix=remix))
         self._loads, self._epoch = self._loads + 1, -1
         self._tell_workers()
@@ -231,7 +245,6 @@ class TokenLoader:
     def _begin(self, state: State) -> None:
         at = state.position
         self._state = state
-        self._should_warn = at.pass_length is not None and at.samples > at.pass_start
         self._indexes = np.full(len(state.files), BLANK)  # In `self.files`, by a file's number.
         self._indexes[at.blend.files] = np.arange(len(self.files))
         self._seek(at)
@@ -239,8 +252,8 @@ class TokenLoader:
     def _move_to_pass(self, epoch: int) -> None:
         loaded = self._state.position.replace(passes_differ=True)
         self._state = self._state.replace(position=loaded)
-        self._epoch, self._should_warn = epoch, False
-        self._seek(loaded if epoch == loaded.epoch else loaded.start_of(epoch))
+        self._epoch = epoch
+        self._seek(loaded.in_pass(epoch))
 
     def _seek(self, position: Position) -> None:
         self._start, self._length = position, position.steps_left
@@ -261,23 +274,71 @@ class TokenLoader:
             )
         return self._start.after(int(batches))
 
-    def _warn_of_short_passes(self) -> None:
-        self._should_warn = False
-        warnings.warn(
-            f"This loader was resumed within pass {self._start.epoch}. Under a DataLoader, every later pass "
-            f"would also give only the {self._length} batches that are left of it. "
-            "Call loader.set_epoch(n) before each pass.",
-            stacklevel=3,
+    @property
+    def _is_remainder(self) -> bool:
+        """Whether indexing gives only the rest of an interrupted pass, and nobody says when the next begins."""
+        start = self._start
+        return self._epoch < 0 and start.pass_length is not None and start.samples > start.pass_start
+
+    def _refuse_second_pass(self, number: int) -> None:
+        shared = self._shared
+        if number == shared.first_read and shared.read_last:
+            raise self._short_pass()
+        if shared.first_read < 0:
+            shared.first_read = number
+        if number == self._length - 1:
+            shared.read_last = True
+
+    def _short_pass(self) -> SettingsError:
+        return SettingsError(
+            f"This loader was resumed in pass {self._start.epoch}, and a DataLoader does not say when the next "
+            f"begins, so every pass would have only the {self._length} batches that were left of that one. "
+            f"Call loader.set_epoch(n) before each pass, starting with {self._start.epoch}."
         )
 
+    def _resume_under_torchdata(self, saved: Mapping[str, Any]) -> None:
+        """StatefulDataLoader skips the batches that it has given, so indexing must count from where it did.
+
+        It loads the state late, after the loop's `set_epoch`, and with workers only into their copies. Its
+        sampler and later workers go by the user's loader, so a loader with passes cannot be moved freely.
+        """
+        state = resume(saved, self._fresh, remix=False)
+        origin = state.position
+        if saved["step_size"] != origin.step_size:
+            raise SettingsError(
+                f"StatefulDataLoader has counted steps of {saved['step_size']} samples, and this loader's have "
+                f"{origin.step_size}. Use the same batch_size * world_size."
+            )
+        if origin.pass_length is None:
+            self._begin(state)
+            return
+        self._follow_owner()
+        epoch = origin.epoch if self._epoch < 0 else self._epoch
+        own, wanted = self._state.position.in_pass(epoch), origin.in_pass(epoch)
+        if epoch not in (origin.epoch, origin.epoch + 1) or own.steps_left != self._length:
+            raise SettingsError(
+                f"The StatefulDataLoader was saved in pass {origin.epoch}. "
+                f"Call loader.set_epoch({origin.epoch}), or with the next number if that pass had ended."
+            )
+        if (own.samples, own.blend) != (wanted.samples, wanted.blend):
+            raise SettingsError(
+                "The StatefulDataLoader was saved over a loader that had other epochs or another state. Make "
+                "this one in the same way, and give loader.load_state_dict what that one was given."
+            )
+        if epoch != self._start.epoch:
+            self._shared.epoch = epoch  # So the user's loader follows too, if this is a worker's copy.
+            self._move_to_pass(epoch)
+
     def _new_shared(self) -> _Shared:
-        shared: _Shared = RawValue(_Shared, os.getpid(), self._loads, self._epoch, False)
+        shared: _Shared = RawValue(_Shared, os.getpid(), self._loads, self._epoch, -1)
         return shared
 
     def _tell_workers(self) -> None:
         if self._shared.owner != os.getpid():  # A copy that is moved by its own process stops following.
             self._shared = self._new_shared()
-        self._shared.loads, self._shared.epoch, self._shared.read_by_index = self._loads, self._epoch, False
+        shared = self._shared
+        shared.loads, shared.epoch = self._loads, self._epoch
+        shared.first_read, shared.read_last, shared.read_by_index = -1, False, False
 
     def _follow_owner(self) -> None:
         shared = self._shared
@@ -312,6 +373,8 @@ class TokenLoader:
         return prepared[1].batch(number - prepared[0].start, self._extra)
 
     def _prepare(self, batches: range) -> BatchRows:
+        if self._lacks_rank:  # The process group may be younger than the loader.
+            refuse_if_distributed("TokenLoader")
         start = self._start
         firsts = start.samples + np.arange(batches.start, batches.stop) * start.step_size
         samples = np.add.outer(firsts, self.rank * self.batch_size + np.arange(self.batch_size)).ravel()
@@ -320,6 +383,11 @@ class TokenLoader:
         windows = self._windows_at(choices, numbers, turns)
         choices[samples >= start.pass_end] = BLANK
         return BatchRows(self.files, choices, windows, (self.batch_size, self.seq_len))
+
+
+def _called_from(package: str) -> bool:
+    """Whether this package called the method that asks. PyTorch's loaders have no other way to be known."""
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith(package)
 
 
 def whole_number(name: str, value: object, lowest: int, highest: int | None = None) -> int:

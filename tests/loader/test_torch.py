@@ -45,7 +45,6 @@ def eighteen_batches(path):
     return TokenLoader(path, 2, 11, epochs=1)
 
 
-@pytest.mark.filterwarnings("error:This loader was resumed")
 @pytest.mark.parametrize(
     ("workers", "start", "persistent"),
     [(0, None, False), (2, "fork", False), (2, "fork", True), (1, "spawn", True)],
@@ -71,13 +70,43 @@ def test_set_epoch_gives_whole_passes_after_a_resume(path, workers, start, persi
         loader.state_dict()
 
 
-@pytest.mark.parametrize(("workers", "used", "left"), [(0, 16, 2), (2, 16, 2), (0, 18, 0), (0, 23, 13)])
-def test_a_resumed_loader_warns_without_set_epoch(path, workers, used, left):
+class Wrapper(IterableDataset):
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        yield from self.loader
+
+
+@pytest.mark.parametrize(
+    ("workers", "used", "wrap"), [(0, 16, False), (2, 16, False), (0, 23, False), (2, 16, True)]
+)
+def test_without_set_epoch_a_resumed_pass_is_finished_and_the_next_is_refused(path, workers, used, wrap):
     loader = eighteen_batches(path)
     loader.load_state_dict(loader.state_dict(batches=used))
-    with pytest.warns(UserWarning, match=rf"only the {left} batches.*set_epoch\(n\)"):
-        seen = inputs(DataLoader(loader, batch_size=None, num_workers=workers))
-    assert seen == inputs(eighteen_batches(path))[18 - left :]
+    assert inputs([loader[0], loader[0]])  # Looking at a batch is no pass.
+    batches = DataLoader(Wrapper(loader) if wrap else loader, batch_size=None, num_workers=workers)
+    assert inputs(batches) == inputs(eighteen_batches(path))[used % 18 :]
+    assert f"set_epoch(n) before each pass, starting with {used // 18}" in refusal(batches)
+    loader.set_epoch(2)
+    assert len(inputs(batches)) == 18
+
+
+@pytest.mark.parametrize(("workers", "wrap"), [(0, False), (1, True)])
+def test_without_set_epoch_a_state_at_the_end_of_a_pass_is_refused(path, workers, wrap):
+    loader = eighteen_batches(path)
+    loader.load_state_dict(loader.state_dict(batches=18))
+    batches = DataLoader(Wrapper(loader) if wrap else loader, batch_size=None, num_workers=workers)
+    assert "only the 0 batches" in refusal(batches)
+
+
+def refusal(batches):
+    running = None
+    with pytest.raises(SettingsError) as error:
+        list(running := iter(batches))
+    if hasattr(running, "_shutdown_workers"):  # Collecting it later would wait five seconds.
+        running._shutdown_workers()
+    return str(error.value)
 
 
 def test_persistent_workers_refuse_to_miss_a_loaded_state(path):
@@ -92,14 +121,10 @@ def test_persistent_workers_refuse_to_miss_a_loaded_state(path):
 
 
 def test_workers_end_with_the_epoch_also_inside_an_iterable_dataset(path):
-    class Wrapper(IterableDataset):
-        def __iter__(self):
-            yield from loader
-
     loader, expected = TokenLoader(path, 4, 7, epochs=1), inputs(TokenLoader(path, 4, 7, epochs=1))
     assert len(expected) == 14
     assert inputs(DataLoader(loader, batch_size=None, num_workers=3)) == expected
-    wrapped = DataLoader(Wrapper(), batch_size=None, num_workers=3, persistent_workers=True)
+    wrapped = DataLoader(Wrapper(loader), batch_size=None, num_workers=3, persistent_workers=True)
     assert inputs(wrapped) == expected
     loader.set_epoch(1)
     assert inputs(wrapped) == inputs(loader) != expected
