@@ -1,9 +1,12 @@
+import base64
 import csv
 import errno
 import gzip
 import json
 import os
 import pickle
+import re
+import shlex
 import struct
 import subprocess
 from pathlib import Path
@@ -11,13 +14,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from corpusmill import build
 from corpusmill.encoders.load import load_encoder
-from corpusmill.errors import SettingsError, Stopped
-from corpusmill.exports import check_exports, export_bytes, formats, trainer_lines, write_exports
+from corpusmill.errors import OutputError, SettingsError, Stopped
+from corpusmill.exports import check_exports, export_bytes, formats, olmo, trainer_lines, write_exports
+from corpusmill.merging.merge import merge
 from corpusmill.store.checksums import record_file
 from corpusmill.store.manifest import TokenizerRecord, read_manifest
 from support import unavailable
-from support.building import MODEL
+from support.building import MODEL, documents, settings_in, write_jsonl
+from support.chatting import byte_tokenizer, talk, write_records
+from support.mixing import mix
 from support.token_sets import PAD, make_set
 from support.tokenizers import rows
 
@@ -45,23 +52,39 @@ def shards(folder, dtype):
     return [(np.fromfile(f, "<i4", 3).tolist(), np.fromfile(f, dtype, offset=1024).tolist()) for f in files]
 
 
-def test_the_trainers_own_readers_read_the_exports(tmp_path):
+@pytest.fixture(scope="module")
+def peers():
+    """Calls a function of read_with_peers.py. One process serves all tests, since its imports are slow."""
     if not (python := os.environ.get("PEERS_PYTHON")):
         unavailable("PEERS_PYTHON does not name an interpreter with tests/requirements-peers.txt")
+    script = Path(__file__).parent / "support/read_with_peers.py"
+    # Without this, importing OLMo-core makes folders in /tmp.
+    env = os.environ | {"OLMO_DISABLE_PER_RANK_TRITON_CACHE": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([python, "-I", script], text=True, env=env, **pipes) as process:
+
+        def call(*request):
+            print(json.dumps(request, default=str), file=process.stdin, flush=True)
+            return json.loads(next(line[7:] for line in process.stdout if line.startswith("result:")))
+
+        yield call
+        process.kill()  # Its own exit takes seconds.
+
+
+def olmo_files(line):
+    """The token files and the masks that a printed line names."""
+    paths = [word for word in shlex.split(line) if word.startswith("/")]
+    return [[path for path in paths if path.endswith(suffix)] for suffix in (".npy", ".mask")]
+
+
+def test_the_trainers_own_readers_read_the_exports(tmp_path, peers):
     wide = [DOCS[0], [250000, 2], DOCS[2]]
     paths = [
         make_set(tmp_path / "narrow", "narrow", DOCS, val=[[9, 9, 9, 9, 2]], exports=ALL),
         make_set(tmp_path, "wide", wide, dtype="uint32", file="wide.tokens", exports=ALL[:4]),
         make_set(tmp_path, "padded", **PADDED, exports=["megatron"]),
     ]
-    script = Path(__file__).parent / "support/read_with_peers.py"
-    output = subprocess.check_output(
-        [python, "-I", script, *(path.with_suffix("") for path in paths)],
-        text=True,
-        env=os.environ
-        | {"OLMO_DISABLE_PER_RANK_TRITON_CACHE": "1"},  # Or importing it makes folders in /tmp.
-    )
-    *streams, padded = json.loads(output.splitlines()[-1])
+    *streams, padded = (peers("read", path.with_suffix("")) for path in paths)
     for found, docs in zip(streams, (DOCS, wide), strict=True):
         windows = np.concatenate(docs).reshape(3, 4).tolist()
         positions = [[0, 1, 2, 0], [0, 0, 1, 2], [0, 1, 2, 3]]
@@ -75,6 +98,63 @@ def test_the_trainers_own_readers_read_the_exports(tmp_path):
             "olmo": {"input_ids": windows, "documents": [[0, 3], [3, 5], [5, 12]]},
         }
     assert padded == {"sequences": [[10, 11, 2], [12, 13, 14, 15, 2]], "document_indices": [0, 1, 2]}
+
+
+def test_megatron_does_not_reuse_its_indices_after_a_rebuild(tmp_path, peers):
+    make_set(tmp_path, "wiki", DOCS, exports=["megatron"])
+    assert len(peers("megatron_samples", tmp_path / "wiki_train")) == 5
+    assert list(tmp_path.glob("wiki_train/cache/*/*sample_index.npy"))
+    make_set(tmp_path, "wiki", [[*range(100, 120), 2]], exports=["megatron"])
+    assert sorted(peers("megatron_samples", tmp_path / "wiki_train")) == [
+        [n, n + 1] for n in range(100, 120, 2)
+    ]
+
+
+def test_olmo_files_are_cut_between_documents(tmp_path, monkeypatch, peers):
+    assert np.iinfo(np.uint32).max == olmo.MAX_FILE_TOKENS
+    monkeypatch.setattr(olmo, "MAX_FILE_TOKENS", 7)
+    make_set(tmp_path, "wiki", DOCS, val=[DOCS[2]], exports=["olmo"])
+    paths, _ = olmo_files(*trainer_lines(tmp_path, [manifest_of(tmp_path)]))
+    assert paths == [f"{tmp_path}/olmo/part-0000{part}-wiki_train.npy" for part in (0, 1)]
+    assert [ids for ids, _ in peers("olmo_documents", paths, None, 2)] == DOCS
+    table = gzip.decompress(contents(tmp_path)["olmo/part-00001-wiki_train.csv.gz"])
+    assert table == b'0,7,"wiki_train-2","wiki/a.jsonl",21\n'
+    assert (tmp_path / "olmo/wiki_val.npy").samefile(tmp_path / "wiki_val.bin")
+    with pytest.raises(OutputError, match="over 7 tokens is too long for OLMo-core"):
+        make_set(tmp_path, "long", [[9] * 8], exports=["olmo"])
+
+
+def test_conversations_that_olmo_would_split_are_refused(tmp_path, monkeypatch, peers):
+    write_records(tmp_path / "in/talk/a.jsonl", [talk("q", "r", "s", "t"), talk("u", "v")])
+    write_jsonl(tmp_path / "in/text/a.jsonl", ["ab"])
+    template = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    options = {
+        "tokenizer": byte_tokenizer(tmp_path / "bytes", eos_token="<|im_end|>", chat_template=template),
+        "sources": {"talk": {"chat": True}},
+        "pack": "stream",
+    }
+    out, refusal = (
+        tmp_path / "out",
+        "OLMo-core splits a file at EOS.*ends with 259, and document . has that id",
+    )
+    files = [out / "talk_train.bin", out / "text_train.bin"]
+    talks, text = build(settings_in(tmp_path, export="olmo", **options)).sources
+    assert re.search(refusal, talks.error) and text.error is None
+    assert build(settings_in(tmp_path, **options)).ok
+    with pytest.raises(OutputError, match=refusal):
+        merge(files[::-1], tmp_path / "all.bin", export=["olmo"])
+    with pytest.raises(OutputError, match=refusal):
+        mix(out, mix={"talk": 1, "text": 1}, mix_tokens=24, pack="stream", export="olmo")
+
+    (tmp_path / "ending.jinja").write_text(template + re.search("{%.*%}", talks.error)[0])
+    advised = options | {"chat_template": str(tmp_path / "ending.jinja"), "eos_token": "</s>"}
+    assert build(settings_in(tmp_path, export="olmo", **advised)).ok
+    mix(out, mix={"talk": 1, "text": 1}, mix_tokens=24, pack="stream", export="olmo")
+    monkeypatch.setattr(olmo, "MAX_FILE_TOKENS", 10)
+    merged = merge(files, tmp_path / "all.bin", export=["olmo"])
+    found = peers("olmo_documents", *olmo_files(*trainer_lines(tmp_path, [merged])), 257)
+    assert [ids for ids, _ in found] == documents(tmp_path / "all.bin")
+    assert [bytes(id_ for id_ in trained if id_ < 256) for _, trained in found] == [b"rt", b"v", b"ab"]
 
 
 def test_the_layouts(tmp_path):
@@ -218,7 +298,7 @@ def test_nanotron_is_given_a_tokenizer_only_if_it_can_load_it(tmp_path, name, li
     assert ("token_size_in_bytes: 2, vocab_size: 50" in last_line) == ("|" not in first_line)
 
 
-@pytest.mark.parametrize("kind", ["model", "json"])
+@pytest.mark.parametrize("kind", ["model", "json", "tiktoken"])
 def test_the_line_for_sampling_in_nanogpt_gives_our_ids(tmp_path, kind):
     path = MODEL
     if kind == "json":
@@ -227,6 +307,10 @@ def test_the_line_for_sampling_in_nanogpt_gives_our_ids(tmp_path, kind):
         trained = ByteLevelBPETokenizer()
         trained.train_from_iterator(["the mill, the mill"], show_progress=False)
         trained.save(str(path := tmp_path / "it's.json"))
+    if kind == "tiktoken":
+        ranks = [b"%s %d\n" % (base64.b64encode(bytes([byte])), byte) for byte in range(256)]
+        (tmp_path / "ranks").write_bytes(b"".join(ranks))
+        path = f"{tmp_path / 'ranks'}#tiktoken=gpt2,<|endoftext|>"
     encoder, text = load_encoder(path), "the mill 강물"
     tokenizer = TokenizerRecord.model_validate(encoder.info, from_attributes=True)
     make_set(tmp_path, "wiki", DOCS, exports=["nanogpt"], tokenizer=tokenizer)

@@ -53,7 +53,8 @@ def check_masked_exports(formats: Sequence[Export]) -> None:
 def export_bytes(formats: Sequence[Export], *, token_bytes: int, segments: int) -> int:
     """Roughly the disk that the exports add, on a file system with hard links."""
     indexes = segments * sum(_INDEX_BYTES_PER_SEGMENT.get(name, 0) for name in set(formats))
-    return indexes + (token_bytes if "llmc" in formats else 0)
+    olmo_is_cut = "olmo" in formats and token_bytes >= 2 * 2**32  # As if the ids were uint16.
+    return indexes + token_bytes * (("llmc" in formats) + olmo_is_cut)
 
 
 def write_exports(
@@ -69,7 +70,8 @@ def write_exports(
     """
     if not formats:
         return {}
-    from corpusmill.exports.formats import WRITERS, Exporter
+    from corpusmill.exports.exporter import Exporter
+    from corpusmill.exports.formats import WRITERS
 
     records: dict[str, FileRecord] = {}
     for name in sorted(set(formats)):

@@ -1,97 +1,20 @@
 """One writer for each trainer's format; docs/exports.md gives the layouts. Each streams its input."""
 
-import errno
-import gzip
-import os
 import pickle
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, BinaryIO
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
-import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from corpusmill.errors import OutputError
+from corpusmill.exports.exporter import Exporter
+from corpusmill.exports.olmo import write_olmo
 from corpusmill.exports.trainers import nanogpt_folder, pretrained_name
 from corpusmill.settings.model import Export
-from corpusmill.store.checksums import RANGE_BYTES, read_array, record_file
-from corpusmill.store.manifest import FileRecord, Manifest, TokenSet
-from corpusmill.store.tables import PADDING
 
 LLMC_SHARD_TOKENS = 100_000_000
 _LLMC_MAGIC_AND_VERSION = {"uint16": (20240520, 1), "uint32": (20240801, 7)}
 _MEGATRON_DTYPE_CODE = {"uint16": 8, "uint32": 4}  # It has no uint32; ids are far below int32's limit.
-_NO_HARD_LINKS = {errno.EPERM, errno.EACCES, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.EMLINK}
-
-
-@dataclass(frozen=True)
-class Exporter:
-    """Reads one staged token file for a format's writer, and records the files that the writer makes."""
-
-    folder: Path
-    manifest: Manifest
-    role: str  # "train" or "val"
-    records: dict[str, FileRecord]
-    check_stop: Callable[[], object]
-
-    @property
-    def side(self) -> TokenSet:
-        return self.manifest.sides[self.role]
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.manifest.dtype).newbyteorder("<")
-
-    @contextmanager
-    def create(self, name: str) -> Iterator[BinaryIO]:
-        path = self.folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            yield file
-        self.records[name] = record_file(path)
-
-    def link_tokens(self, name: str) -> None:
-        self.link(self.side.file, name)
-
-    def link(self, original: str, name: str) -> None:
-        """Give a file of the set another name, or copy it where the file system cannot."""
-        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(self.folder / original, self.folder / name)
-        except OSError as error:
-            if error.errno not in _NO_HARD_LINKS:
-                raise
-            ranges = self.manifest.files[original].ranges()
-            with self.create(name) as file:
-                for start, size, _ in ranges:
-                    self.check_stop()
-                    file.write(read_array(self.folder / original, "u1", start, size).data)
-        self.records[name] = self.manifest.files[original]
-
-    def tokens(self, start: int, end: int) -> Iterator[NDArray[Any]]:
-        path, step = self.folder / self.side.file, RANGE_BYTES // self.dtype.itemsize
-        for first in range(start, end, step):
-            self.check_stop()
-            yield read_array(path, self.dtype, first * self.dtype.itemsize, min(step, end - first))
-
-    def segments(self, *columns: str) -> Iterator[pa.RecordBatch]:
-        """The index without its padding, in batches, with each segment's `start` and `end` added."""
-        position = 0
-        with pq.ParquetFile(self.folder / self.side.index_file, pre_buffer=False) as index:
-            for batch in index.iter_batches(columns=["length", "doc", *columns], use_threads=False):
-                self.check_stop()
-                lengths = batch["length"].to_numpy()
-                ends = position + np.cumsum(lengths)
-                position += int(lengths.sum())
-                batch = batch.append_column("start", pa.array(ends - lengths))
-                yield batch.append_column("end", pa.array(ends)).filter(pc.not_equal(batch["doc"], PADDING))
 
 
 def _megatron(exporter: Exporter) -> None:
@@ -151,27 +74,6 @@ def _in_words(tokens: int) -> str:
     return f"{rounded / 1000**thousands:.{2 - spare_digits}f} {' kMGTP'[thousands].strip()}T"
 
 
-def _olmo(exporter: Exporter) -> None:
-    exporter.link_tokens(f"olmo/{exporter.side.stem}.npy")
-    if exporter.manifest.has_mask:
-        exporter.link(exporter.side.mask_file, f"olmo/{exporter.side.mask_file}")
-    with (
-        exporter.create(f"olmo/{exporter.side.stem}.csv.gz") as file,
-        gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as table,
-    ):
-        for batch in exporter.segments("source", "file", "row"):
-            columns = {
-                "start": batch["start"],
-                "end": batch["end"],
-                "id": pc.binary_join_element_wise(exporter.side.stem, batch["doc"].cast(pa.string()), "-"),
-                "path": pc.binary_join_element_wise(batch["source"], batch["file"], "/"),
-                "line": pc.add(batch["row"], 1),
-            }
-            text = pa.BufferOutputStream()
-            pyarrow.csv.write_csv(pa.table(columns), text, pyarrow.csv.WriteOptions(include_header=False))
-            table.write(text.getvalue())
-
-
 def _nanogpt(exporter: Exporter) -> None:
     folder = nanogpt_folder(exporter.manifest)
     exporter.link_tokens(f"{folder}/{exporter.role}.bin")
@@ -217,7 +119,7 @@ def _unpadded_ranges(exporter: Exporter) -> Iterator[tuple[int, int]]:
 WRITERS: dict[Export, Callable[[Exporter], None]] = {
     "megatron": _megatron,
     "datatrove": _datatrove,
-    "olmo": _olmo,
+    "olmo": write_olmo,
     "nanogpt": _nanogpt,
     "llmc": _llmc,
     "nanotron": _nanotron,

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from corpusmill.settings.model import Export
@@ -16,8 +16,8 @@ def trainer_lines(place: Path | str, manifests: Sequence[Manifest]) -> list[str]
     """What to give each trainer that the manifests were exported for. Empty token files are left out."""
     output = absolute(str(place)).rstrip("/")
 
-    def paths(name: Export, role: str, pattern: str, *, masked: bool = False) -> str:
-        sides = (_filled(manifest, name, role) for manifest in manifests if manifest.has_mask == masked)
+    def paths(name: Export, role: str, pattern: str) -> str:
+        sides = (_filled(manifest, name, role) for manifest in manifests)
         return shlex.join(f"{output}/{pattern.format(side.stem)}" for side in sides if side)
 
     lines = []
@@ -29,10 +29,11 @@ def trainer_lines(place: Path | str, manifests: Sequence[Manifest]) -> list[str]
         lines.append(f"Megatron: --valid-data-path {val}")
     if train := paths("datatrove", "train", "datatrove/{}.ds"):
         lines.append(f"datatrove: {train}")
-    if train := paths("olmo", "train", "olmo/{}.npy"):
+    if train := _olmo_paths(output, (its for its in manifests if not its.has_mask), ".npy"):
         lines.append(f"OLMo: {train}")
-    if train := paths("olmo", "train", "olmo/{}.npy", masked=True):
-        masks = paths("olmo", "train", "olmo/{}.mask", masked=True)
+    masked = [its for its in manifests if its.has_mask]
+    if train := _olmo_paths(output, masked, ".npy"):
+        masks = _olmo_paths(output, masked, ".mask")
         lines.append(f"OLMo-core, conversations: {train} with label_mask_paths {masks}")
     for lines_of in (_nanogpt, _llmc, _nanotron, _nanogpt_sampling):
         lines += (line for manifest in manifests for line in lines_of(output, manifest))
@@ -67,6 +68,16 @@ def _filled(manifest: Manifest, name: Export, role: str) -> TokenSet | None:
     return side if name in manifest.exports and side and side.tokens else None
 
 
+def _olmo_paths(output: str, manifests: Iterable[Manifest], suffix: str) -> str:
+    return shlex.join(
+        f"{output}/{file}"
+        for manifest in manifests
+        if (side := _filled(manifest, "olmo", "train"))
+        for file in sorted(manifest.files)
+        if re.fullmatch(rf"olmo/(part-\d+-)?{re.escape(side.stem + suffix)}", file)
+    )
+
+
 def _nanogpt(output: str, manifest: Manifest) -> Iterator[str]:
     if _filled(manifest, "nanogpt", "train"):
         note = "" if _filled(manifest, "nanogpt", "val") else " (it also needs a val.bin with tokens there)"
@@ -82,24 +93,9 @@ def _nanogpt_sampling(_: str, manifest: Manifest) -> Iterator[str]:
 
 
 def _sampling_code(tokenizer: TokenizerRecord) -> str:
-    name = tokenizer.name
-    if not PurePosixPath(name).is_absolute():
-        repository, _, revision = name.partition("@")
-        load = (
-            f"AutoTokenizer.from_pretrained({repository!r}{f', revision={revision!r}' if revision else ''})"
-        )
-    elif "transformers" in tokenizer.versions:
-        load = f"AutoTokenizer.from_pretrained({name!r})"
-    elif "sentencepiece" in tokenizer.versions:
-        return (
-            f"import sentencepiece; tok = sentencepiece.SentencePieceProcessor(model_file={name!r}); "
-            "encode, decode = tok.encode, tok.decode"
-        )
-    else:
-        load = f"PreTrainedTokenizerFast(tokenizer_file={name!r})"
     return (
-        f"import transformers; tok = transformers.{load}; "
-        "encode = lambda s: tok.encode(s, add_special_tokens=False); decode = tok.decode"
+        f"import numpy, corpusmill.encoders; tok = corpusmill.encoders.load_encoder({tokenizer.name!r}); "
+        "encode = lambda s: tok.encode_reference([s])[0].tolist(); decode = lambda ids: tok.decode(numpy.array(ids))"
     )
 
 

@@ -7,7 +7,7 @@ the set, and any later writer finishes the move.
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -99,6 +99,7 @@ def finish_publishing(output: Path, name: str, manifest: Manifest | None = None)
     committed, removed = _committed(output, name), []
     if manifest_path(committed, name).exists():
         files = (manifest or read_manifest(manifest_path(committed, name))).files
+        _remove_megatron_caches(output, files)
         for file in files:
             if (committed / file).exists():
                 (output / file).parent.mkdir(parents=True, exist_ok=True)
@@ -115,6 +116,13 @@ def finish_publishing(output: Path, name: str, manifest: Manifest | None = None)
         _sync_folder(output)
     shutil.rmtree(committed, ignore_errors=True)
     return removed
+
+
+def _remove_megatron_caches(output: Path, files: Iterable[str]) -> None:
+    """Megatron keeps sample indices below a dataset's prefix, and would reuse them for other tokens at that path."""
+    for prefix in (file.removesuffix(".idx") for file in files if file.endswith(".idx")):
+        for cache in (output / prefix / "cache").glob("*_indices/*"):
+            cache.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
