@@ -34,7 +34,7 @@ from corpusmill.flows.credentials import masked, unmasked
 from corpusmill.flows.form import unfolded, worded
 from corpusmill.report.notify import notify_failure
 from corpusmill.settings import Settings
-from corpusmill.settings.layers import load_settings
+from corpusmill.settings.layers import stored_settings
 from corpusmill.sources.locations import public_location
 from corpusmill.store.summary import Summary
 
@@ -94,7 +94,7 @@ class RecordedFlow(Flow[[Settings], Summary]):
             return parameters
         given = unmasked(unfolded(given) if isinstance(given, dict) else {})
         try:
-            return {"settings": load_settings(given, environ={})}
+            return {"settings": stored_settings(given)}
         except SettingsError as error:
             output = public_location(str(given.get("output")))
             known: dict[str, Any] = {"output": output, "notify_url": given.get("notify_url")}

@@ -46,20 +46,29 @@ def load_settings(
         f"{config}: {{key}}": from_config,
         f"preset {preset}: {{key}}": read_options(preset_path(str(preset))) if preset else {},
     }
+    settings = _validated(layers)
+    if not all(map(str.strip, conditions)):
+        raise SettingsError("--where: the condition is empty. Write one, such as: int_score >= 3.")
+    return _with_removals(settings, conditions, [key for key in ("exclude", "decontaminate") if key in flags])
+
+
+def stored_settings(values: dict[str, Any]) -> Settings:
+    """Settings that were whole already, such as a Prefect run's parameters. Nothing is added to their tables."""
+    return _validated({"{flag}": values})
+
+
+def _validated(layers: dict[str, dict[str, Any]]) -> Settings:
     values = dict(ChainMap(*layers.values()))
     if isinstance(values.get("sources"), dict):
         # Each source's table comes from the first layer that has one.
         tables = [layer["sources"] for layer in layers.values() if isinstance(layer.get("sources"), dict)]
         values["sources"] = dict(ChainMap(*tables))
     try:
-        settings = Settings.model_validate(values)
+        return Settings.model_validate(values)
     except ValidationError as error:
         # A misspelt key explains a missing one, so it goes first.
         first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         raise SettingsError(_explain(first, layers)) from None
-    if not all(map(str.strip, conditions)):
-        raise SettingsError("--where: the condition is empty. Write one, such as: int_score >= 3.")
-    return _with_removals(settings, conditions, [key for key in ("exclude", "decontaminate") if key in flags])
 
 
 def _with_removals(settings: Settings, conditions: list[str], listed: list[str]) -> Settings:

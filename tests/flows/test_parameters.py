@@ -13,6 +13,10 @@ url = "s3://key:hunter2@bucket/data"
 given = {"input": url, "tokenizer": "binaryllm", "output": "out", "exclude": ["a", url]}
 stored = tokenize_corpus.serialize_parameters({"settings": Settings(**given)})["settings"]
 print(stored["input"], *stored["exclude"])
+for where in (None, "score > 1"):
+    tables = {"s": {"where": "score > 2", "exclude": ["b"]}}
+    whole = Settings(**given, where=where, sources=tables)
+    assert tokenize_corpus.validate_parameters({"settings": whole.model_dump(mode="json")})["settings"] == whole
 try:
     given |= {"output": url, "cache_dir": url, "notify_url": sys.argv[1]}
     tokenize_corpus.validate_parameters({"settings": given})
