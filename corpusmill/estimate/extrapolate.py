@@ -42,6 +42,7 @@ class _Measured(NamedTuple):
     seconds: float  # For all that the spots stand for.
     openings: list[Opening]
     unknown: CharacterCounts
+    causes: dict[str, str]  # As in a part of conversations.
 
 
 def extrapolate(
@@ -86,7 +87,8 @@ def _count(
     exact = bool((factors == 1).all())
     per_record, per_byte = factors[rows["file"]].T
     verdicts = judge(rows, job.options)
-    _refuse_losses(job, spans, rows, verdicts, exact=exact)
+    causes = {kind: cause for sample in reversed(samples) for kind, cause in sample.causes.items()}
+    _refuse_losses(job, spans, rows, verdicts, causes, exact=exact)
     exact &= not job.options.dedup or not (plan.compares_sources or job.options.near_dedup)
     if job.options.dedup and exact:
         verdicts[_duplicates(rows, verdicts)] = Verdict.duplicate
@@ -163,7 +165,7 @@ def _measure(group: dict[int, Spot], job: Job, measures: Measures, encoder: Enco
 def _encode(batches: Iterable[TextBatch], job: Job, measures: Measures, encoder: Encoder) -> _Measured:
     """With no factors yet, and the seconds that these batches alone took."""
     started, unknown = time.perf_counter(), UnknownCharacters(encoder)
-    found, all_rows = [], []
+    found, all_rows, causes = [], [], dict[str, str]()
     for batch in batches:
         rows = identify_records(batch, measures)
         if job.chat:
@@ -171,6 +173,7 @@ def _encode(batches: Iterable[TextBatch], job: Job, measures: Measures, encoder:
 
             chats, _ = measure_conversations(rows, batch, job.chat, encoder, Encoder.encode, measures)
             batch, encoded = chats.batch, (chats.tokens.ids, chats.tokens.offsets)
+            causes = chats.causes | causes
         else:
             encoded = encoder.encode(batch.texts)
             measure_records(rows, batch, encoded, encoder.info.unk_id, measures)
@@ -179,7 +182,9 @@ def _encode(batches: Iterable[TextBatch], job: Job, measures: Measures, encoder:
         paused = time.perf_counter()  # The first count loads a kernel.
         unknown.add(batch.texts, rows)
         started += time.perf_counter() - paused
-    return _Measured(np.concatenate(all_rows), [], time.perf_counter() - started, found, unknown.counts())
+    return _Measured(
+        np.concatenate(all_rows), [], time.perf_counter() - started, found, unknown.counts(), causes
+    )
 
 
 def _duplicates(rows: Rows, verdicts: Verdicts) -> NDArray[np.int64]:
@@ -192,20 +197,26 @@ def _duplicates(rows: Rows, verdicts: Verdicts) -> NDArray[np.int64]:
     return pair_with_first(entries[verdicts == Verdict.kept])[0]
 
 
-def _refuse_losses(job: Job, spans: list[FileSpan], rows: Rows, verdicts: Verdicts, *, exact: bool) -> None:
+def _refuse_losses(
+    job: Job, spans: list[FileSpan], rows: Rows, verdicts: Verdicts, causes: dict[str, str], *, exact: bool
+) -> None:
     """Fail as a run would on these records."""
     files = [(storable(span.files[0].path), span.layouts[0].format) for span in spans]
-    malformed = rows[verdicts == Verdict.malformed][["file", "row"]][:3].tolist()
-    places = [
-        describe_place(files[spot][0], files[spot][1], row) if exact else files[spot][0]
-        for spot, row in malformed
-    ]
+
+    def describe(some: Rows) -> list[str]:
+        places = some[["file", "row"]].tolist()
+        return [describe_place(*files[spot], row) if exact else files[spot][0] for spot, row in places]
+
     garbled = rows[is_garbled(rows["status"])]
     try:
         for spot in np.unique(garbled["file"]).tolist():
             its, records = garbled["row"][garbled["file"] == spot], int((rows["file"] == spot).sum())
             refuse_other_encoding(*files[spot], records=records, garbled=len(its), first_row=int(its[0]))
-        dropped = count_reasons(verdicts)
+        if job.chat:
+            from corpusmill.report.conversations import refuse_faults
+
+            refuse_faults(job.label, [rows], describe, causes, job.options)
+        dropped, places = count_reasons(verdicts), describe(rows[verdicts == Verdict.malformed][:3])
         refuse_losses(job.label, len(rows), dropped, list(dict.fromkeys(places)), job.options.max_malformed)
     except DataError as error:
         if exact:

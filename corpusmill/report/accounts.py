@@ -139,10 +139,7 @@ def _tally(page: SourcePage, rows: Rows, decided: Decided) -> Tally:
         cut = int(rows["cut_tokens"][kept].sum())
         tally.sums.update(truncated_tokens=cut, text_tokens=cut)
         tally.sums.update(
-            {
-                name: int(rows[name][kept].sum())
-                for name in ("typed_specials", "trained_unknown", "tool_calls")
-            }
+            {name: int(rows[name][kept].sum()) for name in ("typed_specials", "trained_unknown")}
         )
     elif limit:
         changed["truncated"] = kept & (rows["length"] > limit)

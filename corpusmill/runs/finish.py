@@ -18,7 +18,7 @@ from corpusmill.runs.run import Run
 from corpusmill.store.lock import locked
 from corpusmill.store.mixes import MixSummary
 from corpusmill.store.summary import SourceSummary, Summary
-from corpusmill.store.tokenizers import tokenizers_of, warn_of_several
+from corpusmill.store.tokenizers import keep_templates, tokenizers_of, warn_of_several
 from corpusmill.workers.scheduler import Step
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,8 @@ def finish(run: Run, last_steps: list[Step[SourceSummary]], mix: Step[MixSummary
         copies = CopyReview(output, plan.present).mark(built=manifests)
         others = output.manifests(but=manifests)
         several = warn_of_several(tokenizers_of([*manifests.values(), *others]))
+        templates = {job.name: (job.chat.template, job.chat.tool_template) for job in done if job.chat}
+        several += keep_templates(output, plan.encoder, templates)
         summary = summary.model_copy(
             update={
                 "sources": outcomes,

@@ -27,7 +27,6 @@ CHAT_COLUMNS = {
     "cut_tokens": "<i8",  # Lost with its last turns.
     "trained_unknown": "<u4",
     "typed_specials": "<u4",
-    "tool_calls": "<u4",
     "refused": "<u4",  # Whether it stops the run.
 }
 _OPTIONAL = CHAT_COLUMNS | {
