@@ -59,7 +59,9 @@ def own_copies(attempt: Attempt, encoded: EncodedSource) -> Copies | None:
 def encode_source(attempt: Attempt) -> EncodedSource:
     """The first half: detect, tokenize, filter."""
     job, plan, inputs, workers = attempt.job, attempt.plan, attempt.output.inputs, attempt.workers
-    reading, files = detect(inputs.listing, job.options, job.condition, plan.settings.limit, workers)
+    reading, files = detect(
+        inputs.listing, job.options, job.condition, plan.settings.limit, workers, attempt.output.previous
+    )
     attempt.start_encoding(sum(span.size for span in reading.spans), len(files))
     parts = tokenize(
         reading.spans, job.source.location, _recipe(attempt), plan.encoder, workers, attempt.advance

@@ -14,6 +14,7 @@ from corpusmill.estimate.mix import estimate_mix
 from corpusmill.estimate.preview import SampleDocument
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.sample import Spot, choose_files, choose_spots
+from corpusmill.readers.text.units import refuse_other_guess
 from corpusmill.readers.types import ReadPlan
 from corpusmill.readers.where.missing import find_missing_field
 from corpusmill.runs.guards import refuse_other_tokenizers, refuse_to_replace_whole, trial_warnings
@@ -181,6 +182,8 @@ def _estimate_source(
                     status="current", **facts | _built(refreshed(previous, inputs, plan.settings))
                 )
             counts = _sample(job, plan, listing, workers, budget, files, facts)
+            if previous and not previous.partial and not job.options.text_unit:
+                refuse_other_guess(job.label, facts["notes"], previous.findings.notes)
             counts["warnings"] += facts["warnings"] + warn_of_other_settings(previous, job, plan, inputs)
             return SourceEstimate(status="to build", **facts | counts)
     except (CorpusmillError, OSError, MemoryError) as error:

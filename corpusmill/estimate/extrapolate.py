@@ -18,11 +18,11 @@ from corpusmill.estimate.preview import Opening, length_percentiles, openings, s
 from corpusmill.estimate.validation import Documents, estimate_validation
 from corpusmill.packing.sides import Splitting, split_hashes
 from corpusmill.readers.batches import assemble
-from corpusmill.readers.encoding import refuse_other_encoding
+from corpusmill.readers.encoding import refuse_other_encoding, refuse_rare_accents
 from corpusmill.readers.first_records import plan_first_records
 from corpusmill.readers.sample import SPOT_BYTES, Spot, read_spot
 from corpusmill.readers.spans import FileSpan
-from corpusmill.readers.types import BATCH_BYTES, ReadPlan, TextBatch, is_garbled
+from corpusmill.readers.types import BATCH_BYTES, ReadPlan, TextBatch, is_garbled, is_repaired
 from corpusmill.report.accounts import refuse_losses
 from corpusmill.report.findings import NOTABLE_UNKNOWN_RATE
 from corpusmill.report.unknown import UnknownCharacters, commonest
@@ -212,6 +212,8 @@ def _refuse_losses(
         for spot in np.unique(garbled["file"]).tolist():
             its, records = garbled["row"][garbled["file"] == spot], int((rows["file"] == spot).sum())
             refuse_other_encoding(*files[spot], records=records, garbled=len(its), first_row=int(its[0]))
+        repaired = (spans[spot] for spot in np.unique(rows["file"][is_repaired(rows["status"])]).tolist())
+        refuse_rare_accents({span.files[0].path: span for span in repaired}, job.options.encoding)
         if job.chat:
             from corpusmill.report.conversations import refuse_faults
 

@@ -240,7 +240,7 @@ def test_parquet_columns_that_are_not_named_are_not_read(tmp_path):
 
 
 def test_accounts_reuse_and_the_same_bytes_however_it_is_read(tmp_path):
-    files = FILES | {
+    files = {f"a{n or ''}{name[1:]}": FILES[name] for n, name in enumerate(FILES)} | {
         "b.csv": "text,score\nlacks the others,5\n",
         "b.txt": "only text\n",
         "c.jsonl": '{"text": ""}\n{"text\n',
