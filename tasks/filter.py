@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from corpusmill.curation.verdicts import Verdict, Verdicts, count_reasons, judge
-from corpusmill.readers.encoding import refuse_other_encoding
-from corpusmill.readers.types import is_garbled
+from corpusmill.readers.encoding import refuse_other_encoding, refuse_rare_accents
+from corpusmill.readers.types import Span, is_garbled, is_repaired
 from corpusmill.report.accounts import refuse_losses
 from corpusmill.settings.model import SourceOptions
 from corpusmill.store.parts import Rows
@@ -34,15 +34,15 @@ def apply_filters(records: SourceRecords, options: SourceOptions, workers: Worke
         rows = page.read_rows()
         found = verdicts[page.records] = judge(rows, options)
         malformed = rows[np.flatnonzero(found == Verdict.malformed)[:3]]
-        return count_reasons(found), malformed, bool(is_garbled(rows["status"]).any())
+        return count_reasons(found), malformed, bool(is_repaired(rows["status"]).any())
 
-    dropped, malformed_at, any_garbled = Counter[str](), [], False
-    for reasons, malformed, has_garbled in workers.map(filter_page, records.pages):
+    dropped, malformed_at, any_repaired = Counter[str](), [], False
+    for reasons, malformed, has_repaired in workers.map(filter_page, records.pages):
         dropped.update(reasons)
         malformed_at += records.describe_places(malformed)
-        any_garbled |= has_garbled
-    if any_garbled:
-        _refuse_other_encodings(records, workers)
+        any_repaired |= has_repaired
+    if any_repaired:
+        _refuse_other_encodings(records, options, workers)
     if options.chat:
         from corpusmill.report.conversations import refuse_faults
 
@@ -52,12 +52,15 @@ def apply_filters(records: SourceRecords, options: SourceOptions, workers: Worke
     return Filtered(records, verdicts, options)
 
 
-def _refuse_other_encodings(records: SourceRecords, workers: Workers) -> None:
+def _refuse_other_encodings(records: SourceRecords, options: SourceOptions, workers: Workers) -> None:
     """Judge each file's encoding by all of its records."""
     totals, garbled = np.zeros((2, len(records.inputs)), np.int64)
     first_rows = np.full(len(records.inputs), np.iinfo(np.int64).max)
-    for rows in workers.map(SourcePage.read_rows, records.pages):
+    repaired: dict[str, Span] = {}
+    for page, rows in zip(records.pages, workers.map(SourcePage.read_rows, records.pages), strict=True):
         np.add.at(totals, rows["file"], 1)
+        for at in np.flatnonzero(np.isin(page.files, rows["file"][is_repaired(rows["status"])])).tolist():
+            repaired[page.span.files[at].path] = page.span
         rows = rows[is_garbled(rows["status"])]
         np.add.at(garbled, rows["file"], 1)
         np.minimum.at(first_rows, rows["file"], rows["row"])
@@ -65,3 +68,4 @@ def _refuse_other_encodings(records: SourceRecords, workers: Workers) -> None:
         file = records.inputs[number]
         counts = {"records": totals[number], "garbled": garbled[number], "first_row": first_rows[number]}
         refuse_other_encoding(file.path, file.format, **{name: int(count) for name, count in counts.items()})
+    refuse_rare_accents(repaired, options.encoding)
