@@ -52,7 +52,7 @@ def test_the_filters_work_is_shown(page, tmp_path):
     assert list(losses) == ["empty", "repetitive", "contaminated", "duplicate", "near_duplicate"]
     assert (losses["repetitive"], losses["duplicate"]) == (["1", "420"], ["1", "420"])
     heading, question, answer = texts(page, "#benchmarks tbody tr")
-    assert heading.endswith("exam 4 items, of which 1 have nothing long enough to search for")
+    assert heading.endswith("exam 4 items, of which 1 cannot be found")
     assert (question.split()[:4], answer.split()[:4]) == (
         ["question", "1", "(25.0%)", "2"],
         ["answers.text", "1", "(25.0%)", "1"],

@@ -1,21 +1,25 @@
 """`corpusmill show NAME.dropped.parquet`: a few dropped records, each beside what it matched."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from corpusmill.curation.benchmarks import strings_of
 from corpusmill.errors import CorpusmillError, OutputError, SettingsError, explain
-from corpusmill.report.rereading import Place, read_items, read_records
+from corpusmill.report.rereading import Place, list_used_benchmarks, read_items, read_records
 from corpusmill.store.destinations import open_destination
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.tables import DROPPED_SUFFIX, describe_place
-from corpusmill.text import legible, printable
+from corpusmill.text import legible, printable, storable
 
 _CHARACTERS = 1000  # Of each text.
+_CONTEXT = 200  # On each side of a passage that matches a benchmark.
 Drop = dict[str, Any]  # A row of the list.
 
 
@@ -40,12 +44,13 @@ def show_dropped(path: Path, reason: str | None, count: int) -> Iterator[str]:
     for drop in drops:
         place = _describe(manifest, (drop["file"], drop["row"]))
         yield printable(f"{drop['reason']} (one of {totals[drop['reason']]:,}): {place}")
-        yield _indented(texts.get((drop["file"], drop["row"]), ""))
+        text = texts.get((drop["file"], drop["row"]), "")
+        yield _indented(_marked(text, manifest) if drop["reason"] == "contaminated" else _opening(text))
         if drop.get("match_source") is not None:
             place, text = matches[_whose(drop)][drop["match_file"], drop["match_row"]]
             similarity = f", similarity {drop['similarity']:.2f}" if drop["similarity"] else ""
             yield printable(f"matches {drop['match_source']}, {place}{similarity}")
-            yield _indented(text)
+            yield _indented(_opening(text))
         yield ""
 
 
@@ -99,6 +104,27 @@ def _describe(manifest: Manifest | None, place: Place) -> str:
     return describe_place(place[0], next(formats, ""), place[1])
 
 
+def _marked(text: str, manifest: Manifest) -> str:
+    """The passage that matches a benchmark, in its context. Without the benchmark, the text's opening."""
+    from corpusmill.curation.contamination import find_passage
+
+    if manifest.settings.get("chat"):  # A conversation is read as its JSON, in which text is escaped.
+        with suppress(ValueError):
+            text = storable("\n".join(string for _, string in strings_of(json.loads(text))))
+    passage = None
+    with suppress(CorpusmillError, OSError):  # Its item is shown next, with the reason.
+        passage = find_passage(list_used_benchmarks(manifest).load().index, text)
+    if not passage:
+        return _opening(text)
+    start, end = passage
+    skipped = max(start - _CONTEXT, 0)
+    earlier = f"[{skipped:,} earlier characters] …" if skipped else ""
+    return f"{earlier}{text[skipped:start]}⟦{_opening(text[start:end])}⟧{_opening(text[end:], _CONTEXT)}"
+
+
+def _opening(text: str, size: int = _CHARACTERS) -> str:
+    return text[:size] + (f"… [{len(text) - size:,} more characters]" if len(text) > size else "")
+
+
 def _indented(text: str) -> str:
-    more = f"… [{len(text) - _CHARACTERS:,} more characters]" if len(text) > _CHARACTERS else ""
-    return "    " + legible(text[:_CHARACTERS] or "[no text]").replace("\n", "\n    ") + more
+    return "    " + legible(text or "[no text]").replace("\n", "\n    ")

@@ -80,21 +80,25 @@ def measure_records(
     if measures.scripts:
         counts = count_characters(text, bounds, measures.scripts)
         rows["characters"], rows["scripts"] = counts[:, 0], counts[:, 1:]
-    if measures.columns or measures.sketches:
+    if measures.repetition or measures.benchmarks or measures.sketches:
         return _measure_letters(rows, batch, measures)
     return BatchMeasures(_NO_SKETCHES, [])
 
 
 def _measure_letters(rows: Rows, batch: TextBatch, measures: Measures) -> BatchMeasures:
     from corpusmill.curation.contamination import find_matches
-    from corpusmill.curation.letters import fold_letters
+    from corpusmill.curation.letters import fold_letters, fold_words
     from corpusmill.curation.near import sketch
     from corpusmill.curation.repetition import measure_repetition
 
-    letters, strings = fold_letters(*string_buffers(batch.texts)), []
-    if measures.repetition:
-        rows["repetition"] = measure_repetition(letters)
+    texts, sketches, strings = string_buffers(batch.texts), _NO_SKETCHES, []
+    if measures.repetition or measures.sketches:
+        letters = fold_letters(*texts)
+        if measures.repetition:
+            rows["repetition"] = measure_repetition(letters)
+        if measures.sketches:
+            sketches = sketch(letters)
     if measures.benchmarks:
-        matches = find_matches(measures.benchmarks.load().index, letters)
+        matches = find_matches(measures.benchmarks.load().index, fold_words(*texts))
         rows["benchmark_string"], strings = matches.first, np.unique(matches.strings).tolist()
-    return BatchMeasures(sketch(letters) if measures.sketches else _NO_SKETCHES, strings)
+    return BatchMeasures(sketches, strings)

@@ -68,6 +68,7 @@ def benchmark_fields(decided: Decided, tally: Tally) -> list[BenchmarkField]:
     is_found = np.zeros(len(index.item), np.bool_)
     for part in decided.records.parts:
         is_found[part.benchmark_strings] = True
+    is_found = is_found[index.original]
     documents, tokens = Counter[tuple[int, int]](), Counter[tuple[int, int]]()
     for string, count in tally.contaminated.items():
         key = int(index.benchmark[string]), int(index.field[string])
@@ -93,7 +94,7 @@ def benchmark_fields(decided: Decided, tally: Tally) -> list[BenchmarkField]:
 
 
 def tell_of_benchmarks(fields: list[BenchmarkField], options: FilterOptions) -> tuple[list[str], list[str]]:
-    """A note on the field that costs most, and a warning for each benchmark that cannot be found at all."""
+    """A note on the field that costs most, and a warning for each benchmark with items that cannot be found."""
     notes = []
     if fields and (worst := max(fields, key=lambda field: field.tokens)).documents:
         count, outcome = (
@@ -104,5 +105,9 @@ def tell_of_benchmarks(fields: list[BenchmarkField], options: FilterOptions) -> 
             f"Documents that hold a benchmark's item: {count:,}, {outcome}. The field {worst.field!r} of "
             f"{worst.benchmark} costs most, {worst.tokens:,} tokens. PATH::FIELD searches for one field alone."
         )
-    blind = dict.fromkeys(field.benchmark for field in fields if field.unsearched_items == field.items)
-    return notes, [f"no item of {name} is long enough to be searched for. Lower --overlap." for name in blind]
+    return notes, [
+        f"{field.unsearched_items:,} of the {field.items:,} items of {name} cannot be found, so documents that "
+        "hold them stay. They are too short, or nothing but what many items share. A lower --overlap finds more."
+        for name, field in {field.benchmark: field for field in fields}.items()
+        if field.unsearched_items
+    ]

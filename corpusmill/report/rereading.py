@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from corpusmill.curation.benchmarks import is_within, list_benchmarks, strings_of
+from corpusmill.curation.benchmarks import Benchmarks, is_within, list_benchmarks, strings_of
 from corpusmill.errors import DataError
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.spans import FileSpan
@@ -40,12 +40,18 @@ def read_records(manifest: Manifest, places: Collection[Place]) -> dict[Place, s
     return found
 
 
-def read_items(benchmark: str, manifest: Manifest, places: Collection[Place]) -> dict[Place, str]:
-    """The strings of a benchmark's items, a line for each field that was searched for."""
+def list_used_benchmarks(manifest: Manifest) -> Benchmarks:
+    """Raises `DataError` if they are no longer those of the build."""
     settings = manifest.settings
     benchmarks = list_benchmarks(tuple(settings["decontaminate"]), settings["overlap"], settings["encoding"])
     if benchmarks.key != settings["benchmarks_key"]:
-        raise DataError(f"{benchmark}: the benchmarks have changed since the build. Run the build again.")
+        raise DataError(f"{manifest.name}: the benchmarks have changed since the build. Run the build again.")
+    return benchmarks
+
+
+def read_items(benchmark: str, manifest: Manifest, places: Collection[Place]) -> dict[Place, str]:
+    """The strings of a benchmark's items, a line for each field that was searched for."""
+    benchmarks = list_used_benchmarks(manifest)
     named = [each for each in benchmarks.listed if each.name == benchmark]
     fields, listing = [each.only_field for each in named], named[0].listing
     listing = replace(listing, files=[file for file in listing.files if file.path in dict(places)])

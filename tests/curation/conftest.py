@@ -5,12 +5,17 @@ import pyarrow.parquet as pq
 import pytest
 
 from corpusmill.arrow import string_buffers
-from corpusmill.curation.letters import fold_letters
+from corpusmill.curation.letters import fold_letters, fold_words
 
 
 @pytest.fixture(scope="session")
 def fold():
     return lambda *texts: fold_letters(*string_buffers(pa.array(texts, pa.large_string())))
+
+
+@pytest.fixture(scope="session")
+def words():
+    return lambda *texts: fold_words(*string_buffers(pa.array(texts, pa.large_string())))
 
 
 @pytest.fixture(scope="session")
@@ -20,8 +25,8 @@ def true_shingles():
     def shingles(text):
         letters = "".join(
             character * (2 if unicodedata.east_asian_width(character) == "W" else 1)
-            for character in text.casefold()
-            if unicodedata.category(character)[0] in "LMN"
+            for character in unicodedata.normalize("NFC", text.casefold())
+            if not character.isspace()
         )
         return [letters[start : start + 24] for start in range(len(letters) - 23)]
 

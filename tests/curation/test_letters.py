@@ -24,21 +24,36 @@ def noise(size, seed=0):
     return "".join(random.Random(seed).choices(string.ascii_lowercase, k=size))
 
 
-def test_only_letters_marks_and_digits_count_and_wide_ones_twice(fold):
-    assert each(fold("Hello, World_42!", "", " \n…—“”。🙂❤️\u200b")) == [b"helloworld42", b"", b""]
-    assert np.diff(fold("한글", "漢字𠀀", "かなカ", "ㅋㅋ", "мир", "कि", "٣").bounds).tolist() == [
-        4,
-        6,
-        6,
-        4,
-        3,
-        2,
-        1,
-    ]
+def test_only_white_space_is_ignored_and_wide_characters_count_twice(fold):
+    assert each(fold("Hello, World_42!", "", " \n\t\xa0\u2003\u3000")) == [b"hello,world_42!", b"", b""]
+    texts = ["한글", "漢字𠀀", "かなカ", "ㅋㅋ", "🙂", "мир", "कि", "٣", "é", "≠—"]
+    assert np.diff(fold(*texts).bounds).tolist() == [4, 6, 6, 4, 2, 3, 2, 1, 1, 2]
+    symbols = [*string.punctuation, *"×÷≤≥≠→←🙂🙁"]
+    assert len(set(each(fold(*symbols)))) == len(symbols)
+
+
+def test_benchmarks_see_only_letters_and_where_words_break(words):
+    assert each(words("Hello, World_42!", "", " \n…—“”。🙂❤️\u200b≠")) == [b"helloworld42", b"", b""]
+    folded = words("ab c-d", unicodedata.normalize("NFD", "é한글 가"), "a漢字①b")
+    assert np.flatnonzero(folded.breaks[: folded.bounds[-1]]).tolist() == [0, 2, 3, 4, 9, 11, 12, 14, 16, 17]
+
+
+def test_composition_makes_no_difference_in_any_script(fold, words):
+    old = (c for c in map(chr, range(0x30000)) if unicodedata.ucd_3_2_0.category(c) not in ("Cn", "Cs"))
+    texts = [f"x{c}y" for c in old if not unicodedata.is_normalized("NFD", c)]
+    texts += ["e\u0302\u0323", "ê\u0323", "\u0628\u0651\u064e", "\u0301 first"]  # Marks out of order.
+    for way in (fold, words):
+        for form in ("NFC", "NFD"):
+            assert each(way(*(unicodedata.normalize(form, text) for text in texts))) == each(way(*texts))
 
 
 def test_the_letters_of_an_alphabet_differ(fold):
-    for alphabet in ("абвгдеёжзийклмнопрстуфхцчшщъыьэюя", "".join(map(chr, range(0xAC00, 0xD7A4)))):
+    for alphabet in (
+        string.ascii_lowercase + "éèêëàâçîïôùûüäö",
+        "かがはばぱ",
+        "абвгдеёжзийклмнопрстуфхцчшщъыьэюя",
+        "".join(map(chr, range(0xAC00, 0xD7A4))),
+    ):
         assert len(set(each(fold(*alphabet)))) == len(alphabet)
 
 
@@ -66,12 +81,13 @@ def test_a_text_folds_as_its_characters_do(fold, pieces):
     assert each(fold(text)) == [b"".join(each(fold(*text)))]
 
 
-def test_every_machine_and_python_measures_the_same(fold):
+def test_every_machine_and_python_measures_the_same(fold, words):
     """Cached parts hold these measures. If they must change, so must the version."""
     everything = "".join(chr(point) for point in range(0x110000) if not 0xD800 <= point < 0xE000)
     letters = fold(everything, noise(30), noise(500) * 3, "ab" * 5000)
     measures = letters.data.tobytes(), sketch(letters).tobytes(), measure_repetition(letters).tobytes()
-    assert (PART_VERSION, xxhash.xxh64_hexdigest(b"".join(measures))) == (5, "4be6cdfc0e1ff04a")
+    measures += (words(everything).data.tobytes(), words(everything).breaks.tobytes())
+    assert (PART_VERSION, xxhash.xxh64_hexdigest(b"".join(measures))) == (5, "b48a287d0efed96c")
 
 
 def test_a_document_is_measured_alike_in_any_batch(fold):
@@ -100,8 +116,8 @@ def test_sketches_agree_as_often_as_shingles_are_shared_at_any_length(fold, shin
 
 
 def test_repetition_is_the_share_of_shingles_that_came_earlier(fold):
-    texts = ["", "short", "a" * 24, "a" * 27, noise(5000), noise(100) * 2, "ㅋ" * 5000]
-    expected = [0, 0, 0, 3 / 4, 0, 77 / 177, 1 - 2 / 9977]
+    texts = ["", "short", "a" * 24, "a" * 27, noise(5000), noise(100) * 2, "ㅋ" * 5000, "=" * 5000]
+    expected = [0, 0, 0, 3 / 4, 0, 77 / 177, 1 - 2 / 9977, 1 - 1 / 4977]
     assert measure_repetition(fold(*texts)).tolist() == np.float32(expected).tolist()
 
 

@@ -88,7 +88,7 @@ def test_protected_documents_stay_and_their_copies_go(find):
 
 def test_short_documents(find, fold):
     tiny = [f"{number:024}" for number in range(3000)]
-    texts = ["", "", "under a shingle", "under a shingle", *tiny, "0000 0000 0000 0000 0000 0007!"]
+    texts = ["", "", "under a shingle", "under a shingle", *tiny, "0000 0000 0000 0000 0000 0007\n"]
     assert find(sketch(fold(*texts))) == {3004: 11}
 
 
@@ -148,7 +148,7 @@ def edited(text, rng):
     """A copy with other spacing and case, and with up to a tenth of its words replaced."""
     rate = rng.choice([0.002, 0.005, 0.01, 0.03, 0.1])
     words = [word[::-1] + "x" if rng.random() < rate else word for word in text.split()]
-    return "".join(word.upper() + rng.choice(["", " ", " ", "\n", ", "]) for word in words)
+    return "".join(word.upper() + rng.choice(["", " ", " ", "\n", "\t "]) for word in words)
 
 
 @pytest.mark.parametrize("find", ["on disk"], indirect=True)

@@ -3,6 +3,7 @@
 import gzip
 import json
 import shutil
+from unicodedata import normalize
 
 import pytest
 from pydantic import ValidationError
@@ -12,6 +13,7 @@ from corpusmill.cli import main
 from corpusmill.estimate.dry_run import estimate
 from corpusmill.settings.layers import load_settings
 from support.building import built, contents, settings_in, write_jsonl
+from support.chatting import byte_tokenizer
 from support.cleaning import ANSWER, ESSAYS, QUESTION, essay, write_dirty_corpus
 from support.copies import dropped_rows
 
@@ -195,6 +197,40 @@ def test_show_prints_dropped_records_beside_their_matches(tmp_path, dirty, capsy
     assert "the source is no longer there" in show(capsys, listed, "--reason", "duplicate")
     (tmp_path / "in/b/b.parquet").touch()
     assert "has changed since the build" in show(capsys, listed, status=1)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_show_marks_the_matching_passage_wherever_it_lies(tmp_path, capsys, chat):
+    quiz = {"question": "Où est le café?", "choices": ["à côté", "en été", "물레방아 곁"]}
+    write_jsonl(tmp_path / "exam.jsonl", [quiz, {"question": QUESTION}])
+    leaks = [normalize("NFD", "Où est le café?\nA. à côté\nB. en été\nC. 물레방아 곁"), QUESTION[6:-1]]
+    texts = [f"{ESSAYS[0] * 3} ({leak}) {ESSAYS[1]}" for leak in leaks] + ["It stays."]
+    write_jsonl(tmp_path / "in/s/a.jsonl", [{"question": t, "answer": "so"} if chat else t for t in texts])
+    options = {"chat": True, "chat_template": "plain", "tokenizer": byte_tokenizer(tmp_path)} if chat else {}
+    built(tmp_path, decontaminate=tmp_path / "exam.jsonl", **options)
+    shown = show(capsys, tmp_path / "out/s.dropped.parquet").replace("\n    ", "\n")
+    for leak in leaks:
+        assert f"{ESSAYS[0][-50:]} (⟦{leak}⟧) {ESSAYS[1][:50]}" in shown
+    assert "earlier characters] …" in shown and ESSAYS[0] not in shown
+
+
+def test_items_that_cannot_be_found_are_counted_on_every_run(tmp_path, dirty):
+    for status in ("built", "cached"):
+        source = build(settings_in(tmp_path, **dirty)).sources[0]
+        assert source.status == status and "1 of the 4 items of exam cannot be found" in source.warnings[0]
+
+
+def test_symbols_count_and_spacing_case_and_composition_do_not(tmp_path):
+    texts = [f"Évaluez l'expression 128 {sign} 64, puis écrivez-la." for sign in "+-×÷"]
+    texts += [f"Take {dose} mg of it twice a day with water." for dose in ("1.25", "125")]
+    write_jsonl(
+        tmp_path / "in/s/a.jsonl", [*texts, normalize("NFD", texts[0]).upper().replace(" ", ""), "=" * 5000]
+    )
+    built(tmp_path, near_dedup=True, max_repetition=0.3)
+    assert drops(tmp_path, "s") == [
+        (6, "near_duplicate", "s", "a.jsonl", 0),
+        (7, "repetitive", None, None, None),
+    ]
 
 
 def test_show_gives_a_faulty_record_as_its_line_and_keeps_text_harmless(tmp_path, capsys):

@@ -23,7 +23,7 @@ ESSAYS = [essay(seed) for seed in range(30)]
 
 def write_dirty_corpus(folder):
     """Writes `in` and `exam`, and returns the options that clean the one of the other."""
-    edited = ESSAYS[3].upper().replace(" ", ", ", 9) + " <b>the end</b>"
+    edited = ESSAYS[3].upper().replace(" ", "\n ", 9) + " <b>the end</b>"
     leak = f"{essay(40)} {QUESTION.upper().replace(' ', '  ')} {essay(41)}"
     write_jsonl(
         folder / "in/a/a.jsonl", [*ESSAYS[:20], "", "buy now, while stocks last! " * 30, leak, edited]

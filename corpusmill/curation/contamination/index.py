@@ -9,23 +9,25 @@ import xxhash
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
-from corpusmill.arrow import Bytes, Positions, distinct, string_buffers
+from corpusmill.arrow import Bytes, Positions, binary_array, distinct, string_buffers
+from corpusmill.curation.contamination.fields import String
+from corpusmill.curation.contamination.items import TEMPLATE_ITEMS, Evidence, Plan, plan_search
 from corpusmill.curation.contamination.runs import (
     Lengths,
     Runs,
     choose_lengths,
     hash_run,
+    opening_slot,
     position_of,
     same_run,
     scale,
     seed_bits,
 )
-from corpusmill.curation.letters import fold_letters
+from corpusmill.curation.letters import fold_words
 from corpusmill.curation.sorted_arrays import last_at_most
 from corpusmill.errors import SettingsError
 from corpusmill.native.jit import inline, kernel
 
-TEMPLATE_ITEMS = 10  # A run that more items than this share is their template.
 _MOST_LETTERS = 2**32 - 1
 # What is known of the run that starts at a letter.
 _UNSEEN, _SEARCHED, _TEMPLATE, _LEFT_OUT = range(4)
@@ -38,11 +40,13 @@ class BenchmarkIndex:
     benchmark: NDArray[np.int64]
     item: NDArray[np.int64]
     field: NDArray[np.int64]  # An index into `fields`.
-    searched: NDArray[np.bool_]  # False for a string that is too short, or is nothing but template.
+    searched: NDArray[np.bool_]  # Whether it can be found, alone or with the rest of its item.
+    original: Positions  # The string that is searched for in its place: itself, unless it is a duplicate.
     fields: tuple[str, ...]
     fingerprint: str  # Indexes with the same one find the same string numbers in any text.
     lengths: Lengths
     runs: Runs
+    evidence: Evidence
 
     def count_items(self, strings: NDArray[np.bool_]) -> dict[int, int]:
         """For each benchmark, how many of its items have a string among those marked."""
@@ -58,71 +62,83 @@ class BenchmarkIndex:
 
 
 def build_index(strings: Iterable[tuple[int, int, str, str]], overlap: int = 60) -> BenchmarkIndex:
-    """Index each (benchmark, item, field, string), to be found by any `overlap` letters in a row."""
+    """Index each (benchmark, item, field, string). Those of one item must follow each other."""
     if overlap < 1:
         raise ValueError(f"The overlap must be at least 1, not {overlap}.")
-    fields: dict[str, int] = {}
-    items: dict[tuple[int, int], int] = {}
-    rows, texts = [], []
-    for benchmark, item, field, string in strings:
-        owner = items.setdefault((benchmark, item), len(items))
-        rows.append((benchmark, item, fields.setdefault(field, len(fields)), owner))
-        texts.append(
-            string.encode(errors="ignore")
-        )  # JSON can hold half a surrogate pair, which is no letter.
-    benchmarks, item_numbers, field_numbers, owners = np.array(rows, np.int64).reshape(-1, 4).T.copy()
-    letters, bounds = fold_letters(*string_buffers(pa.array(texts, pa.large_binary())))
-    del rows, texts, items
+    given, fields = list(strings), dict[str, int]()
+    rows = [(benchmark, item, fields.setdefault(field, len(fields))) for benchmark, item, field, _ in given]
+    benchmarks, items, field_numbers = np.array(rows, np.int64).reshape(-1, 3).T.copy()
+    # JSON can hold half a surrogate pair, which is no letter.
+    texts = pa.array((text.encode(errors="ignore") for *_, text in given), pa.large_binary())
+    letters, bounds = fold_words(*string_buffers(texts))[:2]
+    del rows, texts
     if bounds[-1] > _MOST_LETTERS:
         raise SettingsError(
             f"The benchmarks have {bounds[-1]:,} letters, and {_MOST_LETTERS:,} is the most that can be "
             "searched for. Give --decontaminate only their test files, or one field as PATH::FIELD."
         )
 
-    lengths = choose_lengths(overlap)
-    runs, searched = _index_runs(letters, bounds, owners, lengths)
-    digest = xxhash.xxh3_128(f"{overlap} {len(owners)}".encode())
-    for array in (bounds, owners, letters):
+    lengths, folded = choose_lengths(overlap), binary_array(letters, bounds).to_pylist()
+    plan = plan_search([String(number, *row, folded[number]) for number, row in enumerate(given)], lengths)
+    del given, folded
+    runs, searched = _index_runs(letters, bounds, plan, lengths)
+    digest = xxhash.xxh3_128(f"{overlap} {len(items)}".encode())
+    for array in (bounds, letters, plan.listed, plan.owners, plan.original, *plan.evidence):
         digest.update(array.data)
     return BenchmarkIndex(
-        benchmarks, item_numbers, field_numbers, searched, tuple(fields), digest.hexdigest(), lengths, runs
+        benchmark=benchmarks,
+        item=items,
+        field=field_numbers,
+        searched=searched[plan.original],
+        original=plan.original,
+        fields=tuple(fields),
+        fingerprint=digest.hexdigest(),
+        lengths=lengths,
+        runs=runs,
+        evidence=plan.evidence,
     )
 
 
 def _index_runs(
-    letters: Bytes, bounds: Positions, owners: Positions, lengths: Lengths
+    letters: Bytes, bounds: Positions, plan: Plan, lengths: Lengths
 ) -> tuple[Runs, NDArray[np.bool_]]:
     sizes = np.diff(bounds)
-    count = int(np.maximum(sizes[sizes >= lengths.shortest] - lengths.overlap + 1, 1).sum())
-    seed_count = int((sizes[sizes >= lengths.shortest] - lengths.seed + 1).sum())
+    is_anchor = plan.listed & (sizes < lengths.overlap)
+    long, anchors = sizes[plan.listed & ~is_anchor], int(is_anchor.sum())
+    count = int((long - lengths.overlap + 1).sum()) + anchors
+    seed_count = int((long - lengths.seed + 1).sum()) + anchors
     runs = Runs(
         letters,
         bounds,
         np.empty(count, u64),
         np.zeros(count // 4 + 2, np.uint32),
         np.zeros(seed_count // 4 + 1, u64),
+        np.zeros(anchors and max(8 * anchors, 1024), u64),
     )
-    _list_runs(runs, lengths)
+    _list_runs(runs, lengths, np.flatnonzero(plan.listed))
     runs.entries.sort()
     states, searched = np.zeros(len(letters), np.uint8), np.zeros(len(sizes), np.bool_)
-    _find_templates(runs, lengths, owners, states, np.empty(TEMPLATE_ITEMS + 1, np.int64))
+    states[bounds[:-1][is_anchor]] = _SEARCHED
+    _find_templates(runs, lengths, plan.owners, states, np.empty(TEMPLATE_ITEMS + 1, np.int64))
     _trim_templates(bounds, lengths, states, np.empty(sizes.max(initial=0) + 1, np.int64), searched)
     return runs._replace(entries=runs.entries[: _keep_searched(runs, states)]), searched
 
 
 @kernel
-def _list_runs(runs: Runs, lengths: Lengths) -> None:
+def _list_runs(runs: Runs, lengths: Lengths, strings: Positions) -> None:
     count = 0
-    for string in range(len(runs.bounds) - 1):
+    for string in strings:
         start, end = runs.bounds[string], runs.bounds[string + 1]
-        if end - start < lengths.shortest:
-            continue
-        size = lengths.overlap if end - start >= lengths.overlap else lengths.shortest
-        for at in range(start, max(end - lengths.overlap, start) + 1):
+        size = min(end - start, lengths.overlap)
+        for at in range(start, end - size + 1):
             runs.entries[count] = hash_run(runs.letters, at, size) >> u64(32) << u64(32) | u64(at)
             count += 1
-        for at in range(start, end - lengths.seed + 1):
-            hashed = hash_run(runs.letters, at, lengths.seed)
+        seed = lengths.seed
+        if size < lengths.overlap:
+            seed = size
+            runs.sizes[opening_slot(runs, lengths, runs.letters, start)] |= u64(1) << u64(size % 64)
+        for at in range(start, end - seed + 1):
+            hashed = hash_run(runs.letters, at, seed)
             runs.seeds[scale(hashed, len(runs.seeds))] |= seed_bits(hashed)
 
 
@@ -131,9 +147,7 @@ def _mark_equal_runs(
     runs: Runs, lengths: Lengths, owners: Positions, states: Bytes, sharers: Positions, first: int, end: int
 ) -> None:
     """Mark the runs among `entries[first:end]` that equal the first. Of those in one string, one is enough."""
-    model = position_of(runs.entries[first])
-    size = min(runs.bounds[last_at_most(runs.bounds, model) + 1] - model, lengths.overlap)
-    shared_by = 0
+    model, size, shared_by = position_of(runs.entries[first]), lengths.overlap, 0
     for marking in range(2):  # Count the items, then mark.
         previous = -1
         for k in range(first, end):
@@ -141,7 +155,7 @@ def _mark_equal_runs(
             if not same_run(runs.letters, model, runs.letters, min(at, len(runs.letters) - 8 - size), size):
                 continue
             string = last_at_most(runs.bounds, at)
-            if min(runs.bounds[string + 1] - at, lengths.overlap) != size:
+            if runs.bounds[string + 1] - at < size:  # An anchor.
                 continue
             if marking:
                 own = _SEARCHED if string != previous else _LEFT_OUT

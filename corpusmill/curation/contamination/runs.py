@@ -1,12 +1,13 @@
 """What building an index and searching it share: the runs of letters, and how they are looked up.
 
-A run is `overlap` letters in a row, or the whole of a shorter string. An entry stands for one run:
-half of a hash, and below it the run's position in the benchmarks' letters. A short string is hashed
-by its first `shortest` letters, so a search need not try every length.
+A run is `overlap` letters in a row, or the whole of an anchor: a shorter string from which the rest of
+its item is looked for. An entry stands for one run: half of a hash, and below it the run's position in
+the benchmarks' letters.
 
-Few places in a document are looked up. Every run holds a seed, a shorter run that starts at a multiple
-of `stride` in the document. So only those seeds are tried, in a Bloom filter of all that the
-benchmarks have: at the default overlap, one place in 17.
+Few places in a document are looked up. Every long run holds a seed, a shorter run that starts at a
+multiple of `stride` in the document. So only those seeds are tried, in a Bloom filter of all that the
+benchmarks have: at the default overlap, one place in 37. Anchors are tried where a word starts. Their
+opening gives the sizes to try, and they are hashed whole, so it costs nothing if many open alike.
 """
 
 from typing import NamedTuple
@@ -21,12 +22,13 @@ from corpusmill.native.intrinsics import load64
 from corpusmill.native.jit import inline
 from corpusmill.native.xxh64 import P1
 
-Words = NDArray[np.uint64]
+Hashes = NDArray[np.uint64]
 
 
 class Lengths(NamedTuple):
     overlap: int
-    shortest: int  # The least that a string needs in order to match whole.
+    shortest: int  # The least that an item needs in order to match whole, and the widest gap in a match.
+    opening: int  # The least that an anchor needs.
     seed: int
     stride: int
 
@@ -34,15 +36,15 @@ class Lengths(NamedTuple):
 class Runs(NamedTuple):
     letters: Bytes  # Of all strings.
     bounds: Positions  # Of each string in them.
-    entries: Words  # Sorted.
+    entries: Hashes  # Sorted.
     directory: NDArray[np.uint32]  # Where the entries of each range of hashes start.
-    seeds: Words  # The Bloom filter.
+    seeds: Hashes  # The Bloom filter, of seeds and anchors.
+    sizes: Hashes  # By the hash of an opening, a bit for each size, modulo 64, of an anchor that has it.
 
 
 def choose_lengths(overlap: int) -> Lengths:
-    shortest = -(-2 * overlap // 3)
-    seed = -(-3 * shortest // 5)
-    return Lengths(overlap, shortest, seed, shortest - seed + 1)
+    seed = -(-2 * overlap // 5)
+    return Lengths(overlap, -(-2 * overlap // 3), min(-(-overlap // 3), 8), seed, overlap - seed + 1)
 
 
 @inline
@@ -87,3 +89,9 @@ def seed_bits(hashed: u64) -> u64:
     for k in range(4):
         bits |= u64(1) << (hashed >> u64(6 * k) & u64(63))
     return bits
+
+
+@inline
+def opening_slot(runs: Runs, lengths: Lengths, letters: Bytes, at: int) -> u64:
+    opening = u64(load64(letters, at)) << u64(64 - 8 * lengths.opening)
+    return scale((opening ^ opening >> u64(32)) * P1, len(runs.sizes))

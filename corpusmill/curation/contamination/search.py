@@ -1,58 +1,81 @@
 """Searching a batch of documents for the strings of an index. Every match is confirmed letter by letter."""
 
+from bisect import bisect_left
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy import uint64 as u64
-from numpy.typing import NDArray
 
-from corpusmill.arrow import Bytes, Positions
+from corpusmill.arrow import Bytes, Positions, string_buffers
 from corpusmill.curation.contamination.index import BenchmarkIndex
+from corpusmill.curation.contamination.items import Evidence
+from corpusmill.curation.contamination.passages import extend_run, gather_item
 from corpusmill.curation.contamination.runs import (
+    Hashes,
     Lengths,
     Runs,
-    Words,
     hash_run,
+    opening_slot,
     position_of,
     same_run,
     scale,
     seed_bits,
 )
-from corpusmill.curation.letters import Letters
+from corpusmill.curation.letters import POINT, Words, fold_words
 from corpusmill.curation.sorted_arrays import last_at_most
-from corpusmill.native.intrinsics import prefetch
+from corpusmill.native.intrinsics import LANES, bytes_below, prefetch, trailing_zeros
 from corpusmill.native.jit import inline, kernel, step
 
 _SEEDS_AT_ONCE = 64  # Their words of the filter are on the way from memory while the rest are hashed.
 
 
 class Matches(NamedTuple):
-    first: NDArray[np.int64]  # For each document, the string that is found earliest in it, or -1.
+    first: Positions  # For each document, its earliest long string, or else its earliest anchor, or -1.
     # Every distinct pair of a document and a string that it holds, by document.
-    documents: NDArray[np.int64]
-    strings: NDArray[np.int64]
-
-
-class _Found(NamedTuple):
     documents: Positions
     strings: Positions
+    passages: Positions  # Of each pair, the start and the end among the batch's letters.
+
+
+class _Search(NamedTuple):
+    runs: Runs
+    lengths: Lengths
+    evidence: Evidence
+    found: Positions  # A row for each pair: document, string, start and end.
     last_holder: Positions  # For each string, the last document that held it, counted from 1.
 
 
-def find_matches(index: BenchmarkIndex, letters: Letters) -> Matches:
-    first, room = np.full(len(letters.bounds) - 1, -1, np.int64), 1 << 16
+def find_matches(index: BenchmarkIndex, words: Words) -> Matches:
+    first, room = np.full(len(words.bounds) - 1, -1, np.int64), 1 << 16
     while True:
-        found = _Found(
-            np.empty(room, np.int64), np.empty(room, np.int64), np.zeros(len(index.item), np.int64)
-        )
-        count = _search(*letters, index.runs, index.lengths, np.empty(_SEEDS_AT_ONCE, u64), found)
+        found, last_holder = np.empty((room, 4), np.int64), np.zeros(len(index.item), np.int64)
+        search = _Search(index.runs, index.lengths, index.evidence, found, last_holder)
+        count = _search(words, search, np.empty(_SEEDS_AT_ONCE, u64))
         if count <= room:
             break
         room = count
-    documents, strings = found.documents[:count].copy(), found.strings[:count].copy()
+    documents, strings, passages = found[:count, 0], found[:count, 1], found[:count, 2:]
     starts = np.flatnonzero(np.diff(documents, prepend=-1))
     first[documents[starts]] = strings[starts]
-    return Matches(first, documents, strings)
+    return Matches(first, documents, strings, passages)
+
+
+def find_passage(index: BenchmarkIndex, text: str) -> tuple[int, int] | None:
+    """The start and end, in characters, of the passage by which a text matches first."""
+
+    def fold(end: int) -> Words:
+        return fold_words(*string_buffers(pa.array([text[:end]], pa.large_string())))
+
+    words = fold(len(text))
+    if not len(passages := find_matches(index, words).passages):
+        return None
+    (first, last), ends = passages[0], range(len(text) + 1)
+    start = bisect_left(ends, first + 1, key=lambda end: fold(end).bounds[1]) - 1
+    end = bisect_left(ends, last, key=lambda end: fold(end).bounds[1])
+    while end < len(text) and not np.array_equal(fold(end).data[:last], words.data[:last]):
+        end += 1  # The last letter is decomposed.
+    return start, end
 
 
 @inline
@@ -71,45 +94,93 @@ def _has_neighbour(data: Bytes, seed_at: int, start: int, end: int, runs: Runs, 
 
 
 @step
-def _look_up(
-    data: Bytes, doc: int, at: int, end: int, runs: Runs, lengths: Lengths, found: _Found, count: int
-) -> int:
-    """Note the strings that have a run at this place. Those past the room for them are only counted."""
-    for hashed_size in (lengths.overlap, lengths.shortest):
-        if at + hashed_size > end:
+def _look_up(words: Words, doc: int, at: int, size: int, search: _Search, count: int) -> int:
+    """Note the strings that match by this run. Those past the room for them are only counted."""
+    runs, lengths, evidence, found, last_holder = search
+    hashed = hash_run(words.data, at, size)
+    place = scale(hashed, len(runs.directory) - 1)
+    for k in range(runs.directory[place], runs.directory[place + u64(1)]):
+        if runs.entries[k] >> u64(32) != hashed >> u64(32):
             continue
-        hashed = hash_run(data, at, hashed_size)
-        place = scale(hashed, len(runs.directory) - 1)
-        for k in range(runs.directory[place], runs.directory[place + u64(1)]):
-            if runs.entries[k] >> u64(32) != hashed >> u64(32):
-                continue
-            position = position_of(runs.entries[k])
-            string = last_at_most(runs.bounds, position)
-            size = min(runs.bounds[string + 1] - position, lengths.overlap)
-            is_new = found.last_holder[string] != doc + 1
-            if is_new and at + size <= end and same_run(data, at, runs.letters, position, size):
-                found.last_holder[string] = doc + 1
-                if count < len(found.documents):
-                    found.documents[count], found.strings[count] = doc, string
-                count += 1
+        position = position_of(runs.entries[k])
+        string = last_at_most(runs.bounds, position)
+        if last_holder[string] == doc + 1 or min(runs.bounds[string + 1] - position, lengths.overlap) != size:
+            continue
+        if not same_run(words.data, at, runs.letters, position, size):
+            continue
+        if size == lengths.overlap:
+            start, end = extend_run(words, doc, at, runs, string, position)
+        else:
+            start, end = gather_item(words, doc, at, string, runs, lengths, evidence)
+        if start < end:
+            last_holder[string] = doc + 1
+            if count < len(found):
+                found[count, 0], found[count, 1], found[count, 2], found[count, 3] = doc, string, start, end
+            count += 1
+    return count
+
+
+@inline
+def _search_runs(words: Words, doc: int, search: _Search, hashes: Hashes, count: int) -> int:
+    data, runs, lengths = words.data, search.runs, search.lengths
+    start, end, stride = words.bounds[doc], words.bounds[doc + 1], lengths.stride
+    for first in range(start, end - lengths.seed + 1, stride * _SEEDS_AT_ONCE):
+        seeds = min((end - lengths.seed - first) // stride + 1, _SEEDS_AT_ONCE)
+        for k in range(seeds):
+            hashes[k] = hash_run(data, first + k * stride, lengths.seed)
+            prefetch(runs.seeds, scale(hashes[k], len(runs.seeds)))
+        for k in range(seeds):
+            seed_at = first + k * stride
+            if _has_seed(runs, hashes[k]) and _has_neighbour(data, seed_at, start, end, runs, lengths):
+                for at in range(max(seed_at - stride + 1, start), min(seed_at, end - lengths.overlap) + 1):
+                    count = _look_up(words, doc, at, lengths.overlap, search, count)
+    return count
+
+
+@inline
+def _breaks_among(words: Words, at: int, end: int) -> int:
+    """A bit for each word break in the 64 places from `at` that lie before `end`."""
+    breaks: int = ~bytes_below(words.breaks, at, POINT)
+    return breaks if end - at >= LANES else breaks & (1 << (end - at)) - 1
+
+
+@inline
+def _try_sizes(words: Words, doc: int, at: int, search: _Search, count: int) -> int:
+    """Look up each run from here to a word's end that is as long as an anchor with its opening."""
+    runs, lengths = search.runs, search.lengths
+    sizes = np.int64(runs.sizes[opening_slot(runs, lengths, words.data, at)])
+    limit = min(at + lengths.overlap, words.bounds[doc + 1] + 1)
+    for ahead in range(at, limit, LANES):
+        ends = sizes & _breaks_among(words, ahead, limit)
+        while ends:
+            size = ahead - at + trailing_zeros(ends)
+            ends &= ends - 1
+            if size and _has_seed(runs, hash_run(words.data, at, size)):
+                count = _look_up(words, doc, at, size, search, count)
+    return count
+
+
+@inline
+def _search_anchors(words: Words, doc: int, search: _Search, count: int) -> int:
+    """Words are sifted without a branch first, since few of them open an anchor."""
+    runs, lengths, end = search.runs, search.lengths, words.bounds[doc + 1]
+    for block in range(words.bounds[doc], end, LANES):
+        starts, openings = _breaks_among(words, block, end), 0
+        while starts:
+            bit = trailing_zeros(starts)
+            openings |= (runs.sizes[opening_slot(runs, lengths, words.data, block + bit)] != 0) << bit
+            starts &= starts - 1
+        while openings:
+            count = _try_sizes(words, doc, block + trailing_zeros(openings), search, count)
+            openings &= openings - 1
     return count
 
 
 @kernel
-def _search(
-    data: Bytes, bounds: Positions, runs: Runs, lengths: Lengths, hashes: Words, found: _Found
-) -> int:
-    count, stride = 0, lengths.stride
-    for doc in range(len(bounds) - 1):
-        start, end = bounds[doc], bounds[doc + 1]
-        for first in range(start, end - lengths.seed + 1, stride * _SEEDS_AT_ONCE):
-            seeds = min((end - lengths.seed - first) // stride + 1, _SEEDS_AT_ONCE)
-            for k in range(seeds):
-                hashes[k] = hash_run(data, first + k * stride, lengths.seed)
-                prefetch(runs.seeds, scale(hashes[k], len(runs.seeds)))
-            for k in range(seeds):
-                seed_at = first + k * stride
-                if _has_seed(runs, hashes[k]) and _has_neighbour(data, seed_at, start, end, runs, lengths):
-                    for at in range(max(seed_at - stride + 1, start), seed_at + 1):
-                        count = _look_up(data, doc, at, end, runs, lengths, found, count)
+def _search(words: Words, search: _Search, hashes: Hashes) -> int:
+    count = 0
+    for doc in range(len(words.bounds) - 1):
+        count = _search_runs(words, doc, search, hashes, count)
+        if len(search.runs.sizes):
+            count = _search_anchors(words, doc, search, count)
     return count

@@ -1,0 +1,169 @@
+"""Deciding which strings of a benchmark are searched for, and what the short ones count for together.
+
+A long string matches alone, unless it is boilerplate. Short strings that stand together in a document
+match if they have the question and `overlap` letters between them, or if they are the whole item. The
+question is needed because a few of an item's choices, such as diseases, are also listed in ordinary text.
+
+Records that differ only in their answers and metadata pose the same problem, and count once when
+strings are shared.
+"""
+
+from collections import Counter, defaultdict
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corpusmill.arrow import Positions
+from corpusmill.curation.contamination.fields import Role, String, assign_roles
+from corpusmill.curation.contamination.runs import Lengths
+
+TEMPLATE_ITEMS = 10  # A run that more problems than this share is their template.
+NEIGHBOURS = 31  # The strings on each side of an anchor that can count with it. Each takes a bit of a word.
+_MOST_QUESTIONS = 100  # On one passage. What more problems share is an instruction.
+_MOST_SHARERS = 256  # Of an anchor, each of which is checked wherever it occurs.
+
+
+class Evidence(NamedTuple):
+    """What each short string counts for. The arrays have a row for every string."""
+
+    item: Positions  # The number of its item's first string.
+    letters: Positions  # Towards `overlap`.
+    points: Positions  # Towards the whole item: two for the question, so that it is never the one to lack.
+    needed: Positions  # The points that make its item whole, or 0 if it cannot match so.
+
+
+class Plan(NamedTuple):
+    listed: NDArray[np.bool_]  # The long strings that are searched for, and the anchors.
+    owners: Positions  # The number of each string's problem.
+    original: Positions
+    evidence: Evidence
+
+
+class _Item(NamedTuple):
+    content: list[tuple[String, Role]]  # Without metadata.
+    problem: int
+
+
+class _Group(NamedTuple):
+    """The short strings of an item."""
+
+    numbers: dict[bytes, int]  # By their letters.
+    question: bytes | None
+    has_long: bool
+
+
+def plan_search(strings: list[String], lengths: Lengths) -> Plan:
+    count = len(strings)
+    evidence = Evidence(*np.zeros((len(Evidence._fields), count), np.int64))
+    plan = Plan(np.zeros(count, np.bool_), np.zeros(count, np.int64), np.arange(count), evidence)
+    problems: dict[frozenset[bytes], int] = {}
+    for _, its_strings in groupby(strings, lambda string: string.benchmark):
+        items = [list(item) for _, item in groupby(its_strings, lambda string: string.item)]
+        for item in items:
+            evidence.item[item[0].number : item[-1].number + 1] = item[0].number
+        _plan_benchmark([_describe(item, problems, lengths) for item in items], plan, lengths)
+    return plan
+
+
+def _describe(item: list[String], problems: dict[frozenset[bytes], int], lengths: Lengths) -> _Item:
+    roles = assign_roles(item, lengths)
+    content = [(string, role) for string, role in zip(item, roles, strict=True) if role is not Role.METADATA]
+    inputs = frozenset(string.letters for string, role in content if role is not Role.ANSWER)
+    posed = inputs or frozenset(string.letters for string, _ in content)
+    return _Item(content, problems.setdefault(posed, len(problems)))
+
+
+def _plan_benchmark(items: list[_Item], plan: Plan, lengths: Lengths) -> None:
+    shared = {(string.letters, item.problem) for item in items for string, _ in item.content}
+    sharers, categorical = Counter(letters for letters, _ in shared), _categorical_fields(items)
+    most = min(max(len({item.problem for item in items}) // 10, TEMPLATE_ITEMS), _MOST_QUESTIONS)
+    originals: dict[bytes, int] = {}
+    groups: dict[tuple[bool, frozenset[bytes]], _Group] = {}
+    for item in items:
+        short: dict[bytes, int] = {}
+        question, has_long = None, False
+        has_choices = any(role is Role.CHOICE for _, role in item.content)
+        for string, role in item.content:
+            letters, is_posed = string.letters, role in (Role.QUESTION, Role.PASSAGE)
+            is_long, is_common = len(letters) >= lengths.overlap, sharers[letters] > most
+            is_stem = role is Role.QUESTION and has_choices and is_common  # Counts as a short string.
+            if is_stem or (not is_long and (is_posed or string.field not in categorical)):
+                short.setdefault(letters, string.number)
+                question = question or (letters if role is Role.QUESTION else None)
+            elif is_long and (is_posed or not is_common):
+                original = plan.original[string.number] = originals.setdefault(letters, string.number)
+                plan.owners[string.number] = item.problem
+                plan.listed[original] = has_long = True
+        group = groups.setdefault((has_long, frozenset(short)), _Group(short, question, has_long))
+        for letters, number in short.items():
+            plan.original[number] = group.numbers[letters]
+    uses = Counter(letters for group in groups.values() for letters in group.numbers)
+    for group in groups.values():
+        if anchors := _possible_anchors(group, uses, lengths):
+            _plan_overlap(group, anchors, sharers, plan, lengths)
+            _plan_whole(group, anchors[0], plan, lengths)
+
+
+def _categorical_fields(items: list[_Item]) -> set[str]:
+    """Fields with one string an item and few values, such as a subject or an answer's letter. No choices."""
+    values, problems, lists = defaultdict(set), defaultdict(set), set()
+    for item in items:
+        seen = set()
+        for string, role in item.content:
+            values[string.field].add(string.letters)
+            problems[string.field].add(item.problem)
+            if string.field in seen or role is Role.CHOICE:
+                lists.add(string.field)
+            seen.add(string.field)
+    counts = {field: len(problems[field]) for field in values.keys() - lists}
+    return {
+        field for field, count in counts.items() if count > 1 and len(values[field]) <= max(count // 4, 1)
+    }
+
+
+def _possible_anchors(group: _Group, uses: Counter[bytes], lengths: Lengths) -> list[bytes]:
+    """The question if it will do, and else all strings that will, the rare and long ones first."""
+    sizes = range(lengths.opening, lengths.overlap)
+    able = [each for each in group.numbers if len(each) in sizes and uses[each] <= _MOST_SHARERS]
+    if group.question in able:
+        return [group.question]
+    return sorted(able, key=lambda letters: (uses[letters] > TEMPLATE_ITEMS, -len(letters)))
+
+
+def _plan_overlap(
+    group: _Group, anchors: list[bytes], sharers: Counter[bytes], plan: Plan, lengths: Lengths
+) -> None:
+    """List anchors until the other strings are too short to match without one. Stock choices do not count."""
+    if group.has_long and not group.question:
+        return
+    own = {each for each in group.numbers if each == group.question or sharers[each] <= TEMPLATE_ITEMS}
+    for letters in own:
+        plan.evidence.letters[group.numbers[letters]] = len(letters)
+    left = sum(map(len, own))
+    for letters in anchors:
+        if left >= lengths.overlap and letters in own:
+            plan.listed[group.numbers[letters]] = True
+            left -= len(letters)
+
+
+def _plan_whole(group: _Group, anchor: bytes, plan: Plan, lengths: Lengths) -> None:
+    numbers, question = list(group.numbers.values()), group.question or next(iter(group.numbers))
+    others = [len(letters) for letters in group.numbers if letters != question]
+    if (group.has_long and not others) or numbers[-1] - numbers[0] > NEIGHBOURS:
+        return
+    if group.has_long:
+        least = lengths.shortest if group.question else lengths.overlap
+    else:  # A question and its choices hardly meet by chance, however short they are.
+        least = lengths.shortest // 2 if len(others) >= 2 else lengths.shortest
+    if (spare := len(question) + sum(others) - least) < 0:
+        return
+    # A page may lack one of many strings, which may be metadata, or an answer of a word or so.
+    has_brief_answer = len(others) == 1 and others[0] < lengths.opening and not group.has_long
+    is_quiz = len(others) >= 4 and bool(group.question or not group.has_long)
+    may_lack_one = (is_quiz or has_brief_answer) and min(others) <= spare
+    plan.listed[group.numbers[anchor]] = True
+    for letters, number in group.numbers.items():
+        plan.evidence.points[number] = 1 + (letters == question)
+        plan.evidence.needed[number] = len(numbers) + 1 - may_lack_one
