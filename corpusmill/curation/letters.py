@@ -236,7 +236,7 @@ def _fold(
     """
     count = 0
     for doc in range(len(bounds) - 1):
-        previous, pending = 0, np.int64(BREAK)
+        previous, pending = 0, BREAK
         for start in range(bounds[doc], bounds[doc + 1], LANES):
             source, at = (text, start) if start < tail_start else (tail, start - tail_start)
             size = min(bounds[doc + 1] - start, LANES)
@@ -267,7 +267,7 @@ def _fold(
                     if syllable:
                         point, entry, count = syllable, table[syllable], count - 2
                         if breaks is not None:
-                            pending = np.int64(breaks[count])
+                            pending = breaks[count]
                 letters[u64(count)], letters[u64(count + 1)] = entry, entry >> 8
                 if breaks is not None:
                     pending = _note_break(breaks, count, pending, entry)

@@ -149,6 +149,25 @@ def test_a_context_that_two_fields_hold_counts_once(held):
     assert held([record], f"{opening} He waves.", f"{opening} He {ILLS[1]}") == [False, True]
 
 
+def test_each_question_of_a_record_is_an_item_with_its_answers(held):
+    qas = [{"answers": [ILLS[n]], "question": f"{DIVISION}{n}?", "id": f"q{n}"} for n in range(3)]
+    texts = [f"{DIVISION}2? {ILLS[2]}", f"{DIVISION}1? {ILLS[2]}", f"{DIVISION}1?"]
+    assert held([{"context": QUESTION, "qas": qas}], *texts) == [True, False, False]
+    assert held([{"qas": [{"question": each["question"]} for each in qas]}], *texts) == [True] * 3
+
+
+def test_the_number_of_the_answer_does_not_hide_a_choice(held):
+    record = {
+        "question": "맷돌은 몇 개의 돌로 만드는가?",
+        "answer": "2",
+        "A": "1",
+        "B": "2",
+        "C": "3",
+        "D": "4",
+    }
+    assert held([record | {"Human Accuracy": "0.93"}], page(record["question"], "1234")) == [True]
+
+
 def test_items_that_are_too_short_are_counted():
     records = [
         {"question": "2 + 2?", "choices": ["3", "4"], "subject": "elementary mathematics"},

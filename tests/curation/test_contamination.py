@@ -106,7 +106,7 @@ def test_what_the_report_needs(words):
 
 def test_the_fingerprint_follows_what_is_matched():
     indexes = [index_of(["ab", "c"]), index_of(["a", "bc"]), index_of(["ab", "d"]), index_of(["ab", "c"], 50)]
-    indexes.append(build_index([(0, 0, "question", "ab"), (0, 0, "question", "c")]))
+    indexes.append(build_index([(0, 0, "question", "ab"), (0, 0, "answer", "c")]))
     assert len({index.fingerprint for index in indexes}) == 5
     assert index_of(["A, b", "c"]).fingerprint == indexes[0].fingerprint
 

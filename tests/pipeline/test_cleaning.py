@@ -13,7 +13,7 @@ from corpusmill.cli import main
 from corpusmill.estimate.dry_run import estimate
 from corpusmill.settings.layers import load_settings
 from support.building import built, contents, settings_in, write_jsonl
-from support.chatting import byte_tokenizer
+from support.chatting import byte_tokenizer, write_records
 from support.cleaning import ANSWER, ESSAYS, QUESTION, essay, write_dirty_corpus
 from support.copies import dropped_rows
 
@@ -202,12 +202,13 @@ def test_show_prints_dropped_records_beside_their_matches(tmp_path, dirty, capsy
 @pytest.mark.parametrize("chat", [False, True])
 def test_show_marks_the_matching_passage_wherever_it_lies(tmp_path, capsys, chat):
     quiz = {"question": "Où est le café?", "choices": ["à côté", "en été", "물레방아 곁"]}
-    write_jsonl(tmp_path / "exam.jsonl", [quiz, {"question": QUESTION}])
+    write_records(tmp_path / "exam.jsonl", [quiz, {"question": QUESTION}])
     leaks = [normalize("NFD", "Où est le café?\nA. à côté\nB. en été\nC. 물레방아 곁"), QUESTION[6:-1]]
     texts = [f"{ESSAYS[0] * 3} ({leak}) {ESSAYS[1]}" for leak in leaks] + ["It stays."]
-    write_jsonl(tmp_path / "in/s/a.jsonl", [{"question": t, "answer": "so"} if chat else t for t in texts])
-    options = {"chat": True, "chat_template": "plain", "tokenizer": byte_tokenizer(tmp_path)} if chat else {}
-    built(tmp_path, decontaminate=tmp_path / "exam.jsonl", **options)
+    records = [{"question": text, "answer": "so"} if chat else {"text": text} for text in texts]
+    write_records(tmp_path / "in/s/a.jsonl", records)
+    options = {"chat": True, "chat_template": "plain", "pack": "stream"} if chat else {}
+    built(tmp_path, decontaminate=tmp_path / "exam.jsonl", tokenizer=byte_tokenizer(tmp_path), **options)
     shown = show(capsys, tmp_path / "out/s.dropped.parquet").replace("\n    ", "\n")
     for leak in leaks:
         assert f"{ESSAYS[0][-50:]} (⟦{leak}⟧) {ESSAYS[1][:50]}" in shown

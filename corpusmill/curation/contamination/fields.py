@@ -50,6 +50,24 @@ def _named_role(field: str) -> Role:
     return next((role for role, names in _NAMES.items() if last in names.split()), Role.OTHER)
 
 
+def split_questions(record: list[String]) -> list[list[String]]:
+    """A record with a list of questions, as in SQuAD, is an item for each. Their answers may precede them."""
+    question = next((string.field for string in record if _named_role(string.field) is Role.QUESTION), None)
+    if question is None:
+        return [record]
+    element = f"{question.rpartition('.')[0] or question}."
+    opener = next(string.field for string in record if f"{string.field}.".startswith(element))
+    items: list[list[String]] = [[]]
+    has_question = False
+    for string in record:
+        if has_question and string.field in (opener, question):
+            items.append([])
+            has_question = False
+        items[-1].append(string)
+        has_question |= string.field == question
+    return items
+
+
 def _role(string: String, lengths: Lengths, *, is_first: bool) -> Role:
     role, size = _named_role(string.field), len(string.letters)
     is_option_letter = role is Role.ANSWER and size == 1

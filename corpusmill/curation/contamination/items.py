@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill.arrow import Positions
-from corpusmill.curation.contamination.fields import Role, String, assign_roles
+from corpusmill.curation.contamination.fields import Role, String, assign_roles, split_questions
 from corpusmill.curation.contamination.runs import Lengths
 
 TEMPLATE_ITEMS = 10  # A run that more problems than this share is their template.
@@ -60,7 +60,8 @@ def plan_search(strings: list[String], lengths: Lengths) -> Plan:
     plan = Plan(np.zeros(count, np.bool_), np.zeros(count, np.int64), np.arange(count), evidence)
     problems: dict[frozenset[bytes], int] = {}
     for _, its_strings in groupby(strings, lambda string: string.benchmark):
-        items = [list(item) for _, item in groupby(its_strings, lambda string: string.item)]
+        records = groupby(its_strings, lambda string: string.item)
+        items = [item for _, record in records for item in split_questions(list(record))]
         for item in items:
             evidence.item[item[0].number : item[-1].number + 1] = item[0].number
         _plan_benchmark([_describe(item, problems, lengths) for item in items], plan, lengths)
@@ -69,7 +70,7 @@ def plan_search(strings: list[String], lengths: Lengths) -> Plan:
 
 def _describe(item: list[String], problems: dict[frozenset[bytes], int], lengths: Lengths) -> _Item:
     roles = assign_roles(item, lengths)
-    content = [(string, role) for string, role in zip(item, roles, strict=True) if role is not Role.METADATA]
+    content = [pair for pair in zip(item, roles, strict=True) if pair[1] != Role.METADATA]
     inputs = frozenset(string.letters for string, role in content if role is not Role.ANSWER)
     posed = inputs or frozenset(string.letters for string, _ in content)
     return _Item(content, problems.setdefault(posed, len(problems)))

@@ -31,8 +31,14 @@ def _is_within_number(words: Words, at: int) -> bool:
 
 
 @inline
+def _counts(evidence: Evidence, string: int) -> bool:
+    """Metadata does not, though it may equal a choice, as the number of the right answer can."""
+    return bool(evidence.letters[string] or evidence.points[string])
+
+
+@inline
 def _longest_at(
-    words: Words, doc: int, edge: int, way: int, runs: Runs, first: int, unused: int
+    words: Words, doc: int, edge: int, way: int, runs: Runs, evidence: Evidence, first: int, unused: int
 ) -> tuple[int, int]:
     """The longest unused string, and its size, that reaches from this word break to another."""
     best, best_size = -1, 0
@@ -42,7 +48,7 @@ def _longest_at(
         size = runs.bounds[string + 1] - runs.bounds[string]
         other = edge + way * size
         if (
-            size > best_size
+            (size > best_size or (size == best_size and _counts(evidence, string)))
             and words.bounds[doc] <= other <= words.bounds[doc + 1]
             and words.breaks[other]
             and same_run(words.data, min(edge, other), runs.letters, runs.bounds[string], size)
@@ -70,13 +76,13 @@ def gather_item(
         edge, gap = end if way > 0 else start, 0
         while unused and gap <= lengths.shortest and words.bounds[doc] <= edge <= words.bounds[doc + 1]:
             string, size = _longest_at(
-                words, doc, edge, way, runs, first, unused if words.breaks[edge] else 0
+                words, doc, edge, way, runs, evidence, first, unused if words.breaks[edge] else 0
             )
             if not size:
                 edge, gap = edge + way, gap + 1
                 continue
             edge, gap, unused = edge + way * size, 0, unused ^ 1 << (string - first)
-            if evidence.letters[string] or evidence.points[string]:
+            if _counts(evidence, string):
                 letters, points = letters + evidence.letters[string], points + evidence.points[string]
                 start, end = min(start, edge), max(end, edge)
     if end == anchor_end and _is_within_number(words, end):  # In a CSV line, the next string would follow.
