@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from corpusmill.curation.benchmarks import strings_of
 from corpusmill.errors import CorpusmillError, OutputError, SettingsError, explain
+from corpusmill.readers.conversations import Shapes
 from corpusmill.report.rereading import Place, list_used_benchmarks, read_items, read_records
 from corpusmill.store.destinations import open_destination
 from corpusmill.store.manifest import Manifest
@@ -46,6 +47,8 @@ def show_dropped(path: Path, reason: str | None, count: int) -> Iterator[str]:
         yield printable(f"{drop['reason']} (one of {totals[drop['reason']]:,}): {place}")
         text = texts.get((drop["file"], drop["row"]), "")
         yield _indented(_marked(text, manifest) if drop["reason"] == "contaminated" else _opening(text))
+        if drop["reason"] == "malformed" and manifest.settings.get("chat"):
+            yield printable(f"because {Shapes(manifest.settings['chat_field']).fault(text)}")
         if drop.get("match_source") is not None:
             place, text = matches[_whose(drop)][drop["match_file"], drop["match_row"]]
             similarity = f", similarity {drop['similarity']:.2f}" if drop["similarity"] else ""
