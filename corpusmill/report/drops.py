@@ -105,9 +105,11 @@ def tell_of_benchmarks(fields: list[BenchmarkField], options: FilterOptions) -> 
             f"Documents that hold a benchmark's item: {count:,}, {outcome}. The field {worst.field!r} of "
             f"{worst.benchmark} costs most, {worst.tokens:,} tokens. PATH::FIELD searches for one field alone."
         )
+    # A benchmark may be given twice, whole and by one field. The count of the one that finds more stands.
+    ranked = sorted(fields, key=lambda field: -field.unsearched_items)
     return notes, [
         f"{field.unsearched_items:,} of the {field.items:,} items of {name} cannot be found, so documents that "
         "hold them stay. They are too short, or nothing but what many items share. A lower --overlap finds more."
-        for name, field in {field.benchmark: field for field in fields}.items()
+        for name, field in {field.benchmark: field for field in ranked}.items()
         if field.unsearched_items
     ]

@@ -221,6 +221,16 @@ def test_items_that_cannot_be_found_are_counted_on_every_run(tmp_path, dirty):
         assert source.status == status and "1 of the 4 items of exam cannot be found" in source.warnings[0]
 
 
+def test_a_benchmark_given_whole_and_by_its_question_finds_a_short_question_alone(tmp_path):
+    asked = "How many sacks does the mill grind in a week of rain?"
+    items = [{"question": asked, "answer": QUESTION}, {"question": "Why?", "answer": ANSWER}]
+    write_records(exam := tmp_path / "exam.jsonl", items)
+    write_jsonl(tmp_path / "in/s/a.jsonl", [asked, ANSWER, "It stays."])
+    assert built(tmp_path, decontaminate=exam).dropped == {"contaminated": 1}
+    both = built(tmp_path, decontaminate=[exam, f"{exam}::question"])
+    assert both.dropped == {"contaminated": 2} and "cannot be found" not in "".join(both.warnings)
+
+
 def test_symbols_count_and_spacing_case_and_composition_do_not(tmp_path):
     texts = [f"Évaluez l'expression 128 {sign} 64, puis écrivez-la." for sign in "+-×÷"]
     texts += [f"Take {dose} mg of it twice a day with water." for dose in ("1.25", "125")]
