@@ -16,9 +16,10 @@ from corpusmill.readers.probe import probe_files
 from corpusmill.readers.spans import FileSpan
 from corpusmill.readers.text.records import ARTICLE_TAGS, END_OF_TEXT
 from corpusmill.readers.text.units import UNIT_NOTE, choose_unit
+from corpusmill.readers.twins import refuse_twins
 from corpusmill.readers.types import ReadPlan, Span
 from corpusmill.readers.where.types import Where
-from corpusmill.settings.model import ReadOptions, TextUnit
+from corpusmill.settings.model import FilterOptions, ReadOptions, TextUnit
 from corpusmill.sources.locations import Storage
 from corpusmill.sources.names import NO_TEXT_FIELD, exclusion, suffix, warn_of_left_out
 from corpusmill.sources.types import InputFile, Listing
@@ -78,6 +79,8 @@ def plan_probed(
             for layout in {probe.layout for _, probe in texts}
         }
         data = [(file, with_unit.get(probe.layout, probe)) for file, probe in data]
+    if listing.is_complete and not (isinstance(options, FilterOptions) and options.dedup):
+        refuse_twins(storage, listing, {file: probe.layout for file, probe in data})
     if where:
         with_where = {layout: layout._replace(where=where) for layout in {probe.layout for _, probe in data}}
         data = [(file, probe._replace(layout=with_where[probe.layout])) for file, probe in data]
