@@ -92,14 +92,12 @@ class _Tree:
         steps = [*names.folders_above(path), path]
         step = next(filter(self.is_held_out, steps), None)
         if step is None:
-            steps = (
-                steps[:-1] if is_page or (is_text and self._topics_beside(path) >= _MANY_TITLES) else steps
-            )
-            return (
-                "doubtful" if not self._lies_in_train(path) and any(map(self._is_doubtful, steps)) else "read"
-            )
+            may_be_title = is_page or (is_text and self._topics[path.rpartition("/")[0]] >= _MANY_TITLES)
+            is_doubtful = any(map(self._is_doubtful, steps[:-1] if may_be_title else steps))
+            return "doubtful" if is_doubtful and not self._lies_in_train(path) else "read"
 
-        (folder, _, last), name, topics = step.rpartition("/"), self._names[step], self._topics_beside(step)
+        folder, _, last = step.rpartition("/")
+        name, topics = self._names[step], self._topics[folder]
         is_paired = name.subject in self._trained_subjects or ("train", ()) in self._in_folder[folder]
         is_topic = bool(_TOPIC.search(last.lower())) or (is_page and last.lower() == "dev")
         is_file, is_among_topics = step == path, topics > (0 if is_page else 1)
@@ -107,7 +105,7 @@ class _Tree:
             return "held out"
         if is_page:
             signs = is_topic + is_file + (not is_paired)  # That it is a page of a manual.
-            return "read" if signs > 1 and is_among_topics else "doubtful" if signs else "held out"
+            return "read" if signs >= (2 if is_among_topics else 3) else "doubtful" if signs else "held out"
         if is_topic:
             return "doubtful" if is_among_topics or is_text else "held out"
         may_be_article = topics >= _MANY_TITLES or (is_among_topics and not is_paired and not name.subject)
@@ -138,9 +136,6 @@ class _Tree:
     def _is_doubtful(self, step: str) -> bool:
         name = self._names[step]
         return name.role == "held out" and not name.may_be_title and (self._has_train or name.ends_as_split)
-
-    def _topics_beside(self, step: str) -> int:
-        return self._topics[step.rpartition("/")[0]]
 
     def _lies_in_train(self, path: str) -> bool:
         for folder in names.folders_above(path):

@@ -24,21 +24,10 @@ _UNDECIDED = {
 _UNFINISHED = {"part", "crdownload", "incomplete", "tmp"}
 # A few of these describe a dataset. Many of them are one.
 _DOCUMENTS = {
-    "md",
-    "mdx",
-    "rst",
-    "adoc",
-    "tex",
-    "html",
-    "htm",
-    "pdf",
-    "doc",
-    "docx",
-    "hwp",
-    "rtf",
-    "odt",
-    "epub",
-}
+    "md", "mdx", "rst", "adoc", "tex", "html", "htm", "pdf", "doc", "docx", "hwp", "rtf", "odt", "epub",
+}  # fmt: skip
+# Named after a file that is read, these are its original or its annotations.
+_COMPANIONS = _DOCUMENTS | {"xlsx", "xls", "ods", "json", "xml", "ann", "db", "sqlite", "pkl"}
 _NO_TEXT = (names.NEVER_DATA - _DOCUMENTS) | {
     "bmp", "tif", "tiff", "ico", "heic", "avif", "eps", "ogg", "opus", "m4a", "aac", "avi", "mov", "mkv", "webm",
     "ttf", "otf", "woff", "woff2", "pyc", "js", "ts", "css", "r", "pl", "rb", "c", "h", "cpp", "java", "go", "rs",
@@ -48,7 +37,7 @@ _NO_TEXT = (names.NEVER_DATA - _DOCUMENTS) | {
     "tiktoken", "faiss", "index", "offsets", "bin",
 }  # fmt: skip
 _NO_TEXT_NAME = re.compile(
-    r"(make|docker|snake|just|pip)file|version|todo|notes|install|news|changes|manifest(\.in)?|nohup\.out|.*~"
+    r"(make|docker|snake|just|pip)file|version|todo|notes|install|changes|manifest(\.in)?|nohup\.out|.*~"
     r"|slurm-.*\.out|wget-log.*|(.*[._-])?(vocab|tokenizer|tokens|labels?|classes|map|mapping|package)\.json"
 )
 _PACKING = re.compile(r"\.(zip|tar|tgz|7z|rar)(\.\w+)?(?=/|$)", re.IGNORECASE)
@@ -63,9 +52,8 @@ class UnreadFiles(DataError):
 def refuse_real_part(walk: Walk, found: Sequence[Candidate], undeclared: Collection[str]) -> None:
     """Raises `UnreadFiles`. What a dataset card does not train on is `undeclared`, and no part of the source."""
     storage = walk.storage
-    reasons = (
-        _UNDECIDED - {names.BROKEN_LINK} if walk.loose else _UNDECIDED
-    )  # There, such a link is a source.
+    # Beside the sources, a broken link is a source itself.
+    reasons = _UNDECIDED - {names.BROKEN_LINK} if walk.loose else _UNDECIDED
     suspects = [
         item
         for item in found
@@ -74,23 +62,20 @@ def refuse_real_part(walk: Walk, found: Sequence[Candidate], undeclared: Collect
     if not suspects:
         return
     beside = _Beside([*found, *(_in_folders(walk) if walk.loose else ())])
-    parts = {
-        path: (item, size) for item in suspects for path, size in _unread_in(item, storage, beside).items()
-    }
-    sizes = {path: size for path, (_, size) in parts.items()}
+    sizes, holders = dict[str, int](), dict[str, Candidate]()
+    for item in suspects:
+        sizes |= (unread := _unread_in(item, storage, beside))
+        holders |= dict.fromkeys(unread, item)
     lost: dict[str | None, set[str]] = defaultdict(set)
-    for item, _ in map(
-        parts.__getitem__, real_part(sizes, beside.read, _is_document, with_validation=walk.with_validation)
-    ):
-        lost[item.excluded_because].add(item.path)
+    for path in real_part(sizes, beside.read, _is_document, with_validation=walk.with_validation):
+        lost[holders[path].excluded_because].add(holders[path].path)
     if not lost:
         return
     listed = "; ".join(f"{names.some_of(paths)} ({why})" for why, paths in lost.items())
     way_out = "move the folder away, or set skip = true in its table of the config."
     if beside.read:
-        way_out = "pass " + names.exclusion(
-            storage.place(), set().union(*lost.values()), (item.path for item in found)
-        )
+        unwanted = set().union(*lost.values())
+        way_out = f"pass {names.exclusion(storage.place(), unwanted, (item.path for item in found))}"
     raise UnreadFiles(
         f"{storage.place()}: a real part of the data may lie in files that are not read: {listed}. "
         f"With --include, name all the files to read. To go without these, {way_out}"
@@ -151,14 +136,14 @@ def real_part(
     with_validation: bool = False,
 ) -> list[str]:
     """Those of the unread files that are too much to go without. Both are given as sizes by path."""
-    companions = {*read, *map(names.stem, read)}
+    stems = {*read, *map(names.stem, read)}
     plain = {path: _PACKING.sub("", path) for path in unread}
     splits = find_splits([*read, *plain.values()])
     held_out = splits.held_out - splits.validation if with_validation else splits.held_out
     lost = [
         path
         for path in unread
-        if _may_hold_text(path) and plain[path] not in held_out and not _accompanies(path, companions)
+        if _may_hold_text(path) and plain[path] not in held_out and not _accompanies(path, stems)
     ]
     documents, data = ([path for path in lost if is_document(path) == kind] for kind in (True, False))
     if len(documents) <= _FEW_DOCUMENTS:
@@ -166,10 +151,9 @@ def real_part(
             path for path in documents if unread[path] > _LONG_DOCUMENT and names.suffix(path) != "pdf"
         ]
     total = sum(read.values())
-    data_size, documents_size = (sum(unread[path] for path in paths) for paths in (data, documents))
-    return data * (data_size * 100 > total or data_size >= _ALWAYS_REAL) + documents * (
-        documents_size * 10 > total
-    )
+    size = sum(unread[path] for path in data)
+    lost = data if size * 100 > total or size >= _ALWAYS_REAL else []
+    return lost + documents if sum(unread[path] for path in documents) * 10 > total else lost
 
 
 def _may_hold_text(path: str) -> bool:
@@ -180,16 +164,12 @@ def _may_hold_text(path: str) -> bool:
 
 
 def _is_document(path: str) -> bool:
-    return names.suffix(path) in _DOCUMENTS or names.why_not_data(path.rpartition("/")[2]) in (
-        names.DESCRIPTION,
-        names.LIKE_A_DESCRIPTION,
-    )
+    why = names.why_not_data(path.rpartition("/")[2])
+    return names.suffix(path) in _DOCUMENTS or why in (names.DESCRIPTION, names.LIKE_A_DESCRIPTION)
 
 
-def _accompanies(path: str, companions: set[str]) -> bool:
-    """Whether it is named after a file that is read, as `a.xlsx` or `a.ann` is. `a.jsonl.1` is one more file."""
-    start, _, last = path.rpartition(".")
-    return start in companions and not any(map(str.isdigit, last))
+def _accompanies(path: str, stems: set[str]) -> bool:
+    return names.suffix(path) in _COMPANIONS | _UNFINISHED and path.rpartition(".")[0] in stems
 
 
 def _is_data_member(path: str) -> bool:

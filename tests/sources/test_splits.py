@@ -33,6 +33,7 @@ from support.reading import advice, jsonl, listing, write
         ("install.md|testing.md|usage.md", ""),
         ("index.md|test.md|dev.md|validation.md|unit-test.md", ""),
         ("training.md|evaluation.md|install.md", ""),
+        ("index.md|guide/testing.md", ""),
         ("guide/a.md|testing/b.md|dev/c.md", ""),
         ("wiki.jsonl|dev_blogs.jsonl|software_testing.jsonl", ""),
         ("|".join(f"{word}.txt" for word in [*"abcdefghij", "night_train", "blood_test"]), ""),

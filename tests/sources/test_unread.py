@@ -57,7 +57,7 @@ def test_a_long_tar_file_is_unpacked_only_if_enough_lies_beside_it(tmp_path):
 @pytest.mark.parametrize(
     "names",
     [
-        "b.raw",
+        "a.raw",
         "part-00000",
         "a.jsonl.1",
         "b.jsonl.lz4",
