@@ -31,18 +31,15 @@ def trial_calls(arguments: Any) -> list[Message]:
 
 def with_functions(message: Message, change: Callable[[Message], Message]) -> Message:
     """With the function of each tool call changed. Some calls are a bare function."""
-
-    def changed(call: Any) -> Any:
-        if not isinstance(call, dict):
-            return call
-        return (
-            call | {"function": change(call["function"])}
-            if isinstance(call.get("function"), dict)
-            else change(call)
-        )
-
-    calls = message.get("tool_calls")
-    return message | {"tool_calls": list(map(changed, calls))} if isinstance(calls, list) else message
+    if "tool_calls" not in message:
+        return message
+    calls = [
+        call | {"function": change(call["function"])}
+        if isinstance(call.get("function"), dict)
+        else change(call)
+        for call in message["tool_calls"]
+    ]
+    return message | {"tool_calls": calls}
 
 
 class Forms:

@@ -67,9 +67,9 @@ def _lost(conversation: Conversation, renderer: Renderer) -> list[str]:
 
 
 def _visited(conversation: Conversation, visit: Visit) -> Conversation:
-    """Visit every text that must be written. Of reasoning, that is only the last answer's."""
+    """Visit every text that must be written. Of reasoning, that is only the last answer's, if no question follows."""
     messages = list(conversation.messages)
-    last = max(at for at, message in enumerate(messages) if message["role"] == "assistant")
+    last = max(at for at, message in enumerate(messages) if message["role"] in ("user", "assistant"))
     for at, given in enumerate(messages):
         message, role = dict(given), given["role"]
         must_reason, thought, end, content = (

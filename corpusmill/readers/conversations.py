@@ -35,7 +35,7 @@ from corpusmill.readers.unread_fields import holds_content, is_prose, unread_con
 NOT_PARSED = "it cannot be parsed"
 _PAIRS = (*PAIRS, ("input", "output"), ("human", "assistant"), ("user", "assistant"))
 _SYSTEM, _TOOLS, _LABELS = ("system", "system_prompt"), ("tools", "functions"), ("label", "kto_tag")
-_BESIDE = (*_SYSTEM, *_TOOLS, *_LABELS, "history", *REASONING)  # Read beside a shape's own fields.
+_BESIDE = dict.fromkeys([*_SYSTEM, *_TOOLS, *_LABELS, "history", *REASONING])  # Read beside a shape's own.
 _SIDES = ("chosen", "rejected", "completion")  # Under messages=, these continue one of the `_PROMPTS`.
 _PROMPTS = ("prompt", "question", "instruction", *LISTS, "input")
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
@@ -57,9 +57,12 @@ def probe_conversations(seen: Collection[str], layout: Layout, roles: Sequence[s
         named += filter(holds_content, usable)
     elif "messages" not in by_role:
         if "chosen" in usable and "rejected" in usable:
+            is_transcript = isinstance(seen, Mapping) and seen["chosen"] == Kind.STRING
+            way_out = "To train on the prompt and its better answer, pass --chat-field messages=chosen."
+            if is_transcript and not any(key in usable for key in _PROMPTS):
+                way_out = "Each is one text, so write the side that you want as a list of messages."
             raise NoTextField(
-                f"{place}: these are preference pairs (chosen, rejected), which a loss mask cannot express. To "
-                "train on the prompt and its better answer, pass --chat-field messages=chosen."
+                f"{place}: these are preference pairs (chosen, rejected), which a loss mask cannot express. {way_out}"
             )
         lists = [key for key in LISTS if key in usable]
         pairs = [key for pair in _PAIRS if pair[0] in usable and pair[1] in usable for key in pair]
@@ -144,11 +147,17 @@ class Shapes:
 
     def conversation(self, record: Any) -> Conversation:
         """Raises `Malformed`, or `Ambiguous` if the user must decide."""
-        if type(record) is dict and len(record) == 1 and "messages" in record and not self._taken:
-            return Conversation(self._listed(record["messages"]), None)
+        is_object = type(record) is dict
+        if (
+            is_object and not self._taken and _BESIDE.keys().isdisjoint(record)
+        ):  # The usual case, in few steps.
+            for key in LISTS:
+                if (listed := record.get(key)) is not None:
+                    return Conversation(self._listed(listed), None)
+            return Conversation(self._pair(self._usable(record), ""), None)
         conversation = self._read(record)
         for key in _LABELS:
-            if type(record) is dict and key in record and key not in self._taken and _is_bad(record, key):
+            if is_object and key in record and key not in self._taken and _is_bad(record, key):
                 raise Ambiguous(
                     f"its {key!r} is false, which marks a bad answer. Pass --where {key} to keep the good "
                     f"answers, or --chat-field ignore={key} to train on all."
@@ -195,8 +204,12 @@ class Shapes:
         return Conversation(_with_system(messages, system or _take(rest, _SYSTEM)), tools)
 
     def _usable(self, record: Message) -> Message:
-        """The fields that are still to be read."""
-        return {key: value for key, value in record.items() if value is not None and key not in self._taken}
+        """The fields that are still to be read, without ids and tags."""
+        return {
+            key: value
+            for key, value in record.items()
+            if value is not None and key not in self._taken and holds_content(key) is not False
+        }
 
     def _listed(self, value: Any) -> list[Message]:
         if not isinstance(items := parsed(value, "the list of messages"), list):
@@ -231,6 +244,8 @@ class Shapes:
 
     def _turn(self, role: str, value: Any) -> list[Message]:
         """One side of a pair, which is a content, a message or a list of messages."""
+        if type(value) is str and value[:1] != "[":
+            return [{"role": role, "content": value}]
         if _holds_messages(value):
             return self._listed([value] if isinstance(value, dict) else value)
         return [{"role": role, "content": read_content(value)}]
@@ -242,8 +257,7 @@ class Shapes:
         else:
             raise Malformed(f"it has no messages, and no question with an answer, among {list_fields(rest)}")
         asked = [asking, "input"] if asking == "instruction" and "input" in rest else [asking]
-        question = rest.pop(asking)
-        prompt = self._turn("user", _prompt(question, asking, rest))
+        prompt = self._turn("user", _prompt(rest.pop(asking), asking, rest))
         messages = _continued(prompt, self._turn("assistant", rest.pop(answering)))
         if not rest and not system:
             return messages

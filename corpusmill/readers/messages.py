@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from corpusmill.readers.fields import flat
+
 Message = dict[str, Any]
 REASONING = ("reasoning_content", "thinking", "reasoning")  # In transformers' order of precedence.
 ROLES = {
@@ -110,7 +112,9 @@ def read_message(given: Message) -> Message:
     calls = message.pop("function_call", None)
     if is_call and content:
         calls, content = content, None
-    if calls := parsed(message.pop("tool_calls", None) or [], "'tool_calls'") or _as_tool_calls(calls):
+    if (calls or "tool_calls" in message) and (
+        calls := _objects(message.pop("tool_calls", None)) or _as_tool_calls(calls)
+    ):
         message["tool_calls"] = calls
     if isinstance(content, list) and (thoughts := list(filter(_is_thought, content))):
         message["reasoning_content"] = "".join(_text_of(part, REASONING) for part in thoughts)
@@ -134,13 +138,17 @@ def rival_replies(cause: str) -> Ambiguous:
 
 def _as_tool_calls(value: Any) -> list[Message]:
     """From ShareGPT's turn, or the key that OpenAI used before `tool_calls`."""
-    if not value:
-        return []
-    functions = parsed(value, "a function call")
-    functions = functions if isinstance(functions, list) else [functions]
-    if not all(isinstance(function, dict) and "name" in function for function in functions):
+    functions = _objects(value)
+    if not all("name" in function for function in functions):
         raise Malformed("a function call has no name")
     return [{"type": "function", "function": function} for function in functions]
+
+
+def _objects(value: Any) -> list[Message]:
+    calls = list(flat(parsed(value or None, "a tool call")))
+    if not all(isinstance(call, dict) for call in calls):
+        raise Malformed("a tool call is not an object")
+    return calls
 
 
 def read_content(value: Any) -> str:

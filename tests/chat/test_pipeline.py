@@ -10,6 +10,7 @@ import pytest
 from corpusmill import build
 from corpusmill.chat.tokens import Tokens
 from corpusmill.cli import main
+from corpusmill.encoders import load_encoder
 from corpusmill.errors import SettingsError
 from corpusmill.estimate.dry_run import estimate
 from support.building import (
@@ -21,21 +22,11 @@ from support.building import (
     settings_in,
     write_jsonl,
 )
-from support.chatting import byte_tokenizer, conversations, talk, write_records
+from support.chatting import build_talk, byte_tokenizer, conversations, failure, talk, write_records
 from support.tokenizers import train_sentencepiece
 
 PAIR = "u:q a:[r</S>]"
 Q, R = talk("q", "r")["messages"]
-
-
-def build_talk(folder, records, chat, /, **options):
-    write_records(folder / "in/talk/a.jsonl", records)
-    return built(folder, **chat | options), conversations(folder / "out/talk_train.bin")
-
-
-def failure(folder, records, chat, /, **options):
-    write_records(folder / "in/talk/a.jsonl", records)
-    return build(settings_in(folder, **chat | options)).sources[0].error
 
 
 def test_every_shape_is_found(tmp_path, chat):
@@ -159,6 +150,47 @@ def test_the_output_does_not_depend_on_chunks(tmp_path, chat, layout):
         assert not {text.split()[0] for text in train} & {text.split()[0] for text in val}
         outputs.append((contents(folder / "out"), train, val))
     assert outputs[0] == outputs[1]
+
+
+@pytest.mark.parametrize("limit", [None, 700])
+def test_a_long_conversation_takes_little_work_to_shorten_and_to_show(tmp_path, chat, monkeypatch, limit):
+    """The work is counted in the tokens that are encoded and decoded."""
+    kind, work = type(load_encoder(chat["tokenizer"])), []
+    encode, decode = Tokens.encode, kind.decode
+    monkeypatch.setattr(Tokens, "encode", lambda *a: work.append(len((found := encode(*a)).ids)) or found)
+    monkeypatch.setattr(kind, "decode", lambda self, ids: work.append(len(ids)) or decode(self, ids))
+    _, found = build_talk(tmp_path, [talk(*"qr" * 300)], chat, max_doc_tokens=limit)
+    assert found == [PAIR * (limit // 8 if limit else 300)]
+    assert 2400 < sum(work) < 20 * 2400
+
+
+def test_shortening_allows_for_reasoning_that_only_the_last_answer_keeps(tmp_path, chat):
+    (tmp_path / "t.jinja").write_text(
+        "{% for m in messages %}{{ m.reasoning_content if loop.last }}{{ m.content }}</s>{% endfor %}"
+    )
+    messages = [m for n in range(12) for m in (Q, R | {"reasoning_content": "!" * (1 if n == 7 else 99)})]
+    options = {"chat_template": tmp_path / "t.jinja", "max_doc_tokens": 41}
+    assert build_talk(tmp_path, [{"messages": messages}], chat, **options)[1] == [
+        "q</S>[r</S>]" * 7 + "q</S>[!r</S>]"
+    ]
+
+
+def test_only_conversations_that_are_the_same_are_duplicates(tmp_path, chat):
+    rules = " ".join(f"Rule {n}: keep behind rail {n}." for n in range(40))
+    distinct = [
+        *(talk(f"What is 8 {sign} 4?", "A number.", system=rules) for sign in "+-*/"),
+        talk("What is 8 + 4?", "A number!", system=rules),
+        talk("a\nb", "c"),
+        talk("a", "b\nc"),
+        talk("b", "c", system="a"),
+        *(talk("a", "b\nc") | {"tools": [{"name": name}]} for name in "fg"),
+    ]
+    same = {"conversations": [{"from": "human", "value": "a", "sent": 1}, {"from": "gpt", "value": "b\nc"}]}
+    records, options = [*distinct, same, talk(" A", "B  c")], chat | {"chat_check": False}
+    assert build_talk(tmp_path, records, options, dedup=True)[0].dropped == {"duplicate": 1}
+    outcome, _ = build_talk(tmp_path, records, options, near_dedup=True)
+    assert outcome.dropped == {"duplicate": 1, "near_duplicate": 1}
+    assert [row["row"] for row in segments(tmp_path / "out/talk_train.bin")] == list(range(len(distinct)))
 
 
 def test_a_changed_template_is_noticed_and_parts_are_reused(tmp_path, chat):

@@ -2,14 +2,26 @@
 
 import json
 import random
+import re
 
+import numpy as np
 import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from corpusmill.encoders import load_encoder
 from corpusmill.errors import DataError, SettingsError
 from support.building import MODEL
-from support.chatting import MARKERS, STYLES, byte_tokenizer, encode_records, spelled, stock, tagged, talk
+from support.chatting import (
+    MARKERS,
+    STYLES,
+    byte_tokenizer,
+    encode_records,
+    say,
+    spelled,
+    stock,
+    tagged,
+    talk,
+)
 from support.tokenizers import (
     added_token,
     hard_texts,
@@ -21,6 +33,7 @@ from support.tokenizers import (
 )
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL3 = "HuggingFaceTB/SmolLM3-3B"
 CALL = {"type": "function", "function": {"name": "weigh", "arguments": {"what": "밀 <flour>"}}}
 WITH_TOOLS = {
     "tools": [{"name": "weigh", "description": "In kg & g"}],
@@ -109,6 +122,93 @@ def test_stock_templates_get_the_masks_of_tagged_ones(family, style, tmp_path):
     assert with_template(tmp_path, folder, stock(style), records) == judged(judge, records, tagged(style))
 
 
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("kind", [stock, tagged])
+def test_an_answer_of_weight_zero_is_there_and_masked(tmp_path, style, kind):
+    plain = talk(*"qrstuv")
+    weighed = {"messages": [m | {"weight": int(m["content"] != "t")} for m in plain["messages"]]}
+    whole, found = (
+        spelled(*its)
+        for its in with_template(tmp_path, byte_tokenizer(tmp_path), kind(style), [plain, weighed])
+    )
+    assert found == re.sub(r"\[( ?t<[^\]]*)\]", r"\1", whole) != whole
+
+
+def test_smollm2_trains_only_the_answer_when_the_assistant_speaks_first(smol):
+    ((ids, mask),) = encode_records(smol, [{"messages": talk("", "Hello.", "Hi", "Well?")["messages"][1:]}])
+    assert load_encoder(smol).decode(np.compress(mask, ids)) == "Hello.<|im_end|>Well?<|im_end|>"
+
+
+def test_smollm3s_own_template():
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        folder = hub_file(SMOL3, name).parent
+    judge, records = AutoTokenizer.from_pretrained(folder), hard_records(30)
+    records += [
+        talk("a", "b", "c", "<think>\nSo.\n</think>\nd", system="Be brief. /no_think"),
+        talk("How heavy?", '<tool_call>{"name": "weigh"}</tool_call>') | {"tools": WITH_TOOLS["tools"]},
+    ]
+    template = judge.chat_template.replace('strftime_now("%d %B %Y")', '"26 July 2024"')
+    assert encode_records(folder, records) == judged(judge, records, template)
+
+
+def calling(arguments, content=None):
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"messages": [say("user", "q"), say("assistant", content, tool_calls=[call])]}
+
+
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [
+        ("{{ given | tojson }}", ['{"밀": 1}'] * 2),
+        ("{% for key, value in given.items() %}{{ key }}={{ value }}{% endfor %}", ["밀=1"] * 2),
+        ("{{ '' + given }}", ['{"밀": 1}', '{"밀":1}']),
+        ("{{ given if given is string else given | tojson }}", ['{"밀": 1}', '{"밀":1}']),
+    ],
+)
+@pytest.mark.parametrize("content", ["{{ m.content }}", "{{ '' + m.content }}"])
+def test_a_tool_call_comes_in_the_form_that_the_template_needs(tmp_path, use, content, expected):
+    calls = "{% for call in m.tool_calls %}{% set given = call.function.arguments %}" + use + "{% endfor %}"
+    template, records = (
+        "{% for m in messages %}" + content + calls + "</s>{% endfor %}",
+        [calling({"밀": 1}), calling('{"밀":1}')],
+    )
+    found = with_template(tmp_path, byte_tokenizer(tmp_path), template, records)
+    assert [spelled(*each) for each in found] == [f"q</S>[{text}</S>]" for text in expected]
+
+
+@pytest.mark.parametrize("read", ["reasoning_content", "thinking"])
+def test_reasoning_has_the_aliases_that_transformers_gives_it(tmp_path, read):
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}{% else %}"
+        "{% generation %}{{ m." + read + " }}{{ m.content }}</s>{% endgeneration %}{% endif %}{% endfor %}"
+    )
+    keys = ("reasoning_content", "thinking", "reasoning")
+    records = [{"messages": [say("user", "q"), say("assistant", "r", **{key: "So."})]} for key in keys]
+    found = with_template(tmp_path, byte_tokenizer(tmp_path), template, records)
+    assert {spelled(*each) for each in found} == {"q[So.r</S>]"}
+    assert found == judged(
+        PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "tokenizer.json")), records, template
+    )
+
+
+def test_the_token_that_would_follow_the_last_answer_is_added(tmp_path):
+    """As in GLM, the next turn's marker ends an answer, and a tool's turn has another than the user's."""
+    template = (
+        "{% for m in messages %}{{ {'user': '<s>', 'tool': '</s>'}.get(m.role, '<|im_start|>') }}{{ m.content }}"
+        "{{ m.tool_calls[0].function.name if m.tool_calls }}{% endfor %}"
+    )
+    folder, records = byte_tokenizer(tmp_path), [talk(*"qr"), talk(*"qrs"), calling({})]
+    assert [spelled(*each) for each in with_template(tmp_path, folder, template, records)] == [
+        "<S>q<|IM_START|>[r<S>]",
+        "<S>q<|IM_START|>[r<S>]s",
+        "<S>q<|IM_START|>[f</S>]",
+    ]
+    assert (
+        spelled(*with_template(tmp_path, folder, template, records, train_on="all")[0])
+        == "[<S>q<|IM_START|>r<S>]"
+    )
+
+
 @pytest.mark.parametrize("legacy", [False, True])
 def test_a_model_file_adds_spaces_as_transformers_does(shared, tmp_path, legacy):
     (tmp_path / "tokenizer.model").write_bytes((shared / "tokenizers/mistral_v1.model").read_bytes())
@@ -150,6 +250,20 @@ LOOP = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
             "{{ '<s>a<t>' if add_generation_prompt }}",
             {},
             "q.<S>a[</t>r.]s.<S>a[</t>t.]",
+        ),
+        # A loop over the messages' numbers, as in EXAONE 4.
+        (
+            "{% for i in range(messages | length) %}{% set m = messages[i] %}"
+            "{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}",
+            {},
+            "u:q</S>a:[r</S>]u:s</S>a:[t</S>]",
+        ),
+        # Adjacent tags make one answer.
+        (
+            "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}{% else %}{% generation %}{{ m.content }}"
+            "{% endgeneration %}{% generation %}</s>{% endgeneration %}{% endif %}{% endfor %}",
+            {"train_on": "last"},
+            "qr</S>s[t</S>]",
         ),
         # The next turn's marker ends an answer, as in GLM.
         ("{% for m in messages %}<s>{{ m.content }}{% endfor %}</s>", {}, "<S>q<S>[r<S>]s<S>[t</S>]"),

@@ -6,12 +6,12 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from corpusmill import Settings
+from corpusmill import Settings, build
 from corpusmill.chat.encoder import chat_encoder
 from corpusmill.chat.options import resolve_chat
 from corpusmill.encoders import load_encoder
 from corpusmill.readers.types import TextBatch
-from support.building import segments
+from support.building import built, segments, settings_in
 from support.tokenizers import added_token, byte_pairs_config, save_json
 
 # ⟪ and ⟫ stand where the generation tags go.
@@ -76,6 +76,20 @@ def write_records(path, records):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join((r if isinstance(r, str) else json.dumps(r)) + "\n" for r in records))
     return path
+
+
+def say(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def build_talk(folder, records, chat, /, **options):
+    write_records(folder / "in/talk/a.jsonl", records)
+    return built(folder, **chat | options), conversations(folder / "out/talk_train.bin")
+
+
+def failure(folder, records, chat, /, **options):
+    write_records(folder / "in/talk/a.jsonl", records)
+    return build(settings_in(folder, **chat | options)).sources[0].error
 
 
 def byte_tokenizer(folder, **config):
