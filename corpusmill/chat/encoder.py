@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import pairwise, repeat
+from itertools import compress, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -220,8 +220,10 @@ class ChatEncoder:
             if (trial := shortening.trial())
         }:
             rendered = dict(self._render(trials, list(trials), check=False))
-            sizes = np.diff(self._tokens.encode(list(rendered.values()), encode).offsets) if rendered else []
-            too_long = {at for at, size in zip(rendered, sizes, strict=True) if size > self.chat.limit}
+            too_long = set[int]()
+            if rendered:  # One that the template rejects is left to the descent, which reports it.
+                sizes = np.diff(self._tokens.encode(list(rendered.values()), encode).offsets)
+                too_long.update(compress(rendered, sizes > (self.chat.limit or sizes)))
             for at in trials:
                 shortenings[at].narrow(fits=at not in too_long)
 

@@ -100,9 +100,8 @@ class Renderer:
         if all(stopped) or not self._template.has_generation_tags:
             return all(stopped)
         # Tags may cut an answer into several stretches.
-        return stopped[-1] and sum(stopped) >= sum(
-            trained for trained, _ in groupby(map(is_trained, messages))
-        )
+        answers = sum(trained for trained, _ in groupby(map(is_trained, messages)))
+        return stopped[-1] and sum(stopped) >= answers
 
     def _is_stopped(self, answer: str) -> bool:
         answer = answer.rstrip()

@@ -30,7 +30,7 @@ from corpusmill.readers.messages import (
     rival_replies,
     untrained,
 )
-from corpusmill.readers.unread_fields import holds_content, is_prose, unread_content
+from corpusmill.readers.unread_fields import holds_content, unread_content
 
 NOT_PARSED = "it cannot be parsed"
 _PAIRS = (*PAIRS, ("input", "output"), ("human", "assistant"), ("user", "assistant"))
@@ -52,7 +52,7 @@ def probe_conversations(seen: Collection[str], layout: Layout, roles: Sequence[s
         )
     usable = [name for name in seen if name not in ignored]
     if any(name in _SIDES for name in by_role.get("messages", ())):
-        named += _PROMPTS
+        named += [*_PROMPTS, *filter(holds_content, usable)]
     elif "user" in by_role:
         named += filter(holds_content, usable)
     elif "messages" not in by_role:
@@ -148,9 +148,8 @@ class Shapes:
     def conversation(self, record: Any) -> Conversation:
         """Raises `Malformed`, or `Ambiguous` if the user must decide."""
         is_object = type(record) is dict
-        if (
-            is_object and not self._taken and _BESIDE.keys().isdisjoint(record)
-        ):  # The usual case, in few steps.
+        if is_object and not self._taken and _BESIDE.keys().isdisjoint(record):
+            # The usual case, in few steps.
             for key in LISTS:
                 if (listed := record.get(key)) is not None:
                     return Conversation(self._listed(listed), None)
@@ -189,13 +188,18 @@ class Shapes:
         rest = self._usable(record)
         tools = parsed(_take(rest, _TOOLS) or None, "'tools'") or None
         system = self._joined(record, self._fields["system"]) if "system" in self._fields else ""
-        if "messages" in self._fields:
-            messages = self._side(record, self._fields["messages"][0], rest)
-        elif "user" in self._fields:
+        (side,) = self._fields.get("messages", [""])
+        if side in _SIDES and (asking := next((key for key in _PROMPTS if key in rest), None)):
+            value = _prompt(rest.pop(asking), asking, rest)
+            prompt = self._listed(value) if asking in LISTS else self._turn("user", value)
+            messages = _continued(prompt, self._turn("assistant", record.get(side)))
+            return Conversation(self._completed(messages, _telling(rest), system, None), tools)
+        if "user" in self._fields:
             messages = [turn for fields in self._exchanges for turn in self._exchange(record, fields)]
-            # The user has chosen among the fields, so only one with a telling name is asked about.
-            rest = {key: value for key, value in rest.items() if key in _BESIDE or holds_content(key)}
-            return Conversation(self._completed(messages, rest, system, self._fields), tools)
+            joining = self._fields if len(messages) == 2 and _are_texts(record, self._taken) else None
+            return Conversation(self._completed(messages, _telling(rest), system, joining), tools)
+        if side:
+            messages = self._listed(next(values_at(record, side), None))
         elif (listed := _take(rest, LISTS)) is not None:
             messages = self._listed(listed)
         else:
@@ -256,40 +260,37 @@ class Shapes:
                 break
         else:
             raise Malformed(f"it has no messages, and no question with an answer, among {list_fields(rest)}")
-        asked = [asking, "input"] if asking == "instruction" and "input" in rest else [asking]
+        asked, given = (
+            [asking, "input"] if asking == "instruction" and "input" in rest else [asking],
+            {**rest},
+        )
         prompt = self._turn("user", _prompt(rest.pop(asking), asking, rest))
         messages = _continued(prompt, self._turn("assistant", rest.pop(answering)))
         if not rest and not system:
             return messages
-        return self._completed(messages, rest, system, {"user": asked, "assistant": [answering]})
+        joining = (
+            {"user": asked, "assistant": [answering]} if _are_texts(given, [asking, answering]) else None
+        )
+        return self._completed(messages, rest, system, joining)
 
     def _completed(
-        self, messages: list[Message], rest: Message, system: str, fields: dict[str, list[str]]
+        self, messages: list[Message], rest: Message, system: str, joining: dict[str, list[str]] | None
     ) -> list[Message]:
-        """With what lies beside the `fields` of a pair. Raises `Ambiguous` if content is left over."""
+        """With what lies beside a pair. `joining` is the pair's fields, if more could be joined to them."""
         question = Conversation(messages, None).question.strip().partition("\n\n")[0]
         messages = self._with_history(_with_reasoning(messages, rest, REASONING), rest)
         messages = _with_system(messages, system or _take(rest, _SYSTEM))
         unread = unread_content(rest, question, Conversation(messages, None).text)
         if paths := [path for path in unread if path not in self._taken]:
-            raise _unread(paths, fields)
+            raise _unread(paths, joining)
         return messages
 
-    def _side(self, record: Message, field: str, rest: Message) -> list[Message]:
-        """A list of messages. One side of a preference pair comes after its prompt."""
-        value = next(values_at(record, field), None)
-        key = next((key for key in _PROMPTS if key in rest), None)
-        if field not in _SIDES or key is None or value is None:
-            return self._listed(value)
-        prompt = _prompt(rest[key], key, rest)
-        asked = self._listed(prompt) if key in LISTS else self._turn("user", prompt)
-        return self._with_history(_continued(asked, self._turn("assistant", value)), rest)
-
     def _with_history(self, messages: list[Message], rest: Message) -> list[Message]:
-        if not (history := rest.pop("history", None)):
+        """One that is prose, such as a patient's, stays in `rest`."""
+        if not str(rest.get("history")).startswith("["):
             return messages
-        opening = int(bool(messages) and messages[0]["role"] == "system")
-        return messages[:opening] + self._listed(history) + messages[opening:]
+        opening = int(messages[0]["role"] == "system")
+        return messages[:opening] + self._listed(rest.pop("history")) + messages[opening:]
 
     def _joined(self, record: Message, fields: list[str]) -> str:
         return _paragraphs("\n".join(_texts(record, field)) for field in fields)
@@ -309,9 +310,8 @@ class Shapes:
         if count > asks or sum(bool(re.search(r"\d", field)) for field in answering) > 1:
             raise rival_replies(f"{list_fields(answering)} give more answers than there are questions")
         if count == 1 and (asks == 1 or any(len(texts) == 1 for texts in questions)):
-            questions = [
-                ["\n".join(texts)] for texts in questions
-            ]  # A list beside a question is its choices.
+            # A list beside a question is its choices.
+            questions = [["\n".join(texts)] for texts in questions]
         elif any(len(texts) not in (0, 1, count) for texts in questions + answers):
             raise Ambiguous(
                 f"{list_fields(asking)} give {asks} questions and {list_fields(answering)} {count} answers, so "
@@ -337,6 +337,15 @@ def _exchanges(roles: Sequence[str]) -> list[dict[str, list[str]]]:
     groupings = (list(map(_by_role, groups)) for groups in (numbered.values(), in_order))
     whole = (groups for groups in groupings if all(len(group) == 2 for group in groups))
     return max(whole, key=len, default=[_by_role(pairs)])
+
+
+def _telling(rest: Message) -> Message:
+    """Once the user has chosen among the fields, only those with a telling name are asked about."""
+    return {key: value for key, value in rest.items() if key in _BESIDE or holds_content(key)}
+
+
+def _are_texts(record: Message, fields: Iterable[str]) -> bool:
+    return not any(_holds_messages(record.get(field)) for field in fields)
 
 
 def _is_bad(record: Message, label: str) -> bool:
@@ -398,7 +407,9 @@ def _with_system(messages: list[Message], value: Any) -> list[Message]:
 def _with_reasoning(messages: list[Message], rest: Message, keys: Iterable[str]) -> list[Message]:
     """A record's reasoning is its last answer's. Under the other names, a word such as "on" is a tag."""
     for key in keys:
-        if isinstance(text := rest.get(key), str) and (key == REASONING[0] or is_prose(text)):
+        if isinstance(text := rest.get(key), str) and (
+            key == REASONING[0] or not re.fullmatch(r"[a-z]*", text)
+        ):
             for at in reversed(range(len(messages))):
                 if (answer := messages[at])["role"] == "assistant":
                     if text.strip() not in answer.get("content", ""):
@@ -407,13 +418,14 @@ def _with_reasoning(messages: list[Message], rest: Message, keys: Iterable[str])
     return messages
 
 
-def _unread(paths: list[str], fields: dict[str, list[str]]) -> Ambiguous:
-    def flags(pairs: Iterable[str]) -> str:
-        return " ".join(f"--chat-field {shlex.quote(pair)}" for pair in pairs)
+def _unread(paths: list[str], joining: dict[str, list[str]] | None) -> Ambiguous:
+    def flags(role: str, fields: list[str]) -> str:
+        return " ".join(f"--chat-field {shlex.quote(f'{role}={field}')}" for field in fields)
 
-    asked = (f"user={field}" for field in fields["user"] + paths)
-    used = flags([*asked, *(f"assistant={field}" for field in fields["assistant"])])
+    way_in = "Move it into the messages."
+    if joining:
+        named = f"{flags('user', joining['user'] + paths)} {flags('assistant', joining['assistant'])}"
+        way_in = f"To join it to the question, name the fields so: {named}."
     return Ambiguous(
-        f"the text in {list_fields(paths)} would be lost. To join it to the question, name the fields so: {used}. "
-        f"To leave it out, add {flags(f'ignore={path}' for path in paths)}."
+        f"the text in {list_fields(paths)} would be lost. {way_in} To leave it out, add {flags('ignore', paths)}."
     )

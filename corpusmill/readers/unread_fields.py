@@ -37,10 +37,6 @@ def holds_content(name: str) -> bool | None:
     return True if any(map(_CONTENT.fullmatch, words)) or re.fullmatch("[A-E]", name) else None
 
 
-def is_prose(text: str) -> bool:
-    return len(_WORD.findall(text[:400])) >= _WORDS
-
-
 def unread_content(fields: dict[str, Any], question: str, read: str) -> Iterator[str]:
     """The paths of the content that `read`, the conversation's text, lacks."""
     for name, value in fields.items():
@@ -56,6 +52,6 @@ def unread_content(fields: dict[str, Any], question: str, read: str) -> Iterator
             continue
         if by_name is None:  # Alpaca's `text` is the question in a prompt of its own.
             whole = " ".join(item for item in items if isinstance(item, str))
-            by_name = is_prose(whole) and not (question and question in whole)
+            by_name = len(_WORD.findall(whole[:400])) >= _WORDS and not (question and question in whole)
         if by_name:
             yield name

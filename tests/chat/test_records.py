@@ -122,6 +122,9 @@ def test_ids_tags_and_repetitions_need_no_answer(beside):
         (PAIR | {"story": "B ground the grain all night."}, "", "'story'"),
         (PAIR | {"背景": "磨坊主整夜都在磨面粉。"}, "", "'背景'"),
         (PAIR | {"hint": "Flour."}, "user=question assistant=answer", "'hint'"),
+        (PAIR | {"history": "He has ground grain for years."}, "", "user=history"),
+        ({"prompt": [Q], "completion": [R], "context": "c"}, "", "Move it into the messages"),
+        ({"prompt": "q", "chosen": "r", "context": "c"}, "messages=chosen", "ignore=context"),
         ({"prompt": "q", "completion": "r", "label": 0}, "", "--where label"),
         ({"messages": [Q, R], "kto_tag": False}, "", "--where kto_tag"),
         (
