@@ -26,7 +26,7 @@ from corpusmill.readers.text.units import choose_unit
 from corpusmill.readers.types import Status
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources import names
-from corpusmill.sources.locations import Storage, absolute
+from corpusmill.sources.locations import Storage
 from corpusmill.sources.types import Listing
 
 Numbered = Iterator[tuple[int, Any]]
@@ -44,7 +44,7 @@ def read_whole_records(
     `column2` and so on if it has no header. A lone JSON object that wraps lists gives their elements.
     """
     options = options or ReadOptions()
-    storage = Storage(absolute(listing.source.location), is_file=listing.is_file)
+    storage = Storage.of(listing)
     if not listing.files:
         raise DataError(nothing_to_read(storage, listing))
     files = [(file, probe_file(storage, file, options, find_text=False).layout) for file in listing.files]

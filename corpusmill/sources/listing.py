@@ -23,7 +23,7 @@ def list_files(
 ) -> Listing:
     """List a source without opening its data files. Files and folders in `ignore` are left out.
 
-    With `every_split`, as for a benchmark, no split and no config is left out, and nothing is asked.
+    With `every_split`, as for a benchmark, no split and no config is left out.
     Under `--split given`, the validation files are listed too. They come first, so that deduplication
     drops the copy in training and leaves validation as it was given.
     """
@@ -74,9 +74,8 @@ def list_files(
     validation = frozenset(item.path for item in rules.kept() if is_given and item.path in rules.validation)
     kept = sorted(rules.kept(), key=lambda item: (item.path not in validation, _reading_order(item)))
     _refuse_unreadable(storage, kept, walk.table_logs)
-    if not every_split:
-        _refuse_doubtful(storage, [item.path for item in kept], doubtful - validation)
-        unread.refuse_real_part(walk, rules.found, rules.undeclared)
+    _refuse_doubtful(storage, [item.path for item in kept], doubtful - validation)
+    unread.refuse_real_part(walk, rules.found, rules.undeclared)
     files = [item.file for item in kept]
     left_out = sorted((item.path, item.excluded_because) for item in rules.found if item.excluded_because)
     rules.notes += _tell_of_split(options, validation) + _tell_of_no_version(files)

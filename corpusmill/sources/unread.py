@@ -34,14 +34,16 @@ _NO_TEXT = (names.NEVER_DATA - _DOCUMENTS) | {
     "bat", "ps1", "bash", "slurm", "sbatch", "so", "exe", "cfg", "ini", "conf", "env", "jinja", "dvc", "bib", "cff",
     "dtd", "xsd", "log", "bak", "orig", "old", "swp", "sha", "sha1", "sha512", "sum", "checksum", "sig", "asc",
     "torrent", "url", "done", "npy", "npz", "pt", "pth", "ckpt", "safetensors", "gguf", "onnx", "model", "vocab",
-    "tiktoken", "faiss", "index", "offsets", "bin",
+    "tiktoken", "faiss", "index", "offsets", "bin", "jfif", "psd", "raf", "wmv", "m4v", "mpg", "flv", "wma", "eot",
+    "scss", "less", "mjs", "wasm", "dll", "pid", "err", "stderr", "stdout",
 }  # fmt: skip
 _NO_TEXT_NAME = re.compile(
     r"(make|docker|snake|just|pip)file|version|todo|notes|install|changes|manifest(\.in)?|nohup\.out|.*~"
-    r"|slurm-.*\.out|wget-log.*|(.*[._-])?(vocab|tokenizer|tokens|labels?|classes|map|mapping|package)\.json"
+    r"|slurm-.*\.out|wget-log.*|.*\.log[.-][\d._-]+(gz)?|events\.out\.tfevents.*|sitemap.*\.xml(\.gz)?"
+    r"|(.*[._-])?(vocab|tokenizer|tokens|labels?|classes|map|mapping|package)\.json"
 )
 _PACKING = re.compile(r"\.(zip|tar|tgz|7z|rar)(\.\w+)?(?=/|$)", re.IGNORECASE)
-_FEW_DOCUMENTS, _LONG_DOCUMENT, _ALWAYS_REAL = 3, 1 << 20, 10 << 20
+_FEW_DOCUMENTS, _LONG_DOCUMENT, _ALWAYS_REAL = 3, 100 << 10, 10 << 20
 _TAR_BYTES = 16 << 20  # A tar file has no table of contents, and this much of it is looked through.
 
 
@@ -67,11 +69,18 @@ def refuse_real_part(walk: Walk, found: Sequence[Candidate], undeclared: Collect
         sizes |= (unread := _unread_in(item, storage, beside))
         holders |= dict.fromkeys(unread, item)
     lost: dict[str | None, set[str]] = defaultdict(set)
-    for path in real_part(sizes, beside.read, _is_document, with_validation=walk.with_validation):
+    for path in real_part(
+        sizes, beside.read, _is_document, with_validation=walk.with_validation, every_split=walk.every_split
+    ):
         lost[holders[path].excluded_because].add(holders[path].path)
     if not lost:
         return
     listed = "; ".join(f"{names.some_of(paths)} ({why})" for why, paths in lost.items())
+    if walk.every_split:
+        raise UnreadFiles(
+            f"{storage.place()}: items may lie in {names.some_of(set().union(*lost.values()))}, which are not read. "
+            "Unpack or convert them, move them away, or give the files to search for one by one."
+        )
     way_out = "move the folder away, or set skip = true in its table of the config."
     if beside.read:
         unwanted = set().union(*lost.values())
@@ -134,11 +143,15 @@ def real_part(
     is_document: Callable[[str], bool],
     *,
     with_validation: bool = False,
+    every_split: bool = False,
 ) -> list[str]:
-    """Those of the unread files that are too much to go without. Both are given as sizes by path."""
+    """Those of the unread files that are too much to go without. Both are given as sizes by path.
+
+    With `every_split`, as for a benchmark, a test split counts, and so does data of any size.
+    """
     stems = {*read, *map(names.stem, read)}
     plain = {path: _PACKING.sub("", path) for path in unread}
-    splits = find_splits([*read, *plain.values()])
+    splits = find_splits([] if every_split else [*read, *plain.values()])
     held_out = splits.held_out - splits.validation if with_validation else splits.held_out
     lost = [
         path
@@ -152,7 +165,7 @@ def real_part(
         ]
     total = sum(read.values())
     size = sum(unread[path] for path in data)
-    lost = data if size * 100 > total or size >= _ALWAYS_REAL else []
+    lost = data if every_split or size * 100 > total or size >= _ALWAYS_REAL else []
     return lost + documents if sum(unread[path] for path in documents) * 10 > total else lost
 
 

@@ -92,10 +92,10 @@ def test_a_table_that_switches_near_copies_off_keeps_its_rank_and_loses_exact_on
 def test_a_moved_benchmark_changes_nothing_and_unread_files_are_named(tmp_path, dirty):
     build(settings_in(tmp_path, **dirty))
     moved = shutil.copytree(tmp_path / "exam", tmp_path / "elsewhere/exam")
-    (moved / "more.zip").write_bytes(b"PK")
+    (moved / "figure.png").write_bytes(b"PNG")
     summary = build(settings_in(tmp_path, **dirty | {"decontaminate": moved}))
     assert {source.status for source in summary.sources} == {"cached"}
-    assert "more.zip" in summary.warnings[0]
+    assert "figure.png" in summary.warnings[0]
     (moved / "ko.csv").write_bytes(f"Q,A\n{ANSWER},1\n".encode("cp949"))
     a, b = build(settings_in(tmp_path, **dirty | {"decontaminate": f"{moved}::Q"}, encoding="cp949")).sources
     assert (

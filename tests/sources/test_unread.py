@@ -8,7 +8,8 @@ import zipfile
 import pytest
 
 from corpusmill import build
-from support.building import settings_in
+from corpusmill.errors import SettingsError
+from support.building import built, settings_in
 from support.reading import advice, excluded_by, jsonl, listing, parquet, texts, write
 
 A, B = "The tide came in early.", "버스가 늦게 왔다."
@@ -85,7 +86,8 @@ def test_markdown_is_asked_about_where_it_is_more_than_a_few_pages(tmp_path):
 def test_an_ordinary_download_is_built_without_a_question(tmp_path, single):
     clutter = (
         "README.md .gitattributes LICENSE Makefile set.py run.sh plot.R logo.png paper.pdf index.html SHA256SUMS "
-        "download.log CITATION.bib tokenizer.json data/train.parquet.sha1 data/train.xlsx data/test.raw"
+        "download.log CITATION.bib tokenizer.json data/train.parquet.sha1 data/train.xlsx data/test.raw "
+        "crawl.log.1 crawl.log.2.gz job.err sitemap.xml events.out.tfevents.17.host photo.jfif font.eot"
     )
     files = dict.fromkeys(clutter.split(), '{"a": ["x"]}' + " " * 9000) | {
         "data/train.parquet": parquet({"text": [A]})
@@ -127,3 +129,22 @@ def test_an_archive_beside_the_source_that_it_was_unpacked_to_is_no_source(tmp_p
     summary = build(settings_in(tmp_path))
     assert [(source.source, source.error) for source in summary.sources] == [("s", None)]
     assert not summary.warnings
+
+
+def test_a_single_book_in_another_format_is_asked_about(tmp_path):
+    write(tmp_path, {"a.txt": A, "b.epub": "x" * 200_000})
+    assert texts(tmp_path, **advice(tmp_path, "b.epub")) == [A]
+
+
+@pytest.mark.parametrize("name", ["test.zip", "test.raw"])
+def test_a_benchmark_with_items_that_are_not_read_stops_the_run_however_few_they_are(tmp_path, name):
+    item = "Which stone of a water mill turns, and which one lies still beneath it all day long?"
+    write(tmp_path / "in", {"s/a.jsonl": jsonl(A, item)})
+    unread = archive(name, {"1.jsonl": jsonl(item)}) if name.endswith("zip") else {name: jsonl(item)}
+    exam = write(tmp_path / "exam", {"train.jsonl": jsonl(B * 900), "logo.png": "x" * 9000} | unread)
+    with pytest.raises(SettingsError, match=f"items may lie in {name}.*Unpack or convert.*one by one"):
+        built(tmp_path, decontaminate=exam)
+    if name.endswith("zip"):
+        zipfile.ZipFile(exam / name).extractall(exam)
+    given = [exam] if name.endswith("zip") else [exam / "train.jsonl", exam / name]
+    assert built(tmp_path, decontaminate=given).dropped["contaminated"] == 1
