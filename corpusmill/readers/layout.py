@@ -81,6 +81,7 @@ class Probe(NamedTuple):
     extents: list[Extent] | None = None  # Of a table that can be split.
     no_data: str | None = None  # The error to give if no other file of the source is data either.
     holds_list: bool = False  # It is one object, whose list --records could read.
+    parts: int = 0  # How many values its first JSON record's text is joined from, if several.
     example: str | None = None  # The start of a value, if the text field was guessed.
     warning: str | None = None
 

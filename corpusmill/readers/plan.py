@@ -11,6 +11,7 @@ from itertools import chain, pairwise
 from xxhash import xxh3_64_intdigest
 
 from corpusmill.errors import DataError
+from corpusmill.readers.fields import MOST_PARTS
 from corpusmill.readers.layout import MB, Extent, Layout, Probe
 from corpusmill.readers.probe import probe_files
 from corpusmill.readers.spans import FileSpan
@@ -29,7 +30,7 @@ Probed = tuple[InputFile, Probe]
 _SMALL = 1 / 64  # Files up to this share of a chunk are bundled,
 _LIGHTEST = 1 / 4096  # and each counts as at least this share, for the cost of opening it.
 _MOST_TOLD = 10
-_FEW_FILES = 4
+_FEW_FILES, _LONGEST_LIST = 4, 1000
 _LABEL = re.compile(r"(?=.*[\d/_])[!-~]+")  # A URL, a path or an id.
 _SWELLING = 4  # What compressed text is taken to grow by.
 
@@ -72,6 +73,8 @@ def plan_probed(
     notes = []
     if texts := [(file, probe) for file, probe in data if needs_unit(probe.layout)]:
         unit = unit or choose_unit(storage, [(file, probe.layout) for file, probe in texts])
+        if not options.text_unit:
+            _refuse_tables(storage, listing, texts, unit)
         how = "" if options.text_unit else " (judged from a sample; --text-unit changes it)"
         notes.append(f"{UNIT_NOTE}{unit}{how}.")
         with_unit = {
@@ -111,10 +114,23 @@ def _refuse_unread(storage: Storage, listing: Listing, probed: Sequence[Probed])
 
 
 def _refuse_joined(storage: Storage, listing: Listing, data: Sequence[Probed]) -> None:
-    """Short lists are the parts of documents where a source has many such files. In a few, they may be the corpus."""
-    for file, probe in [each for each in data if each[1].holds_list and listing.is_complete][:1]:
-        if sum(suffix(other.path) == suffix(file.path) for other in listing.files) <= _FEW_FILES:
+    """A file's list is the parts of one document if the source has many such documents, and most are short."""
+    lists = [(file, probe) for file, probe in data if probe.holds_list and listing.is_complete]
+    long = [(file, probe) for file, probe in lists if probe.parts > MOST_PARTS]
+    are_mostly_long = 2 * len(long) > sum(probe.parts > 0 for _, probe in data)
+    alike = Counter(suffix(file.path) for file in listing.files if lists)
+    for file, probe in lists:
+        is_doubtful = are_mostly_long if probe.parts > MOST_PARTS else alike[suffix(file.path)] <= _FEW_FILES
+        if is_doubtful or probe.parts > _LONGEST_LIST:
             raise DataError(f"{storage.place(file.path)}: {probe.warning}")
+
+
+def _refuse_tables(storage: Storage, listing: Listing, texts: Sequence[Probed], unit: TextUnit) -> None:
+    """Among thousands of documents, a few have the same number of commas in each line by chance."""
+    tables = [(file, probe) for file, probe in texts if probe.warning and listing.is_complete]
+    size = sum(file.size for file, _ in tables)
+    if tables and (unit != "file" or size * 100 > sum(file.size for file in listing.files)):
+        raise DataError(f"{storage.place(tables[0][0].path)}: {tables[0][1].warning}")
 
 
 def _refuse_label_as_text(storage: Storage, listing: Listing, data: Sequence[Probed]) -> None:

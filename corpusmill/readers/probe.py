@@ -89,10 +89,8 @@ def _probe(
     warning = None
     if not given and kind not in ("text", "csv"):
         kind = json_format(head, kind)
-    if not given and kind == "text":
+    if not given and kind == "text" and names.suffix(file.path) != "md":
         kind, warning = true_format(head, options, is_whole=is_whole)
-        if warning and find_text and not (options.text_unit or options.separator or options.chat):
-            raise DataError(f"{place}: {warning}")
     plain = _plain_probe(kind, max_record, compression, encoding, cr_lines)
     if kind == "text" and options.chat:
         raise DataError(

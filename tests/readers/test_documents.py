@@ -212,3 +212,50 @@ def test_json_named_txt_stays_text_if_a_text_unit_says_so(tmp_path):
 def test_prose_is_not_taken_for_a_table_or_for_json(tmp_path, content):
     assert texts(write(tmp_path, {"a.txt": content})) == content.splitlines()
     assert plan(tmp_path).warnings == []
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "1.\tMix the flour\n2.\tAdd water\n3.\tBake it"),
+        ("a.txt", "•\tMix the flour\n•\tAdd water\n•\tBake it"),
+        ("a.txt", "Ann:\tIs it done?\nBo:\tNot yet.\nAnn:\tI will wait."),
+        ("a.txt", '"Is it done?"\n"Not yet."\n"I will wait."'),
+        ("a.md", "|id|text|\n|-|-|\n|1|flour|"),
+    ],
+    ids=range(5),
+)
+def test_lists_dialogues_and_markdown_tables_are_text(tmp_path, name, content):
+    assert texts(write(tmp_path, {name: content})) == content.splitlines()
+
+
+def test_one_document_among_many_may_look_like_a_table(tmp_path):
+    poem = "床前明月光,疑是地上霜\n举头望明月,低头思故乡\n白日依山尽,黄河入海流"
+    write(tmp_path, {"poem.txt": poem, "a.txt": A * 300, "b.txt": C * 300})
+    assert texts(tmp_path) == [A * 300, C * 300, poem]
+    with pytest.raises(DataError, match="looks like a table"):
+        plan(write(tmp_path, {"poem.txt": f"{poem}\n" * 9}))
+
+
+@pytest.mark.parametrize(
+    "row", ["I am as glad as a lark on a morning in May;joy", f'joy,"{A}"', "id, review"]
+)
+def test_a_table_with_labels_or_spaced_cells_is_asked_about(tmp_path, row):
+    with pytest.raises(DataError, match="looks like a table"):
+        plan(write(tmp_path, {"a.txt": f"{row}\n" * 4}))
+
+
+@pytest.mark.parametrize("content", ['[\n "a\\nb",\n "c\\nd"\n]', '"a\\nb"\n"c\\nd"\n'], ids=range(2))
+def test_json_strings_are_read_as_such_though_named_txt(tmp_path, content):
+    assert texts(write(tmp_path, {"a.txt": content})) == ["a\nb", "c\nd"]
+
+
+@pytest.mark.parametrize("suffix", ["json", "jsonl"])
+def test_a_long_document_among_short_ones_is_joined_but_a_corpus_is_not(tmp_path, suffix):
+    def folder(*counts):
+        return write(tmp_path, {f"{n}.{suffix}": json.dumps({"text": [A] * k}) for n, k in enumerate(counts)})
+
+    assert texts(folder(2, 3, 30, 2, 2))[2] == "\n".join([A] * 30)
+    for counts in [(2, 3, 1001, 2, 2), (30, 30, 30, 2, 2)]:
+        with pytest.raises(DataError, match="joined into one document"):
+            plan(folder(*counts))

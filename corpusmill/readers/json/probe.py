@@ -8,7 +8,6 @@ from functools import lru_cache
 from itertools import chain, islice, takewhile
 from typing import Any, BinaryIO
 
-from corpusmill.errors import DataError
 from corpusmill.readers.conversations import probe_conversations
 from corpusmill.readers.fields import (
     MOST_PARTS,
@@ -100,17 +99,17 @@ def probe_json(
         # Bare strings, or nothing but faults, which are counted when they are read.
         return Probe(layout._replace(fields=Fields(tuple(wanted)) if wanted else Fields(USUAL, joined=False)))
     probe = Probe(layout._replace(fields=fields), own, example=example)
-    count, path = max((count_joined(objects[0], path), path) for path in own) if is_lone else (0, "")
+    count, path = max((count_joined(objects[0], path), path) for path in own) if objects else (0, "")
     if count <= 1 or options.format:
         return probe
+    is_line = layout.format == "jsonl" and names.FORMATS.get(names.suffix(place)) == "jsonl"
+    if not is_lone or (is_line and count <= MOST_PARTS):
+        return probe._replace(parts=count)
     doubt = (
         f"all its texts at {path!r} are joined into one document. If they are one, pass --format json. "
         f"{_flags_for(objects[0], path) or ''}".strip()
     )
-    if count > MOST_PARTS:
-        raise DataError(f"{place}: {doubt}")
-    is_line = layout.format == "jsonl" and names.FORMATS.get(names.suffix(place)) == "jsonl"
-    return probe if is_line else probe._replace(warning=doubt, holds_list=True)
+    return probe._replace(warning=doubt, holds_list=True, parts=count)
 
 
 def _probe_chat(

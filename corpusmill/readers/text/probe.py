@@ -13,10 +13,13 @@ from corpusmill.settings.model import ReadOptions
 _MARKER = END_OF_TEXT.encode()
 _MARKER_LINE = re.compile(rb"^[ \t]*%s[ \t\r]*$" % re.escape(_MARKER), re.MULTILINE)
 _ARTICLE = re.compile(rb'\s*<doc id="[^\n]*>\r?\n')
-_OBJECT = re.compile(rb'\s*+(?:\[\s*+)?\{\s*+"')
-_OBJECT_SOON = re.compile(rb"(?:[^\n]*+\n)??" + _OBJECT.pattern)  # The first line may be a broken one.
+# The start of an object, of an array of objects or strings, or of a string with an escape, as no quotation has.
+_OBJECT = re.compile(rb'\s*+(?:[\[{]\s*+){1,2}"|"[^\n"\\]*+\\[n"u]')
+_OBJECT_SOON = re.compile(rb"(?:[^\n]*+\n)??(?:%s)" % _OBJECT.pattern)  # The first line may be a broken one.
 _COLUMN_NAME = re.compile(r"[\w .#()/-]{0,40}")
-_MAY_BE_HEADER = re.compile(rb"[^\n\t]*+\t|[^\n,;|]*+[,;|](?! )")
+_LABEL = re.compile(r"[\w-]+", re.ASCII)  # An id or a class, at one end of a row.
+_LIST_MARK = re.compile(r"[^\w\s]|\(?\w{1,3}[.)]|\D{1,30}:")  # A bullet, a number or a speaker, before a tab.
+_MAY_BE_HEADER = re.compile(rb"[^\n\t]*+\t|[^\n,;|]*+[,;|](?! )|[a-z_]++(?:[,;] [a-z_]++)++\r?\n")
 _LINES, _TABLE_BYTES = 10, 64 << 10  # What is looked at, for JSON lines and for a table.
 
 
@@ -59,9 +62,14 @@ def true_format(head: bytes, options: ReadOptions, *, is_whole: bool) -> tuple[s
         cells = [cell.strip().strip('"') for cell in lines[0].split(delimiter)]
         if not set(cells).isdisjoint(options.text_column):
             return "csv", None
-        has_header = all(map(_COLUMN_NAME.fullmatch, cells)) and f"{delimiter} " not in lines[0]
+        is_tight = f"{delimiter} " not in lines[0]
+        has_header = all(map(_COLUMN_NAME.fullmatch, cells)) and (
+            is_tight or all(map(str.isidentifier, cells))
+        )
         is_named = has_header and not {cell.lower() for cell in cells}.isdisjoint(USUAL)
-        if not (has_header or delimiter == "\t" or cells[0].isdigit()):
+        has_label = cells[0].isdigit() or (is_tight and any(map(_LABEL.fullmatch, (cells[0], cells[-1]))))
+        is_list = len(cells) == 2 and _LIST_MARK.fullmatch(cells[0])
+        if is_list or not (has_header or has_label or delimiter == "\t"):
             continue
         rows, share = _fitting_rows(lines, delimiter)
         if is_named and share >= 0.9 and not is_text:
