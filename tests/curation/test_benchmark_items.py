@@ -174,3 +174,16 @@ def test_items_that_are_too_short_are_counted():
         {"question": ASKED},
     ]
     assert index_of([*records, {"question": ASKED, "choices": CHOICES}]).count_unsearched_items() == {0: 2}
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        ["Austen", "Jane Austen", "Miss Austen"],
+        {"aliases": ["Jane Austen", *(f"Lady {n}" for n in range(40))], "value": "Austen"},
+    ],
+)
+def test_a_question_matches_with_any_one_of_its_answers(held, answer):
+    asked = "Who wrote the novel that is called Pride and Prejudice?"
+    pages = [f"Q: {asked}\nA: Jane Austen", f"{asked} I forget.", "Jane Austen, or Miss Austen, or Austen"]
+    assert held([{"question": asked, "answer": answer}], *pages) == [True, False, False]

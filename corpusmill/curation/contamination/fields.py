@@ -31,7 +31,7 @@ _NAMES = {
     Role.QUESTION: "question q problem query stem ctx",
     Role.PASSAGE: "passage context paragraph article story",
     Role.CHOICE: "choice option ending distractor",
-    Role.ANSWER: "answer solution target output response completion generation prediction sample reply",
+    Role.ANSWER: "answer aliase solution target output response completion generation prediction sample reply",
     Role.METADATA: "id idx index uid uuid qid key label subject category subcategory topic domain task type "
     "split subset dataset level difficulty grade language lang url tag role model",
     Role.NOTICE: "license licence copyright canary",

@@ -52,6 +52,7 @@ class _Group(NamedTuple):
     numbers: dict[bytes, int]  # By their letters.
     question: bytes | None
     has_long: bool
+    answers: set[bytes]  # Of a question without choices.
 
 
 def plan_search(strings: list[String], lengths: Lengths) -> Plan:
@@ -97,14 +98,16 @@ def _plan_benchmark(items: list[_Item], plan: Plan, lengths: Lengths) -> None:
                 original = plan.original[string.number] = originals.setdefault(letters, string.number)
                 plan.owners[string.number] = item.problem
                 plan.listed[original] = has_long = True
-        group = groups.setdefault((has_long, frozenset(short)), _Group(short, question, has_long))
+        answers = {string.letters for string, role in item.content if role is Role.ANSWER and not has_choices}
+        group = groups.setdefault((has_long, frozenset(short)), _Group(short, question, has_long, answers))
         for letters, number in short.items():
             plan.original[number] = group.numbers[letters]
     uses = Counter(letters for group in groups.values() for letters in group.numbers)
     for group in groups.values():
         if anchors := _possible_anchors(group, uses, lengths):
             _plan_overlap(group, anchors, sharers, plan, lengths)
-            _plan_whole(group, anchors[0], plan, lengths)
+            if not _plan_any_answer(group, anchors[0], plan, lengths):
+                _plan_whole(group, anchors[0], plan, lengths)
 
 
 def _categorical_fields(items: list[_Item]) -> set[str]:
@@ -147,6 +150,22 @@ def _plan_overlap(
         if left >= lengths.overlap and letters in own:
             plan.listed[group.numbers[letters]] = True
             left -= len(letters)
+
+
+def _plan_any_answer(group: _Group, anchor: bytes, plan: Plan, lengths: Lengths) -> bool:
+    """Several answers are alternatives, as in Natural Questions, so the question is whole with one of them."""
+    short, question = group.answers & group.numbers.keys() - {anchor}, group.numbers[anchor]
+    answers = [group.numbers[each] for each in short if len(anchor) + len(each) >= lengths.shortest]
+    if (
+        anchor != group.question
+        or len(short) < 2
+        or all(abs(each - question) > NEIGHBOURS for each in answers)
+    ):
+        return False
+    plan.listed[question] = True
+    plan.evidence.points[answers] = 1
+    plan.evidence.points[question], plan.evidence.needed[question] = 2, 3
+    return True
 
 
 def _plan_whole(group: _Group, anchor: bytes, plan: Plan, lengths: Lengths) -> None:
