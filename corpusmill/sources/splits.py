@@ -11,9 +11,10 @@ Role = Literal["train", "held out"]
 Judgement = Literal["read", "doubtful", "held out"]
 
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(set)?(?![a-z])")
-_HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?)(set)?(?![a-z])")
 # As in the `datasets` library, these words name a test split, and the other held-out ones a validation split.
-_TEST = re.compile(r"(?<![a-z])(test(ing)?|eval(uation)?)(set)?(?![a-z])")
+_TEST_WORDS = r"test(ing)?|(dev|news)test|eval(uation)?|h[eo]ldout"
+_TEST = re.compile(rf"(?<![a-z])({_TEST_WORDS})(set)?(?![a-z])")
+_HELD_OUT = re.compile(rf"(?<![a-z])({_TEST_WORDS}|val(id(ation)?)?|dev)(set)?(?![a-z])")
 # Each of these is as often a topic, as in testing.md or evaluation/.
 _TOPIC = re.compile(r"(?<![a-z])(testing|evaluation)(?![a-z])")
 _AFTER_DOT = re.compile(r"\w\.(train|test|val|dev|eval)")  # No title is written so.
@@ -36,7 +37,7 @@ class _Name(NamedTuple):
     subject: tuple[str, ...]  # Its other words: ("news",) for news_test-01.jsonl.
     is_shard: bool
     may_be_title: bool
-    ends_as_split: bool  # As xnli.test does, and dev_blogs does not.
+    ends_as_split: bool  # As xnli.test and xnli.test.en do, and dev_blogs does not.
 
 
 def role_of(name: str) -> Role | None:
@@ -153,10 +154,9 @@ def _parse(name: str) -> _Name:
     subject = tuple(word for word in _WORD.findall(rest) if word not in _FILLERS)
     may_be_one_document = names.FORMATS.get(names.suffix(name), "text") in ("text", "json")
     may_be_title = may_be_one_document and (" " in name or name[:2].istitle()) and not _AFTER_DOT.search(stem)
-    last = (
-        [word for word in _WORD.findall(_SHARD_NUMBER.sub(" ", stem)) if word not in _FILLERS][-1:]
-        if role
-        else []
-    )
+    words = [
+        word for word in _WORD.findall(_SHARD_NUMBER.sub(" ", stem) if role else "") if word not in _FILLERS
+    ]
+    last = words[-1:] + stem.split(".")[1:]
     ends_as_split = any(_HELD_OUT.fullmatch(word) and not _TOPIC.fullmatch(word) for word in last)
     return _Name(role, subject, shard_numbers > 0, may_be_title, ends_as_split)

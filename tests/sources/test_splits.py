@@ -82,3 +82,12 @@ def test_the_terminal_says_what_is_held_out(tmp_path):
     assert found.notes == ["Left out as test or validation data: mnli.dev.tsv. --include reads them."]
     assert "mnli.dev.tsv" in listing(tmp_path, include=["mnli*"]).warnings[0]
     assert not listing(tmp_path, include=["*.dev.*"]).warnings
+
+
+@pytest.mark.parametrize("name", ["devtest.jsonl", "newstest2014.jsonl", "holdout.jsonl", "heldout/a.jsonl"])
+def test_other_usual_names_of_a_test_split(name):
+    assert find_splits(["train.jsonl", name]) == ({name}, set(), set())
+
+
+def test_a_split_before_a_language_is_doubtful():
+    assert find_splits(["wiki.jsonl", "xnli.test.en.jsonl"]).doubtful == {"xnli.test.en.jsonl"}
