@@ -70,6 +70,7 @@ _PLAIN_WORDS = (
     "licences",
 )
 _LARGEST_DESCRIPTION = 1 << 20
+_MOST_GLOBS = 10
 
 
 def is_compressed(name: str) -> bool:
@@ -183,11 +184,14 @@ def exclusion(root: str, unwanted: Collection[str], paths: Iterable[str]) -> str
         rest = set(paths).difference(unwanted)
         endings = {f"*{ending(path) or '.' + suffix(path)}" for path in unwanted}
         for wider in (endings, {glob.escape(path.partition("/")[0]) for path in unwanted}):
+            if len(wider) >= min(len(globs), _MOST_GLOBS + 1):  # Each glob is tried on each path.
+                continue
             matches = matcher([f"{root}/{each}" for each in wider], root)
-            if len(wider) < len(globs) and all(map(matches, unwanted)) and not any(map(matches, rest)):
+            if all(map(matches, unwanted)) and not any(map(matches, rest)):
                 globs = sorted(wider)
-    flags = " ".join(shlex.join(["--exclude", f"{root.rstrip('/')}/{each}"]) for each in globs[:10])
-    return flags + (f" and the like for {len(globs) - 10:,} more" if len(globs) > 10 else "")
+    flags = " ".join(shlex.join(["--exclude", f"{root.rstrip('/')}/{each}"]) for each in globs[:_MOST_GLOBS])
+    more = len(globs) - _MOST_GLOBS
+    return flags + (f" and the like for {more:,} more" if more > 0 else "")
 
 
 def _folded(text: str) -> str:

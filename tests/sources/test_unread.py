@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from corpusmill import build
-from corpusmill.errors import SettingsError
+from corpusmill.errors import DataError, SettingsError
 from support.building import built, settings_in
 from support.reading import advice, excluded_by, jsonl, listing, parquet, texts, write
 
@@ -148,3 +148,10 @@ def test_a_benchmark_with_items_that_are_not_read_stops_the_run_however_few_they
         zipfile.ZipFile(exam / name).extractall(exam)
     given = [exam] if name.endswith("zip") else [exam / "train.jsonl", exam / name]
     assert built(tmp_path, decontaminate=given).dropped["contaminated"] == 1
+
+
+def test_the_advice_for_many_folders_names_the_first_files(tmp_path):
+    pages = {f"{n:02}/{name}.html": A for n in range(12) for name in "ab"}
+    write(tmp_path, {"a.jsonl": jsonl(A), ".draft.html": A} | pages)
+    with pytest.raises(DataError, match=r"04/b.html and the like for 14 more"):
+        listing(tmp_path)
