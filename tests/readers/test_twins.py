@@ -20,8 +20,13 @@ A, B, C = "The tide came in early.", "버스가 늦게 왔다.", "Bread needs ti
         {"a.jsonl": jsonl(A, B), "a-0-of-2.csv": f"text\n{A}\n", "a-1-of-2.csv": f"text\n{B}\n"},
         {"a.jsonl": jsonl(A, B), "a-0-of-2.jsonl": jsonl(A)},
         {"a-0-of-1.jsonl": jsonl(A, B), "a-0-of-2.jsonl": jsonl(A), "a-1-of-2.jsonl": jsonl(B)},
+        {"a.jsonl": jsonl(A, B), "a-00.csv": f"text\n{A}\n", "a-01.csv": f"text\n{B}\n"},
+        {"a.jsonl": jsonl(A, B), "a_part_1.jsonl": jsonl(A), "a_part_2.jsonl": jsonl(B)},
+        {"a.jsonl": jsonl(A, B), "a.jsonl.parquet": parquet({"text": [A, B]})},
+        {"a.jsonl": jsonl(A, B), "a (1).jsonl": jsonl(A, B)},
+        {"a.jsonl": jsonl(A, B), "a - Copy.jsonl": jsonl(A, B)},
     ],
-    ids=range(7),
+    ids=range(12),
 )
 def test_one_file_in_two_forms(tmp_path, files):
     folder = write(tmp_path / "in", files)
@@ -57,3 +62,8 @@ def test_files_that_only_share_a_name_are_read(tmp_path):
         {"a.csv": f"text\n{A}\n", "a.json": '{"rows": 1}', "a.jsonl": jsonl(B), "b/a.jsonl": jsonl(C)},
     )
     assert texts(tmp_path) == [A, B, C]
+
+
+def test_numbered_files_that_go_on_from_a_file_are_read(tmp_path):
+    write(tmp_path, {"a.jsonl": jsonl(A), "a_1.jsonl": jsonl(B), "a (1).jsonl": jsonl(C)})
+    assert texts(tmp_path) == [C, A, B]
