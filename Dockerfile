@@ -6,7 +6,7 @@ ENV PATH=$VIRTUAL_ENV/bin:$PATH \
     NUMBA_CACHE_DIR=$VIRTUAL_ENV/kernels \
     PIP_NO_CACHE_DIR=1 \
     PIP_DISABLE_PIP_VERSION_CHECK=1
-ARG EXTRAS=hf,tiktoken,dask,s3
+ARG EXTRAS=hf,tiktoken,dask,s3,http
 
 # corpusmill/ holds links to the three folders beside it, so all four keep their places.
 COPY pyproject.toml README.md LICENSE /opt/source/
@@ -21,7 +21,7 @@ RUN pip install "/opt/source[$EXTRAS]"
 # Open to all, since Numba uses only a cache that it can write to, and `--user` may name anyone.
 RUN python -m corpusmill.warm && chmod -R a+rwX $NUMBA_CACHE_DIR
 
-RUN useradd --uid 1000 --create-home corpusmill && install -d -o corpusmill /data /data/out
+RUN useradd --uid 1000 --create-home corpusmill && install -d -o corpusmill /data /data/out /data/dask
 USER 1000
 WORKDIR /data
 ENTRYPOINT ["corpusmill"]

@@ -14,6 +14,17 @@ x-with-files: &with-files
   volumes:
     - ${CORPUS_DIR:-./examples}:/data/in:ro
     - ${OUT_DIR:-out}:/data/out
+    - dask:/data/dask:ro
+
+# Dask runs any code that it is sent, and every user of a Linux host can reach a container's ports.
+x-dask-tls: &dask-tls
+  DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION: "True"
+  DASK_DISTRIBUTED__COMM__TLS__CA_FILE: /data/dask/dask.pem
+  DASK_DISTRIBUTED__COMM__TLS__SCHEDULER__CERT: /data/dask/dask.pem
+  DASK_DISTRIBUTED__COMM__TLS__WORKER__CERT: /data/dask/dask.pem
+  DASK_DISTRIBUTED__COMM__TLS__CLIENT__CERT: /data/dask/dask.pem
+  DASK_DISTRIBUTED__SCHEDULER__HTTP__ROUTES: "[]"
+  DASK_DISTRIBUTED__WORKER__HTTP__ROUTES: "[]"
 
 services:
   postgres:
@@ -32,13 +43,15 @@ services:
 
   prefect:
     <<: *corpusmill
-    entrypoint: [prefect, server, start, --host, 0.0.0.0, --port, "4200"]
+    entrypoint: [uvicorn, --factory, "corpusmill.flows.server_process:guarded_app"]
+    command: [--host=0.0.0.0, --port=4200, --no-access-log]
     environment:
       DO_NOT_TRACK: "1"
+      PREFECT_API_URL: http://prefect:4200/api # Admits this name as a Host.
       PREFECT_SERVER_ANALYTICS_ENABLED: "false"
       PREFECT_SERVER_API_AUTH_STRING: ${PREFECT_AUTH:?set it in .env, as user:password}
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://prefect:${POSTGRES_PASSWORD}@postgres/prefect
-      PREFECT_SERVER_UI_API_URL: http://127.0.0.1:4200/api
+      PREFECT_SERVER_UI_API_URL: /api
       PREFECT_SERVER_UI_STATIC_DIRECTORY: /home/corpusmill/ui
     ports:
       - 127.0.0.1:4200:4200
@@ -57,9 +70,10 @@ services:
       - --config=/data/in/${CONFIG:-nightly.toml}
       - --output=/data/out/{date}
       - --cache-dir=/data/out/cache
-      - --dask=tcp://scheduler:8786
+      - --dask=tls://scheduler:8786
       - --cron=${CRON:-0 3 * * *}
     environment:
+      <<: *dask-tls
       PREFECT_API_URL: http://prefect:4200/api
       PREFECT_API_AUTH_STRING: ${PREFECT_AUTH}
       PREFECT_UI_URL: http://127.0.0.1:4200
@@ -70,13 +84,30 @@ services:
       prefect: { condition: service_healthy }
       worker: { condition: service_started }
 
+  dask-key:
+    <<: *corpusmill
+    restart: "no"
+    entrypoint: [sh, -c]
+    command:
+      - >-
+        umask 077; test -s /data/dask/dask.pem || openssl req -x509 -newkey rsa:2048 -nodes -days 3650
+        -subj /CN=dask -keyout /data/dask/dask.pem -out /data/dask/dask.pem
+    volumes:
+      - dask:/data/dask
+
   scheduler:
     <<: *corpusmill
     entrypoint: [dask, scheduler, --host, scheduler, --port, "8786", --no-dashboard]
+    environment: *dask-tls
+    volumes:
+      - dask:/data/dask:ro
+    depends_on:
+      dask-key: { condition: service_completed_successfully }
 
   worker:
     <<: *with-files
-    entrypoint: [dask, worker, "tcp://scheduler:8786", --no-dashboard]
+    entrypoint: [dask, worker, "tls://scheduler:8786", --no-dashboard]
+    environment: *dask-tls
     deploy:
       replicas: 2
     depends_on: [scheduler]
@@ -88,3 +119,4 @@ networks:
 volumes:
   postgres:
   out:
+  dask:
