@@ -13,8 +13,9 @@ import sqlite3
 import sys
 import tempfile
 import threading
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
@@ -83,6 +84,27 @@ def _create_database() -> None:
             path.hardlink_to(whole)
 
 
+def _waiting_for_sqlite() -> AbstractContextManager[None]:
+    """Begin each transaction with SQLite's write lock.
+
+    Most of Prefect's read first. SQLite cannot then wait for another writer, and the request gets status 503.
+    """
+    from prefect.server.database.configurations import AioSqliteConfiguration
+    from prefect.server.database.dependencies import temporary_database_config
+    from prefect.settings import PREFECT_SERVER_DATABASE_CONNECTION_URL
+
+    class Immediate(AioSqliteConfiguration):
+        def begin_transaction(self, session: Any, with_for_update: bool = False) -> Any:
+            return super().begin_transaction(session, with_for_update=True)
+
+    url = PREFECT_SERVER_DATABASE_CONNECTION_URL.value()
+    return (
+        temporary_database_config(Immediate(connection_url=url))
+        if url.startswith("sqlite")
+        else nullcontext()
+    )
+
+
 def main() -> None:
     threading.Thread(target=_follow_parent, daemon=True).start()
     gc.disable()  # Starting makes many objects and little garbage.
@@ -93,7 +115,8 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     config = uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=1)
-    uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+    with _waiting_for_sqlite():
+        uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
 
 
 if __name__ == "__main__":

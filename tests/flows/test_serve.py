@@ -1,6 +1,9 @@
 import re
 import signal
 import socket
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
@@ -139,11 +142,9 @@ def fill(page, title, text):
 
 
 def submit(page):
-    while True:
-        with page.expect_response("**/create_flow_run") as answer:
-            page.get_by_role("button", name="Submit").click()
-        if answer.value.status != 503:  # SQLite is busy.
-            return answer.value.json()["id"]
+    with page.expect_response("**/create_flow_run") as answer:
+        page.get_by_role("button", name="Submit").click()
+    return answer.value.json()["id"]
 
 
 @pytest.fixture(scope="module")
@@ -287,3 +288,14 @@ def test_serve_refuses_bad_settings(flags, message, site, tmp_path):
 def test_the_nightly_example_is_valid():
     settings = load_settings({}, config=Path(__file__).parents[2] / "examples/nightly.toml")
     assert [job.name for job in plan_run(settings).jobs] == ["en_recipes", "ko_weather", "walks"]
+
+
+def test_a_submit_waits_for_another_writer_to_the_database(served):
+    api = served.api
+    create = f"/deployments/{api.deployment()['id']}/create_flow_run"
+    with closing(sqlite3.connect(served.home / "prefect.db", 60)) as database, ThreadPoolExecutor() as thread:
+        database.execute("BEGIN IMMEDIATE")
+        submitted = thread.submit(api.post, create, state={"type": "COMPLETED"})
+        wait([submitted], 1)  # For the request to meet the lock.
+        database.rollback()
+    assert submitted.result()["state_type"] == "COMPLETED"

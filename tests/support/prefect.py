@@ -141,9 +141,7 @@ class Api:
         return self._client.get(path).raise_for_status().json()
 
     def post(self, path, **body):
-        while (response := self._client.post(path, json=body)).status_code == 503:  # SQLite is busy.
-            time.sleep(0.2)
-        return response.raise_for_status().json()
+        return self._client.post(path, json=body).raise_for_status().json()
 
     def deployment(self):
         return self.get("/deployments/name/tokenize-corpus/default")
