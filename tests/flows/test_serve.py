@@ -238,7 +238,11 @@ def test_cron_runs_one_at_a_time_skips_missed_ticks_and_outlives_its_server(site
         site.source, tmp_path / "out", "--force", "--notify-url", site.webhook, *SLOW_FLAGS
     )
     arguments = ["serve", *arguments[1:], "--port", port, "--cron", "* * * * * *"]  # Every second.
-    with Command(arguments, PREFECT_HOME=home, PREFECT_SERVER_API_AUTH_STRING="me:my own") as command:
+    own = {
+        "PREFECT_SERVER_API_AUTH_STRING": "me:my own",
+        "PREFECT_SERVER_UI_API_URL": "https://our.example/api",
+    }
+    with Command(arguments, PREFECT_HOME=home, **own) as command:
         command.says("Completed")
         site.delay = 0.2
         command.says("(?s)Completed.*Running")
@@ -250,6 +254,8 @@ def test_cron_runs_one_at_a_time_skips_missed_ticks_and_outlives_its_server(site
         command.says("Starting it again")
         api = Api(port, home)
         assert api.password == "me:my own"
+        by_proxy = {"Host": "our.example", "Origin": "https://our.example"}
+        assert httpx.get(f"{api.url}/health", headers=by_proxy, timeout=60, trust_env=False).is_success
         ticks = [run for run in api.runs() if run["auto_scheduled"]]
         done, running = sorted((run for run in ticks if run["run_count"]), key=lambda run: run["start_time"])
         assert (done["state_name"], running["state_name"]) == ("Completed", "Running")
