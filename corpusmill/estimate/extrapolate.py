@@ -204,7 +204,7 @@ def _refuse_losses(
     files = [(storable(span.files[0].path), span.layouts[0].format) for span in spans]
 
     def describe(some: Rows) -> list[str]:
-        places = some[["file", "row"]].tolist()
+        places: list[tuple[int, int]] = some[["file", "row"]].tolist()
         return [describe_place(*files[spot], row) if exact else files[spot][0] for spot, row in places]
 
     garbled = rows[is_garbled(rows["status"])]
