@@ -62,7 +62,8 @@ def publish_summary(summary: Summary) -> None:
     if more := len(failures[_MOST_ERRORS:]):
         failures[_MOST_ERRORS:] = [f"The table's last column has {more:,} more."]
     files = whereabouts(summary, literal) or literal(worded(str(summary.error)))
-    description = "\n\n".join([headline(summary), files, *failures])
+    losses = [f"{literal(name)}: {literal(loss)}" for name, loss in summary.main_losses[:_MOST_ERRORS]]
+    description = "\n\n".join([*losses, headline(summary), files, *failures])
     create_table_artifact(rows, key="corpusmill-summary", description=description)
     if summary.mix:
         _publish_mix(summary.mix)

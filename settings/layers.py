@@ -16,7 +16,7 @@ from pydantic_core import ErrorDetails
 
 from corpusmill.errors import SettingsError
 from corpusmill.settings.files import preset_path, read_options
-from corpusmill.settings.model import Settings, SourceTable
+from corpusmill.settings.model import Settings, SourceTable, as_list
 
 _PREFIX = "CORPUSMILL_"
 _COMMAND_FLAGS = {"dry_run", "no_prefect", "json", "cron", "timezone"}
@@ -40,16 +40,21 @@ def load_settings(
     preset = preset or environ.get(_PREFIX + "PRESET") or preset_in_config
     flags = dict(flags)
     conditions = flags.pop("where", [])
+    lists = {key: len(as_list(flags[key])) for key in ("exclude", "decontaminate") if key in flags}
     layers = {
         "{flag}": flags,
         "{variable}": _from_variables(environ),
         f"{config}: {{key}}": from_config,
         f"preset {preset}: {{key}}": read_options(preset_path(str(preset))) if preset else {},
     }
+    for key in lists:
+        flags[key] = [*as_list(ChainMap(*list(layers.values())[1:]).get(key, [])), *as_list(flags[key])]
     settings = _validated(layers)
     if not all(map(str.strip, conditions)):
         raise SettingsError("--where: the condition is empty. Write one, such as: int_score >= 3.")
-    return _with_removals(settings, conditions, [key for key in ("exclude", "decontaminate") if key in flags])
+    return _with_removals(
+        settings, conditions, {key: getattr(settings, key)[-count:] for key, count in lists.items() if count}
+    )
 
 
 def stored_settings(values: dict[str, Any]) -> Settings:
@@ -71,11 +76,11 @@ def _validated(layers: dict[str, dict[str, Any]]) -> Settings:
         raise SettingsError(_explain(first, layers)) from None
 
 
-def _with_removals(settings: Settings, conditions: list[str], listed: list[str]) -> Settings:
+def _with_removals(settings: Settings, conditions: list[str], lists: dict[str, list[str]]) -> Settings:
     """A flag that removes data also holds for a source whose table has its own value for that option."""
 
     def added_to(table: SourceTable) -> SourceTable:
-        news = {key: own + getattr(settings, key) for key in listed if (own := getattr(table, key))}
+        news = {key: own + added for key, added in lists.items() if (own := getattr(table, key))}
         if "where" in table.model_fields_set:
             news["where"] = _conjunction(table.where, *conditions)
         return table.model_copy(update=news)

@@ -48,7 +48,7 @@ def _as_location(value: Any) -> Any:
     return _as_text(value)
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
@@ -67,7 +67,7 @@ def is_scheduler_file(dask: str) -> bool:
 
 
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_location)]
-Names = Annotated[list[str], BeforeValidator(_as_list)]
+Names = Annotated[list[str], BeforeValidator(as_list)]
 TokenCount = Annotated[int, Field(ge=1, lt=2**63)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -207,7 +207,7 @@ class ChatOptions(ShapeOptions):
     @field_validator("chat_arg", mode="before")
     @classmethod
     def _variables(cls, value: Any) -> Any:
-        if isinstance(value := _as_list(value), list | tuple):
+        if isinstance(value := as_list(value), list | tuple):
             if not all(isinstance(pair, str) and "=" in pair for pair in value):
                 raise ValueError("write KEY=VALUE, such as enable_thinking=false")
             value = {key.strip(): _json_or_text(text) for key, text in (pair.split("=", 1) for pair in value)}
@@ -288,12 +288,12 @@ class FilterOptions(_Options):
     max_repetition: Share | None = Field(
         None, description="Drop documents that repeat more than this share of themselves, such as 0.3."
     )
-    decontaminate: Annotated[list[Location], BeforeValidator(_as_list)] = Field(
+    decontaminate: Annotated[list[Location], BeforeValidator(as_list)] = Field(
         [],
         description="Drop documents that hold an item of this benchmark. PATH::FIELD searches for one field.",
     )
     overlap: int = Field(
-        60, ge=12, le=10_000, description="The run of letters that counts as holding a benchmark's item."
+        60, ge=12, le=10_000, description="The letters of a benchmark's item that count as holding it."
     )
     drop_contaminated: bool = Field(True, description="Drop such documents. Otherwise they are only counted.")
     dedup: bool = Field(False, description="Keep only the first of identical documents.")
@@ -304,7 +304,7 @@ class FilterOptions(_Options):
     @field_validator("keep_script", mode="before")
     @classmethod
     def _pairs(cls, value: Any) -> Any:
-        value = _as_list(value)
+        value = as_list(value)
         if isinstance(value, list | tuple):
             if not all(isinstance(pair, str) and "=" in pair for pair in value):
                 raise ValueError("write NAME=SHARE, such as hangul=0.1")
@@ -376,7 +376,7 @@ class LayoutOptions(_Options):
     seq_len: int | None = Field(
         None, ge=2, le=2**24, description="Tokens in a block, for blocks and best-fit."
     )
-    export: Annotated[list[Export], BeforeValidator(_as_list)] = Field(
+    export: Annotated[list[Export], BeforeValidator(as_list)] = Field(
         [], description="Also write the files that these trainers read."
     )
 

@@ -17,7 +17,7 @@ from corpusmill.runs.finish import finish
 from corpusmill.runs.orphans import other_sets
 from corpusmill.runs.plan import Job
 from corpusmill.runs.run import Run, checked_plan, open_run
-from corpusmill.runs.validation import SplitRule, validation_sources
+from corpusmill.runs.validation import validation_sources
 from corpusmill.settings import Settings
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.tasks.mix import mix_sources
@@ -44,7 +44,7 @@ def build_corpus(run: Run) -> Summary:
     if run.engine_caught.is_set():
         run.turn_to_reference()
         last_steps = _build_sources(run)
-    run.warnings += _check_other_sets(run, last_steps)
+    _check_other_sets(run, last_steps)
     return finish(run, last_steps, mix_sources(run, last_steps))
 
 
@@ -69,28 +69,19 @@ def _build_alone(run: Run, job: Job) -> SourceSummary:
         return write_source(attempt, encoded, own_copies(attempt, encoded))
 
 
-def _check_other_sets(run: Run, last_steps: list[Step[SourceSummary]]) -> list[str]:
+def _check_other_sets(run: Run, last_steps: list[Step[SourceSummary]]) -> None:
     """Sets that the run did not bring up to date may train on the validation that it has just published."""
-    plan = run.plan
+    plan, output = run.plan, run.plan.output
     done = {job.name for job, step in zip(plan.jobs, last_steps, strict=True) if step.result}
     if not (others := other_sets(plan, done)):
-        return []
-    sets = [*others, *filter(None, map(plan.output.published, sorted(done)))]
-    rules = {SplitRule.of_set(its) for its in sets}
-    pairs = [(one, other) for one in rules for other in rules if one.leaks_into(other)]
-    if not pairs:
-        return []
-    from corpusmill.tasks.hold_out import mark_leaking_sets
+        return
+    from corpusmill.curation.published_leaks import leaking_sets
 
-    leaking, exposed = map(set, zip(*pairs, strict=True))
+    sets = [(output, its) for its in (*others, *filter(None, map(output.published, sorted(done))))]
     try:
         with run.workers() as workers:
-            return mark_leaking_sets(
-                plan,
-                [its for its in sets if SplitRule.of_set(its) in exposed],
-                [its for its in sets if SplitRule.of_set(its) in leaking],
-                workers,
-            )
+            for manifest, leak in leaking_sets(sets, workers.map):
+                run.warnings.append(f"{leak} Build {manifest.source} again, which drops that text.")
+                output.mark_stale(manifest, run.warnings[-1])
     except (OutputError, OSError) as error:
-        run.error = explain(error, plan.output)
-        return []
+        run.error = explain(error, output)

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from corpusmill.curation.copies import Copies
 from corpusmill.curation.leaks import Leaks
 from corpusmill.curation.measures import Measures
@@ -40,6 +43,11 @@ class EncodedSource:
     splitting: Splitting
     leaks: Leaks | None = None
 
+    @property
+    def given_files(self) -> NDArray[np.bool_]:
+        """Which of its files are its own validation split."""
+        return self.splitting.are_given([file.path for file in self.filtered.records.inputs])
+
     def without(self, leaks: Leaks | None) -> "EncodedSource":
         if not leaks:
             return self
@@ -53,7 +61,7 @@ class EncodedSource:
 def own_copies(attempt: Attempt, encoded: EncodedSource) -> Copies | None:
     """The duplicates of a source that is deduplicated by itself."""
     plan = attempt.plan
-    return compare([encoded.filtered], plan.settings.similarity, plan.cache, attempt.workers)[0]
+    return compare([encoded.filtered], plan.settings.similarity, plan.cache, attempt.workers, {})[0]
 
 
 def encode_source(attempt: Attempt) -> EncodedSource:

@@ -14,7 +14,12 @@ from corpusmill.errors import DataError, Stopped, explain, is_transient
 from corpusmill.runs.changes import Compared, report_changed_sets
 from corpusmill.runs.plan import Job
 from corpusmill.runs.run import Run
-from corpusmill.runs.validation import ValidationSources, dependency_keys, validation_sources
+from corpusmill.runs.validation import (
+    ValidationSources,
+    dependency_keys,
+    ranks_validation_first,
+    validation_sources,
+)
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.summary import SourceSummary
 from corpusmill.workers.scheduler import Step
@@ -72,7 +77,10 @@ def _find_current(run: Run, validation: dict[str, ValidationSources]) -> list[_M
 
     run.scheduler.map(look, [member for member in members if member.job.name in rivals])
     if plan.compares_sources:
-        settled = list(takewhile(lambda member: member.current, reversed(members)))
+        first = [] if all(member.current for member in members) else ranks_validation_first(plan, run.listed)
+        settled = list(
+            takewhile(lambda member: member.current and member.job not in first, reversed(members))
+        )
     else:
         settled = [member for member in members if member.current or member.job not in plan.jobs]
     for member in settled:
@@ -109,7 +117,8 @@ def _compare(run: Run, members: list[_Member]) -> list[Compared] | None:
 
 def _hold_out(run: Run, members: list[_Member], validation: dict[str, ValidationSources]) -> None:
     from corpusmill.curation.leaks import Validation
-    from corpusmill.tasks.hold_out import find_leaks, published_validation, upcoming_validation
+    from corpusmill.curation.published_leaks import published_validation
+    from corpusmill.tasks.hold_out import find_leaks, upcoming_validation
 
     encoded = {member.job.name: member.encoded for member in members if member.encoded}
     exposed = [member for member in members if member.is_needed and member.job.name in validation]
@@ -137,7 +146,8 @@ def _deduplicate(run: Run, members: list[_Member]) -> list[Compared]:
     ready = [(member, member.encoded.without(member.leaks)) for member in ranked if member.encoded]
     with run.workers() as workers:
         filtered = [encoded.filtered for _, encoded in ready]
-        found = compare(filtered, run.plan.settings.similarity, run.plan.cache, workers)
+        given = {encoded.filtered.records.source: encoded.given_files for _, encoded in ready}
+        found = compare(filtered, run.plan.settings.similarity, run.plan.cache, workers, given)
     compared = []
     for (member, encoded), copies in zip(ready, found, strict=True):
         member.is_compared, member.copies = True, copies

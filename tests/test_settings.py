@@ -178,3 +178,12 @@ def test_stray_spaces_and_line_breaks_are_trimmed_unless_they_may_be_meant(tmp_p
     for output in (" ", "out\nother"):
         with pytest.raises(SettingsError, match=r"--output: .* on one line"):
             load_settings(typed | {"output": output}, environ={})
+
+
+def test_a_flag_that_removes_data_adds_to_the_configs_list(tmp_path):
+    (config := tmp_path / "c.toml").write_text(
+        'exclude = "a"\n[sources.own]\nexclude = ["b"]\n[sources.exempt]\nexclude = []\n'
+    )
+    flags = {"input": "in", "tokenizer": "binaryllm", "output": "out", "exclude": ["c"]}
+    settings = load_settings(flags, config=config, environ={})
+    assert [its.exclude for its in (settings, *settings.sources.values())] == [["a", "c"], ["b", "c"], []]

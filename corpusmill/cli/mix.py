@@ -13,11 +13,11 @@ from corpusmill.cli.flags import settings_from
 from corpusmill.errors import OutputError, SettingsError, explain
 from corpusmill.mixing.describe import cells, remarks
 from corpusmill.mixing.mix import finished_sets, prepare_mix
-from corpusmill.mixing.stale import CopyReview
 from corpusmill.process import keep_pandas_out
 from corpusmill.sources.locations import absolute
 from corpusmill.store.destinations import open_destination
 from corpusmill.store.mixes import MIXES_FOLDER, MixRecord, MixSummary
+from corpusmill.store.stale import CopyReview
 from corpusmill.text import printable
 from corpusmill.workers.threads import ThreadPool, Workers
 

@@ -4,7 +4,7 @@ A sample of each set, spread evenly over its tokens, is looked up in all the has
 better-ranked ones. So a small source inside a large one shows, which two samples would miss.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.tables import PADDING
+from corpusmill.store.verify import Map
 from corpusmill.workers.threads import Workers
 
 SAMPLE = 4096  # Points a set, for a standard error below 0.8% of its tokens. A smaller set is taken whole.
@@ -53,7 +54,7 @@ def _sample(folder: Path, manifest: Manifest, workers: Workers) -> tuple[Hashes,
     places = np.arange(SAMPLE) + np.random.Generator(np.random.PCG64(0)).random(SAMPLE)
     places *= sum(side.tokens for side in sides) / SAMPLE
     hashes, weights, passed = [np.zeros(0, np.uint64)], [np.zeros(0, np.int64)], 0
-    groups = (read_index(folder / side.index_file, ["hash", "doc", "length"], workers) for side in sides)
+    groups = (read_index(folder / side.index_file, ["hash", "doc", "length"], workers.map) for side in sides)
     for its_hashes, docs, lengths in chain.from_iterable(groups):
         ends = passed + np.cumsum(lengths)
         points = lengths if is_small else np.diff(places.searchsorted(np.r_[passed, ends]))
@@ -70,7 +71,7 @@ def _count_documents(
     counts = np.zeros(len(sought), np.int64)
     for side in manifest.sides.values():
         highest = PADDING
-        for hashes, docs in read_index(folder / side.index_file, ["hash", "doc"], workers):
+        for hashes, docs in read_index(folder / side.index_file, ["hash", "doc"], workers.map):
             # Documents are numbered as they first appear, so a later piece of one sets no new record.
             before = np.maximum.accumulate(np.r_[highest, docs])
             highest = before[-1]
@@ -80,7 +81,7 @@ def _count_documents(
     return counts
 
 
-def read_index(index: Path, columns: list[str], workers: Workers) -> Iterator[list[NDArray[Any]]]:
+def read_index(index: Path, columns: list[str], map: Map) -> Iterable[list[NDArray[Any]]]:
     """These columns, a row group at a time."""
     metadata = pq.read_metadata(index)
 
@@ -89,4 +90,4 @@ def read_index(index: Path, columns: list[str], workers: Workers) -> Iterator[li
             table = file.read_row_group(group, columns, use_threads=False)
         return [table[name].to_numpy() for name in columns]
 
-    return workers.map(read, range(metadata.num_row_groups))
+    return map(read, range(metadata.num_row_groups))

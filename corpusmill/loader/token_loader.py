@@ -92,10 +92,10 @@ class TokenLoader:
         self.seq_len = whole_number("seq_len", seq_len, 1)
         self.batch_size = whole_number("batch_size", batch_size, 1)
         self.world_size = whole_number("world_size", world_size, 1)
-        self.rank = whole_number("rank", rank, 0, world_size - 1)
         self._lacks_rank = lacks_rank(rank, world_size)
         if self._lacks_rank:
             refuse_if_distributed("TokenLoader")
+        self.rank = whole_number("rank", rank, 0, world_size - 1)
         self.seed = whole_number("seed", seed, 0, 2**64 - 1)
         self.shuffle, self.drop_last = bool(shuffle), drop_last
         self._extra = (extra,) if isinstance(extra, str) else tuple(extra)
@@ -134,6 +134,12 @@ class TokenLoader:
 
     def __len__(self) -> int:
         """The batches that indexing can give, the same on all ranks; `sys.maxsize` if endless."""
+        is_interrupted = self._start.pass_length is not None and self._start.samples > self._start.pass_start
+        if is_interrupted and _called_from("torch.utils.data.distributed"):
+            raise SettingsError(
+                "This loader was resumed within a pass, and a DistributedSampler would give every pass the length "
+                f"of its remainder, {self._length} batches. Give the loader rank and world_size, and use no sampler."
+            )
         # Of an empty pass, a DataLoader asks for nothing else.
         if not self._length and self._is_remainder and _called_from("torch.utils.data"):
             raise self._short_pass()

@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill.curation.published_leaks import leaking_sets
 from corpusmill.errors import OutputError, SettingsError
-from corpusmill.store.manifest import Manifest, manifest_paths, read_manifest
+from corpusmill.store.destinations import open_destination
+from corpusmill.store.manifest import MERGED, Manifest, manifest_paths, read_manifest
 from corpusmill.store.opening import StoredFile
-
-MERGED = "merged_from"  # The key in a manifest's settings that marks a merge.
+from corpusmill.store.stale import CopyReview
 
 _PAIRS_NAMED = 10
 _MUST_AGREE: dict[str, Callable[[Manifest], str | None]] = {
@@ -36,8 +37,9 @@ def check_compatible(inputs: Sequence[StoredFile]) -> None:
     ours = [(file.path, file.manifest) for file in inputs if file.manifest]
     check_alike(ours)
     for path, manifest in ours:
-        if manifest.stale:
-            raise SettingsError(f"{path} cannot be merged, since it is stale. {manifest.stale}")
+        review = CopyReview.of(open_destination(path.parent), manifest)
+        if why := manifest.stale or (manifest.is_copy and review.why_stale(manifest)):
+            raise SettingsError(f"{path} cannot be merged, since it is stale. {why}")
     roles = {
         role: file.path
         for file in inputs
@@ -49,6 +51,9 @@ def check_compatible(inputs: Sequence[StoredFile]) -> None:
             f"{roles['val']} is validation, and would be trained on with {roles['train']}. Merge the *_train.bin "
             "and the *_val.bin files separately. To train on everything, build with --val-fraction 0."
         )
+    sets = [(open_destination(path.parent), manifest) for path, manifest in ours if "train" in roles]
+    for _, leak in leaking_sets(sets):
+        raise SettingsError(f"{leak} Build these sources into one --output, which drops that text.")
     if ours and ours[0][1].seq_len and len(ours) < len(inputs):
         bare = next(file.path for file in inputs if not file.manifest)
         raise SettingsError(

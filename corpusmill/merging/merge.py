@@ -16,20 +16,20 @@ from corpusmill.arrow import distinct
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.exports import check_exports, check_masked_exports, export_bytes, write_exports
 from corpusmill.merging.checks import (
-    MERGED,
     check_compatible,
     check_destination,
     input_warnings,
     overlap_warnings,
 )
 from corpusmill.settings.model import Export
-from corpusmill.store.checksums import RANGE_BYTES, checksum, fingerprint, read_array
+from corpusmill.store.checksums import RANGE_BYTES, checksum, read_array
 from corpusmill.store.destinations import open_destination
 from corpusmill.store.lock import locked
-from corpusmill.store.manifest import SUFFIX, Accounts, Findings, InputRecord, Manifest
+from corpusmill.store.manifest import MERGED, SUFFIX, Accounts, Findings, InputRecord, Manifest
 from corpusmill.store.opening import StoredFile, describe, document_ends, mismatch
 from corpusmill.store.publish import STATE_FOLDER, finish_publishing, publish, staging
 from corpusmill.store.space import BYTES_PER_SEGMENT, require_space
+from corpusmill.store.stale import version_of
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING
 from corpusmill.store.tokenizers import copy_tokenizer, find_copy
 from corpusmill.store.writer import ArrayWriter, TokenFileWriter
@@ -101,7 +101,7 @@ def _draft(inputs: Sequence[StoredFile], output: Path) -> Manifest:
 def _input_record(file: StoredFile, folder: Path) -> InputRecord:
     """With a path from the merged file's folder, so that `verify` can tell when the input has changed."""
     stat, path = file.path.stat(), os.path.relpath(file.path.resolve(), folder.resolve())
-    version = fingerprint(file.manifest.files[file.path.name].blocks) if file.manifest else stat.st_mtime_ns
+    version = version_of(file.manifest, file.side) if file.manifest and file.side else stat.st_mtime_ns
     return InputRecord(path=path, size=stat.st_size, version=str(version), format="tokens")
 
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from corpusmill import __version__
+from corpusmill.curation.published_leaks import leaking_sets
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.exports import check_exports, check_masked_exports, write_exports
-from corpusmill.merging.checks import MERGED, check_alike
+from corpusmill.merging.checks import check_alike
 from corpusmill.mixing.conversations import supply_of
 from corpusmill.mixing.describe import summarize
 from corpusmill.mixing.names import match_sources
 from corpusmill.mixing.shares import Supply, plan_mix
-from corpusmill.mixing.stale import CopyReview
 from corpusmill.settings import Settings
 from corpusmill.settings.model import LAYOUT_OF_MIX, MixOptions, Packing
 from corpusmill.store.checksums import fingerprint
@@ -28,6 +28,7 @@ from corpusmill.store.publish import (
     staging,
 )
 from corpusmill.store.space import require_space
+from corpusmill.store.stale import CopyReview, version_of
 from corpusmill.store.verify import find_faults
 from corpusmill.workers.threads import Workers
 
@@ -36,7 +37,7 @@ def finished_sets(output: Destination) -> list[Manifest]:
     """The sets in an output that can be mixed. Merged files are not among them: they repeat the others."""
     output.require_readable()
     found = map(output.read_manifest, output.names())
-    if not (sets := [its for its in found if MERGED not in its.settings and not its.mix]):
+    if not (sets := [its for its in found if not its.is_copy]):
         raise SettingsError(f"{output} holds no source's token files. Give the --output folder of a run.")
     return sets
 
@@ -93,9 +94,9 @@ class Mix:
             return None
         plan = self.plan.model_copy(update={"positions": self.plan.positions | _own_positions(previous.mix)})
         plan = plan.with_taken([row.taken for row in previous.mix.sources])
-        news = {name: getattr(self.draft, name) for name in ("settings", "findings", "partial", "stale")} | {
-            "mix": plan
-        }
+        news = {
+            name: getattr(self.draft, name) for name in ("settings", "inputs", "findings", "partial", "stale")
+        } | {"mix": plan}
         if (manifest := previous.model_copy(update=news)) != previous:
             self.mixes.write_manifest(manifest)
         return manifest
@@ -105,6 +106,10 @@ class Mix:
 
         for source in self.sets:
             self._check_files(source, workers)
+        for source, leak in leaking_sets([(self.output, its) for its in self.sets], workers.map):
+            raise OutputError(
+                f"{source.source} cannot be mixed. {leak} Build them again, which drops that text."
+            )
         files = {name: source.files[name] for source in self.sets for name in _files(source)}
         with self.output.on_disk(files, f"mix-{self.plan.name}", workers.map) as folder:
             manifest = write_mix(folder, self.sets, self.plan, self.draft, staged, workers)
@@ -233,10 +238,11 @@ def _draft(sets: list[Manifest], plan: MixRecord, packing: Packing, settings: Se
         [[its.files[name].blocks for name in _files(its)] for its in sets],
     )
     inputs = [
-        InputRecord(path=side.file, size=record.size, version=fingerprint(record.blocks), format="tokens")
+        InputRecord(
+            path=side.file, size=its.files[side.file].size, version=version_of(its, side), format="tokens"
+        )
         for its in sets
         for side in its.sides.values()
-        for record in [its.files[side.file]]
     ]
     manifest = Manifest(
         name=plan.name,

@@ -1,6 +1,7 @@
 """Which sources a run builds: those of the input and the config, less those skipped."""
 
 import difflib
+import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -102,14 +103,17 @@ def _needless_skips(
             warning = (
                 f"[sources.{name}] skips nothing, since there is no such source. The nearest is {nearest}."
             )
-            is_built = nearest in chosen and nearest not in map(composed, settings.sources)
-            if (
-                is_built
-                and difflib.SequenceMatcher(None, composed(name).lower(), nearest.lower()).ratio() >= 0.75
-            ):
+            is_new = nearest in chosen and not output.published(output_name(sources[nearest].name, settings))
+            if is_new and nearest not in map(composed, settings.sources) and _is_misspelt(name, nearest):
                 raise SettingsError(storable(f"{warning} Mend the name, or remove the table."))
             warnings.append(storable(warning))
     return warnings
+
+
+def _is_misspelt(name: str, source: str) -> bool:
+    """Names that differ only in digits are siblings, such as the dumps of two years."""
+    one, other = (re.sub(r"\d", "", composed(each)) for each in (name, source))
+    return one != other and difflib.SequenceMatcher(None, one.lower(), other.lower()).ratio() >= 0.75
 
 
 def _list(sources: dict[str, Source]) -> str:

@@ -7,16 +7,17 @@ from typing import Any
 
 from corpusmill.errors import CorpusmillError, OutputError, Stopped, TooMuchLost, explain
 from corpusmill.exports import trainer_lines
-from corpusmill.mixing.stale import CopyReview
 from corpusmill.report import render_report
 from corpusmill.report.notify import notify, now
 from corpusmill.runs.copied_share import with_copied_shares
+from corpusmill.runs.naming import output_name
 from corpusmill.runs.orphans import mark_orphans
 from corpusmill.runs.output import part_cache
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.run import Run
 from corpusmill.store.lock import locked
 from corpusmill.store.mixes import MixSummary
+from corpusmill.store.stale import CopyReview
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.store.tokenizers import keep_templates, tokenizers_of, warn_of_several
 from corpusmill.workers.scheduler import Step
@@ -47,7 +48,9 @@ def finish(run: Run, last_steps: list[Step[SourceSummary]], mix: Step[MixSummary
         orphans = mark_orphans(plan, run.listed)
         with run.workers() as workers:
             outcomes = with_copied_shares(outcomes, plan, workers)
-        copies = CopyReview(output, plan.present).mark(built=manifests)
+        copies = CopyReview(output, {output_name(label, plan.settings) for label in plan.present}).mark(
+            built=manifests
+        )
         others = output.manifests(but=manifests)
         several = warn_of_several(tokenizers_of([*manifests.values(), *others]))
         templates = {job.name: (job.chat.template, job.chat.tool_template) for job in done if job.chat}

@@ -14,7 +14,7 @@ from corpusmill.runs.orphans import input_label
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.replacing import warn_of_other_settings
 from corpusmill.runs.state import Inputs, may_keep, note_rivals, recorded_settings
-from corpusmill.runs.validation import SplitRule
+from corpusmill.runs.validation import split_rule
 from corpusmill.settings import Settings
 from corpusmill.sources.locations import public_location
 from corpusmill.store.cache import PartCache, parts_folder
@@ -53,7 +53,7 @@ class Output:
             delimiters="" if job.chat else plan.delimiters,
             pack=job.packing.pack,
             seq_len=job.packing.seq_len,
-            split=SplitRule.of_job(job, self.inputs, plan).method,
+            split=split_rule(job, self.inputs, plan).method,
             settings=recorded_settings(job, plan.settings),
             exports=list(plan.settings.export),
             **facts,

@@ -5,45 +5,19 @@ Sources that are split by one hash and one fraction agree on every text, so a ru
 
 from collections.abc import Mapping
 from functools import cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from corpusmill.runs.orphans import other_sets
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.state import Inputs
 from corpusmill.store.checksums import fingerprint
-from corpusmill.store.manifest import Manifest
+from corpusmill.store.manifest import Manifest, SplitRule
 
 
-class SplitRule(NamedTuple):
-    """How a source's documents are divided between training and validation."""
-
-    method: str  # As --split. It is "given" only if the source has validation files.
-    fraction: float
-    seed: int
-
-    @classmethod
-    def of_job(cls, job: Job, inputs: Inputs, plan: RunPlan) -> "SplitRule":
-        method = (
-            "hash" if job.options.split == "given" and not inputs.listing.validation else job.options.split
-        )
-        return cls(method, job.options.val_fraction, plan.settings.seed)
-
-    @classmethod
-    def of_set(cls, manifest: Manifest) -> "SplitRule":
-        settings = manifest.settings
-        return cls(manifest.split or settings["split"], settings["val_fraction"], settings["seed"])
-
-    def leaks_into(self, other: "SplitRule") -> bool:
-        """Whether a text that this rule holds out can be in training under the other one."""
-        if "random" in (
-            self.method,
-            other.method,
-        ):  # It reproduces tokenize_extra.py, which ignores the text.
-            return False
-        if self.method == "given":
-            return True
-        is_covered = other.method == "hash" and other.seed == self.seed and other.fraction >= self.fraction
-        return bool(self.fraction) and not is_covered
+def split_rule(job: Job, inputs: Inputs, plan: RunPlan) -> SplitRule:
+    method = "hash" if job.options.split == "given" and not inputs.listing.validation else job.options.split
+    return SplitRule(method, job.options.val_fraction, plan.settings.seed)
 
 
 class ValidationSources(NamedTuple):
@@ -57,7 +31,7 @@ class ValidationSources(NamedTuple):
 def validation_sources(plan: RunPlan, listed: Mapping[str, Inputs]) -> dict[str, ValidationSources]:
     """By output name, for the listed sources that can leak. One that is not listed counts as it is published."""
     jobs = [job for job in plan.consulted if job.name in listed]
-    rules = {job.name: SplitRule.of_job(job, listed[job.name], plan) for job in jobs}
+    rules = {job.name: split_rule(job, listed[job.name], plan) for job in jobs}
     published = [
         its
         for its in other_sets(plan, {job.name for job in plan.jobs} & listed.keys())
@@ -67,7 +41,7 @@ def validation_sources(plan: RunPlan, listed: Mapping[str, Inputs]) -> dict[str,
     @cache
     def leaking_into(rule: SplitRule) -> ValidationSources:
         its_jobs = [job for job in jobs if rules[job.name].leaks_into(rule)]
-        sets = [its for its in published if SplitRule.of_set(its).leaks_into(rule)]
+        sets = [its for its in published if its.split_rule and its.split_rule.leaks_into(rule)]
         digest = fingerprint(
             [(listed[job.name].key, listed[job.name].stamp) for job in its_jobs],
             [its.files[its.sides["val"].index_file].blocks for its in sets],
@@ -81,6 +55,14 @@ def validation_sources(plan: RunPlan, listed: Mapping[str, Inputs]) -> dict[str,
     return {name: sources for name, sources in found.items() if sources.jobs or sources.sets}
 
 
+def ranks_validation_first(plan: RunPlan, listed: Mapping[str, Inputs]) -> list[Job]:
+    """The sources whose validation files outrank all training documents among near-duplicates."""
+    if not plan.compares_sources or not any(job.options.near_dedup for job in plan.ranked):
+        return []
+    compared = takewhile(lambda job: job.name in listed, plan.ranked)
+    return [job for job in compared if listed[job.name].listing.validation]
+
+
 def dependency_keys(
     plan: RunPlan, listed: Mapping[str, Inputs], validation: Mapping[str, ValidationSources]
 ) -> dict[str, str]:
@@ -89,6 +71,8 @@ def dependency_keys(
     Where sources are deduplicated together, one that would lose duplicates to a source that is not listed has no key.
     """
     keys, better, has_gap = {}, "", False
+    if first := [listed[job.name] for job in ranks_validation_first(plan, listed)]:
+        better = fingerprint([(inputs.key, inputs.stamp) for inputs in first])
     for job in plan.consulted:
         if job.name not in listed:
             has_gap = True

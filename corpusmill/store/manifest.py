@@ -15,6 +15,7 @@ from corpusmill.store.mixes import MixRecord
 
 FORMAT_VERSION = 2  # The newest. Only a set with a mask has it, so that older loaders still open the others.
 SUFFIX = ".manifest.json"
+MERGED = "merged_from"  # The key in a manifest's settings that marks a merge.
 
 
 class DamagedManifest(OutputError):
@@ -35,6 +36,26 @@ class SpecialIds(NamedTuple):
     @property
     def per_document(self) -> int:
         return (self.bos is not None) + (self.eos is not None)
+
+
+class SplitRule(NamedTuple):
+    """How a source's documents are divided between training and validation."""
+
+    method: str  # As --split. It is "given" only if the source has validation files.
+    fraction: float
+    seed: int
+
+    def leaks_into(self, other: "SplitRule") -> bool:
+        """Whether a text that this rule holds out can be in training under the other one."""
+        if "random" in (
+            self.method,
+            other.method,
+        ):  # It reproduces tokenize_extra.py, which ignores the text.
+            return False
+        if self.method == "given":
+            return True
+        is_covered = other.method == "hash" and other.seed == self.seed and other.fraction >= self.fraction
+        return bool(self.fraction) and not is_covered
 
 
 class FileRecord(Record):
@@ -201,6 +222,18 @@ class Manifest(Record):
     @property
     def specials(self) -> SpecialIds:
         return SpecialIds(self.bos_id, self.eos_id, self.pad_id)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it was mixed or merged from other sets."""
+        return bool(self.mix) or MERGED in self.settings
+
+    @property
+    def split_rule(self) -> SplitRule | None:
+        """None for a mix or a merge."""
+        if "split" not in (settings := self.settings):
+            return None
+        return SplitRule(self.split or settings["split"], settings["val_fraction"], settings["seed"])
 
     @property
     def has_mask(self) -> bool:

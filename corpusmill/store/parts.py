@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from corpusmill.readers.types import Status
 from corpusmill.store.checksums import checksum, read_array
 
-PART_VERSION = 5  # In the key of every part and output. Raise it when a part would come out differently.
+PART_VERSION = 6  # In the key of every part and output. Raise it when a part would come out differently.
 _PAGE_BYTES, _PAGE_ROWS = 8 << 20, 1 << 16  # Of ids, and of records.
 _TAIL = 8 + 16
 CHAT_COLUMNS = {

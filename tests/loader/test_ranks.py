@@ -77,3 +77,14 @@ def test_datasets_are_divided_by_whoever_reads_them(path, torchrun):
     packed = PackedDataset(path, 4)
     second = DataLoader(packed, sampler=DistributedSampler(packed, 2, 1, shuffle=False))
     assert [inputs[0, 0] for inputs, _ in second] == [14, 22]
+
+
+def test_a_sampler_would_keep_the_length_of_an_interrupted_pass(path):
+    loader = TokenLoader(path, 4, 1, rank=0, world_size=1, epochs=1)
+    assert len(DistributedSampler(loader, 2, 0)) == 2
+    loader.load_state_dict(loader.state_dict(batches=2))
+    with pytest.raises(SettingsError, match="Give the loader rank and world_size"):
+        DistributedSampler(loader, 2, 0)
+    ranked = TokenLoader(path, 4, 1, rank=0, world_size=2, epochs=1)
+    ranked.load_state_dict(loader.state_dict())
+    assert [len(list(ranked)) for _ in range(2)] == [1, 2]

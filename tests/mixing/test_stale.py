@@ -7,6 +7,7 @@ import pytest
 from corpusmill import build
 from corpusmill.cli import main
 from support.building import manifest_of, prose, settings_in, write_jsonl
+from support.chatting import byte_tokenizer, talk, write_records
 
 
 @pytest.fixture
@@ -68,7 +69,7 @@ def test_a_source_that_has_gone(out, capsys):
     for path in out.glob("a[._]*"):
         path.unlink()
     assert failed(out, capsys) == ["mixes/m"]
-    assert "documents of a, which is gone" in run(out.parent)[0]
+    assert "documents of a_train.bin, which is gone" in run(out.parent)[0]
     assert mix(out, "m", weights=["*=1"]) == 0
     assert failed(out, capsys) == []
 
@@ -115,3 +116,38 @@ def test_validation_is_not_merged_into_training(out, capsys):
     for side in ("train", "val"):
         files = map(str, sorted(out.glob(f"*_{side}.bin")))
         assert main(["merge", *files, "--output", str(out.parent / f"merged/{side}.bin")]) == 0
+
+
+def merge(output, *files):
+    return main(["merge", *map(str, files), "--output", str(output)])
+
+
+def test_a_merged_file_keeps_a_source_that_has_gone(out, capsys):
+    assert merge(out / "all.bin", out / "a_train.bin", out / "b_train.bin") == 0
+    shutil.rmtree(out.parent / "in/a")
+    for path in out.glob("a[._]*"):
+        path.unlink()
+    assert "all is stale: it holds documents of a_train.bin, which is gone" in run(out.parent)[0]
+    assert failed(out, capsys) == ["all"]
+
+
+def test_a_copy_of_a_stale_copy(out, capsys, tmp_path):
+    first, second = tmp_path / "first/x.bin", tmp_path / "second/y.bin"
+    assert merge(first, out / "a_train.bin") == merge(second, first, out / "b_train.bin") == 0
+    assert failed(second.parent, capsys) == []
+    run(tmp_path, min_doc_tokens=30, only="a")
+    assert failed(second.parent, capsys) == ["y"]
+    assert merge(second, first, out / "b_train.bin") == 2
+
+
+def test_another_loss_mask_makes_a_mix_stale(tmp_path):
+    write_records(tmp_path / "in/a/1.jsonl", [talk(f"q{n}", "r") for n in range(20)])
+    chat = {
+        "tokenizer": byte_tokenizer(tmp_path / "t"),
+        "chat": True,
+        "chat_template": "chatml",
+        "seq_len": 64,
+    }
+    assert run(tmp_path, train_on="all", mix={"a": 1}, **chat) == []
+    assert len(run(tmp_path, **chat)) == 1
+    assert run(tmp_path, mix={"a": 1}, **chat) == []

@@ -88,3 +88,5 @@ def test_a_misspelt_skip_stops_the_run(tmp_path):
     summary = build(settings_in(tmp_path, sources={"walks": {"skip": True}, "scratch": {"skip": True}}))
     assert [source.source for source in summary.sources] == ["news"]
     assert summary.warnings[0].startswith("[sources.scratch] skips nothing")
+    write_jsonl(tmp_path / "in/wiki_2024/a.jsonl", ["wiki"])
+    assert build(settings_in(tmp_path, sources={"wiki_2023": {"skip": True}})).ok

@@ -168,3 +168,40 @@ def test_incremental_builds_equal_clean_ones(tmp_path, scope):
         assert contents(tmp_path / "out") == contents(tmp_path / "clean")
         assert not leaked(tmp_path)
         shutil.rmtree(tmp_path / "clean")
+
+
+def test_sets_that_were_built_apart_are_not_verified_mixed_or_merged(folder, capsys):
+    out, apart = folder / "out", folder / "apart"
+    run(folder, input=folder / "in/crawl", single=True)
+    run(folder, input=folder / "in/wiki", single=True, split="given", output=apart)
+    leak = "The training file of crawl holds text that is in the validation of wiki."
+    merge = ["merge", str(out / "crawl_train.bin"), "--output", str(folder / "merged/all.bin")]
+    assert main([*merge[:2], str(apart / "wiki_train.bin"), *merge[2:]]) == 2
+    assert leak in capsys.readouterr().err
+    for path in apart.glob("wiki*"):
+        shutil.copy(path, out)
+    for command in (["verify", str(out)], ["mix", str(out), "--mix", "*=1"]):
+        assert main(command) == 1
+        assert leak in "".join(capsys.readouterr())
+    run(folder, split="given")
+    assert main(["mix", str(out), "--mix", "*=1"]) == main(["verify", str(out)]) == 0
+    assert main([*merge[:2], str(out / "wiki_train.bin"), *merge[2:]]) == 0
+
+
+def test_of_near_duplicates_the_one_in_validation_files_stays(tmp_path):
+    rng = random.Random(0)
+    texts = [" ".join(f"{rng.random():.6f}" for _ in range(60)) for _ in range(12)]
+    write_jsonl(tmp_path / "in/crawl/a.jsonl", [text + " more" for text in texts[:8]] + texts[10:])
+    write_jsonl(tmp_path / "in/wiki/train.jsonl", [texts[10] + " again"])
+    write_jsonl(tmp_path / "in/wiki/validation.jsonl", texts[:4])
+    options = {"split": "given", "near_dedup": True, "dedup_scope": "corpus"}
+    dropped = [source.dropped for source in run(tmp_path, **options).values()]
+    assert dropped == [{"near_duplicate": 4}, {"near_duplicate": 1}]
+    write_jsonl(tmp_path / "in/wiki/validation.jsonl", texts[2:10])
+    assert run(tmp_path, **options)["crawl"].dropped == {"near_duplicate": 6}
+    assert len(hashes(tmp_path, "val")) == 8
+    drops = pq.read_table(tmp_path / "out/crawl.dropped.parquet").to_pylist()
+    assert [(row["row"], row["match_file"], row["match_row"]) for row in drops] == [
+        (row + 2, "validation.jsonl", row) for row in range(6)
+    ]
+    assert {source.status for source in run(tmp_path, **options).values()} == {"cached"}
