@@ -7,6 +7,7 @@ import json
 import re
 import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -34,11 +35,13 @@ from corpusmill.readers.unread_fields import holds_content, unread_content
 
 NOT_PARSED = "it cannot be parsed"
 _PAIRS = (*PAIRS, ("input", "output"), ("human", "assistant"), ("user", "assistant"))
-_SYSTEM, _TOOLS, _LABELS = ("system", "system_prompt"), ("tools", "functions"), ("label", "kto_tag")
+_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
+_TOOLS, _LABELS = ("tools", "functions"), ("label", "kto_tag")
 _BESIDE = dict.fromkeys([*_SYSTEM, *_TOOLS, *_LABELS, "history", *REASONING])  # Read beside a shape's own.
 _SIDES = ("chosen", "rejected", "completion")  # Under messages=, these continue one of the `_PROMPTS`.
 _PROMPTS = ("prompt", "question", "instruction", *LISTS, "input")
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
+_OBJECTS = re.compile(r"\[\s*\{")  # How a list of them begins, also where a table holds it as text.
+_LIST = re.compile(r"""\[\s*[][{'"]""")
 
 
 def probe_conversations(seen: Collection[str], layout: Layout, roles: Sequence[str], place: str) -> Probe:
@@ -156,7 +159,7 @@ class Shapes:
             return Conversation(self._pair(self._usable(record), ""), None)
         conversation = self._read(record)
         for key in _LABELS:
-            if is_object and key in record and key not in self._taken and _is_bad(record, key):
+            if is_object and key in record and key not in self._taken and _is_bad(record, key, conversation):
                 raise Ambiguous(
                     f"its {key!r} is false, which marks a bad answer. Pass --where {key} to keep the good "
                     f"answers, or --chat-field ignore={key} to train on all."
@@ -186,13 +189,15 @@ class Shapes:
         if not isinstance(record, dict):
             raise Malformed("it is neither an object nor a list")
         rest = self._usable(record)
-        tools = parsed(_take(rest, _TOOLS) or None, "'tools'") or None
+        keys = _TOOLS if _OBJECTS.match(str(rest.get("functions"))) else _TOOLS[:1]
+        tools = parsed(_take(rest, keys) or None, "'tools'") or None
         system = self._joined(record, self._fields["system"]) if "system" in self._fields else ""
         (side,) = self._fields.get("messages", [""])
         if side in _SIDES and (asking := next((key for key in _PROMPTS if key in rest), None)):
             value = _prompt(rest.pop(asking), asking, rest)
             prompt = self._listed(value) if asking in LISTS else self._turn("user", value)
-            messages = _continued(prompt, self._turn("assistant", record.get(side)))
+            is_listed = _holds_messages(answer := record.get(side))
+            messages = self._continued(prompt, parsed(answer, side) if is_listed else answer)
             return Conversation(self._completed(messages, _telling(rest), system, None), tools)
         if "user" in self._fields:
             messages = [turn for fields in self._exchanges for turn in self._exchange(record, fields)]
@@ -254,6 +259,19 @@ class Shapes:
             return self._listed([value] if isinstance(value, dict) else value)
         return [{"role": role, "content": read_content(value)}]
 
+    def _continued(self, prompt: list[Message], answer: Any) -> list[Message]:
+        """The prompt, whose own answers are context, and then the answer's messages, which may repeat it."""
+        reply = self._turn("assistant", answer)
+        if len(reply) > len(prompt) and reply[: len(prompt)] == prompt:
+            reply = reply[len(prompt) :]
+        elif len(prompt) == 1 < len(reply) and reply[0]["role"] != "assistant":
+            asked, whole = prompt[0].get("content", "").strip(), Conversation(reply, None)
+            if asked in whole.text or (isinstance(answer, list) and asked.endswith(whole.question.strip())):
+                return reply
+            if isinstance(answer, str):  # The task was to write a conversation.
+                reply = [{"role": "assistant", "content": answer}]
+        return [*map(untrained, prompt), *reply]
+
     def _pair(self, rest: Message, system: str) -> list[Message]:
         for asking, answering in _PAIRS:
             if asking in rest and answering in rest:
@@ -265,7 +283,7 @@ class Shapes:
             {**rest},
         )
         prompt = self._turn("user", _prompt(rest.pop(asking), asking, rest))
-        messages = _continued(prompt, self._turn("assistant", rest.pop(answering)))
+        messages = self._continued(prompt, rest.pop(answering))
         if not rest and not system:
             return messages
         joining = (
@@ -287,7 +305,7 @@ class Shapes:
 
     def _with_history(self, messages: list[Message], rest: Message) -> list[Message]:
         """One that is prose, such as a patient's, stays in `rest`."""
-        if not str(rest.get("history")).startswith("["):
+        if not _LIST.match(str(rest.get("history"))):
             return messages
         opening = int(messages[0]["role"] == "system")
         return messages[:opening] + self._listed(rest.pop("history")) + messages[opening:]
@@ -300,14 +318,14 @@ class Shapes:
         asking, answering = fields["user"], fields["assistant"]
         sides = [record.get(field) for field in asking + answering]
         if len(sides) == 2 and any(map(_holds_messages, sides)):
-            return _continued(self._turn("user", sides[0]), self._turn("assistant", sides[1]))
+            return self._continued(self._turn("user", sides[0]), sides[1])
         questions, answers = ([_texts(record, field) for field in its] for its in (asking, answering))
         asks, count = max(map(len, questions)), max(map(len, answers))
         if not asks and not count and fields is not self._exchanges[0]:
             return []
         if not asks or not count:
             raise Malformed(f"it has no {(answering if asks else asking)[0]!r}")
-        if count > asks or sum(bool(re.search(r"\d", field)) for field in answering) > 1:
+        if count > asks or len({*map(_number, answering)} - {""}) > 1:
             raise rival_replies(f"{list_fields(answering)} give more answers than there are questions")
         if count == 1 and (asks == 1 or any(len(texts) == 1 for texts in questions)):
             # A list beside a question is its choices.
@@ -330,13 +348,17 @@ def _exchanges(roles: Sequence[str]) -> list[dict[str, list[str]]]:
     numbered: dict[str, list[str]] = {}
     in_order: list[list[str]] = []
     for before, pair in zip(["", *pairs], pairs, strict=False):
-        numbered.setdefault(re.sub(r"\D", "", pair), []).append(pair)
+        numbered.setdefault(_number(pair), []).append(pair)
         if not before or (before.startswith("assistant=") and pair.startswith("user=")):
             in_order.append([])
         in_order[-1].append(pair)
     groupings = (list(map(_by_role, groups)) for groups in (numbered.values(), in_order))
     whole = (groups for groups in groupings if all(len(group) == 2 for group in groups))
     return max(whole, key=len, default=[_by_role(pairs)])
+
+
+def _number(field: str) -> str:
+    return re.sub(r"\D", "", field)
 
 
 def _telling(rest: Message) -> Message:
@@ -348,9 +370,12 @@ def _are_texts(record: Message, fields: Iterable[str]) -> bool:
     return not any(_holds_messages(record.get(field)) for field in fields)
 
 
-def _is_bad(record: Message, label: str) -> bool:
-    """A 0 is the number of a class, except in the shape that TRL gives KTO's data."""
-    return str(record[label]).lower() == "false" or (is_false(record[label]) and "completion" in record)
+def _is_bad(record: Message, key: str, conversation: Conversation) -> bool:
+    """A label that the answer spells is a class. So is a 0, except in the shapes of KTO's data."""
+    label = str(record[key]).lower()
+    if not is_false(label) or conversation.text.lower().endswith(f"\n{label}"):
+        return False
+    return label == "false" or key == "kto_tag" or "completion" in record
 
 
 def _take(rest: Message, keys: Iterable[str]) -> Any:
@@ -372,8 +397,12 @@ def _texts(record: Message, field: str) -> list[str]:
 
 
 def _holds_messages(value: Any) -> bool:
+    """As text, they must begin with a known role and a content, since an answer may be any JSON."""
     if isinstance(value, str):
-        return bool(_MESSAGES_AS_TEXT.fullmatch(value))
+        with suppress(Malformed, LookupError, AttributeError):
+            first = parsed(value, "")[0] if _OBJECTS.match(value) else {}
+            return any(first.get(key) for key in ROLE_KEYS) and bool(read_message(first))
+        return False
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, dict) and any(key in first for key in ROLE_KEYS)
 
@@ -385,17 +414,9 @@ def _prompt(value: Any, key: str, rest: Message) -> Any:
     return value
 
 
-def _continued(prompt: list[Message], reply: list[Message]) -> list[Message]:
-    """The prompt, whose own answers are context, and then the reply, which may repeat it."""
-    if len(reply) > len(prompt) and reply[: len(prompt)] == prompt:
-        reply = reply[len(prompt) :]
-    elif len(prompt) == 1 < len(reply) and reply[0]["role"] != "assistant":
-        is_repeated = prompt[0].get("content", "").strip() in Conversation(reply, None).text
-        prompt = [] if is_repeated else prompt
-    return [*map(untrained, prompt), *reply]
-
-
 def _with_system(messages: list[Message], value: Any) -> list[Message]:
+    if isinstance(value, dict):
+        value = read_message(value | {"role": "system"})["content"]
     if not value or not (system := read_content(value)):
         return messages
     if not messages or messages[0]["role"] not in ("system", "developer"):
@@ -408,7 +429,7 @@ def _with_reasoning(messages: list[Message], rest: Message, keys: Iterable[str])
     """A record's reasoning is its last answer's. Under the other names, a word such as "on" is a tag."""
     for key in keys:
         if isinstance(text := rest.get(key), str) and (
-            key == REASONING[0] or not re.fullmatch(r"[a-z]*", text)
+            key == REASONING[0] or not re.fullmatch(r"[A-Za-z]*", text)
         ):
             for at in reversed(range(len(messages))):
                 if (answer := messages[at])["role"] == "assistant":

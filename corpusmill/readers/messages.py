@@ -16,14 +16,14 @@ ROLES = {
         "system": (),
         "developer": (),
         "user": ("human", "prompter"),
-        "assistant": ("gpt", "chatgpt", "model", "bot", "ai"),
-        "tool": ("function", "observation", "function_response", "tool_response"),
+        "assistant": ("gpt", "chatgpt", "model", "bot", "ai", "bing", "bard"),
+        "tool": ("function", "observation", "function_response", "tool_response", "environment"),
         "ipython": (),  # Llama 3's name for a tool.
     }.items()
     for name in (role, *others)
 }
 ROLE_KEYS, CONTENT_KEYS = ("role", "from"), ("content", "value", "text", "parts")
-_TRAINING_FLAGS = ("weight", "loss", "train", "training")
+_TRAINING_FLAGS = ("weight", "loss", "train", "training", "loss_mask", "step_loss_mask")
 _IDENTIFYING = ("role", "name", "content", "reasoning_content", "tool_calls", "weight")
 # A string or a closing bracket of Python's, and the white space by which NumPy parts it from the next item.
 _ITEM_END = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[}\]])(\s+(?=['"{\[]))?""")
@@ -106,7 +106,8 @@ def read_message(given: Message) -> Message:
     if not (role := "assistant" if is_call else ROLES.get(name.lower())):
         raise Malformed(f"the role {name[:40]!r} is none of system, user, assistant and tool")
     message["role"] = role
-    if message.get("replies") or message.get("children"):
+    replies = list(flat([message.get("replies"), message.get("children")]))
+    if len(replies) > 1 or any(isinstance(reply, dict) for reply in replies):
         raise rival_replies("a message lists its replies")
     content = next((message.pop(key) for key in CONTENT_KEYS if key in message), None)
     calls = message.pop("function_call", None)
@@ -124,9 +125,9 @@ def read_message(given: Message) -> Message:
     elif role != "assistant" or not calls:
         raise Malformed(f"a message of the {role} has no content")
     if reasoning := [message[key] for key in REASONING if key in message]:
-        message["reasoning_content"] = reasoning[0]
+        message["reasoning_content"] = next(filter(None, reasoning), reasoning[0])
     flags = [message.pop(key) for key in _TRAINING_FLAGS if key in message]
-    return untrained(message) if any(map(is_false, flags)) else message
+    return untrained(message) if any(map(is_false, flags)) or message.get("masked") is True else message
 
 
 def rival_replies(cause: str) -> Ambiguous:
@@ -162,7 +163,7 @@ def read_content(value: Any) -> str:
 
 
 def _is_thought(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in REASONING
+    return isinstance(part, dict) and (part.get("type") in REASONING or part.get("thought") is True)
 
 
 def _text_of(part: Any, other_kinds: tuple[str, ...] = ()) -> str:

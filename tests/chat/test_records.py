@@ -58,6 +58,21 @@ def shared(*turns):
         ),
         (shared(("USER", "q"), ("Model", "r"), ("human", "s"), ("chatgpt", "t")), [Q, R, S, T]),
         ([say("user", [{"type": "text", "value": "q"}]), {"role": "model", "parts": ["r"]}], [Q, R]),
+        (shared(("human", "q"), ("bing", "r"), ("human", "s"), ("bard", "t")), [Q, R, S, T]),
+        ([Q, CALL, say("environment", "3")], [Q, CALL, say("tool", "3")]),
+        ([Q, R | {"step_loss_mask": 0}, S, T | {"loss_mask": 1}], [Q, MASKED, S, T]),
+        ([Q, R | {"masked": True}], [Q, MASKED | {"masked": True}]),
+        ([Q | {"children": ["m2"]}, R], [Q | {"children": ["m2"]}, R]),
+        ([Q, say("model", [{"text": "So it must be.", "thought": True}, {"text": "r"}])], [Q, THOUGHT]),
+        (
+            [Q, R | {"reasoning_content": "", "thinking": "So it must be."}],
+            [Q, THOUGHT | {"thinking": "So it must be."}],
+        ),
+        ({"system_message": "x", "messages": [Q, R], "functions": "def f(): pass"}, [SYSTEM, Q, R]),
+        ({"system_instruction": {"parts": [{"text": "x"}]}, "messages": [Q, R]}, [SYSTEM, Q, R]),
+        ({"prompt": "q", "response": "r", "thinking": "True", "history": "[none]"}, [Q, R]),
+        ({"prompt": "q", "completion": "False", "label": False}, [Q, say("assistant", "False")]),
+        ({"prompt": "q", "completion": str([R])}, [Q, R]),
         ({"conversations": ["q", "r", "s", "t"]}, [Q, R, S, T]),
         ({"conversation": [{"input": "q", "output": "r"}, {"input": "s", "output": "t"}]}, [Q, R, S, T]),
         ({"messages": f"[{Q}\n {R}]"}, [Q, R]),  # As NumPy prints it.
@@ -92,11 +107,33 @@ def test_a_record_gives_all_of_its_messages(record, expected):
         ({"system": "x", "question": "q", "chosen": "r"}, "messages=chosen", [SYSTEM, Q, R]),
         ({"conversations": [Q], "rejected": R}, "messages=rejected", [Q, R]),
         ({"chosen": [Q, R]}, "messages=chosen", [Q, R]),
+        ({"prompt": "User: q", "chosen": str([Q, R])}, "messages=chosen", [Q, R]),
+        (
+            {"q": "q", "r1_plan": "r", "r1_reply": "t"},
+            "user=q assistant=r1_plan assistant=r1_reply",
+            [Q, say("assistant", "r\n\nt")],
+        ),
         ({"system": "x", "messages": [Q, R], "label": False}, "ignore=system ignore=label", [Q, R]),
     ],
 )
 def test_named_fields_give_turns_in_order(record, fields, expected):
     assert read(record, fields).messages == expected
+
+
+@pytest.mark.parametrize("fields", ["", "user=instruction assistant=output"])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        '[{"from": "Oslo", "to": "Rome"}]',
+        '[{"role": "manager", "name": "Ann"}]',
+        '[{"role": "user", "id": 7}]',
+        '[{"content": "A post"}]',
+        '[{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]',
+    ],
+)
+def test_an_answer_that_is_json_stays_an_answer(answer, fields):
+    found = read({"instruction": "Write JSON.", "output": answer}, fields)
+    assert found.messages == [say("user", "Write JSON."), say("assistant", answer)]
 
 
 @pytest.mark.parametrize(
@@ -127,6 +164,7 @@ def test_ids_tags_and_repetitions_need_no_answer(beside):
         ({"prompt": "q", "chosen": "r", "context": "c"}, "messages=chosen", "ignore=context"),
         ({"prompt": "q", "completion": "r", "label": 0}, "", "--where label"),
         ({"messages": [Q, R], "kto_tag": False}, "", "--where kto_tag"),
+        ({"messages": [Q, R], "kto_tag": 0}, "", "--where kto_tag"),
         (
             {"text": "q", "replies": [{"text": "r"}, {"text": "t"}]},
             "user=text assistant=replies.text",
