@@ -31,7 +31,7 @@ from corpusmill.readers.messages import (
     rival_replies,
     untrained,
 )
-from corpusmill.readers.unread_fields import holds_content, unread_content
+from corpusmill.readers.unread_fields import unread_content, words_for_content
 
 NOT_PARSED = "it cannot be parsed"
 _PAIRS = (*PAIRS, ("input", "output"), ("human", "assistant"), ("user", "assistant"))
@@ -54,10 +54,11 @@ def probe_conversations(seen: Collection[str], layout: Layout, roles: Sequence[s
             f"{place}: there is no field {missing[0]!r}. Its fields are: {list_fields(seen)}. Change --chat-field."
         )
     usable = [name for name in seen if name not in ignored]
+    beside = [name for name in usable if _may_hold_content(name, seen)]
     if any(name in _SIDES for name in by_role.get("messages", ())):
-        named += [*_PROMPTS, *filter(holds_content, usable)]
+        named += [*_PROMPTS, *beside]
     elif "user" in by_role:
-        named += filter(holds_content, usable)
+        named += beside
     elif "messages" not in by_role:
         if "chosen" in usable and "rejected" in usable:
             is_transcript = isinstance(seen, Mapping) and seen["chosen"] == Kind.STRING
@@ -76,7 +77,7 @@ def probe_conversations(seen: Collection[str], layout: Layout, roles: Sequence[s
                 f"{place}: no known shape of conversation has these fields: {list_fields(seen)}. Name them with "
                 "--chat-field user=FIELD --chat-field assistant=FIELD, or leave out --chat for this source."
             )
-        named += lists + pairs + [name for name in usable if pairs and _may_hold_content(name, seen)]
+        named += lists + pairs + (beside if pairs else [])
     names = tuple(name for name in dict.fromkeys([*named, *_BESIDE]) if name in usable)
     return Probe(layout._replace(fields=Fields(names, chat=tuple(roles))))
 
@@ -89,10 +90,9 @@ def _are_keys_of_messages(seen: Collection[str]) -> bool:
 
 def _may_hold_content(name: str, seen: Collection[str]) -> bool:
     """Columns of numbers, images and the like are not read."""
-    kinds = seen if isinstance(seen, Mapping) else dict.fromkeys(seen, Kind.STRING)
-    if (by_name := holds_content(name)) is not None:
-        return by_name
-    return kinds[name] in (Kind.STRING, Kind.LIST)
+    kind = seen[name] if isinstance(seen, Mapping) else Kind.STRING
+    words = words_for_content(name)
+    return words == 0 or (words is not None and kind in (Kind.STRING, Kind.LIST))
 
 
 def _by_role(roles: Sequence[str]) -> dict[str, list[str]]:
@@ -198,11 +198,15 @@ class Shapes:
             prompt = self._listed(value) if asking in LISTS else self._turn("user", value)
             is_listed = _holds_messages(answer := record.get(side))
             messages = self._continued(prompt, parsed(answer, side) if is_listed else answer)
-            return Conversation(self._completed(messages, _telling(rest), system, None), tools)
+            if is_listed:  # As beside any list, but the prompt may lie in several fields.
+                rest = {
+                    key: its for key, its in rest.items() if key in _BESIDE or words_for_content(key) == 0
+                }
+            return Conversation(self._completed(messages, rest, system, None), tools)
         if "user" in self._fields:
             messages = [turn for fields in self._exchanges for turn in self._exchange(record, fields)]
             joining = self._fields if len(messages) == 2 and _are_texts(record, self._taken) else None
-            return Conversation(self._completed(messages, _telling(rest), system, joining), tools)
+            return Conversation(self._completed(messages, rest, system, joining), tools)
         if side:
             messages = self._listed(next(values_at(record, side), None))
         elif (listed := _take(rest, LISTS)) is not None:
@@ -217,7 +221,7 @@ class Shapes:
         return {
             key: value
             for key, value in record.items()
-            if value is not None and key not in self._taken and holds_content(key) is not False
+            if value is not None and key not in self._taken and words_for_content(key) is not None
         }
 
     def _listed(self, value: Any) -> list[Message]:
@@ -295,11 +299,9 @@ class Shapes:
         self, messages: list[Message], rest: Message, system: str, joining: dict[str, list[str]] | None
     ) -> list[Message]:
         """With what lies beside a pair. `joining` is the pair's fields, if more could be joined to them."""
-        question = Conversation(messages, None).question.strip().partition("\n\n")[0]
         messages = self._with_history(_with_reasoning(messages, rest, REASONING), rest)
         messages = _with_system(messages, system or _take(rest, _SYSTEM))
-        unread = unread_content(rest, question, Conversation(messages, None).text)
-        if paths := [path for path in unread if path not in self._taken]:
+        if paths := [path for path in unread_content(rest, messages) if path not in self._taken]:
             raise _unread(paths, joining)
         return messages
 
@@ -359,11 +361,6 @@ def _exchanges(roles: Sequence[str]) -> list[dict[str, list[str]]]:
 
 def _number(field: str) -> str:
     return re.sub(r"\D", "", field)
-
-
-def _telling(rest: Message) -> Message:
-    """Once the user has chosen among the fields, only those with a telling name are asked about."""
-    return {key: value for key, value in rest.items() if key in _BESIDE or holds_content(key)}
 
 
 def _are_texts(record: Message, fields: Iterable[str]) -> bool:
@@ -446,7 +443,9 @@ def _unread(paths: list[str], joining: dict[str, list[str]] | None) -> Ambiguous
     way_in = "Move it into the messages."
     if joining:
         named = f"{flags('user', joining['user'] + paths)} {flags('assistant', joining['assistant'])}"
-        way_in = f"To join it to the question, name the fields so: {named}."
+        way_in = (
+            f"To join it to the question, name the fields so: {named}. Under assistant=, it joins the answer."
+        )
     return Ambiguous(
         f"the text in {list_fields(paths)} would be lost. {way_in} To leave it out, add {flags('ignore', paths)}."
     )

@@ -9,16 +9,22 @@ from functools import lru_cache
 from typing import Any
 
 from corpusmill.readers.fields import flat
+from corpusmill.readers.messages import Conversation, Message
 
 _CONTENT = re.compile(
-    r"(context|passage|paragraph|document|article|choice|option|candidate|alternative|ending|distractor"
-    r"|hint|input|instruction|explanation|rationale|solution|support|evidence)s?|op[a-e]"
+    r"(^|_)(context|passage|paragraph|document|article|choice|option|candidate|alternative|ending|distractor"
+    r"|hint|input|instruction|explanation|rationale|solution|support|evidence)s?(_(text|value|content|.))?$"
+)
+_OPTION = re.compile(r"^[a-e]$|(^|[._])(op|opt|option|choice|ans|answer|sol|ending)s?[ ._]?[a-j\d]$", re.I)
+_LABEL = re.compile(r"\(?[A-Ja-j][).]?")  # An answer that picks an option.
+_OTHER_VERSION = re.compile(
+    r"chosen|rejected|similar|^orig(inal)?_(question|instruction|prompt|answer|response|output)$"
 )
 _METADATA = re.compile(
     r"(id|uid|uuid|guid|idx|index|hash|url|uri|link|path|file|filename|name|source|origin|dataset|subset"
     r"|split|category|subcategory|tag|keyword|label|topic|subject|domain|task|type|kind|level|difficulty"
     r"|lang|language|model|generator|author|license|date|time|timestamp|at|version|score|count|length"
-    r"|token|meta|metadata)s?|categories"
+    r"|role|from|token|meta|metadata)s?|categories"
 )
 _WORDS = 4
 _WORD = re.compile(
@@ -27,31 +33,49 @@ _WORD = re.compile(
 
 
 @lru_cache(1024)
-def holds_content(name: str) -> bool | None:
-    """By its name alone. None if that does not tell."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    if words and _METADATA.fullmatch(words[-1]):
-        return False
-    if words and words[0] in ("n", "num", "has", "is", "correct"):
+def words_for_content(name: str) -> int | None:
+    """How many words make a field of this name content. None if no number does."""
+    words = re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    spelled = "_".join(words)
+    if spelled in ("source", "task"):  # Mostly a tag, but also what is to be translated or done.
+        return 3 * _WORDS
+    if (words and _METADATA.fullmatch(words[-1])) or _OTHER_VERSION.search(spelled):
         return None
-    return True if any(map(_CONTENT.fullmatch, words)) or re.fullmatch("[A-E]", name) else None
+    if words and words[0] in ("n", "num", "has", "is", "correct"):
+        return _WORDS
+    return 0 if _CONTENT.search(spelled) or _OPTION.search(name) else _WORDS
 
 
-def unread_content(fields: dict[str, Any], question: str, read: str) -> Iterator[str]:
-    """The paths of the content that `read`, the conversation's text, lacks."""
+def unread_content(fields: dict[str, Any], messages: list[Message]) -> list[str]:
+    """The paths of the content that the messages lack."""
+    if not (found := dict(_leaves(fields))):
+        return []
+    asked = next((m["content"] for m in reversed(messages) if m["role"] == "user"), "")
+    question, read = asked.strip().partition("\n\n")[0], Conversation(messages, None).text
+    is_choice = _LABEL.fullmatch(read[-9:].rpartition("\n")[2])
+    unread = set[str]()
+    for path, (needed, items) in found.items():
+        if all(str(item).strip() in read for item in items):
+            continue
+        whole = " ".join(item for item in items if isinstance(item, str))
+        is_text = len(_WORD.findall(whole[:400])) >= needed
+        is_list = len(items) > 1 or re.match(r"\[[^]]", whole)
+        # Alpaca's `text` is the question in a prompt of its own.
+        if not needed or (is_choice and is_list) or (is_text and not (question and question in whole)):
+            unread.add(path)
+    if any(map(_OPTION.search, unread)):  # The advice names all, in order, though the question may spell one.
+        unread.update(filter(_OPTION.search, found))
+    return [path for path in found if path in unread]
+
+
+def _leaves(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, tuple[int, list[Any]]]]:
+    """Each path that may be content, with the words that would make it so, and its texts and numbers."""
     for name, value in fields.items():
-        if (by_name := holds_content(name)) is False:
+        if words_for_content(name) is None or (needed := words_for_content(prefix + name)) is None:
             continue
         items = list(flat(value))
         objects = [item for item in items if isinstance(item, dict)]
-        for key in dict.fromkeys(key for item in objects for key in item if holds_content(key) is not False):
-            inner = {f"{name}.{key}": [item.get(key) for item in objects]}
-            yield from unread_content(inner, question, read)
-        texts = [str(item).strip() for item in items if type(item) in (str, int, float)]
-        if all(text in read for text in texts):
-            continue
-        if by_name is None:  # Alpaca's `text` is the question in a prompt of its own.
-            whole = " ".join(item for item in items if isinstance(item, str))
-            by_name = len(_WORD.findall(whole[:400])) >= _WORDS and not (question and question in whole)
-        if by_name:
-            yield name
+        inner = {key: [each.get(key) for each in objects] for item in objects for key in item}
+        yield from _leaves(inner, f"{prefix}{name}.")
+        if items := [item for item in items if type(item) in (str, int, float) and item != ""]:
+            yield prefix + name, (needed, items)

@@ -55,6 +55,19 @@ def test_text_beside_a_pair_is_joined_or_left_out(tmp_path, chat, suffix):
         ]
 
 
+@pytest.mark.parametrize("suffix", ["json", "parquet", "csv"])
+def test_following_the_advice_hides_no_other_field(tmp_path, chat, suffix):
+    row, story = {"question": "q", "answer": "r", "a": "", "b": "", "story": ""}, "It was a mill."
+    write_table(tmp_path, [row | {"a": "q", "b": "y"}, row | {"story": story}], suffix)
+    fields = []
+    for _ in range(2):
+        fields = fields_in(error_of(tmp_path, chat | {"chat_field": fields}).partition("To leave")[0])
+    built(tmp_path, **chat, chat_field=fields)
+    assert conversations(tmp_path / "out/talk_train.bin") == [
+        f"u:q\n\n{more} a:[r</S>]" for more in ("q\n\ny", story)
+    ]
+
+
 def test_choices_are_joined_a_line_each(tmp_path, chat):
     write_table(tmp_path, [{"question": "q", "choices": {"text": ["x", "y"]}, "answer": "r"}], "parquet")
     built(tmp_path, **chat, chat_field=fields_in(error_of(tmp_path, chat).partition("To leave")[0]))

@@ -143,10 +143,14 @@ def test_an_answer_that_is_json_stays_an_answer(answer, fields):
         {"text": "Below is a task. Who grinds? The answer follows: B", "context": ""},
         {"meta": {"note": "This is not for the model."}, "num_choices": 4, "style": "very formal"},
         {"context": "Who grinds?"},
+        {"input_len": 5, "instruction_quality": "good", "context_size": 300, "input_format": "text"},
+        {"original_question": "Who is it that grinds?", "rejected": "It is not known who."},
+        {"most_similar_instructions": {"Who is it that grinds?": 0.3}, "skills": "[]"},
     ],
 )
-def test_ids_tags_and_repetitions_need_no_answer(beside):
-    assert read(PAIR | beside).text == "Who grinds?\nB"
+@pytest.mark.parametrize("fields", ["", "user=question assistant=answer"])
+def test_ids_tags_and_repetitions_need_no_answer(beside, fields):
+    assert read(PAIR | beside, fields).text == "Who grinds?\nB"
 
 
 @pytest.mark.parametrize(
@@ -156,6 +160,17 @@ def test_ids_tags_and_repetitions_need_no_answer(beside):
         (PAIR | {"choices": [1, 2]}, "", "'choices' would be lost"),
         (PAIR | {"choices": {"text": ["x", "y"], "label": ["A", "C"]}}, "", "in 'choices.text' would"),
         (PAIR | {"A": "x", "option_b": "y"}, "", "'A', 'option_b'"),
+        (PAIR | {"a": "x", "b": "Who", "c": "y"}, "", "user=a --chat-field user=b --chat-field user=c"),
+        (PAIR | {"ans0": 1, "mc_answer1": "y", "answer_c": "z"}, "", "'ans0', 'mc_answer1', 'answer_c'"),
+        (PAIR | {"opciones": ["x", "y"]}, "", "'opciones'"),
+        (PAIR | {"opciones": "['x' 'y']"}, "", "'opciones'"),
+        (
+            PAIR | {"source": "The miller ground the grain all night long, and slept all the next day."},
+            "",
+            "'source'",
+        ),
+        (PAIR | {"story": "B ground the grain all night."}, "user=question assistant=answer", "'story'"),
+        ({"prompt": "q", "chosen": "r", "story": "B ground the grain."}, "messages=chosen", "ignore=story"),
         (PAIR | {"story": "B ground the grain all night."}, "", "'story'"),
         (PAIR | {"背景": "磨坊主整夜都在磨面粉。"}, "", "'背景'"),
         (PAIR | {"hint": "Flour."}, "user=question assistant=answer", "'hint'"),
