@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128_digest, xxh64_intdigest
 
 from corpusmill.arrow import bounds_of, cut_points
-from corpusmill.chat.losses import find_loss
+from corpusmill.chat.losses import find_loss, is_switch
 from corpusmill.chat.options import Chat
 from corpusmill.chat.shortening import Shortening
 from corpusmill.chat.template import Rejected
@@ -49,13 +49,13 @@ class _Draft:
     """One record on its way."""
 
     status: int
-    conversation: Conversation = field(default=Conversation([], None))
+    conversation: Conversation = field(default=Conversation([]))
     text: bytes = b""
     question_hash: int = 0
     identity: int = 0
     folded: bytes = b""
     typed: int = 0  # Special tokens in its messages.
-    is_plain: bool = False  # It has no tools, and its messages have only a role and a content.
+    is_plain: bool = False  # It has no tools or variables, and its messages have only a role and a content.
     cause: str = ""  # Why it is malformed, or rejected by the template.
     refusal: str = ""  # Why it stops the run, and the way out.
 
@@ -78,11 +78,8 @@ class ChatEncoder:
         self.vocabulary = read_vocabulary(encoder, legacy=chat.legacy)
         self.special = re.compile(self.vocabulary.pattern)
         self._shapes, self._tokens = Shapes(chat.fields), Tokens(self.vocabulary)
-        variables = json.loads(chat.variables)
-        self.renderer = self.tool_renderer = Renderer(chat.template, variables, chat.train_on, self.special)
-        if chat.tool_template:
-            variables = {"tools": []} | variables
-            self.tool_renderer = Renderer(chat.tool_template, variables, chat.train_on, self.special)
+        self._renderers = lru_cache(256)(self._new_renderer)
+        self.renderer = self._renderers(False, ())
         self._refuse_normalised_specials()
 
     def encode(self, batch: TextBatch, encode: Encode, *, fold: bool = False) -> EncodedChats:
@@ -113,6 +110,19 @@ class ChatEncoder:
         draft.is_plain = False  # So that the template itself is the judge.
         tokens, _ = self._fit([draft], by_reference)
         return draft.conversation, tokens
+
+    def _new_renderer(self, has_tools: bool, switches: tuple[tuple[str, Any], ...]) -> Renderer:
+        chat, variables = self.chat, json.loads(self.chat.variables) | dict(switches)
+        if has_tools and chat.tool_template:
+            return Renderer(chat.tool_template, {"tools": []} | variables, chat.train_on, self.special)
+        return Renderer(chat.template, variables, chat.train_on, self.special)
+
+    def _renderer_for(self, conversation: Conversation) -> Renderer:
+        """A switch such as `enable_thinking` can change an answer's header, which a renderer learns once."""
+        if not conversation.tools and not conversation.variables:
+            return self.renderer
+        switches = [pair for pair in (conversation.variables or {}).items() if is_switch(pair[1])]
+        return self._renderers(bool(conversation.tools), tuple(switches))
 
     def _encode_step(
         self, drafts: list[_Draft], encode: Encode
@@ -146,7 +156,8 @@ class ChatEncoder:
             text, question = conversation.text, conversation.question
             identity = xxh3_64_intdigest(conversation.identity())
             folded = xxh3_128_digest(conversation.identity(folded=True)) if fold else b""
-            messages, is_plain = conversation.messages, conversation.tools is None
+            messages = conversation.messages
+            is_plain = conversation.tools is None and conversation.variables is None
             for message in messages:
                 is_plain = is_plain and len(message) == 2 and "content" in message
             if (
@@ -232,7 +243,7 @@ class ChatEncoder:
     ) -> Iterator[tuple[int, Stretches]]:
         for number in numbers:
             draft = drafts[number]
-            renderer = self.tool_renderer if draft.conversation.tools else self.renderer
+            renderer = self._renderer_for(draft.conversation)
             if not (draft.is_plain and (stretches := renderer.render_plain(draft.conversation))):
                 try:
                     stretches = renderer.render(draft.conversation)

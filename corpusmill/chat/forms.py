@@ -43,7 +43,7 @@ def with_functions(message: Message, change: Callable[[Message], Message]) -> Me
 
 
 class Forms:
-    def __init__(self, render: Callable[[list[Message], Any], str]) -> None:
+    def __init__(self, render: Callable[[Conversation], str]) -> None:
         self._render = render
         as_object, as_string = map(self._trial, (_ARGUMENTS, json.dumps(_ARGUMENTS)))
         self._convert: Callable[[Message], Message] | None = None
@@ -56,15 +56,16 @@ class Forms:
         """First as transformers would. If the template rejects that, with what the record leaves implicit."""
         messages = [m if len(m) == 2 and "content" in m else self._adapted(m) for m in conversation.messages]
         try:
-            return self._render(messages, conversation.tools)
+            return self._render(Conversation(messages, conversation.tools, conversation.variables))
         except Rejected:
             if not conversation.tools and not any("tool_calls" in message for message in messages):
                 raise
-        return self._render(list(map(_spelled_out, messages)), _wrapped(conversation.tools))
+        messages = list(map(_spelled_out, messages))
+        return self._render(Conversation(messages, _wrapped(conversation.tools), conversation.variables))
 
     def _trial(self, arguments: Any) -> str:
         with suppress(Rejected):
-            return self._render(trial_calls(arguments), TRIAL_TOOLS)
+            return self._render(Conversation(trial_calls(arguments), TRIAL_TOOLS))
         return ""
 
     def _adapted(self, message: Message) -> Message:

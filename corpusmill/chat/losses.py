@@ -11,20 +11,22 @@ from typing import Any
 
 from corpusmill.chat.forms import with_functions
 from corpusmill.chat.turns import Renderer, Stretches
+from corpusmill.readers.conversations import VARIABLES
 from corpusmill.readers.messages import REASONING, Conversation, Message, is_trained
 
 Visit = Callable[[str, str], str]  # Takes what a text is, and the text. Gives what to put in its place.
 _TAG = "7305918264"  # Digits pass through any escaping and any change of case.
 _TAGGED = re.compile(_TAG + r"(\d{9})")
 _ANYWAY = "--no-chat-check builds anyway."
-_TOOLS, _CALL = "the tools", "a tool call"
+_TOOLS, _CALL, _VARIABLE = "the tools", "a tool call", f"the text of {VARIABLES}"
+_IGNORING = {_TOOLS: "tools", _VARIABLE: VARIABLES}
 
 
 def find_loss(renderer: Renderer, conversation: Conversation, stretches: Stretches) -> str:
     """What is wrong with the rendering and the way out, or nothing."""
     if not _is_verbatim(conversation, "".join(stretches), renderer.trial_text):
         for lost in _lost(conversation, renderer):
-            or_else = ", or --chat-field ignore=tools" * (lost == _TOOLS)
+            or_else = f", or --chat-field ignore={_IGNORING[lost]}" if lost in _IGNORING else ""
             return f"the chat template leaves out {lost}. Pass another --chat-template{or_else}. {_ANYWAY}"
     if not renderer.ends_answers(stretches, conversation.messages):
         return (
@@ -32,6 +34,11 @@ def find_loss(renderer: Renderer, conversation: Conversation, stretches: Stretch
             f"that writes one after each answer, inside any generation tags. {_ANYWAY}"
         )
     return ""
+
+
+def is_switch(value: Any) -> bool:
+    """Whether a template's variable chooses among its ways, as opposed to holding text for it to write."""
+    return isinstance(value, int | float) or (isinstance(value, str) and value.isidentifier())
 
 
 def _is_verbatim(conversation: Conversation, written: str, boilerplate: str) -> bool:
@@ -69,15 +76,16 @@ def _lost(conversation: Conversation, renderer: Renderer) -> list[str]:
 def _visited(conversation: Conversation, visit: Visit) -> Conversation:
     """Visit every text that must be written. Of reasoning, that is only the last answer's, if no question follows."""
     messages = list(conversation.messages)
+    system = messages[0]["content"] if messages[0]["role"] == "system" else ""
+    variables = {
+        key: value if is_switch(value) else _visited_extra(value, _VARIABLE, system, visit)
+        for key, value in (conversation.variables or {}).items()
+    }
     last = max(at for at, message in enumerate(messages) if message["role"] in ("user", "assistant"))
     for at, given in enumerate(messages):
         message, role = dict(given), given["role"]
-        must_reason, thought, end, content = (
-            at == last and is_trained(given),
-            "",
-            "",
-            given.get("content", ""),
-        )
+        must_reason = at == last and is_trained(given)
+        thought, end, content = "", "", given.get("content", "")
         if must_reason and isinstance(text := given.get(REASONING[0]), str) and text.strip():
             text = visit("the last answer's reasoning", text)
             message |= {key: text for key in REASONING if key in given}
@@ -91,7 +99,7 @@ def _visited(conversation: Conversation, visit: Visit) -> Conversation:
         if "content" in given:
             message["content"] = thought + end + content
         messages[at] = with_functions(message, lambda function: _visited_call(function, visit))
-    return Conversation(messages, _visited_tools(conversation.tools, visit))
+    return Conversation(messages, _visited_extra(conversation.tools, _TOOLS, system, visit), variables)
 
 
 def _visited_call(function: Message, visit: Visit) -> Message:
@@ -103,11 +111,17 @@ def _visited_call(function: Message, visit: Visit) -> Message:
     return function | {"name": visit(_CALL, str(function.get("name", "")))}
 
 
-def _visited_tools(value: Any, visit: Visit) -> Any:
+def _visited_extra(value: Any, what: str, system: str, visit: Visit) -> Any:
+    """Tools or a variable, unless the system message spells them out too, as Hermes's data do."""
     if isinstance(value, list):
-        return [_visited_tools(item, visit) for item in value]
-    if isinstance(value, dict) and isinstance(value.get("function"), dict):
-        return value | {"function": _visited_tools(value["function"], visit)}
-    if isinstance(value, dict) and isinstance(value.get("name"), str):
-        return value | {"name": visit(_TOOLS, value["name"])}
+        return [_visited_extra(item, what, system, visit) for item in value]
+    if isinstance(value, str):
+        return value if value.strip() in system else visit(what, value)
+    if isinstance(value, dict) and isinstance(name := value.get("name"), str):
+        return (
+            value if f'"{name}"' in system or f"'{name}'" in system else value | {"name": visit(what, name)}
+        )
+    for key in ("function", "text") if isinstance(value, dict) else ():  # A tool's envelope, or a document.
+        if key in value:
+            return value | {key: _visited_extra(value[key], what, system, visit)}
     return value

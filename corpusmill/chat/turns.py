@@ -113,7 +113,7 @@ class Renderer:
         if self._for_blanks:
             with suppress(Inspected, Rejected):
                 self._refuse_trained_results(messages)
-                marked = self._for_blanks.render(self._given(messages))
+                marked = self._for_blanks.render(self._given(Conversation(messages)))
                 written = {int(number) // 2 for number in marked.split(BLANK)[1::2]}
                 if len(written) == len(roles) and all(map(self._has_fixed_borders, _turns(marked))):
                     stretches = self._stretches(marked, messages)
@@ -154,16 +154,17 @@ class Renderer:
             raise Rejected("it writes none of the answers")
         return ["".join(stretches[:-2]), *stretches[-2:]] if self._train_on == "last" else stretches
 
-    def _marked(self, messages: list[Message], tools: Any = None, *, asking: bool = False) -> str:
-        return self._template.render(self._given(messages, tools, asking))
+    def _marked(self, conversation: Conversation, *, asking: bool = False) -> str:
+        return self._template.render(self._given(conversation, asking))
 
-    def _try(self, messages: list[Message], tools: Any = None) -> str:
+    def _try(self, messages: list[Message], tools: Any = None, variables: Message | None = None) -> str:
         with suppress(Rejected):
-            return self._forms.render(Conversation(messages, tools))
+            return self._forms.render(Conversation(messages, tools, variables))
         return ""
 
-    def _given(self, messages: list[Message], tools: Any = None, asking: bool = False) -> dict[str, Any]:
-        variables = self._variables.copy()
+    def _given(self, conversation: Conversation, asking: bool = False) -> dict[str, Any]:
+        messages, tools, own = conversation
+        variables = self._variables | (own or {})
         variables["messages"] = messages
         variables["add_generation_prompt"] = asking
         if tools:
@@ -211,9 +212,9 @@ class Renderer:
 
     def _learn(self) -> None:
         try:
-            marked = self._marked(messages := _TRIAL)
+            marked = self._marked(Conversation(messages := _TRIAL))
         except Rejected:  # Some templates insist on a system message.
-            marked = self._marked(messages := [_SYSTEM, *_TRIAL])
+            marked = self._marked(Conversation(messages := [_SYSTEM, *_TRIAL]))
         self.trial_text = _unmarked(marked)
         turns = _turns(marked)
         if len(turns) != 2 or any(answer not in turn for answer, turn in zip(_ANSWERS, turns, strict=True)):
@@ -262,7 +263,9 @@ class Renderer:
     def _generation_prompt(self, messages: list[Message]) -> str:
         """What the template adds to ask for an answer."""
         with suppress(Rejected):
-            without, asking = (_unmarked(self._marked(messages, asking=on)) for on in (False, True))
+            without, asking = (
+                _unmarked(self._marked(Conversation(messages), asking=on)) for on in (False, True)
+            )
             return asking[len(without) :] if asking.startswith(without) else ""
         return ""
 

@@ -34,10 +34,12 @@ from corpusmill.readers.messages import (
 from corpusmill.readers.unread_fields import unread_content, words_for_content
 
 NOT_PARSED = "it cannot be parsed"
+VARIABLES = "chat_template_kwargs"  # As TRL names them.
 _PAIRS = (*PAIRS, ("input", "output"), ("human", "assistant"), ("user", "assistant"))
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 _TOOLS, _LABELS = ("tools", "functions"), ("label", "kto_tag")
-_BESIDE = dict.fromkeys([*_SYSTEM, *_TOOLS, *_LABELS, "history", *REASONING])  # Read beside a shape's own.
+# These are read beside a shape's own fields.
+_BESIDE = dict.fromkeys([*_SYSTEM, *_TOOLS, *_LABELS, "history", *REASONING, VARIABLES])
 _SIDES = ("chosen", "rejected", "completion")  # Under messages=, these continue one of the `_PROMPTS`.
 _PROMPTS = ("prompt", "question", "instruction", *LISTS, "input")
 _OBJECTS = re.compile(r"\[\s*\{")  # How a list of them begins, also where a table holds it as text.
@@ -155,8 +157,8 @@ class Shapes:
             # The usual case, in few steps.
             for key in LISTS:
                 if (listed := record.get(key)) is not None:
-                    return Conversation(self._listed(listed), None)
-            return Conversation(self._pair(self._usable(record), ""), None)
+                    return Conversation(self._listed(listed))
+            return Conversation(self._pair(self._usable(record), ""))
         conversation = self._read(record)
         for key in _LABELS:
             if is_object and key in record and key not in self._taken and _is_bad(record, key, conversation):
@@ -185,12 +187,19 @@ class Shapes:
 
     def _read(self, record: Any) -> Conversation:
         if isinstance(record, list):
-            return Conversation(self._listed(record), None)
+            return Conversation(self._listed(record))
         if not isinstance(record, dict):
             raise Malformed("it is neither an object nor a list")
         rest = self._usable(record)
         keys = _TOOLS if _OBJECTS.match(str(rest.get("functions"))) else _TOOLS[:1]
         tools = parsed(_take(rest, keys) or None, "'tools'") or None
+        if not isinstance(variables := parsed(rest.pop(VARIABLES, None) or {}, repr(VARIABLES)), dict):
+            raise Malformed(f"{VARIABLES!r} is not an object")
+        variables = {key: value for key, value in variables.items() if value is not None}
+        tools = parsed(variables.pop("tools", None) or None, "'tools'") or tools
+        return Conversation(self._messages(record, rest), tools, variables or None)
+
+    def _messages(self, record: Message, rest: Message) -> list[Message]:
         system = self._joined(record, self._fields["system"]) if "system" in self._fields else ""
         (side,) = self._fields.get("messages", [""])
         if side in _SIDES and (asking := next((key for key in _PROMPTS if key in rest), None)):
@@ -202,19 +211,19 @@ class Shapes:
                 rest = {
                     key: its for key, its in rest.items() if key in _BESIDE or words_for_content(key) == 0
                 }
-            return Conversation(self._completed(messages, rest, system, None), tools)
+            return self._completed(messages, rest, system, None)
         if "user" in self._fields:
             messages = [turn for fields in self._exchanges for turn in self._exchange(record, fields)]
             joining = self._fields if len(messages) == 2 and _are_texts(record, self._taken) else None
-            return Conversation(self._completed(messages, rest, system, joining), tools)
+            return self._completed(messages, rest, system, joining)
         if side:
             messages = self._listed(next(values_at(record, side), None))
         elif (listed := _take(rest, LISTS)) is not None:
             messages = self._listed(listed)
         else:
-            return Conversation(self._pair(rest, system), tools)
+            return self._pair(rest, system)
         messages = _with_reasoning(messages, rest, REASONING[:1])
-        return Conversation(_with_system(messages, system or _take(rest, _SYSTEM)), tools)
+        return _with_system(messages, system or _take(rest, _SYSTEM))
 
     def _usable(self, record: Message) -> Message:
         """The fields that are still to be read, without ids and tags."""
@@ -269,7 +278,7 @@ class Shapes:
         if len(reply) > len(prompt) and reply[: len(prompt)] == prompt:
             reply = reply[len(prompt) :]
         elif len(prompt) == 1 < len(reply) and reply[0]["role"] != "assistant":
-            asked, whole = prompt[0].get("content", "").strip(), Conversation(reply, None)
+            asked, whole = prompt[0].get("content", "").strip(), Conversation(reply)
             if asked in whole.text or (isinstance(answer, list) and asked.endswith(whole.question.strip())):
                 return reply
             if isinstance(answer, str):  # The task was to write a conversation.

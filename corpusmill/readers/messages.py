@@ -44,7 +44,8 @@ class Conversation(NamedTuple):
     """
 
     messages: list[Message]
-    tools: Any
+    tools: Any = None
+    variables: Message | None = None  # For the template: the record's `chat_template_kwargs`.
 
     @property
     def text(self) -> str:
@@ -73,7 +74,7 @@ class Conversation(NamedTuple):
         messages = [m if len(m) == 2 else {k: m[k] for k in _IDENTIFYING if k in m} for m in self.messages]
         if folded:
             messages = [{key: _folded(value) for key, value in m.items()} for m in messages]
-        return orjson.dumps([messages, self.tools], option=orjson.OPT_SORT_KEYS)
+        return orjson.dumps([messages, self.tools, self.variables], option=orjson.OPT_SORT_KEYS)
 
 
 def is_trained(message: Message) -> bool:

@@ -51,7 +51,7 @@ def unread_content(fields: dict[str, Any], messages: list[Message]) -> list[str]
     if not (found := dict(_leaves(fields))):
         return []
     asked = next((m["content"] for m in reversed(messages) if m["role"] == "user"), "")
-    question, read = asked.strip().partition("\n\n")[0], Conversation(messages, None).text
+    question, read = asked.strip().partition("\n\n")[0], Conversation(messages).text
     is_choice = _LABEL.fullmatch(read[-9:].rpartition("\n")[2])
     unread = set[str]()
     for path, (needed, items) in found.items():

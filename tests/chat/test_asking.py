@@ -221,6 +221,33 @@ def test_a_template_that_loses_something_stops_the_run(tmp_path, chat, source, m
     assert whole != lossy
 
 
+def test_tools_that_the_system_message_spells_out_are_not_lost(tmp_path, chat):
+    record = talk(*"qr", system='Call {"name": "f"}.') | {"tools": TOOLS}
+    assert build_talk(tmp_path, [record], chat)[1] == ['s:Call {"name": "f"}. ' + PAIR]
+    assert "leaves out the tools" in failure(
+        tmp_path, [talk(*"qr", system="Be brief.") | {"tools": TOOLS}], chat
+    )
+
+
+@pytest.mark.parametrize("suffix", ["json", "parquet", "csv"])
+def test_a_record_has_its_own_template_variables(tmp_path, chat, suffix):
+    header = "a:{{ '' if think else 'quick:' }}"
+    body = "{% if m.role == 'user' %}{{ m.content }} {% else %}" + header + "{{ m.content }}</s>{% endif %}"
+    source = "{{ rules }}" + turns(body) + "{% if add_generation_prompt %}" + header + "{% endif %}"
+    own = [{"think": False, "rules": ""}, {"think": True, "rules": "No </s>. "}, {"think": None, "rules": ""}]
+    write_table(tmp_path, [talk(*"qr") | {"chat_template_kwargs": each} for each in own], suffix)
+    built(tmp_path, **chat, **template(tmp_path, source), chat_arg={"think": True}, dedup=True)
+    assert conversations(tmp_path / "out/talk_train.bin") == [
+        "q a:quick:[r</S>]",
+        "No </s>. q a:[r</S>]",
+        "q a:[r</S>]",
+    ]
+    error = error_of(tmp_path, chat)
+    assert "leaves out the text of chat_template_kwargs" in error
+    built(tmp_path, **chat, chat_field=fields_in(error))
+    assert conversations(tmp_path / "out/talk_train.bin") == [PAIR] * 3
+
+
 def test_rewriting_and_dropping_earlier_reasoning_are_no_loss(tmp_path, chat):
     source = turns(
         "{{ m.reasoning_content if loop.last }}"

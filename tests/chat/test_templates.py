@@ -60,7 +60,11 @@ def hard_records(count=150):
 def judged(tokenizer, records, template):
     found = [
         tokenizer.apply_chat_template(
-            record["messages"], record.get("tools"), chat_template=template, return_assistant_tokens_mask=True
+            record["messages"],
+            record.get("tools"),
+            chat_template=template,
+            return_assistant_tokens_mask=True,
+            **record.get("chat_template_kwargs", {}),
         )
         for record in records
     ]
@@ -147,6 +151,13 @@ def test_smollm3s_own_template():
         talk("a", "b", "c", "<think>\nSo.\n</think>\nd", system="Be brief. /no_think"),
         talk("How heavy?", '<tool_call>{"name": "weigh"}</tool_call>') | {"tools": WITH_TOOLS["tools"]},
     ]
+    own = {"custom_instructions": "", "enable_thinking": False, "python_tools": [], "xml_tools": []}
+    for more in (
+        {},
+        {"custom_instructions": "Be brief.", "enable_thinking": True},
+        {"xml_tools": ['{"name": "f"}']},
+    ):
+        records.append(talk(*"abcd") | {"chat_template_kwargs": own | more})
     template = judge.chat_template.replace('strftime_now("%d %B %Y")', '"26 July 2024"')
     assert encode_records(folder, records) == judged(judge, records, template)
 
