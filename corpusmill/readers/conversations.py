@@ -30,8 +30,9 @@ from corpusmill.readers.messages import (
     read_message,
     rival_replies,
     untrained,
+    without_nulls,
 )
-from corpusmill.readers.unread_fields import unread_content, words_for_content
+from corpusmill.readers.unread_fields import is_tag, unread_content, words_for_content
 
 NOT_PARSED = "it cannot be parsed"
 VARIABLES = "chat_template_kwargs"  # As TRL names them.
@@ -43,7 +44,7 @@ _BESIDE = dict.fromkeys([*_SYSTEM, *_TOOLS, *_LABELS, "history", *REASONING, VAR
 _SIDES = ("chosen", "rejected", "completion")  # Under messages=, these continue one of the `_PROMPTS`.
 _PROMPTS = ("prompt", "question", "instruction", *LISTS, "input")
 _OBJECTS = re.compile(r"\[\s*\{")  # How a list of them begins, also where a table holds it as text.
-_LIST = re.compile(r"""\[\s*[][{'"]""")
+_LIST = re.compile(r"""\[\s*([][{'"]|array\()""")
 
 
 def probe_conversations(seen: Collection[str], layout: Layout, roles: Sequence[str], place: str) -> Probe:
@@ -107,23 +108,14 @@ def _by_role(roles: Sequence[str]) -> dict[str, list[str]]:
 def as_json(row: Mapping[str, Any]) -> bytes:
     """A table's row, whose strings are bytes. Those that are not UTF-8 stay so, to be repaired and counted."""
     try:
-        return orjson.dumps(_without_nulls(row), default=bytes.decode)
+        return orjson.dumps(without_nulls(row), default=bytes.decode)
     except orjson.JSONEncodeError:
         text = json.dumps(
-            _without_nulls(row),
+            without_nulls(row),
             ensure_ascii=False,
             default=lambda v: to_text(v) if type(v) is bytes else str(v),
         )
         return to_utf8(text)
-
-
-def _without_nulls(value: Any) -> Any:
-    """A table gives every object the keys of all the others, as nulls."""
-    if isinstance(value, list):
-        return list(map(_without_nulls, value))
-    if isinstance(value, dict):
-        return {k: v if type(v) is bytes else _without_nulls(v) for k, v in value.items() if v is not None}
-    return value
 
 
 def parse_record(record: bytes) -> tuple[Any, bool]:
@@ -162,8 +154,9 @@ class Shapes:
         conversation = self._read(record)
         for key in _LABELS:
             if is_object and key in record and key not in self._taken and _is_bad(record, key, conversation):
+                test = key if str(record[key]).isalpha() else f"'{key} > 0'"
                 raise Ambiguous(
-                    f"its {key!r} is false, which marks a bad answer. Pass --where {key} to keep the good "
+                    f"its {key!r} is false, which marks a bad answer. Pass --where {test} to keep the good "
                     f"answers, or --chat-field ignore={key} to train on all."
                 )
         return conversation
@@ -230,7 +223,7 @@ class Shapes:
         return {
             key: value
             for key, value in record.items()
-            if value is not None and key not in self._taken and words_for_content(key) is not None
+            if value is not None and key not in self._taken and not is_tag(key, value)
         }
 
     def _listed(self, value: Any) -> list[Message]:
@@ -311,7 +304,7 @@ class Shapes:
         messages = self._with_history(_with_reasoning(messages, rest, REASONING), rest)
         messages = _with_system(messages, system or _take(rest, _SYSTEM))
         if paths := [path for path in unread_content(rest, messages) if path not in self._taken]:
-            raise _unread(paths, joining)
+            raise _unread(paths, joining and self._fields | joining)
         return messages
 
     def _with_history(self, messages: list[Message], rest: Message) -> list[Message]:
@@ -451,7 +444,8 @@ def _unread(paths: list[str], joining: dict[str, list[str]] | None) -> Ambiguous
 
     way_in = "Move it into the messages."
     if joining:
-        named = f"{flags('user', joining['user'] + paths)} {flags('assistant', joining['assistant'])}"
+        joined = joining | {"user": joining["user"] + paths}
+        named = " ".join(flags(role, fields) for role, fields in joined.items())
         way_in = (
             f"To join it to the question, name the fields so: {named}. Under assistant=, it joins the answer."
         )

@@ -25,8 +25,10 @@ ROLES = {
 ROLE_KEYS, CONTENT_KEYS = ("role", "from"), ("content", "value", "text", "parts")
 _TRAINING_FLAGS = ("weight", "loss", "train", "training", "loss_mask", "step_loss_mask")
 _IDENTIFYING = ("role", "name", "content", "reasoning_content", "tool_calls", "weight")
+_STRING = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
+_ARRAY = re.compile(rf"({_STRING})|array\(|,\s+dtype=object\)")  # What NumPy writes around an inner list.
 # A string or a closing bracket of Python's, and the white space by which NumPy parts it from the next item.
-_ITEM_END = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[}\]])(\s+(?=['"{\[]))?""")
+_ITEM_END = re.compile(rf"""({_STRING}|[}}\]])(\s+(?=['"{{\[]))?""")
 
 
 class Malformed(Exception):
@@ -176,6 +178,15 @@ def _text_of(part: Any, other_kinds: tuple[str, ...] = ()) -> str:
     raise Malformed(f"the part {str(part)[:40]} of a content is not text")
 
 
+def without_nulls(value: Any) -> Any:
+    """A table gives every object the keys of all the others, as nulls."""
+    if isinstance(value, list):
+        return list(map(without_nulls, value))
+    if isinstance(value, dict):
+        return {k: v if type(v) is bytes else without_nulls(v) for k, v in value.items() if v is not None}
+    return value
+
+
 def parsed(value: Any, what: str) -> Any:
     """Tables often hold a list as its JSON, or as pandas prints it."""
     if not isinstance(value, str):
@@ -183,8 +194,8 @@ def parsed(value: Any, what: str) -> Any:
     try:
         return orjson.loads(value)
     except orjson.JSONDecodeError:
-        literal = _ITEM_END.sub(lambda end: end[1] + "," * bool(end[2]), value.strip())
+        literal = _ITEM_END.sub(lambda end: end[1] + "," * bool(end[2]), _ARRAY.sub(r"\1", value.strip()))
     try:
-        return orjson.loads(orjson.dumps(ast.literal_eval(literal)))
+        return orjson.loads(orjson.dumps(without_nulls(ast.literal_eval(literal))))
     except (SyntaxError, ValueError, TypeError, MemoryError):
         raise Malformed(f"{what} is text that is not JSON: {value[:40]!r}") from None

@@ -16,6 +16,7 @@ _CONTENT = re.compile(
     r"|hint|input|instruction|explanation|rationale|solution|support|evidence)s?(_(text|value|content|.))?$"
 )
 _OPTION = re.compile(r"^[a-e]$|(^|[._])(op|opt|option|choice|ans|answer|sol|ending)s?[ ._]?[a-j\d]$", re.I)
+_TAG_OR_TEXT = ("source", "task")  # Mostly a tag, but also what is to be translated or done.
 _LABEL = re.compile(r"\(?[A-Ja-j][).]?")  # An answer that picks an option.
 _OTHER_VERSION = re.compile(
     r"chosen|rejected|similar|^orig(inal)?_(question|instruction|prompt|answer|response|output)$"
@@ -26,7 +27,7 @@ _METADATA = re.compile(
     r"|lang|language|model|generator|author|license|date|time|timestamp|at|version|score|count|length"
     r"|role|from|token|meta|metadata)s?|categories"
 )
-_WORDS = 4
+_WORDS, _SENTENCE = 4, 60  # The latter in characters.
 _WORD = re.compile(
     r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]+"
 )  # Some have no spaces.
@@ -37,13 +38,19 @@ def words_for_content(name: str) -> int | None:
     """How many words make a field of this name content. None if no number does."""
     words = re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
     spelled = "_".join(words)
-    if spelled in ("source", "task"):  # Mostly a tag, but also what is to be translated or done.
-        return 3 * _WORDS
+    if name in _TAG_OR_TEXT:
+        return _WORDS
     if (words and _METADATA.fullmatch(words[-1])) or _OTHER_VERSION.search(spelled):
         return None
     if words and words[0] in ("n", "num", "has", "is", "correct"):
         return _WORDS
     return 0 if _CONTENT.search(spelled) or _OPTION.search(name) else _WORDS
+
+
+def is_tag(name: str, value: Any) -> bool:
+    if name in _TAG_OR_TEXT:
+        return len(str(value)) < _SENTENCE
+    return words_for_content(name) is None
 
 
 def unread_content(fields: dict[str, Any], messages: list[Message]) -> list[str]:
@@ -71,11 +78,11 @@ def unread_content(fields: dict[str, Any], messages: list[Message]) -> list[str]
 def _leaves(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, tuple[int, list[Any]]]]:
     """Each path that may be content, with the words that would make it so, and its texts and numbers."""
     for name, value in fields.items():
-        if words_for_content(name) is None or (needed := words_for_content(prefix + name)) is None:
+        if is_tag(name, value) or (needed := words_for_content(prefix + name)) is None:
             continue
         items = list(flat(value))
-        objects = [item for item in items if isinstance(item, dict)]
-        inner = {key: [each.get(key) for each in objects] for item in objects for key in item}
-        yield from _leaves(inner, f"{prefix}{name}.")
+        if objects := [item for item in items if isinstance(item, dict)]:
+            keys = dict.fromkeys(key for item in objects for key in item)
+            yield from _leaves({key: [item.get(key) for item in objects] for key in keys}, f"{prefix}{name}.")
         if items := [item for item in items if type(item) in (str, int, float) and item != ""]:
             yield prefix + name, (needed, items)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -74,13 +75,29 @@ def test_choices_are_joined_a_line_each(tmp_path, chat):
     assert conversations(tmp_path / "out/talk_train.bin") == ["u:q\n\nx\ny a:[r</S>]"]
 
 
+def test_the_advice_keeps_the_fields_that_were_named(tmp_path, chat):
+    records = [{"who": "x", "question": "q", "context": "c", "answer": "r"}]
+    advice = failure(tmp_path, records, chat, chat_field="system=who").partition("To leave")[0]
+    assert build_talk(tmp_path, records, chat, chat_field=fields_in(advice))[1] == ["s:x u:q\n\nc a:[r</S>]"]
+
+
+def test_lists_within_lists_are_read_as_pandas_writes_them(tmp_path, chat):
+    history = [["array(a, dtype=object)", "b's"], ["c", "d" * 80]]
+    write_table(tmp_path, [{"instruction": "q", "output": "r", "history": history}], "csv")
+    built(tmp_path, **chat)
+    assert conversations(tmp_path / "out/talk_train.bin") == [
+        "".join(f"u:{asked} a:[{answer}</S>]" for asked, answer in history) + PAIR
+    ]
+
+
+@pytest.mark.parametrize("kind", [bool, int])
 @pytest.mark.parametrize("suffix", ["json", "parquet", "csv"])
-def test_answers_that_are_labelled_bad_are_not_trained_on(tmp_path, chat, suffix):
-    records = [{"prompt": [Q], "completion": [say("assistant", text)], "label": text == "r"} for text in "rs"]
+def test_answers_that_are_labelled_bad_are_not_trained_on(tmp_path, chat, suffix, kind):
+    records = [{"prompt": [Q], "completion": [say("assistant", s)], "label": kind(s == "r")} for s in "rs"]
     write_table(tmp_path, records, suffix)
     error = error_of(tmp_path, chat)
-    assert "--where label" in error
-    built(tmp_path, **chat, where="label")
+    (where,) = shlex.split(re.search("--where (.*) to keep", error)[1])
+    built(tmp_path, **chat, where=where)
     assert conversations(tmp_path / "out/talk_train.bin") == [PAIR]
     built(tmp_path, **chat, chat_field=fields_in(error))
     assert conversations(tmp_path / "out/talk_train.bin") == [PAIR, "u:q a:[s</S>]"]

@@ -76,6 +76,7 @@ def shared(*turns):
         ({"conversations": ["q", "r", "s", "t"]}, [Q, R, S, T]),
         ({"conversation": [{"input": "q", "output": "r"}, {"input": "s", "output": "t"}]}, [Q, R, S, T]),
         ({"messages": f"[{Q}\n {R}]"}, [Q, R]),  # As NumPy prints it.
+        ({"messages": str([Q, CALL]).replace("'a': 1", "'a': 1, 'b': None")}, [Q, CALL]),
         ({"messages": "['q' \"r\"\n 's' 't']"}, [Q, R, S, T]),
     ],
 )
@@ -177,9 +178,9 @@ def test_ids_tags_and_repetitions_need_no_answer(beside, fields):
         (PAIR | {"history": "He has ground grain for years."}, "", "user=history"),
         ({"prompt": [Q], "completion": [R], "context": "c"}, "", "Move it into the messages"),
         ({"prompt": "q", "chosen": "r", "context": "c"}, "messages=chosen", "ignore=context"),
-        ({"prompt": "q", "completion": "r", "label": 0}, "", "--where label"),
+        ({"prompt": "q", "completion": "r", "label": 0}, "", "--where 'label > 0'"),
         ({"messages": [Q, R], "kto_tag": False}, "", "--where kto_tag"),
-        ({"messages": [Q, R], "kto_tag": 0}, "", "--where kto_tag"),
+        ({"messages": [Q, R], "kto_tag": 0}, "", "--where 'kto_tag > 0'"),
         (
             {"text": "q", "replies": [{"text": "r"}, {"text": "t"}]},
             "user=text assistant=replies.text",
