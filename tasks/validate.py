@@ -162,7 +162,9 @@ def _look_up(index: Path, hashes: NDArray[np.uint64], workers: Workers) -> Itera
     def search(group: int) -> list[tuple[int, str, int]]:
         with pq.ParquetFile(index, metadata=metadata) as file:
             column = file.read_row_group(group, ["hash"], use_threads=False)["hash"].to_numpy()
-            hits = np.flatnonzero(np.isin(column, hashes))
+            hits = np.flatnonzero(
+                np.isin(column, hashes, kind="sort")
+            )  # NumPy 2.0's table overflows on uint64.
             if not len(hits):
                 return []
             table = file.read_row_group(group, ["file", "row"], use_threads=False).take(pa.array(hits))
