@@ -33,10 +33,10 @@ def test_the_bytes_of_a_truncated_document_are_not_guessed(tmp_path):
 def test_a_merge_takes_indexes_with_and_without_the_column(tmp_path):
     old = shutil.copytree(ROOT / "tests/fixtures/format-1/out", tmp_path / "old") / "notes_val.bin"
     write_jsonl(tmp_path / "in/s/a.jsonl", ["방아"])
-    built(tmp_path, bos=True, pack="best-fit", seq_len=manifest_of(old)["seq_len"])
-    new = tmp_path / "out/s_train.bin"
-    assert merge([new, new], tmp_path / "twice.bin").sides["train"].text_bytes == 12
-    assert merge([old, new], tmp_path / "both.bin").sides["train"].text_bytes is None
+    built(tmp_path, bos=True, pack="best-fit", seq_len=manifest_of(old)["seq_len"], val_fraction=0.999)
+    new = tmp_path / "out/s_val.bin"
+    assert merge([new, new], tmp_path / "twice.bin").sides["val"].text_bytes == 12
+    assert merge([old, new], tmp_path / "both.bin").sides["val"].text_bytes is None
     index = pq.read_table(tmp_path / "both.index.parquet")
     assert index["text_bytes"].to_pylist() == [None, 0, 6, 0]
 
