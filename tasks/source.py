@@ -13,13 +13,14 @@ from corpusmill.packing.sides import Splitting
 from corpusmill.readers.types import ReadPlan
 from corpusmill.report.accounts import Decided, Tally, count_records
 from corpusmill.report.findings import gather_findings
-from corpusmill.runs.output import part_cache
+from corpusmill.runs.inputs import Inputs
+from corpusmill.runs.output import part_cache, status_in_run
 from corpusmill.runs.run import Attempt
-from corpusmill.runs.state import Inputs
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.publish import staging
 from corpusmill.store.records import join_parts
 from corpusmill.store.space import require_space
+from corpusmill.store.status import Content
 from corpusmill.store.summary import SourceSummary
 from corpusmill.store.tables import DROPPED_SUFFIX
 from corpusmill.tasks.compare import compare
@@ -102,28 +103,28 @@ def _make_set(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, s
 
 
 def write_source(
-    attempt: Attempt, encoded: EncodedSource, copies: Copies | None, rivals: str = ""
+    attempt: Attempt, encoded: EncodedSource, copies: Copies | None, dependencies: str = ""
 ) -> SourceSummary:
     """Make and publish a new set, unless the present one has the same text and the same verdicts.
 
-    `rivals` is a digest of the other sources that it was compared with.
+    `dependencies` is a digest of the other sources that it was compared with.
     """
     output, records = attempt.output, encoded.filtered.records
     searched = attempt.job.benchmarks.load().index.fingerprint if attempt.job.benchmarks else ""
-    digests = {
-        "text_digest": records.text_digest + searched,
-        "copies_digest": encoded.copies_digest(copies),
-    }
-    if previous := output.previous_with(digests, attempt.workers):
-        outcome = output.keep(previous, rivals)
+    content = Content(records.text_digest + searched, encoded.copies_digest(copies))
+    current, reason = status_in_run(
+        replace(encoded.inputs.build, content=content), attempt.plan, attempt.workers
+    )
+    if current:
+        outcome = output.keep(current, dependencies)
     else:
         with staging(attempt.plan.output.folder, attempt.job.name) as staged:
-            manifest = _make_set(attempt, encoded, copies, staged).model_copy(update=digests)
+            manifest = _make_set(attempt, encoded, copies, staged).model_copy(update=content._asdict())
             attempt.enter("publish", f"{len(manifest.files):,} files")
-            outcome = output.replace(staged, manifest, rivals, attempt.raise_if_stopped)
+            outcome = output.replace(staged, manifest, dependencies, attempt.raise_if_stopped)
     if not attempt.plan.is_trial:
         part_cache(attempt.job, attempt.plan).keep_only([part.path for part in records.parts])
-    return outcome.model_copy(update={"chunks_reused": records.reused})
+    return outcome.model_copy(update={"chunks_reused": records.reused, "reason": reason})
 
 
 def _recipe(attempt: Attempt) -> Recipe:

@@ -35,7 +35,7 @@ class _Member:
     """What the steps learn of one source, in the order in which they learn it."""
 
     job: Job
-    rivals: str = ""  # A digest of the other sources that decide its verdicts.
+    dependencies: str = ""  # A digest of the other sources that decide its verdicts.
     current: Manifest | None = None  # Its manifest, if its output is current.
     is_needed: bool = True  # It, or a source that is deduplicated after it, is out of date.
     is_read: bool = True  # Also if only its validation is needed.
@@ -69,13 +69,13 @@ def build_together(run: Run, validation: dict[str, ValidationSources]) -> list[S
 def _find_current(run: Run, validation: dict[str, ValidationSources]) -> list[_Member]:
     """The sources in rank order."""
     plan, members = run.plan, list(map(_Member, run.jobs))
-    rivals = dependency_keys(plan, run.listed, validation)
+    dependencies = dependency_keys(plan, run.listed, validation)
 
     def look(member: _Member) -> None:
-        member.rivals = rivals[member.job.name]
-        member.current = run.current_manifest(member.job, member.rivals)
+        member.dependencies = dependencies[member.job.name]
+        member.current = run.current_manifest(member.job, member.dependencies)
 
-    run.scheduler.map(look, [member for member in members if member.job.name in rivals])
+    run.scheduler.map(look, [member for member in members if member.job.name in dependencies])
     if plan.compares_sources:
         first = [] if all(member.current for member in members) else ranks_validation_first(plan, run.listed)
         settled = list(
@@ -107,11 +107,11 @@ def _compare(run: Run, members: list[_Member]) -> list[Compared] | None:
     if not listed:
         return None
     validation = validation_sources(run.plan, listed)
-    rivals = dependency_keys(run.plan, listed, validation)
+    dependencies = dependency_keys(run.plan, listed, validation)
     _hold_out(run, members, validation)
     for member in members:
         if member.is_needed:
-            member.rivals = rivals.get(member.job.name, "")
+            member.dependencies = dependencies.get(member.job.name, "")
     return _deduplicate(run, members) if run.plan.compares_sources else []
 
 
@@ -152,7 +152,7 @@ def _deduplicate(run: Run, members: list[_Member]) -> list[Compared]:
     for (member, encoded), copies in zip(ready, found, strict=True):
         member.is_compared, member.copies = True, copies
         files, digest = encoded.filtered.records.inputs, encoded.copies_digest(copies)
-        compared.append(Compared(member.job, encoded.inputs.key, files, copies, digest))
+        compared.append(Compared(member.job, encoded.inputs.build.key, files, copies, digest))
     run.warnings += report_changed_sets(compared, run.plan) if compared else []
     return compared
 
@@ -162,7 +162,7 @@ def _write(
 ) -> SourceSummary:
     job, encoded = member.job, member.encoded
     if member.current and not member.is_needed:
-        return run.keep(job, member.current, member.rivals)
+        return run.keep(job, member.current, member.dependencies)
     if error := member.encode.error:  # Its own fault, which has had its retries.
         raise DataError(explain(error, job.label)) if is_transient(error) else error
     lacks_copies = run.plan.compares_sources and job.options.dedup and not member.is_compared
@@ -180,7 +180,7 @@ def _write(
             encoded = encode_source(attempt)
         encoded = encoded.without(member.leaks)
         copies = member.copies if run.plan.compares_sources else own_copies(attempt, encoded)
-        return write_source(attempt, encoded, copies, member.rivals)
+        return write_source(attempt, encoded, copies, member.dependencies)
 
 
 def _held_back(job: Job, failed: Step[Any]) -> DataError:

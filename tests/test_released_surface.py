@@ -1,4 +1,4 @@
-"""A program written against a release keeps working: the surface may grow, and never loses or changes a part."""
+"""A program that follows the manual of a release keeps working: the surface may grow, and never loses a part."""
 
 import json
 from pathlib import Path

@@ -4,6 +4,7 @@ import logging
 import sys
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -16,6 +17,8 @@ from rich.text import Text
 from corpusmill.chat.display import CLOSE, OPEN, with_marks
 from corpusmill.cli.exits import say
 from corpusmill.runs.run import active_runs
+from corpusmill.sources.names import some_of
+from corpusmill.store.mixes import MIXES_FOLDER
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.text import format_bytes, printable
 from corpusmill.workers.progress import stage_log
@@ -117,6 +120,7 @@ def print_summary(summary: Summary, *, as_json: bool) -> None:
             print_plan(summary.mix)
             print_outcome(summary.mix)
     sys.stdout.flush()
+    _say_reasons(summary)
     for source in summary.sources:
         for note in source.notes:
             say(f"{source.source}: {note}")
@@ -127,6 +131,18 @@ def print_summary(summary: Summary, *, as_json: bool) -> None:
     say_problems(summary, "failed", said=[] if as_json else summary.main_losses)
     if summary.error:
         say(f"error: {summary.error}")
+
+
+def _say_reasons(summary: Summary) -> None:
+    """Why each output was built again, with each reason once. A change of settings is a warning already."""
+    names = defaultdict[str, list[str]](list)
+    for source in summary.sources:
+        if source.reason and not any(source.reason in warning for warning in source.warnings):
+            names[source.reason].append(source.source)
+    if summary.mix and summary.mix.reason:
+        names[summary.mix.reason].append(f"{MIXES_FOLDER}/{summary.mix.name}")
+    for reason, its in names.items():
+        say(f"{some_of(its)}: built again: {reason}.")
 
 
 def say_problems(found: "Summary | Estimate", failing: str, said: Collection[tuple[str, str]] = ()) -> None:

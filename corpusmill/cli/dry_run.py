@@ -100,6 +100,8 @@ def _fit_table(sources: list[SourceEstimate]) -> Table:
 def _details(source: SourceEstimate) -> Iterator[str]:
     fields = f", text from {', '.join(map(repr, source.text_fields))}" if source.text_fields else ""
     yield f"{source.source}: {counted(source.files, 'file')}{fields}"
+    if source.reason:
+        yield f"  not current: {source.reason}"
     if source.dropped:
         drops = (f"{_count(count, exact=source.exact)} {why}" for why, count in source.dropped.items())
         yield f"  dropped: {', '.join(drops)}"

@@ -3,6 +3,7 @@
 import shutil
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,10 +19,9 @@ from corpusmill.readers.text.units import refuse_other_guess
 from corpusmill.readers.types import ReadPlan
 from corpusmill.readers.where.missing import find_missing_field
 from corpusmill.runs.guards import refuse_other_tokenizers, refuse_to_replace_whole, trial_warnings
+from corpusmill.runs.inputs import Inputs, identify_inputs, warn_of_other_settings
 from corpusmill.runs.output import refreshed
 from corpusmill.runs.plan import Job, RunPlan, plan_run
-from corpusmill.runs.replacing import warn_of_other_settings
-from corpusmill.runs.state import Inputs, identify_inputs, is_made_from
 from corpusmill.runs.trust import EngineTrust
 from corpusmill.runs.validation import dependency_keys, validation_sources
 from corpusmill.settings import Settings
@@ -30,6 +30,7 @@ from corpusmill.sources.types import Listing
 from corpusmill.store.destinations import Destination
 from corpusmill.store.manifest import Manifest, TokenizerRecord
 from corpusmill.store.mixes import MixSummary
+from corpusmill.store.status import status
 from corpusmill.store.summary import SourceSummary
 from corpusmill.store.tokenizers import tokenizers_of, warn_of_several
 from corpusmill.text import format_bytes, storable
@@ -46,6 +47,7 @@ class SourceEstimate(BaseModel, frozen=True):
     source: str
     status: Literal["to build", "current", "would fail"]
     error: str | None = None
+    reason: str | None = None  # Why its present output is not current.
     exact: bool = False  # The counts are those of the whole source.
     format: str | None = None
     text_fields: list[str] = []
@@ -101,9 +103,9 @@ def estimate(settings: Settings) -> Estimate:
     with ThreadPool(min(settings.workers or usable_cores(), usable_cores())) as pool:
         listed = _list_sources(plan)
         validation = validation_sources(plan, listed)
-        rivals = dependency_keys(plan, listed, validation)
+        dependencies = dependency_keys(plan, listed, validation)
         sources = [
-            _estimate_source(job, plan, listed.get(job.name), rivals.get(job.name), pool, budget, files)
+            _estimate_source(job, plan, listed.get(job.name), dependencies.get(job.name), pool, budget, files)
             for job in plan.jobs
         ]
     sources = [
@@ -164,7 +166,7 @@ def _estimate_source(
     job: Job,
     plan: RunPlan,
     inputs: Inputs | None,
-    rivals: str | None,
+    dependencies: str | None,
     pool: ThreadPool,
     budget: int,
     files: int,
@@ -176,15 +178,19 @@ def _estimate_source(
             listing = inputs.listing
             facts.update(files=len(listing.files), input_bytes=sum(file.size for file in listing.files))
             facts["left_out"] = [(storable(path), storable(why)) for path, why in listing.left_out]
-            is_same = previous and rivals is not None and is_made_from(previous, inputs, rivals, plan.output)
-            if previous and is_same and not plan.settings.force and _is_there(plan.output, previous):
+            build, is_there = (
+                replace(inputs.build, dependencies=dependencies),
+                partial(_is_there, plan.output),
+            )
+            current, facts["reason"] = status(plan.output, build, is_there, force=plan.settings.force)
+            if current:
                 return SourceEstimate(
-                    status="current", **facts | _built(refreshed(previous, inputs, plan.settings))
+                    status="current", **facts | _built(refreshed(current, inputs, plan.settings))
                 )
             counts = _sample(job, plan, listing, workers, budget, files, facts)
             if previous and not previous.partial and not job.options.text_unit:
                 refuse_other_guess(job.label, facts["notes"], previous.findings.notes)
-            counts["warnings"] += facts["warnings"] + warn_of_other_settings(previous, job, plan, inputs)
+            counts["warnings"] += facts["warnings"] + warn_of_other_settings(previous, inputs)
             return SourceEstimate(status="to build", **facts | counts)
     except (CorpusmillError, OSError, MemoryError) as error:
         return SourceEstimate(status="would fail", error=explain(error, job.label), **facts)

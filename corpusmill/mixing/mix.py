@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from corpusmill import __version__
@@ -29,6 +30,7 @@ from corpusmill.store.publish import (
 )
 from corpusmill.store.space import require_space
 from corpusmill.store.stale import CopyReview, version_of
+from corpusmill.store.status import Build, status
 from corpusmill.store.verify import find_faults
 from corpusmill.workers.threads import Workers
 
@@ -76,24 +78,21 @@ class Mix:
         """Publish the mix, unless it is current. A failure leaves the previous one in place."""
         name = self.plan.name
         with self.mixes.writing(name):
-            if manifest := self._keep(workers):
-                return summarize(self.output, self.sets, manifest, "cached")
+            is_intact = partial(self.mixes.is_intact, map=workers.map)
+            current, reason = status(self.mixes, Build.of(self.draft), is_intact, force=self.settings.force)
+            if current and current.mix:
+                return summarize(self.output, self.sets, self._keep(current, current.mix), "cached")
             before_writing()
             require_space(self.mixes.folder, self.plan.bytes_needed)
             with staging(self.mixes.folder, name) as staged:
                 manifest = self._stage(staged, workers)
                 self.mixes.publish(staged, manifest, workers.raise_if_stopped, force=self.settings.force)
-        return summarize(self.output, self.sets, manifest, "built")
+        return summarize(self.output, self.sets, manifest, "built").model_copy(update={"reason": reason})
 
-    def _keep(self, workers: Workers) -> Manifest | None:
-        """The published manifest, brought up to date, if its files are those that would be written."""
-        previous = self.mixes.published(self.plan.name)
-        if self.settings.force or not previous or not previous.mix or previous.key != self.draft.key:
-            return None
-        if not self.mixes.is_intact(previous, workers.map):
-            return None
-        plan = self.plan.model_copy(update={"positions": self.plan.positions | _own_positions(previous.mix)})
-        plan = plan.with_taken([row.taken for row in previous.mix.sources])
+    def _keep(self, previous: Manifest, made: MixRecord) -> Manifest:
+        """The manifest of a current mix, brought up to date."""
+        plan = self.plan.model_copy(update={"positions": self.plan.positions | _own_positions(made)})
+        plan = plan.with_taken([row.taken for row in made.sources])
         news = {
             name: getattr(self.draft, name) for name in ("settings", "inputs", "findings", "partial", "stale")
         } | {"mix": plan}

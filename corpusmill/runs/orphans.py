@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from corpusmill.errors import CorpusmillError
+from corpusmill.runs.inputs import Inputs
 from corpusmill.runs.plan import RunPlan
-from corpusmill.runs.state import Inputs
 from corpusmill.settings import Settings
 from corpusmill.sources.find import find_sources
 from corpusmill.sources.locations import Storage, public_location

@@ -10,18 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from corpusmill.errors import OutputError, Stopped
+from corpusmill.runs.inputs import Inputs, warn_of_other_settings
 from corpusmill.runs.orphans import input_label
 from corpusmill.runs.plan import Job, RunPlan
-from corpusmill.runs.replacing import warn_of_other_settings
-from corpusmill.runs.state import Inputs, may_keep, note_rivals, recorded_settings
-from corpusmill.runs.validation import split_rule
 from corpusmill.settings import Settings
 from corpusmill.sources.locations import public_location
 from corpusmill.store.cache import PartCache, parts_folder
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.lock import locked
-from corpusmill.store.manifest import Manifest, TokenizerRecord
+from corpusmill.store.manifest import Manifest
 from corpusmill.store.publish import STATE_FOLDER
+from corpusmill.store.status import Build, Status, note_comparison, status
 from corpusmill.store.summary import SourceSummary
 from corpusmill.text import storable
 from corpusmill.workers.threads import Workers
@@ -39,53 +38,47 @@ class Output:
 
     def draft(self, **facts: Any) -> Manifest:
         """The manifest of a new set, from what the stages found."""
-        job, plan, tokenizer = self.job, self.plan, self.plan.encoder.info
+        job, plan, build = self.job, self.plan, self.inputs.build
         manifest = Manifest(
             name=job.name,
             source=job.label,
-            key=self.inputs.key,
+            key=build.key,
             partial=plan.is_trial,
-            dtype="uint16" if tokenizer.dtype.itemsize == 2 else "uint32",
-            tokenizer=TokenizerRecord.model_validate(tokenizer, from_attributes=True),
+            dtype="uint16" if plan.encoder.info.dtype.itemsize == 2 else "uint32",
+            tokenizer=build.tokenizer,
             bos_id=plan.specials.bos,
             eos_id=plan.specials.eos,
             pad_id=plan.specials_of(job).pad,
             delimiters="" if job.chat else plan.delimiters,
             pack=job.packing.pack,
             seq_len=job.packing.seq_len,
-            split=split_rule(job, self.inputs, plan).method,
-            settings=recorded_settings(job, plan.settings),
+            split=self.inputs.split_rule.method,
+            settings=dict(build.settings),
             exports=list(plan.settings.export),
             **facts,
         )
         return refreshed(manifest.with_mask() if job.chat else manifest, self.inputs, plan.settings)
 
-    def previous_with(self, digests: dict[str, str], workers: Workers) -> Manifest | None:
-        """The published manifest, if it has this key and these digests and its set may be kept."""
-        previous, wanted = self.previous, {"key": self.inputs.key, **digests}
-        is_same = previous and previous.model_dump(include=set(wanted)) == wanted
-        return previous if previous and is_same and may_keep(previous, self.plan, workers) else None
-
-    def keep(self, previous: Manifest, rivals: str) -> SourceSummary:
+    def keep(self, previous: Manifest, dependencies: str) -> SourceSummary:
         """Leave the token files as they are, and bring the manifest up to date if it has to be."""
         if (manifest := refreshed(previous, self.inputs, self.plan.settings)) != previous:
             self.plan.output.write_manifest(manifest)
-        note_rivals(self.plan.output, manifest, rivals)
+        note_comparison(self.plan.output, manifest, dependencies)
         return SourceSummary.of(manifest)
 
     def replace(
-        self, staged: Path, manifest: Manifest, rivals: str, check_stop: Callable[[], object]
+        self, staged: Path, manifest: Manifest, dependencies: str, check_stop: Callable[[], object]
     ) -> SourceSummary:
         """Publish a staged set."""
         output, outcome = self.plan.output, SourceSummary.of(manifest)
         warnings = list(outcome.warnings)
         removed = output.publish(staged, manifest, check_stop, force=self.plan.settings.force)
-        note_rivals(output, manifest, rivals)
+        note_comparison(output, manifest, dependencies)
         if gone := [name for name in removed if not name.endswith(".dropped.parquet")]:
             warnings.append(f"removed what these settings no longer make: {', '.join(gone)}.")
         if self.previous and self.previous.location != manifest.location:
             warnings.append(f"replaced an output that was built from {self.previous.location}.")
-        warnings += warn_of_other_settings(self.previous, self.job, self.plan, self.inputs)
+        warnings += warn_of_other_settings(self.previous, self.inputs)
         warnings += output.leftovers(manifest)
         return outcome.model_copy(update={"status": "built", "warnings": warnings})
 
@@ -101,6 +94,12 @@ class Output:
                 f"{output.place(next(iter(owners[0].files)))}, which this source did not make, would be harmed. "
                 "Move it away with the files of its manifest, or choose another --name."
             )
+
+
+def status_in_run(build: Build, plan: RunPlan, workers: Workers) -> Status:
+    return status(
+        plan.output, build, partial(plan.output.is_intact, map=workers.map), force=plan.settings.force
+    )
 
 
 @contextmanager
@@ -165,8 +164,8 @@ def refreshed(manifest: Manifest, inputs: Inputs, settings: Settings) -> Manifes
         update={
             "location": storable(public_location(listing.source.location)),
             "input": input_label(settings),
-            "stamp": inputs.stamp,
-            "settings": manifest.settings | {"decontaminate": inputs.benchmarks},
+            "stamp": inputs.build.stamp,
+            "settings": manifest.settings | {"decontaminate": inputs.build.settings["decontaminate"]},
             "stale": None,
             "findings": old.model_copy(update=findings),
         }

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,9 @@ from corpusmill.encoders.base import Encoder
 from corpusmill.errors import CorpusmillError, OutputError
 from corpusmill.report.notify import notify_failure
 from corpusmill.runs.guards import refuse_other_tokenizers, refuse_to_replace_whole, trial_warnings
-from corpusmill.runs.output import Output, locked_output, refreshed
+from corpusmill.runs.inputs import Inputs, identify_inputs
+from corpusmill.runs.output import Output, locked_output, refreshed, status_in_run
 from corpusmill.runs.plan import Job, RunPlan, plan_run
-from corpusmill.runs.state import Inputs, identify_inputs, is_made_from, may_keep
 from corpusmill.runs.trust import EngineCaught, EngineTrust
 from corpusmill.settings import Settings
 from corpusmill.sources.listing import list_files
@@ -103,16 +103,16 @@ class Run:
 
         self.scheduler.map(list_source, self.jobs)
 
-    def current_manifest(self, job: Job, rivals: str = "") -> Manifest | None:
-        """The source's manifest, if its output is current. This takes no lock."""
-        output, inputs = self.plan.output, self.listed.get(job.name)
+    def current_manifest(self, job: Job, dependencies: str = "") -> Manifest | None:
+        """The source's manifest, if it is known to be current without reading any text. This takes no lock."""
         with suppress(OSError), self.workers() as workers:  # A fault is left for the attempt to fail on.
-            manifest = output.published(job.name)
-            if manifest and inputs and is_made_from(manifest, inputs, rivals, output):
-                return manifest if may_keep(manifest, self.plan, workers) else None
+            if inputs := self.listed.get(job.name):
+                return status_in_run(
+                    replace(inputs.build, dependencies=dependencies), self.plan, workers
+                ).current
         return None
 
-    def keep(self, job: Job, manifest: Manifest, rivals: str = "") -> SourceSummary:
+    def keep(self, job: Job, manifest: Manifest, dependencies: str = "") -> SourceSummary:
         """The outcome of a current source. A lock is needed only if its manifest has to be brought up to date."""
         inputs = self.listed[job.name]
         if refreshed(manifest, inputs, self.plan.settings) == manifest:
@@ -120,7 +120,7 @@ class Run:
         with self.attempt(job, inputs) as attempt:
             if attempt.output.previous != manifest:
                 raise OutputError(f"{job.label}: another run has just replaced its output. Run again.")
-            return attempt.output.keep(manifest, rivals)
+            return attempt.output.keep(manifest, dependencies)
 
     @contextmanager
     def attempt(self, job: Job, inputs: Inputs | None = None) -> Iterator[Attempt]:

@@ -8,16 +8,11 @@ from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
 
+from corpusmill.runs.inputs import Inputs
 from corpusmill.runs.orphans import other_sets
 from corpusmill.runs.plan import Job, RunPlan
-from corpusmill.runs.state import Inputs
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.manifest import Manifest, SplitRule
-
-
-def split_rule(job: Job, inputs: Inputs, plan: RunPlan) -> SplitRule:
-    method = "hash" if job.options.split == "given" and not inputs.listing.validation else job.options.split
-    return SplitRule(method, job.options.val_fraction, plan.settings.seed)
 
 
 class ValidationSources(NamedTuple):
@@ -31,24 +26,23 @@ class ValidationSources(NamedTuple):
 def validation_sources(plan: RunPlan, listed: Mapping[str, Inputs]) -> dict[str, ValidationSources]:
     """By output name, for the listed sources that can leak. One that is not listed counts as it is published."""
     jobs = [job for job in plan.consulted if job.name in listed]
-    rules = {job.name: split_rule(job, listed[job.name], plan) for job in jobs}
     published = [
         its
         for its in other_sets(plan, {job.name for job in plan.jobs} & listed.keys())
-        if "val" in its.sides and not (its.name in listed and its.key == listed[its.name].key)
+        if "val" in its.sides and not (its.name in listed and its.key == listed[its.name].build.key)
     ]
 
     @cache
     def leaking_into(rule: SplitRule) -> ValidationSources:
-        its_jobs = [job for job in jobs if rules[job.name].leaks_into(rule)]
+        its_jobs = [job for job in jobs if listed[job.name].split_rule.leaks_into(rule)]
         sets = [its for its in published if its.split_rule and its.split_rule.leaks_into(rule)]
         digest = fingerprint(
-            [(listed[job.name].key, listed[job.name].stamp) for job in its_jobs],
+            [listed[job.name].build.digest for job in its_jobs],
             [its.files[its.sides["val"].index_file].blocks for its in sets],
         )
         return ValidationSources(its_jobs, sets, digest)
 
-    found = {job.name: leaking_into(rules[job.name]) for job in jobs}
+    found = {job.name: leaking_into(listed[job.name].split_rule) for job in jobs}
     for job in jobs:
         if found[job.name][:2] == ([job], []):
             found[job.name] = found[job.name]._replace(digest="")
@@ -72,7 +66,7 @@ def dependency_keys(
     """
     keys, better, has_gap = {}, "", False
     if first := [listed[job.name] for job in ranks_validation_first(plan, listed)]:
-        better = fingerprint([(inputs.key, inputs.stamp) for inputs in first])
+        better = fingerprint([inputs.build.digest for inputs in first])
     for job in plan.consulted:
         if job.name not in listed:
             has_gap = True
@@ -82,5 +76,5 @@ def dependency_keys(
             keys[job.name] = held_out
         elif not has_gap:
             keys[job.name] = better + held_out
-        better = fingerprint(better, listed[job.name].key, listed[job.name].stamp, held_out)
+        better = fingerprint(better, listed[job.name].build.digest, held_out)
     return keys

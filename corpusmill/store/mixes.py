@@ -56,6 +56,7 @@ class MixRecord(BaseModel, frozen=True, defer_build=True):
 class MixSummary(MixRecord, frozen=True):
     status: Literal["built", "cached", "failed", "planned"]
     error: str | None = None
+    reason: str | None = None  # Why the earlier mix was replaced.
     partial: bool = False  # Some source was built with --limit.
     file: str | None = None  # The training file.
     val_tokens: int = 0

@@ -20,6 +20,7 @@ class SourceSummary(Record):
     name: str  # Of its output: NAME.manifest.json.
     status: Literal["built", "cached", "failed"]
     error: str | None = None
+    reason: str | None = None  # Why its earlier output was replaced.
     partial: bool = False  # Its set was made with --limit.
     format: str | None = None  # Several are joined by "+".
     records: int = 0

@@ -162,10 +162,12 @@ def test_incremental_builds_equal_clean_ones(tmp_path, scope):
             "dedup": True,
             "dedup_scope": scope,
             "sources": tables,
+            "mix": {"*": 1},
         }
         run(tmp_path, **options)
         run(tmp_path, output=tmp_path / "clean", **options)
-        assert contents(tmp_path / "out") == contents(tmp_path / "clean")
+        for folder in (".", "mixes"):
+            assert contents(tmp_path / "out" / folder) == contents(tmp_path / "clean" / folder) != {}
         assert not leaked(tmp_path)
         shutil.rmtree(tmp_path / "clean")
 

@@ -1,4 +1,6 @@
-"""The public surface as plain values. To record a release, run `python -m support.surface` in tests/."""
+"""The public surface as plain values. To record a release, run `python -m support.surface` in tests/,
+and remove the names that the manual does not show.
+"""
 
 import argparse
 import dataclasses

@@ -1,0 +1,77 @@
+"""What a source is to be built from: its files, its settings and its tokenizer."""
+
+from dataclasses import astuple, dataclass
+from typing import Any
+
+from corpusmill import __version__
+from corpusmill.readers import types as readers
+from corpusmill.runs.plan import Job, RunPlan
+from corpusmill.runs.trust import EngineTrust
+from corpusmill.settings.model import LayoutOptions, Settings
+from corpusmill.sources.types import Listing
+from corpusmill.store import parts
+from corpusmill.store.checksums import fingerprint
+from corpusmill.store.manifest import Manifest, SplitRule, TokenizerRecord
+from corpusmill.store.status import Build, changed_settings
+from corpusmill.text import storable
+
+# These act through a listing, or not at all, so they are no part of the key.
+_IMMATERIAL = {"include", "exclude", "chunk_mb", "single", "loose_files", "decontaminate"}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    listing: Listing
+    build: Build
+    split_rule: SplitRule
+
+
+def identify_inputs(listing: Listing, job: Job, plan: RunPlan, trust: EngineTrust) -> Inputs:
+    tokenizer, settings = plan.encoder.info, recorded_settings(job, plan.settings)
+    key = fingerprint(
+        [__version__, readers.READER_VERSION, parts.PART_VERSION],
+        job.label,
+        job.token_files,
+        {name: value for name, value in settings.items() if name not in _IMMATERIAL},
+        [tokenizer.fingerprint, tokenizer.versions, plan.specials_of(job), trust.key],
+        job.chat and astuple(job.chat),
+        [(file.path, file.size, file.version) for file in listing.files],
+        sorted(listing.validation),
+    )
+    stamp = fingerprint([file.stamp for file in listing.files], job.benchmarks and job.benchmarks.stamp)
+    files = {storable(file.path): (file.size, file.version) for file in listing.files}
+    build = Build(
+        job.name, key, TokenizerRecord.model_validate(tokenizer, from_attributes=True), settings, files, stamp
+    )
+    method = "hash" if job.options.split == "given" and not listing.validation else job.options.split
+    return Inputs(listing, build, SplitRule(method, job.options.val_fraction, plan.settings.seed))
+
+
+def recorded_settings(job: Job, settings: Settings) -> dict[str, Any]:
+    """The settings that a manifest keeps: none that says how the run went, none that can hold a secret."""
+    shared = settings.model_dump(mode="json", include={*LayoutOptions.model_fields, "single", "loose_files"})
+    shared |= job.packing._asdict()
+    shared["limit"] = settings.limit
+    shared["similarity"] = settings.similarity if job.options.near_dedup else None
+    shared["decontaminate"] = job.benchmarks.locations if job.benchmarks else []
+    shared["benchmarks_key"] = job.benchmarks and job.benchmarks.key
+    return job.options.model_dump(mode="json") | shared
+
+
+def warn_of_other_settings(previous: Manifest | None, inputs: Inputs) -> list[str]:
+    """A warning if the settings or the tokenizer are not those of the set that is replaced."""
+    if (
+        not previous
+        or not previous.split_rule
+        or not (changes := list(changed_settings(previous, inputs.build)))
+    ):
+        return []
+    warning = f"its set is replaced under other settings: {', '.join(changes)}."
+    old, new = previous.split_rule, inputs.split_rule
+    # Validation files stay where they are, and so does what a hash holds out, unless the fraction falls.
+    may_move = "random" in (old.method, new.method) or (
+        old.leaks_into(new) and {old.method, new.method} != {"given"}
+    )
+    if may_move and (val := previous.sides.get("val")) and val.documents:
+        warning += " Documents of its earlier validation can now be in training."
+    return [warning]

@@ -1,0 +1,164 @@
+"""Whether a published dataset is current, and if not, why. Sources and mixes ask here, in runs and in dry runs."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from corpusmill.errors import OutputError
+from corpusmill.settings import Settings
+from corpusmill.settings.layers import flag_of
+from corpusmill.store.checksums import fingerprint
+from corpusmill.store.destinations import Destination
+from corpusmill.store.manifest import Manifest, TokenizerRecord
+from corpusmill.store.publish import STATE_FOLDER
+
+_UNTOLD = {
+    "chunk_mb",
+    "single",
+    "loose_files",
+    "benchmarks_key",
+}  # They change no dataset, or are no options.
+
+
+class Content(NamedTuple):
+    """What is known of a source once its text has been read and compared, as a manifest records it."""
+
+    text_digest: str
+    copies_digest: str
+
+
+@dataclass(frozen=True)
+class Build:
+    """What a dataset is to be made from. The key and the stamp decide, and the rest words the reason."""
+
+    name: str
+    key: str
+    tokenizer: TokenizerRecord | None
+    settings: Mapping[str, Any]
+    files: Mapping[str, tuple[int, str]]  # The size and version of each input, by path.
+    stamp: str = ""
+    # A digest of the other sources on which its verdicts depend: "" if on none, and None if that is not known.
+    dependencies: str | None = ""
+    content: Content | None = None  # If known, it decides in place of the stamp and the dependencies.
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        files = {file.path: (file.size, file.version) for file in manifest.inputs}
+        return cls(manifest.name, manifest.key, manifest.tokenizer, manifest.settings, files)
+
+    @property
+    def digest(self) -> str:
+        """Stands for it among another source's dependencies."""
+        return self.key + self.stamp
+
+
+class Status(NamedTuple):
+    current: Manifest | None  # The published manifest, if building again would give the same dataset.
+    reason: str | None  # Why it must be built again. None if it is current, or was never built.
+
+
+def status(
+    output: Destination, build: Build, is_intact: Callable[[Manifest], bool], *, force: bool
+) -> Status:
+    try:
+        manifest = output.read_manifest(build.name)
+    except (FileNotFoundError, NotADirectoryError):
+        return Status(None, None)
+    except OutputError:
+        return Status(None, "its manifest is damaged, or a run was interrupted")
+    if manifest.key != build.key:
+        changes = [*changed_settings(manifest, build), *_changed_inputs(manifest, build)]
+        unrecorded = (
+            "corpusmill or an earlier phase" if manifest.mix else "corpusmill, a library or a chat template"
+        )
+        return Status(None, ", ".join(changes) or f"{unrecorded} has changed")
+    if reason := _changed_content(output, manifest, build):
+        return Status(None, reason)
+    if force:
+        return Status(None, "--force is given")
+    return (
+        Status(manifest, None) if is_intact(manifest) else Status(None, "a file of it is missing or damaged")
+    )
+
+
+def changed_settings(manifest: Manifest, build: Build) -> Iterator[str]:
+    if (
+        manifest.tokenizer
+        and build.tokenizer
+        and manifest.tokenizer.fingerprint != build.tokenizer.fingerprint
+    ):
+        both = (f"{its.name} ({its.fingerprint[:12]})" for its in (manifest.tokenizer, build.tokenizer))
+        yield f"--tokenizer from {' to '.join(both)}"
+    for key, value in build.settings.items():
+        if key not in _UNTOLD and (old := _shown(manifest.settings.get(key, _default(key)))) != _shown(value):
+            yield f"{flag_of(key)} from {old} to {_shown(value)}"
+
+
+def _default(key: str) -> Any:
+    """For an option that a manifest's release did not have. No similarity is recorded without --near-dedup."""
+    return None if key == "similarity" else Settings.model_fields[key].default
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, float):
+        return f"{value:.15g}"
+    return "none" if value in (None, [], {}) else json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def _changed_inputs(manifest: Manifest, build: Build) -> Iterator[str]:
+    old, new = Build.of(manifest).files, build.files
+    # A trial run lists only the files that it opened.
+    unlisted = new.keys() if manifest.partial else {path for path, _ in manifest.findings.left_out}
+    for one, several, paths in (
+        ("is new", "are new", new.keys() - old.keys() - unlisted),
+        ("has changed", "have changed", {path for path in new.keys() & old.keys() if new[path] != old[path]}),
+        ("is gone", "are gone", old.keys() - new.keys()),
+    ):
+        if paths:
+            yield (
+                f"{min(paths)} and {len(paths) - 1:,} more {several}"
+                if len(paths) > 1
+                else f"{min(paths)} {one}"
+            )
+    differ = {key for key, value in build.settings.items() if manifest.settings.get(key) != value}
+    if "benchmarks_key" in differ and differ.isdisjoint({"decontaminate", "overlap"}):
+        yield "a benchmark has changed"
+
+
+def _changed_content(output: Destination, manifest: Manifest, build: Build) -> str | None:
+    if build.content:
+        if manifest.text_digest != build.content.text_digest:
+            return "its files, or a benchmark's, hold other text"
+        is_same = manifest.copies_digest == build.content.copies_digest
+        return None if is_same else "other sources change which of its documents are dropped"
+    if manifest.stamp != build.stamp:
+        return "its files were copied or replaced, so their text must be compared"
+    if not _was_compared(output, manifest, build.dependencies):
+        return "the sources that it is compared with have changed"
+    return None
+
+
+def _was_compared(output: Destination, manifest: Manifest, dependencies: str | None) -> bool:
+    if dependencies == "":
+        return {*manifest.counts.copies_of, *manifest.counts.in_validation_of} <= {manifest.source}
+    with suppress(FileNotFoundError):
+        return output.read(_note(manifest)) == _comparison(manifest, dependencies).encode()
+    return False
+
+
+def note_comparison(output: Destination, manifest: Manifest, dependencies: str | None) -> None:
+    """Remember what a dataset was compared with. Not in its manifest, which a new source must leave untouched."""
+    if dependencies:
+        output.write(_note(manifest), _comparison(manifest, dependencies))
+
+
+def _note(manifest: Manifest) -> str:
+    return f"{STATE_FOLDER}/compared/{manifest.name}"
+
+
+def _comparison(manifest: Manifest, dependencies: str | None) -> str:
+    return fingerprint(dependencies, manifest.key, manifest.text_digest, manifest.copies_digest)
