@@ -12,8 +12,9 @@ import numpy as np
 
 from benchmarks import corpora, loading
 from benchmarks.harness import PEERS, Bench, Figure, ratio
-from corpusmill.packing.order import in_best_fit_blocks
-from corpusmill.packing.segments import SEGMENT
+from corpusmill.assemble.order import Order
+from corpusmill.assemble.packing import lay_out
+from corpusmill.settings.model import Packing
 
 _PLANNED = 10_000_000
 _TEXT_BYTES = 100_000_000
@@ -47,12 +48,11 @@ def figures(bench: Bench) -> Iterator[Figure]:
 
 
 def _planning(bench: Bench, lengths: np.ndarray) -> Figure:
-    documents = np.zeros(_PLANNED, SEGMENT)
-    documents["length"] = np.random.default_rng(0).choice(lengths, _PLANNED)
+    order = Order.of(np.arange(_PLANNED), np.random.default_rng(0).choice(lengths, _PLANNED))
 
     def plan() -> float:
         started = time.perf_counter()
-        in_best_fit_blocks(documents, 2048, None)
+        lay_out(order, Packing("best-fit", 2048), None)
         return time.perf_counter() - started
 
     (times,) = bench.alternate({"plan": plan}).values()

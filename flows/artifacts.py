@@ -9,8 +9,8 @@ from typing import Any
 
 from prefect.artifacts import create_table_artifact
 
+from corpusmill.assemble.mixing.describe import cells, remarks
 from corpusmill.flows.form import worded
-from corpusmill.mixing.describe import cells, remarks
 from corpusmill.store.mixes import MixSummary
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.text import printable

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from corpusmill.assemble.splits import Splitting
 from corpusmill.curation.leaks import Leaks, Validation
 from corpusmill.curation.verdicts import Verdict
-from corpusmill.packing.sides import Splitting
 from corpusmill.store.records import SourcePage
 from corpusmill.tasks.filter import Filtered
 from corpusmill.workers.threads import Workers

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 from functools import partial
 
+from corpusmill.assemble.mixing.describe import cells, remarks
+from corpusmill.assemble.mixing.mix import prepare_mix
+from corpusmill.assemble.mixing.plan import match_sources
 from corpusmill.errors import DataError, OutputError
-from corpusmill.mixing.describe import cells, remarks
-from corpusmill.mixing.mix import prepare_mix
-from corpusmill.mixing.names import match_sources
 from corpusmill.runs.run import Run
 from corpusmill.store.mixes import MIXES_FOLDER, MixSummary
 from corpusmill.store.summary import SourceSummary

@@ -1,61 +1,49 @@
-"""Pack: put each side's documents in their final order, and into blocks if there are to be any."""
+"""Pack: put each split's documents in their final order, and into blocks if there are to be any."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
-from corpusmill.packing.order import count_cut, in_best_fit_blocks, in_shuffled_order, last_padding
-from corpusmill.packing.segments import SEGMENT, Sides, Stretch
+from corpusmill.assemble.order import Order, shuffled
+from corpusmill.assemble.packing import end_to_end, lay_out
+from corpusmill.assemble.parts import DOCUMENT, Parts
+from corpusmill.assemble.write import Batch, Reordered
 from corpusmill.settings.model import Packing
+from corpusmill.tasks.split import SplitPage
 
 
-class Packed(NamedTuple):
-    """In reading order, each list of stretches comes from one page, or is padding. Otherwise there is one list."""
-
-    stretches: Iterator[list[Stretch]]
-    in_reading_order: bool
-
-
-def pack(pages: Iterator[Sides], packing: Packing, shuffle_seed: int | None) -> Packed:
+def pack(
+    pages: Iterator[SplitPage], parts: Parts, packing: Packing, shuffle_seed: int | None
+) -> Iterator[Batch] | Reordered:
     if shuffle_seed is not None or packing.pack == "best-fit":
-        return Packed(_in_new_order(pages, packing, shuffle_seed), in_reading_order=False)
-    return Packed(_in_reading_order(pages, packing.seq_len), in_reading_order=True)
+        return _in_new_order(pages, parts, packing, shuffle_seed)
+    return _in_reading_order(pages, parts, packing.seq_len)
 
 
-def _in_reading_order(pages: Iterator[Sides], seq_len: int | None) -> Iterator[list[Stretch]]:
+def _in_reading_order(pages: Iterator[SplitPage], parts: Parts, seq_len: int | None) -> Iterator[Batch]:
     """Page by page, so that nothing is held for all documents."""
-    documents, tokens = Counter[str](), Counter[str]()
-    for sides in pages:
-        stretches = []
-        for side, segments in sides.items():
-            if len(segments):
-                segments["doc"] = documents[side] + np.arange(len(segments))
-                stretches.append(
-                    Stretch(side, segments, count_cut(segments["length"], tokens[side], seq_len))
-                )
-                documents[side] += len(segments)
-                tokens[side] += int(segments["length"].sum())
-        yield stretches
-    for side, count in tokens.items():
-        if len(padding := last_padding(count, seq_len)):
-            yield [Stretch(side, padding)]
+    tokens = Counter[str]()
+    for documents, splits in pages:
+        layouts = {}
+        for split, is_member in splits.items():
+            order = Order.of(np.flatnonzero(is_member), documents["length"])
+            layouts[split] = end_to_end(order, tokens[split], seq_len)
+            tokens[split] += int(order.lengths.sum())
+        yield Batch.of(replace(parts, documents=documents), layouts)
 
 
-def _in_new_order(pages: Iterator[Sides], packing: Packing, seed: int | None) -> Iterator[list[Stretch]]:
-    """A whole side at a time."""
-    gathered = defaultdict[str, bytearray](bytearray)  # These grow in place, unlike arrays.
-    for sides in pages:
-        for side, segments in sides.items():
-            gathered[side] += segments.view(np.uint8).data
-    yield [_lay_out(side, gathered.pop(side), packing, seed) for side in list(gathered)]
-
-
-def _lay_out(side: str, gathered: bytearray, packing: Packing, seed: int | None) -> Stretch:
-    documents, seq_len = np.frombuffer(gathered, SEGMENT), packing.seq_len
-    if packing.pack == "best-fit" and seq_len:
-        cut = int(np.count_nonzero(documents["length"] > seq_len))
-        return Stretch(side, in_best_fit_blocks(documents, seq_len, seed), cut)
-    segments = in_shuffled_order(documents, seq_len, seed or 0)
-    return Stretch(side, segments, count_cut(segments["length"][: len(documents)], 0, seq_len))
+def _in_new_order(pages: Iterator[SplitPage], parts: Parts, packing: Packing, seed: int | None) -> Reordered:
+    rows, members = bytearray(), defaultdict[str, bytearray](bytearray)  # These grow in place, unlike arrays.
+    for page in pages:
+        rows += page.documents.view(np.uint8).data
+        for split, is_member in page.splits.items():
+            members[split] += is_member.data
+    documents, layouts = np.frombuffer(rows, DOCUMENT), {}
+    for split in list(members):
+        order = Order.of(np.flatnonzero(np.frombuffer(members.pop(split), np.bool_)), documents["length"])
+        if seed is not None and packing.pack != "best-fit":  # Best fit shuffles for itself.
+            order = order.take(shuffled(len(order.documents), seed))
+        layouts[split] = lay_out(order, packing, seed)
+    return Reordered(replace(parts, documents=documents), layouts)

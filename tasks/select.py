@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill.assemble.parts import DOCUMENT, Documents
+from corpusmill.assemble.splits import split_hashes
 from corpusmill.curation.copies import Copies
 from corpusmill.curation.verdicts import Verdict, Verdicts
-from corpusmill.packing.segments import SEGMENT, Segments
-from corpusmill.packing.sides import split_hashes
 from corpusmill.store.manifest import SpecialIds
 from corpusmill.store.parts import is_chat
 from corpusmill.store.records import SourcePage, SourceRecords
@@ -27,26 +27,25 @@ class Selection:
     def count(self, page: SourcePage) -> int:
         return int(np.count_nonzero(self.verdicts[page.records] == Verdict.kept))
 
-    def documents(self, page: SourcePage) -> Segments:
-        """A segment for each of the page's documents, in reading order."""
+    def documents(self, page: SourcePage) -> Documents:
+        """The page's documents, in reading order."""
         rows, kept = page.read_rows(), np.flatnonzero(self.verdicts[page.records] == Verdict.kept)
-        lengths, segments = rows["length"][kept], np.zeros(len(kept), SEGMENT)
-        segments["start"] = np.cumsum(rows["length"])[kept] - lengths
-        segments["length"] = (
+        lengths, documents = rows["length"][kept], np.zeros(len(kept), DOCUMENT)
+        documents["start"] = np.cumsum(rows["length"])[kept] - lengths
+        documents["length"] = (
             lengths.clip(max=self.max_doc_tokens or np.iinfo(np.int64).max) + self.specials.per_document
         )
-        segments["page"] = page.number
-        segments["bos"], segments["eos"] = self.specials.bos is not None, self.specials.eos is not None
+        documents["page"] = page.number
         for column in ("file", "row", "hash"):
-            segments[column] = rows[column][kept]
-        segments["text_bytes"] = rows["bytes"][kept]
+            documents[column] = rows[column][kept]
+        documents["text_bytes"] = rows["bytes"][kept]
         if self.max_doc_tokens:  # How much of a truncated document's text is left is not known.
-            segments["text_bytes"][lengths > self.max_doc_tokens] = -1
+            documents["text_bytes"][lengths > self.max_doc_tokens] = -1
         if is_chat(rows):
-            segments["text_bytes"][rows["cut_tokens"][kept] > 0] = -1
-        return segments
+            documents["text_bytes"][rows["cut_tokens"][kept] > 0] = -1
+        return documents
 
-    def split_hashes(self, page: SourcePage, documents: Segments) -> NDArray[np.uint64]:
+    def split_hashes(self, page: SourcePage, documents: Documents) -> NDArray[np.uint64]:
         if not page.stored.mask_checksum:  # This spares reading the rows again.
             return documents["hash"]
         return split_hashes(page.read_rows()).compress(self.verdicts[page.records] == Verdict.kept)

@@ -6,16 +6,20 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill.assemble.finish import add_exports
+from corpusmill.assemble.parts import Parts
+from corpusmill.assemble.splits import Splitting
+from corpusmill.assemble.write import Target, Written, write
 from corpusmill.curation.copies import Copies
 from corpusmill.curation.leaks import Leaks
 from corpusmill.curation.measures import Measures
-from corpusmill.packing.sides import Splitting
 from corpusmill.readers.types import ReadPlan
 from corpusmill.report.accounts import Decided, Tally, count_records
 from corpusmill.report.findings import gather_findings
 from corpusmill.runs.inputs import Inputs
 from corpusmill.runs.output import part_cache, status_in_run
 from corpusmill.runs.run import Attempt
+from corpusmill.store.checksums import record_file
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.publish import staging
 from corpusmill.store.records import join_parts
@@ -31,7 +35,6 @@ from corpusmill.tasks.select import Selection, select
 from corpusmill.tasks.split import advise_fraction, split
 from corpusmill.tasks.tokenize import Recipe, tokenize
 from corpusmill.tasks.validate import validate
-from corpusmill.tasks.write import TokenFiles, Written, write, write_companions
 
 
 @dataclass(frozen=True)
@@ -89,12 +92,14 @@ def _make_set(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, s
     accounts = _account_for(attempt, selection, copies, encoded.leaks, staged)
     splitting = encoded.splitting
     shuffle_seed = plan.settings.seed if plan.settings.shuffle else None
-    packed = pack(split(selection, splitting, workers), job.packing, shuffle_seed)
-    written = write(packed, selection, _target(attempt, staged), workers)
+    pages, parts = split(selection, splitting, workers), Parts.of(selection.records, selection.specials)
+    written = write(pack(pages, parts, job.packing, shuffle_seed), _target(attempt, staged), workers)
+    if (dropped := staged / (job.name + DROPPED_SUFFIX)).exists():
+        written.files[dropped.name] = record_file(dropped)
     manifest = _describe(
         attempt, encoded, accounts, advise_fraction(selection, written.tokens, splitting), written
     )
-    manifest = write_companions(staged, manifest, plan.settings.export, workers)
+    manifest = add_exports(staged, manifest, plan.settings.export, workers)
     attempt.enter(
         "validate", ", ".join(f"{side.tokens:,} {name} tokens" for name, side in written.sides.items())
     )
@@ -133,10 +138,11 @@ def _recipe(attempt: Attempt) -> Recipe:
     return Recipe(part_cache(job, plan), measures, attempt.trust, plan.settings.force, job.chat)
 
 
-def _target(attempt: Attempt, staged: Path) -> TokenFiles:
+def _target(attempt: Attempt, staged: Path) -> Target:
     job, plan = attempt.job, attempt.plan
     paths = {side: staged / name for side, name in job.token_files.items()}
-    return TokenFiles(paths, plan.encoder.info.dtype, job.packing.seq_len, masked=bool(job.chat))
+    pad_id = plan.specials_of(job).pad
+    return Target(paths, plan.encoder.info.dtype, job.packing.seq_len, pad_id, masked=bool(job.chat))
 
 
 def _account_for(

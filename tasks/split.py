@@ -1,23 +1,29 @@
-"""Split: send whole documents to training or validation. The rule is in `packing.sides`."""
+"""Split: send whole documents to training or validation. The rule is in `assemble.splits`."""
 
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.packing.segments import Sides
-from corpusmill.packing.sides import Draws, Splitting
+from corpusmill.assemble.parts import Documents
+from corpusmill.assemble.splits import Draws, Splitting
 from corpusmill.store.records import SourcePage
 from corpusmill.tasks.select import Selection
 from corpusmill.workers.threads import Workers
 
 
-def split(selection: Selection, splitting: Splitting, workers: Workers) -> Iterator[Sides]:
-    """The documents of each side, a page at a time."""
+class SplitPage(NamedTuple):
+    documents: Documents
+    splits: dict[str, NDArray[np.bool_]]  # Which of them go to "train", and which to any "val".
+
+
+def split(selection: Selection, splitting: Splitting, workers: Workers) -> Iterator[SplitPage]:
+    """The documents of each split, a page at a time."""
     is_given = splitting.are_given([file.path for file in selection.records.inputs])
 
-    def divide(numbered: tuple[SourcePage, int]) -> Sides:
+    def divide(numbered: tuple[SourcePage, int]) -> SplitPage:
         page, first_document = numbered
         documents = selection.documents(page)
         if splitting.is_drawn:
@@ -28,14 +34,14 @@ def split(selection: Selection, splitting: Splitting, workers: Workers) -> Itera
         elif splitting.listing.validation:
             to_val = is_given[documents["file"]]
         else:
-            return {"train": documents}
-        return {"train": documents.compress(~to_val), "val": documents.compress(to_val)}
+            return SplitPage(documents, {"train": np.ones(len(documents), np.bool_)})
+        return SplitPage(documents, {"train": ~to_val, "val": to_val})
 
     return workers.map(divide, _pages(selection))
 
 
 def advise_fraction(selection: Selection, tokens: dict[str, int], splitting: Splitting) -> list[str]:
-    """A warning if a side, of so many tokens, cannot fill one window."""
+    """A warning if a split, of so many tokens, cannot fill one window."""
 
     def drawn() -> Iterator[tuple[Draws, NDArray[Any]]]:
         for page, first_document in _pages(selection):

@@ -1,9 +1,11 @@
 """Validate: read the staged files back, and compare a sample with the source and the reference tokenizer."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,16 +13,15 @@ import pyarrow.parquet as pq
 import xxhash
 from numpy.typing import NDArray
 
+from corpusmill.assemble.finish import read_segment, validate_staged
 from corpusmill.chat.options import Chat
 from corpusmill.curation.verdicts import Verdict
 from corpusmill.encoders.base import Encoder, Ids
-from corpusmill.errors import OutputError
 from corpusmill.runs.trust import EngineCaught
-from corpusmill.store.checksums import read_array
 from corpusmill.store.manifest import Manifest, TokenSet
 from corpusmill.store.records import SourcePage
 from corpusmill.store.tables import describe_place
-from corpusmill.store.verify import find_faults
+from corpusmill.store.writer import Array
 from corpusmill.tasks.select import Selection
 from corpusmill.workers.threads import Workers
 
@@ -43,24 +44,10 @@ def validate(
     chat: Chat | None,
     workers: Workers,
 ) -> None:
-    """Raises `OutputError` unless the staged set is fit to be published."""
-    faults = [*_account_faults(manifest), *find_faults(folder, manifest, map=workers.map)]
-    faults = faults or list(_sample_faults(folder, manifest, selection, encoder, chat, workers))
-    if faults:
-        raise OutputError(
-            f"{manifest.source}: validation failed, so nothing was published: {faults[0]} "
-            "Try --force; if that fails too, check the disk and report a bug."
-        )
-
-
-def _account_faults(manifest: Manifest) -> Iterator[str]:
-    counts, sides = manifest.counts, manifest.sides.values()
-    documents = sum(side.documents for side in sides)
-    if counts.records != documents + sum(counts.dropped.values()):
-        yield f"{counts.records:,} records were read, but {documents:,} written and {counts.dropped} dropped."
-    expected = counts.text_tokens - counts.truncated_tokens + documents * manifest.specials.per_document
-    if expected != (written := sum(side.tokens - side.padding for side in sides)):
-        yield f"{expected:,} tokens were kept, but {written:,} written."
+    """Raises `OutputError` unless the staged dataset is fit to be published."""
+    validate_staged(
+        folder, manifest, _sample_faults(folder, manifest, selection, encoder, chat, workers), workers
+    )
 
 
 def _sample_faults(
@@ -78,46 +65,35 @@ def _sample_faults(
         lambda page: _read_again(page, selection), pages[: min(_PAGES, 1 + len(pages) // 16)]
     )
     samples = [sample for samples in reread for sample in samples]
+    chats = None
     if chat:
-        yield from _conversation_faults(folder, manifest, samples, chat, encoder, workers)
-        return
-    hashes = np.array([xxhash.xxh64_intdigest(sample.text) for sample in samples], np.uint64)
-    places = {(manifest.inputs[sample.file].path, sample.row): sample for sample in samples}
-    found: dict[tuple[str, int], list[Ids]] = {place: [] for place in places}
+        from corpusmill.chat.checks import is_written_rightly
+        from corpusmill.chat.encoder import chat_encoder
+
+        chats = chat_encoder(chat, encoder)
+    texts = (chats.text_of(sample.text) if chats else sample.text for sample in samples)
+    hashes = np.array([xxhash.xxh64_intdigest(text) for text in texts], np.uint64)
+    found = defaultdict[tuple[str, int], list[tuple[TokenSet, int]]](list)  # Each record's segments.
     for side in manifest.sides.values():
-        for segment, file, row in _look_up(folder / side.index_file, hashes, workers):
-            if (file, row) in found:
-                found[file, row].append(_read_segment(folder, manifest, side, segment))
-    for place, sample in places.items():
-        if not found[place] or not _is_encoded(sample.text, np.concatenate(found[place]), selection, encoder):
-            where = describe_place(place[0], manifest.inputs[sample.file].format, sample.row)
-            yield f"{where} is not as the reference encodes it."
+        for segment, path, row in _look_up(folder / side.index_file, hashes, workers):
+            found[path, row].append((side, segment))
 
+    def read(segments: list[tuple[TokenSet, int]], array: Array) -> NDArray[Any]:
+        return np.concatenate([read_segment(folder, manifest, *each, array) for each in segments])
 
-def _conversation_faults(
-    folder: Path, manifest: Manifest, samples: list[_Sample], chat: Chat, encoder: Encoder, workers: Workers
-) -> Iterator[str]:
-    from corpusmill.chat.checks import is_written_rightly
-    from corpusmill.chat.encoder import chat_encoder
-
-    chats = chat_encoder(chat, encoder)
-    hashes = np.array([xxhash.xxh64_intdigest(chats.text_of(sample.text)) for sample in samples], np.uint64)
-    found = {
-        (file, row): (side, segment)
-        for side in manifest.sides.values()
-        for segment, file, row in _look_up(folder / side.index_file, hashes, workers)
-    }
     for sample in samples:
         file = manifest.inputs[sample.file]
-        place = describe_place(file.path, file.format, sample.row)
-        if (file.path, sample.row) in found:
-            side, segment = found[file.path, sample.row]
-            ids = _read_segment(folder, manifest, side, segment)
-            start = int(read_array(folder / side.offsets_file, "<u8", segment * 8, 1)[0])
-            mask = read_array(folder / side.mask_file, "u1", start, len(ids))
-            if is_written_rightly(chats, sample.text, ids, mask, place):
-                continue
-        yield f"{place} is not as the reference encodes it."
+        place, segments = describe_place(file.path, file.format, sample.row), found[file.path, sample.row]
+        if not segments:
+            is_right = False
+        elif chats:
+            is_right = is_written_rightly(
+                chats, sample.text, read(segments, "ids"), read(segments, "mask"), place
+            )
+        else:
+            is_right = _is_encoded(sample.text, read(segments, "ids"), selection, encoder)
+        if not is_right:
+            yield f"{place} is not as the reference encodes it."
 
 
 def _is_encoded(text: bytes, tokens: Ids, selection: Selection, encoder: Encoder) -> bool:
@@ -172,10 +148,3 @@ def _look_up(index: Path, hashes: NDArray[np.uint64], workers: Workers) -> Itera
 
     for hits in workers.map(search, range(metadata.num_row_groups)):
         yield from hits
-
-
-def _read_segment(folder: Path, manifest: Manifest, side: TokenSet, segment: int) -> Ids:
-    start, end = read_array(folder / side.offsets_file, "<u8", segment * 8, 2).tolist()
-    return read_array(
-        folder / side.file, manifest.dtype, start * np.dtype(manifest.dtype).itemsize, end - start
-    )

@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 
 from corpusmill import build
+from corpusmill.assemble.merge import merge
 from corpusmill.encoders.load import load_encoder
 from corpusmill.errors import OutputError, SettingsError, Stopped
 from corpusmill.exports import check_exports, export_bytes, formats, olmo, trainer_lines, write_exports
-from corpusmill.merging.merge import merge
 from corpusmill.store.checksums import record_file
 from corpusmill.store.manifest import TokenizerRecord, read_manifest
 from support import unavailable

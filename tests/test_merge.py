@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from corpusmill.assemble.merge import merge
 from corpusmill.errors import CorpusmillError, OutputError, SettingsError
 from corpusmill.loader import TokenFile, TokenLoader
-from corpusmill.merging.merge import merge
 from corpusmill.store.lock import locked
 from support.token_sets import make_best_fit_set, make_set, numbered_documents
 

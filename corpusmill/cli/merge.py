@@ -3,10 +3,10 @@
 import argparse
 import re
 
+from corpusmill.assemble.merge import merge
 from corpusmill.cli.exits import say
 from corpusmill.errors import SettingsError
 from corpusmill.exports import trainer_lines
-from corpusmill.merging.merge import merge
 from corpusmill.text import printable
 
 

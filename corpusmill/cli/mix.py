@@ -7,12 +7,12 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from corpusmill.assemble.mixing.describe import cells, remarks
+from corpusmill.assemble.mixing.mix import finished_sets, prepare_mix
 from corpusmill.cli.display import plain_console
 from corpusmill.cli.exits import say, stop_on_signals
 from corpusmill.cli.flags import settings_from
 from corpusmill.errors import OutputError, SettingsError, explain
-from corpusmill.mixing.describe import cells, remarks
-from corpusmill.mixing.mix import finished_sets, prepare_mix
 from corpusmill.process import keep_pandas_out
 from corpusmill.sources.locations import absolute
 from corpusmill.store.destinations import open_destination

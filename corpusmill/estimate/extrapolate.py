@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill.assemble.splits import Splitting, split_hashes
 from corpusmill.curation.exact import ENTRY, pair_with_first
 from corpusmill.curation.measures import Measures, identify_records, measure_records
 from corpusmill.curation.near import SKETCH_BYTES
@@ -16,7 +17,6 @@ from corpusmill.encoders.base import Encoder
 from corpusmill.errors import DataError
 from corpusmill.estimate.preview import Opening, length_percentiles, openings, sample_documents
 from corpusmill.estimate.validation import Documents, estimate_validation
-from corpusmill.packing.sides import Splitting, split_hashes
 from corpusmill.readers.batches import assemble
 from corpusmill.readers.encoding import refuse_other_encoding, refuse_rare_accents
 from corpusmill.readers.first_records import plan_first_records

@@ -3,11 +3,9 @@
 from itertools import chain
 from typing import TYPE_CHECKING
 
+from corpusmill.assemble.mixing.mix import earlier_positions, start_position
+from corpusmill.assemble.mixing.plan import Supply, match_sources, plan_mix, supply_of
 from corpusmill.errors import CorpusmillError, DataError, explain
-from corpusmill.mixing.conversations import supply_of
-from corpusmill.mixing.mix import earlier_positions, start_position
-from corpusmill.mixing.names import match_sources
-from corpusmill.mixing.shares import Supply, plan_mix
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.store.mixes import MixSummary
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.packing.sides import FRACTIONS, Splitting
+from corpusmill.assemble.splits import FRACTIONS, Splitting
 
 
 class Documents(NamedTuple):

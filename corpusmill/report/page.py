@@ -6,8 +6,8 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from corpusmill import __version__
+from corpusmill.assemble.mixing import describe
 from corpusmill.curation.verdicts import REASONS
-from corpusmill.mixing import describe
 from corpusmill.report import figures
 from corpusmill.report.alerts import Alert, group_alike
 from corpusmill.store.manifest import Manifest

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from corpusmill.assemble.mixing.mix import earlier_positions
+from corpusmill.assemble.mixing.plan import match_sources
 from corpusmill.chat.options import Chat, resolve_chat
 from corpusmill.curation.benchmarks import Benchmarks, list_benchmarks, split_field
 from corpusmill.curation.conditions import Condition, checked_condition
@@ -18,8 +20,6 @@ from corpusmill.curation.scripts import script_ranges
 from corpusmill.encoders import Encoder, load_encoder
 from corpusmill.errors import SettingsError, require
 from corpusmill.exports import check_exports, check_masked_exports, export_bytes
-from corpusmill.mixing.mix import earlier_positions
-from corpusmill.mixing.names import match_sources
 from corpusmill.runs.choosing import choose_sources
 from corpusmill.runs.naming import composed, output_name, token_files
 from corpusmill.settings.model import Packing, Settings, SourceOptions

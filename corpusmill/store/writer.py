@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,7 @@ from corpusmill.store.checksums import checksum, record_file
 from corpusmill.store.manifest import FileRecord, TokenSet
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING, TableWriter
 
+Array = Literal["ids", "mask"]  # What a token file has a value of for each token.
 _SYNC_FILE_RANGE_WRITE = 2
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux alone has it.
 
@@ -23,8 +24,8 @@ _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux 
 class ArrayWriter:
     """A file with a value for each token, which many threads write in any order."""
 
-    def __init__(self, path: Path, dtype: np.dtype[Any], stack: ExitStack) -> None:
-        self.path, self.dtype = path, dtype
+    def __init__(self, path: Path, dtype: np.dtype[Any], pad: int, stack: ExitStack) -> None:
+        self.path, self.dtype, self.pad = path, dtype, pad
         self._file = stack.enter_context(path.open("wb", buffering=0))
         self._ranges: dict[int, tuple[int, str]] = {}
 
@@ -64,7 +65,7 @@ class ArrayWriter:
 
 class _MaskWriter(ArrayWriter):
     def __init__(self, path: Path, stack: ExitStack) -> None:
-        super().__init__(path, np.dtype("u1"), stack)
+        super().__init__(path, np.dtype("u1"), 0, stack)
         self.trained: list[int] = []  # For each range.
 
     def write_final(self, position: int, ids: NDArray[Any]) -> None:
@@ -76,16 +77,22 @@ class TokenFileWriter(ArrayWriter):
     """Takes segments in order from one thread, and their tokens in any order from many."""
 
     def __init__(
-        self, path: Path, dtype: np.dtype[Any], seq_len: int | None, *, masked: bool = False
+        self,
+        path: Path,
+        dtype: np.dtype[Any],
+        seq_len: int | None,
+        pad_id: int | None = None,
+        masked: bool = False,
     ) -> None:
         self.seq_len = seq_len
         self.tokens = self.documents = 0  # In the segments added so far.
+        self.documents_cut = 0  # Those that lie in more than one block, which the caller counts.
         self._names = TokenSet(file=path.name, tokens=0, documents=0, segments=0)
-        self._segments = self._padding = self._cut = 0
+        self._segments = self._padding = 0
         self._text_bytes: int | None = 0
         with ExitStack() as stack:
-            super().__init__(path, dtype, stack)
-            self.mask = _MaskWriter(path.with_name(self._names.mask_file), stack) if masked else None
+            super().__init__(path, dtype, pad_id or 0, stack)
+            self._mask = _MaskWriter(path.with_name(self._names.mask_file), stack) if masked else None
             self._offsets = stack.enter_context(path.with_name(self._names.offsets_file).open("wb"))
             self._index = stack.enter_context(
                 TableWriter(path.with_name(self._names.index_file), INDEX_SCHEMA)
@@ -95,7 +102,11 @@ class TokenFileWriter(ArrayWriter):
             self._open = stack.pop_all()
         self._offsets.write(bytes(8))
 
-    def add_segments(self, index: pa.Table, *, documents_cut: int = 0) -> int:
+    @property
+    def arrays(self) -> dict[Array, ArrayWriter]:
+        return {"ids": self, "mask": self._mask} if self._mask else {"ids": self}
+
+    def add_segments(self, index: pa.Table) -> int:
         """Append rows of `INDEX_SCHEMA`, and return the position at which their tokens belong.
 
         Documents are numbered from 0 as they first appear. Padding ends a block.
@@ -124,12 +135,18 @@ class TokenFileWriter(ArrayWriter):
         self._segments += len(index)
         self.documents = max(self.documents, int(docs.max()) + 1)
         self._padding += int(lengths[padding].sum())
-        self._cut += documents_cut
         return start
+
+    def pad_last_block(self) -> None:
+        if self.seq_len and (room := -self.tokens % self.seq_len):
+            row = {"length": room, "doc": PADDING, "row": PADDING, "hash": 0, "text_bytes": 0}
+            position = self.add_segments(pa.Table.from_pylist([row], INDEX_SCHEMA))
+            for writer in self.arrays.values():
+                writer.write_final(position, np.full(room, writer.pad, writer.dtype))
 
     def finish(self) -> tuple[TokenSet, dict[str, FileRecord]]:
         """Sync and close the files, and describe them for the manifest."""
-        files = {each.path.name: each.sync(self.tokens) for each in (self, self.mask) if each}
+        files = {each.path.name: each.sync(self.tokens) for each in self.arrays.values()}
         self._open.close()
         names = [self._names.offsets_file, self._names.index_file]
         names += [self._names.fill_file] if self.seq_len else []
@@ -139,8 +156,8 @@ class TokenFileWriter(ArrayWriter):
             documents=self.documents,
             segments=self._segments,
             padding=self._padding,
-            documents_cut=self._cut,
-            trained_tokens=sum(self.mask.trained) if self.mask else None,
+            documents_cut=self.documents_cut,
+            trained_tokens=sum(self._mask.trained) if self._mask else None,
             text_bytes=self._text_bytes,
         )
         return side, files | {name: record_file(self.path.with_name(name)) for name in names}

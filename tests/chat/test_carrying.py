@@ -8,11 +8,11 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 from corpusmill import build
+from corpusmill.assemble.merge import merge
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.hf import TokenDataset
 from corpusmill.loader import TokenFile, TokenLoader
 from corpusmill.loader.torch import PackedDataset, TextDataset
-from corpusmill.merging.merge import merge
 from support.building import manifest_of, settings_in, write_jsonl
 from support.chatting import conversations, talk, write_records
 from support.mixing import mix

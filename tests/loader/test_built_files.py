@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from corpusmill import Settings, build
+from corpusmill.assemble.merge import merge
 from corpusmill.encoders import load_encoder
 from corpusmill.errors import SettingsError
 from corpusmill.loader import TokenFile, TokenLoader
-from corpusmill.merging.merge import merge
 from support.building import verify_folder
 
 BOS, EOS, SEQ_LEN = 65536, 65537, 16

@@ -4,8 +4,8 @@ import unicodedata
 
 import pytest
 
+from corpusmill.assemble.merge import merge
 from corpusmill.errors import OutputError, SettingsError
-from corpusmill.merging.merge import merge
 from corpusmill.settings.layers import load_settings
 from support.mixing import mix, prepared
 from support.token_sets import make_set, numbered_documents

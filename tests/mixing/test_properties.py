@@ -12,9 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from corpusmill.mixing import documents
-from corpusmill.mixing.order import draw
-from corpusmill.packing import reorder
+from corpusmill.assemble import reorder, token_files
+from corpusmill.assemble.mixing.draw import draw
 from support.mixing import mix, mixed_documents
 from support.token_sets import EOS, make_set, numbered_documents
 
@@ -31,7 +30,7 @@ def published(sources):
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(reorder, "_BUCKET_TOKENS", (40, 40)),
         mock.patch.object(reorder, "_WRITE_TOKENS", 10),
-        mock.patch.object(documents, "_SEEK_BYTES", 30),
+        mock.patch.object(token_files, "_SEEK_BYTES", 30),
         mock.patch("os.fsync"),
     ):
         weights, texts = {}, {}
@@ -49,7 +48,7 @@ def mixed(folder, weights, tokens, **options):
 
 def stream(count, documents, source="wiki", seed=42):
     """The first documents that a source of `count` gives."""
-    drawn = draw(np.arange(count + 1), documents, source=source, seed=seed, after=0, delimiters=0)
+    drawn = draw(np.ones(count, np.int32), documents, source=source, seed=seed, after=0, delimiters=0)
     return drawn.documents.tolist()
 
 

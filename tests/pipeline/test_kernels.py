@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corpusmill.arrow import string_buffers
+from corpusmill.assemble.packing import best_fit
 from corpusmill.curation.scripts import script_ranges
 from corpusmill.native.counting import count_characters
 from corpusmill.native.runs import copy_runs
 from corpusmill.native.xxh64 import hash_slices
-from corpusmill.packing.best_fit import best_fit
 
 
 def test_hashes_are_xxh64_at_every_length():

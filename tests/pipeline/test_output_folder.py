@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from corpusmill import build
+from corpusmill.assemble.merge import merge
 from corpusmill.cli import main
 from corpusmill.encoders import load_encoder
 from corpusmill.errors import SettingsError
 from corpusmill.estimate.dry_run import estimate
-from corpusmill.merging.merge import merge
 from corpusmill.settings.layers import load_settings
 from corpusmill.store.manifest import read_manifest
 from corpusmill.store.tokenizers import find_copy

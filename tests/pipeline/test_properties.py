@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from corpusmill.assemble import reorder
 from corpusmill.curation import exact
-from corpusmill.packing import reorder
 from corpusmill.store import parts
 from support.building import BOS, EOS, built, contents, pairs, segments, verify_folder, write_jsonl
 

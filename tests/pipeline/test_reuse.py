@@ -308,18 +308,18 @@ def test_an_engine_that_is_caught_once_is_distrusted_in_every_source_and_part(tm
     ],
 )
 def test_wrong_tokens_are_never_published(tmp_path, monkeypatch, position, token, fault):
-    from corpusmill.tasks import write
+    from corpusmill.assemble import parts
 
     write_jsonl(tmp_path / "in/s/a.jsonl", prose(5))
     built(tmp_path)
-    before, frame = contents(tmp_path / "out"), write.frame
+    before, frame = contents(tmp_path / "out"), parts.frame
 
     def spoiled(*arguments):
         tokens = frame(*arguments)
         tokens[position] = token
         return tokens
 
-    monkeypatch.setattr(write, "frame", spoiled)
+    monkeypatch.setattr(parts, "frame", spoiled)
     (outcome,) = build(settings_in(tmp_path, force=True)).sources
     assert "validation failed" in outcome.error and fault in outcome.error
     assert contents(tmp_path / "out") == before

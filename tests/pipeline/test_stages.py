@@ -8,8 +8,8 @@ import pytest
 import xxhash
 
 from corpusmill import build
-from corpusmill.merging.merge import merge
-from corpusmill.packing.sides import Splitting
+from corpusmill.assemble.merge import merge
+from corpusmill.assemble.splits import Splitting
 from corpusmill.settings.model import LayoutOptions, SplitOptions
 from support.building import (
     BOS,

@@ -3,7 +3,7 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 
-from corpusmill.merging.merge import merge
+from corpusmill.assemble.merge import merge
 from support.building import ROOT, built, manifest_of, prose, segments, write_jsonl
 from support.mixing import mix
 

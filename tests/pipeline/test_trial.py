@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from corpusmill import CorpusmillError, build
+from corpusmill.assemble.merge import merge
 from corpusmill.cli import main
 from corpusmill.estimate.dry_run import estimate
-from corpusmill.merging.merge import merge
 from corpusmill.runs.run import checked_plan, open_run
 from corpusmill.tasks.corpus import build_corpus
 from support.building import built, contents, manifest_of, prose, segments, settings_in, write_jsonl

@@ -1,4 +1,4 @@
-"""A mix of published sets: what is refused, whether it is current, and how it is published."""
+"""A mix of published datasets: what is refused, whether it is current, and how it is published."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,32 +6,22 @@ from functools import partial
 from pathlib import Path
 
 from corpusmill import __version__
+from corpusmill.assemble.checks import check_alike, check_exportable
+from corpusmill.assemble.finish import add_exports, validate_staged
+from corpusmill.assemble.mixing.describe import summarize
+from corpusmill.assemble.mixing.plan import Supply, match_sources, plan_mix, supply_of
 from corpusmill.curation.published_leaks import leaking_sets
 from corpusmill.errors import OutputError, SettingsError
-from corpusmill.exports import check_exports, check_masked_exports, write_exports
-from corpusmill.merging.checks import check_alike
-from corpusmill.mixing.conversations import supply_of
-from corpusmill.mixing.describe import summarize
-from corpusmill.mixing.names import match_sources
-from corpusmill.mixing.shares import Supply, plan_mix
 from corpusmill.settings import Settings
 from corpusmill.settings.model import LAYOUT_OF_MIX, MixOptions, Packing
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.destinations import Destination
-from corpusmill.store.manifest import (
-    SUFFIX,
-    Findings,
-    InputRecord,
-    Manifest,
-)
+from corpusmill.store.manifest import SUFFIX, Findings, InputRecord, Manifest
 from corpusmill.store.mixes import MIXES_FOLDER, MixPosition, MixRecord, MixSummary
-from corpusmill.store.publish import (
-    staging,
-)
+from corpusmill.store.publish import staging
 from corpusmill.store.space import require_space
 from corpusmill.store.stale import CopyReview, version_of
 from corpusmill.store.status import Build, status
-from corpusmill.store.verify import find_faults
 from corpusmill.workers.threads import Workers
 
 
@@ -101,7 +91,7 @@ class Mix:
         return manifest
 
     def _stage(self, staged: Path, workers: Workers) -> Manifest:
-        from corpusmill.mixing.write import write_mix
+        from corpusmill.assemble.mixing.stage import write_mix
 
         for source in self.sets:
             self._check_files(source, workers)
@@ -111,20 +101,11 @@ class Mix:
             )
         files = {name: source.files[name] for source in self.sets for name in _files(source)}
         with self.output.on_disk(files, f"mix-{self.plan.name}", workers.map) as folder:
-            manifest = write_mix(folder, self.sets, self.plan, self.draft, staged, workers)
+            manifest, faults = write_mix(folder, self.sets, self.plan, self.draft, staged, workers)
         for source in self.sets:
             self._check_not_replaced(source)
-        exported = write_exports(staged, manifest, self.settings.export, check_stop=workers.raise_if_stopped)
-        manifest = manifest.model_copy(update={"files": manifest.files | exported})
-        train, faults = manifest.sides["train"], find_faults(staged, manifest, map=workers.map)
-        planned = (manifest.mix or self.plan).tokens  # Less the conversations that would have been cut.
-        if train.tokens - train.padding != planned:
-            faults.append(f"{planned:,} tokens were planned, but {train.tokens - train.padding:,} written.")
-        if faults:
-            raise OutputError(
-                f"{self.plan.name}: validation failed, so nothing was published: {faults[0]} "
-                "If it fails again, check the disk and report a bug."
-            )
+        manifest = add_exports(staged, manifest, self.settings.export, workers)
+        validate_staged(staged, manifest, faults, workers)
         return manifest
 
     def _check_files(self, source: Manifest, workers: Workers) -> None:
@@ -162,9 +143,7 @@ def prepare_mix(
         ("tokenizers", "dtypes", "special ids"),
     )
     packing = settings._packing(conversations=any(its.has_mask for its in named))
-    check_exports(settings.export, dtype=named[0].dtype, pack=packing.pack)
-    if any(its.has_mask for its in named):
-        check_masked_exports(settings.export)
+    check_exportable(settings.export, named[0].dtype, packing.pack, masked=any(its.has_mask for its in named))
     _check_destination(output.below(MIXES_FOLDER), settings, is_partial=any(its.partial for its in named))
     starts = {its.source: start_position(its, positions, settings) for its in named}
     earlier = output.below(MIXES_FOLDER).published(settings.mix_after) if settings.mix_after else None

@@ -1,17 +1,66 @@
 """The plan of a mix: how many tokens each source gives. It is arithmetic on fractions, and so exact."""
 
-from collections.abc import Callable, Mapping
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
 from fractions import Fraction
 from math import floor
 from typing import NamedTuple
 
-from corpusmill.errors import SettingsError
-from corpusmill.exports import export_bytes
-from corpusmill.mixing.names import match_sources
-from corpusmill.settings import Settings
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from corpusmill.assemble.finish import dataset_bytes
+from corpusmill.errors import OutputError, SettingsError
+from corpusmill.settings.model import Packing, Settings
+from corpusmill.store.destinations import Destination
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.mixes import MixPosition, MixRecord, MixShare
-from corpusmill.store.space import BYTES_PER_SEGMENT
+from corpusmill.store.tables import PADDING
+
+
+def match_sources(patterns: Iterable[str], sources: Mapping[str, str]) -> dict[str, list[str]]:
+    """The datasets that each name or pattern stands for. `sources` gives each one's source, by its name."""
+    matched = {pattern: _match(pattern, sources) for pattern in patterns}
+    seen: dict[str, tuple[str, str]] = {}
+    for pattern, names in matched.items():
+        if not names:
+            known = sorted(set(sources.values()))
+            raise SettingsError(
+                f"--mix {pattern}: this matches no source. "
+                f"Use one of: {', '.join(known[:20])}{', ...' * (len(known) > 20)}."
+            )
+        for name in names:
+            other_pattern, other = seen.setdefault(sources[name], (pattern, name))
+            if other != name:
+                raise SettingsError(
+                    f"--mix {pattern}: the sets {other} and {name} were both built from the source "
+                    f"{sources[name]}. Name just one of the sets."
+                )
+            if other_pattern != pattern:
+                raise SettingsError(
+                    f"--mix: the source {sources[name]} is matched twice, by {other_pattern} and by {pattern}. "
+                    "Change one of them."
+                )
+    return matched
+
+
+def _match(pattern: str, sources: Mapping[str, str]) -> list[str]:
+    """A name is tried as it stands before it is taken for a pattern, and a source's name before a dataset's."""
+    pattern = _composed(pattern)
+    labels = {name: _composed(source) for name, source in sorted(sources.items())}
+    exact = [name for name, label in labels.items() if label == pattern]
+    return (
+        (exact if len(exact) == 1 else [])
+        or [name for name in labels if _composed(name) == pattern]
+        or exact
+        or [name for name, label in labels.items() if fnmatchcase(label, pattern)]
+        or [name for name in labels if fnmatchcase(_composed(name), pattern)]
+    )
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
 
 
 class Supply(NamedTuple):
@@ -38,13 +87,41 @@ class Supply(NamedTuple):
         )
 
 
+def longest_conversation(packing: Packing) -> int | None:
+    """A mix has only a conversation's tokens, so it cannot shorten one. Best fit must not cut one."""
+    return packing.seq_len if packing.pack == "best-fit" else None
+
+
+def supply_of(output: Destination, manifest: Manifest, settings: Settings) -> Supply:
+    """What a dataset offers, less the conversations that are longer than the mix's block."""
+    supply = Supply.of(manifest)
+    if not manifest.has_mask or not (longest := longest_conversation(settings._packing(conversations=True))):
+        return supply
+    for split, side in manifest.sides.items():
+        try:
+            with pq.ParquetFile(pa.BufferReader(output.read(side.index_file))) as file:
+                index = file.read(["length", "doc"], use_threads=False)
+        except (OSError, pa.ArrowInvalid) as error:
+            raise OutputError(
+                f"{manifest.source} cannot be mixed: {side.index_file} is missing or damaged. Build it again."
+            ) from error
+        lengths = index["length"].to_numpy()[index["doc"].to_numpy() != PADDING]
+        fitting = lengths[lengths <= longest]
+        supply = supply._replace(too_long=supply.too_long + len(lengths) - len(fitting))
+        if split == "train":
+            supply = supply._replace(tokens=int(fitting.sum()), documents=len(fitting))
+        else:
+            supply = supply._replace(val_tokens=int(fitting.sum()), val_documents=len(fitting))
+    return supply
+
+
 def plan_mix(
     supplies: Mapping[str, Supply],
     settings: Settings,
     positions: dict[str, MixPosition],
     token_bytes: Callable[[str], int],
 ) -> MixRecord:
-    """`supplies` and `token_bytes` go by the names of sets. `positions` are where an earlier phase stopped."""
+    """`supplies` and `token_bytes` go by the names of datasets. `positions` are where an earlier phase stopped."""
     matched = match_sources(settings.mix, {name: supply.source for name, supply in supplies.items()})
     groups = [_shares(pattern, names, supplies, settings) for pattern, names in sorted(matched.items())]
     shares = {name: share for group in groups for name, share in group.items()}
@@ -152,11 +229,10 @@ def _refusal(settings: Settings, largest: int, limited_by: str, used_up: str) ->
 
 
 def _bytes_needed(taken: list[tuple[Supply, int]], settings: Settings, token_bytes: int) -> int:
-    """Roughly, with the validation side, the mask, the index and the exports."""
-    size = token_bytes * sum(tokens + supply.val_tokens for supply, tokens in taken)
+    """Roughly, with the validation split."""
+    tokens = sum(count + supply.val_tokens for supply, count in taken)
     segments = sum(
-        supply.documents * tokens // max(supply.tokens, 1) + supply.val_documents for supply, tokens in taken
+        supply.documents * count // max(supply.tokens, 1) + supply.val_documents for supply, count in taken
     )
-    exports = export_bytes(settings.export, token_bytes=size, segments=segments)
-    mask = size // token_bytes if any(supply.has_mask for supply, _ in taken) else 0
-    return size + mask + segments * BYTES_PER_SEGMENT + exports
+    masked = any(supply.has_mask for supply, _ in taken)
+    return dataset_bytes(tokens, segments, token_bytes, settings.export, masked=masked)

@@ -1,4 +1,4 @@
-"""Which side a document goes to, and whether validation then has enough.
+"""Which split a document goes to, and whether validation then has enough.
 
 Each document gets a draw in [0, 1), and goes to validation if that is below the fraction.
 Under `--split given`, a source that has validation files of its own draws nothing.
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.packing.order import scramble
+from corpusmill.assemble.order import scramble
 from corpusmill.settings.model import LayoutOptions, SplitOptions
 from corpusmill.sources.types import Listing
 from corpusmill.store.parts import Rows, is_chat
@@ -26,7 +26,7 @@ Draws = NDArray[np.float64]
 
 
 def split_hashes(rows: Rows) -> NDArray[np.uint64]:
-    """What decides each record's side: its text, or a conversation's first user message."""
+    """What decides each record's split: its text, or a conversation's first user message."""
     return rows["question_hash" if is_chat(rows) else "hash"]
 
 
@@ -44,7 +44,7 @@ class Splitting:
 
     @property
     def window(self) -> int:
-        """The tokens that a side needs for one window and its targets."""
+        """The tokens that a split needs for one window and its targets."""
         return (self.layout.seq_len or _WINDOW) + 1
 
     def are_given(self, paths: Sequence[str]) -> NDArray[np.bool_]:
@@ -61,7 +61,7 @@ class Splitting:
     def draw(self, hashes: NDArray[np.uint64], first_document: int) -> Draws:
         """The draws of consecutive kept documents.
 
-        Under the hash split they depend on content alone, so copies of a document land on the same side
+        Under the hash split they depend on content alone, so copies of a document land in the same split
         and new files never move old documents across.
         """
         if self.options.split != "random":
@@ -70,7 +70,7 @@ class Splitting:
         return generator.random(len(hashes))
 
     def advise(self, val_tokens: int, total: int, drawn: Iterable[tuple[Draws, NDArray[Any]]]) -> list[str]:
-        """A warning if a side cannot fill one window, with a fraction at which both can.
+        """A warning if a split cannot fill one window, with a fraction at which both can.
 
         `drawn` has the draws and lengths of all documents. It is read only if there is a warning.
         """

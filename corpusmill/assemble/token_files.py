@@ -2,10 +2,11 @@
 
 import os
 import threading
+from collections.abc import Sequence
 from functools import partial
 from operator import call
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,38 +14,78 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from corpusmill.arrow import bounds_of
+from corpusmill.assemble.finish import locate_array
+from corpusmill.assemble.order import ORIGIN, Layout, Numbers, Origins
+from corpusmill.assemble.reorder import bucket_tokens, sum_by_group
 from corpusmill.native.runs import copy_runs
-from corpusmill.packing.segments import Numbers
+from corpusmill.process import return_freed_memory
 from corpusmill.store.checksums import read_array
-from corpusmill.store.manifest import TokenSet
+from corpusmill.store.manifest import Manifest
 from corpusmill.store.opening import mismatch
 from corpusmill.store.tables import PADDING
+from corpusmill.store.writer import Array
 from corpusmill.workers.threads import Workers
 
-ORIGIN = np.dtype([("row", "<i8"), ("hash", "<u8"), ("file", "<i4"), ("text_bytes", "<i4")])
 _ORIGIN_COLUMNS = ["doc", "file", "row", "hash", "text_bytes"]
 _SEEK_BYTES = 64 << 10  # Runs that lie further apart than this, on average, are read one by one.
+_AT_ONCE = 1 << 17  # Segments that are worked on at a time.
 
 
-class Origins(NamedTuple):
-    """Where each document came from. Its `file` is a place in both arrays of names."""
+class TokenFiles:
+    """A `Source`: one split of several datasets in a folder, with their documents numbered through."""
 
-    rows: NDArray[np.void]  # A negative `text_bytes` stands for null.
-    sources: pa.Array
-    files: pa.Array
+    def __init__(self, folder: Path, datasets: Sequence[Manifest], split: str, workers: Workers) -> None:
+        self._workers = workers
+        having = [its for its in datasets if split in its.sides]
+        self.files = workers.gather(lambda its: SourceFile(folder, its, split), having)
+        self.first_documents = bounds_of(np.array([file.side.documents for file in self.files], np.int64))
+
+    def origins(self) -> Origins:
+        return_freed_memory()
+        return _read_origins(self.files, self.first_documents, self._workers)
+
+    def group(self, layouts: Sequence[Layout]) -> tuple[int, list[NDArray[Any]]]:
+        """A group is a range of one file. A range that is repeated often is dealt out to several groups."""
+        (layout,) = layouts
+        size = bucket_tokens(int(layout.lengths.sum()))
+        firsts = [
+            first + file.bounds[:-1].searchsorted(np.arange(0, file.bounds[-1], size))
+            for first, file in zip(self.first_documents, self.files, strict=False)
+        ]
+        counts = np.diff(np.concatenate([*firsts, self.first_documents[-1:]]))
+        ranges = np.repeat(np.arange(len(counts), dtype=np.min_scalar_type(len(counts))), counts)
+        ranges = ranges[layout.documents]
+        tokens = sum_by_group(ranges, layout.lengths, len(counts))
+        groups_of_range = np.ceil(tokens / (1.5 * size)).astype(np.int64)
+        first_groups = 1 + bounds_of(groups_of_range)
+        groups: NDArray[Any] = first_groups.astype(np.min_scalar_type(first_groups[-1]))[ranges]
+        if groups_of_range.max(initial=0) > 1:
+            for first in range(0, len(groups), _AT_ONCE):
+                among = groups_of_range[ranges[first : first + _AT_ONCE]]
+                groups[first : first + _AT_ONCE] += (np.arange(len(among)) % among).astype(groups.dtype)
+        return size, [groups]
+
+    def read(self, layouts: Sequence[Layout], array: Array) -> list[NDArray[Any]]:
+        (segments,) = layouts
+        at = int(self.first_documents.searchsorted(segments.documents[0], "right")) - 1
+        file, lengths = self.files[at], segments.lengths.astype(np.int64)
+        starts = file.bounds[segments.documents - self.first_documents[at]] + segments.skipped
+        values, eos_id = file.read(array, starts, lengths), file.manifest.eos_id
+        if array == "ids" and eos_id is not None and segments.is_truncated.any():
+            values[np.cumsum(lengths)[segments.is_truncated] - 1] = eos_id
+        return [values]
 
 
 class SourceFile:
-    """One side of one source. Positions count as if its documents were whole, in order and unpadded."""
+    """One split of one dataset. Positions count as if its documents were whole, in order and unpadded."""
 
-    def __init__(self, folder: Path, source: str, side: TokenSet, dtype: str, eos_id: int | None) -> None:
-        self.eos_id, self.has_mask = eos_id, side.trained_tokens is not None
-        self.source, self.side, self.dtype = source, side, np.dtype(dtype)
-        self.path, self.index = folder / side.file, folder / side.index_file
-        self.bounds: Numbers = np.fromfile(folder / side.offsets_file, "<i8")  # Of its documents.
+    def __init__(self, folder: Path, manifest: Manifest, split: str) -> None:
+        self.folder, self.manifest, self.side = folder, manifest, manifest.sides[split]
+        self.index = folder / self.side.index_file
+        self.bounds: Numbers = np.fromfile(folder / self.side.offsets_file, "<i8")  # Of its documents.
         # In a packed file: where each stretch without a gap begins, by position and in the file.
         self._stretches: tuple[Numbers, Numbers] | None = None
-        if side.segments != side.documents:
+        if self.side.segments != self.side.documents:
             self._join_pieces()
 
     def _join_pieces(self) -> None:
@@ -56,17 +97,11 @@ class SourceFile:
         gaps = np.flatnonzero(np.diff(pieces, prepend=-2) != 1)
         self._stretches = np.append(joined[gaps], joined[-1]), places[gaps]
 
-    def read(self, starts: Numbers, lengths: Numbers) -> NDArray[Any]:
-        """These runs of tokens, end to end."""
-        return self._read(self.path, self.dtype, starts, lengths)
-
-    def read_mask(self, starts: Numbers, lengths: Numbers) -> NDArray[Any]:
-        """Likewise of the mask. Text is trained on whole."""
-        if not self.has_mask:
-            return np.ones(lengths.sum(), np.uint8)
-        return self._read(self.path.with_name(self.side.mask_file), np.dtype("u1"), starts, lengths)
-
-    def _read(self, path: Path, dtype: np.dtype[Any], starts: Numbers, lengths: Numbers) -> NDArray[Any]:
+    def read(self, array: Array, starts: Numbers, lengths: Numbers) -> NDArray[Any]:
+        """These runs, end to end."""
+        if array == "mask" and not self.manifest.has_mask:
+            return np.ones(lengths.sum(), np.uint8)  # Text is trained on whole.
+        path, dtype = locate_array(self.folder, self.manifest, self.side, array)
         if self._stretches:
             starts, lengths = _split_at_gaps(starts, lengths, *self._stretches)
         bounds, width = bounds_of(lengths), dtype.itemsize
@@ -98,9 +133,7 @@ def _split_at_gaps(
     return places[stretch] + low - bounds[stretch], high - low
 
 
-def read_origins(files: list[SourceFile], workers: Workers) -> Origins:
-    """For the documents of all the files, numbered through."""
-    firsts = bounds_of(np.array([file.side.documents for file in files], np.int64))
+def _read_origins(files: list[SourceFile], firsts: Numbers, workers: Workers) -> Origins:
     rows, names, naming = np.zeros(firsts[-1], ORIGIN), dict[tuple[str, str], int](), threading.Lock()
 
     def read(file: SourceFile, its_rows: NDArray[np.void], metadata: Any, group: int) -> None:
@@ -112,7 +145,7 @@ def read_origins(files: list[SourceFile], workers: Workers) -> Origins:
         for batch in table.drop_null().to_batches():  # Padding has no file.
             docs, paths = batch["doc"].to_numpy(), batch["file"].dictionary.to_pylist()
             with naming:
-                codes = [names.setdefault((file.source, path), len(names)) for path in paths]
+                codes = [names.setdefault((file.manifest.source, path), len(names)) for path in paths]
             its_rows["row"][docs], its_rows["hash"][docs] = batch["row"].to_numpy(), batch["hash"].to_numpy()
             its_rows["file"][docs] = np.array(codes, np.int32)[batch["file"].indices.to_numpy()]
             sizes = batch["text_bytes"].to_numpy()

@@ -1,10 +1,11 @@
-"""Joining token files into one, with its index, manifest and exports."""
+"""Joining token files into one. It is the identity order: each file is a batch, copied as it is."""
 
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,26 +14,22 @@ import xxhash
 from numpy.typing import NDArray
 
 from corpusmill.arrow import distinct
+from corpusmill.assemble import checks
+from corpusmill.assemble.finish import add_exports, dataset_bytes
+from corpusmill.assemble.write import Batch, Index, Target, write
 from corpusmill.errors import OutputError, SettingsError
-from corpusmill.exports import check_exports, check_masked_exports, export_bytes, write_exports
-from corpusmill.merging.checks import (
-    check_compatible,
-    check_destination,
-    input_warnings,
-    overlap_warnings,
-)
 from corpusmill.settings.model import Export
 from corpusmill.store.checksums import RANGE_BYTES, checksum, read_array
 from corpusmill.store.destinations import open_destination
-from corpusmill.store.lock import locked
 from corpusmill.store.manifest import MERGED, SUFFIX, Accounts, Findings, InputRecord, Manifest
 from corpusmill.store.opening import StoredFile, describe, document_ends, mismatch
-from corpusmill.store.publish import STATE_FOLDER, finish_publishing, publish, staging
-from corpusmill.store.space import BYTES_PER_SEGMENT, require_space
+from corpusmill.store.publish import publish, staging
+from corpusmill.store.space import require_space
 from corpusmill.store.stale import version_of
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING
 from corpusmill.store.tokenizers import copy_tokenizer, find_copy
-from corpusmill.store.writer import ArrayWriter, TokenFileWriter
+from corpusmill.store.writer import Array
+from corpusmill.workers.threads import ThreadPool, Workers
 
 _HASHED_AT_ONCE = 1 << 16
 
@@ -45,7 +42,7 @@ def merge(
     eos_id: int | None = None,
     export: Sequence[Export] = (),
 ) -> Manifest:
-    """Write `files` end to end to `output`, checking them as they are copied, and publish the set.
+    """Write `files` end to end to `output`, checking them as they are copied, and publish the dataset.
 
     Bare files from other tools need `dtype`. They are split into documents at `eos_id`, or at the
     other inputs' EOS. Warnings are in the manifest's `findings`.
@@ -55,28 +52,31 @@ def merge(
     if output.suffix != ".bin" or output.name.startswith(".") or output.is_dir():
         raise SettingsError(f"--output {output}: name a .bin file, such as out/all_train.bin.")
     inputs = [describe(path, dtype, eos_id, merging=True) for path in files]
-    check_compatible(inputs)
-    folder, draft = output.parent, _draft(inputs, output)
+    checks.check_compatible(inputs)
+    destination, draft = open_destination(output.parent), _draft(inputs, output)
     inputs = [replace(file, eos_id=draft.eos_id if eos_id is None else eos_id) for file in inputs]
-    check_exports(export, dtype=draft.dtype, pack=draft.pack)
-    if any(file.has_mask for file in inputs):
-        check_masked_exports(export)
-    check_destination(output, [output.name, draft.name + SUFFIX], inputs)
-    with locked(folder / STATE_FOLDER, draft.name), staging(folder, draft.name) as staged:
-        finish_publishing(folder, draft.name)
-        size = sum(record.size for record in draft.inputs)
-        segments = sum(file.side.segments for file in inputs if file.side)
-        extra = segments * BYTES_PER_SEGMENT + export_bytes(export, token_bytes=size, segments=segments)
-        extra += size // inputs[0].dtype.itemsize * any(file.has_mask for file in inputs)
-        require_space(folder, size + extra)
-        manifest = _write(inputs, staged / output.name, draft)
-        records = manifest.files | write_exports(staged, manifest, export)
-        manifest = manifest.model_copy(update={"files": records, "exports": sorted(set(export))})
-        check_destination(output, [*records, draft.name + SUFFIX], inputs)
-        publish(staged, folder, manifest)
+    masked = any(file.has_mask for file in inputs)
+    checks.check_exportable(export, draft.dtype, draft.pack, masked=masked)
+    checks.check_destination(output, [output.name, draft.name + SUFFIX], inputs)
+    width = inputs[0].dtype.itemsize
+    tokens = sum(record.size for record in draft.inputs) // width
+    segments = sum(file.side.segments for file in inputs if file.side)
+    with (
+        destination.writing(draft.name),
+        staging(output.parent, draft.name) as staged,
+        ThreadPool(1) as pool,
+        Workers(pool) as workers,
+    ):
+        require_space(output.parent, dataset_bytes(tokens, segments, width, export, masked=masked))
+        manifest = _write(inputs, staged / output.name, draft, workers)
+        manifest = add_exports(staged, manifest, export, workers).model_copy(
+            update={"exports": sorted(set(export))}
+        )
+        checks.check_destination(output, [*manifest.files, draft.name + SUFFIX], inputs)
+        publish(staged, output.parent, manifest)
     for file in inputs:
         if draft.tokenizer and (copy := find_copy(file.path, draft.tokenizer)):
-            copy_tokenizer(copy, draft.tokenizer.fingerprint, open_destination(folder))
+            copy_tokenizer(copy, draft.tokenizer.fingerprint, destination)
     return manifest
 
 
@@ -105,43 +105,44 @@ def _input_record(file: StoredFile, folder: Path) -> InputRecord:
     return InputRecord(path=path, size=stat.st_size, version=str(version), format="tokens")
 
 
-def _write(inputs: Sequence[StoredFile], path: Path, draft: Manifest) -> Manifest:
-    warnings, hashes, documents = input_warnings(inputs), [], 0
+def _write(inputs: Sequence[StoredFile], path: Path, draft: Manifest, workers: Workers) -> Manifest:
+    warnings, hashes = checks.input_warnings(inputs), list[NDArray[np.uint64]]()
+    warnings += [found for file in inputs if not file.manifest for found in _check_delimiters(file, draft)]
+    draft = draft.with_mask() if any(file.has_mask for file in inputs) else draft
     # A bare file has no hashes of its text, so with one among the inputs all are compared by their ids.
     by_ids = not all(file.manifest for file in inputs)
-    masked = any(file.has_mask for file in inputs)
-    with TokenFileWriter(path, inputs[0].dtype, draft.seq_len, masked=masked) as writer:
-        for file, record in zip(inputs, draft.inputs, strict=True):
-            if not file.manifest:
-                warnings += _check_delimiters(file, draft)
-            _copy_tokens(file, record.size, writer, draft)
-            if writer.mask:
-                _copy_mask(file, record.size // file.dtype.itemsize, writer.mask, writer.tokens)
-            seen, count = [np.empty(0, np.uint64)], 0
-            for table in _stored_index(file) if file.manifest else _bare_index(file):
-                docs = table["doc"].to_numpy()
-                real = docs != PADDING
-                writer.add_segments(table.set_column(1, "doc", [np.where(real, docs + documents, PADDING)]))
-                seen.append(table["hash"].to_numpy()[real])
-                count = max(count, int(docs.max(initial=PADDING)) + 1)
-            documents += count
-            hashes.append(distinct(np.concatenate(_stored_id_hashes(file) if by_ids and file.side else seen)))
-        side, files = writer.finish()
-    side = side.model_copy(update={"documents_cut": sum(f.side.documents_cut for f in inputs if f.side)})
-    draft = draft.with_mask() if masked else draft
-    delimiters = side.documents * ((draft.bos_id is not None) + (draft.eos_id is not None))
-    counts = Accounts(
-        records=documents, documents=documents, text_tokens=side.tokens - side.padding - delimiters
-    )
-    findings = Findings(warnings=warnings + overlap_warnings([file.path for file in inputs], hashes))
-    role = "val" if all(f.manifest and f.side == f.manifest.sides.get("val") for f in inputs) else "train"
-    return draft.model_copy(
-        update={"sides": {role: side}, "files": files, "counts": counts, "findings": findings}
-    )
+    split = "val" if all(f.manifest and f.side == f.manifest.sides.get("val") for f in inputs) else "train"
+
+    def index(file: StoredFile) -> Iterator[pa.Table]:
+        """Notes the file's distinct hashes on the way."""
+        seen = [np.empty(0, np.uint64)]
+        for table in _stored_index(file) if file.manifest else _bare_index(file):
+            seen.append(table["hash"].to_numpy()[table["doc"].to_numpy() != PADDING])
+            yield table
+        hashes.append(distinct(np.concatenate(_stored_id_hashes(file) if by_ids and file.side else seen)))
+
+    def batch(file: StoredFile, record: InputRecord) -> Batch:
+        rows = Index(index(file), file.side.documents_cut if file.side else 0)
+        return Batch({split: rows}, lambda array: [_read(file, array, record.size, draft)])
+
+    written = write(map(batch, inputs, draft.inputs), Target.of(draft, split, path), workers)
+    documents = written.sides[split].documents
+    text_tokens = written.tokens[split] - documents * draft.specials.per_document
+    counts = Accounts(records=documents, documents=documents, text_tokens=text_tokens)
+    findings = Findings(warnings=warnings + checks.overlap_warnings([file.path for file in inputs], hashes))
+    return draft.model_copy(update=written._asdict() | {"counts": counts, "findings": findings})
 
 
-def _copy_tokens(file: StoredFile, size: int, writer: TokenFileWriter, draft: Manifest) -> None:
-    position = writer.tokens
+def _read(file: StoredFile, array: Array, size: int, draft: Manifest) -> Iterator[NDArray[Any]]:
+    """All of one array, in checked ranges. The token file should have `size` bytes."""
+    if array == "ids":
+        return _checked_ids(file, size, draft)
+    if file.side and file.has_mask:
+        return _checked_ranges(file, file.side.mask_file)
+    return _whole_mask(file, size // file.dtype.itemsize)
+
+
+def _checked_ids(file: StoredFile, size: int, draft: Manifest) -> Iterator[NDArray[Any]]:
     for data in _checked_ranges(file, file.path.name) if file.manifest else _bare_ranges(file.path, size):
         ids = data.view(file.dtype)
         if draft.tokenizer and (highest := int(ids.max(initial=0))) >= draft.tokenizer.vocab_size:
@@ -149,18 +150,7 @@ def _copy_tokens(file: StoredFile, size: int, writer: TokenFileWriter, draft: Ma
                 f"{file.path}: id {highest} is not among the {draft.tokenizer.vocab_size:,} of "
                 f"{draft.tokenizer.name}. The file comes from another tokenizer, or the dtype is wrong."
             )
-        writer.write_final(position, ids)
-        position += len(ids)
-
-
-def _copy_mask(file: StoredFile, tokens: int, writer: ArrayWriter, position: int) -> None:
-    for data in (
-        _checked_ranges(file, file.side.mask_file)
-        if file.side and file.has_mask
-        else _whole_mask(file, tokens)
-    ):
-        writer.write_final(position, data)
-        position += len(data)
+        yield ids
 
 
 def _whole_mask(file: StoredFile, tokens: int) -> Iterator[NDArray[np.uint8]]:

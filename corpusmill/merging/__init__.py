@@ -1,1 +1,0 @@
-"""Joining whole token files into one."""

@@ -1,1 +1,0 @@
-"""The order of documents and their blocks, as arithmetic on lengths, and the copying that follows it."""
