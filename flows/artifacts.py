@@ -10,7 +10,6 @@ from typing import Any
 from prefect.artifacts import create_table_artifact
 
 from corpusmill.assemble.mixing.describe import cells, remarks
-from corpusmill.flows.form import worded
 from corpusmill.store.mixes import MixSummary
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.text import printable
@@ -49,7 +48,7 @@ def headline(summary: Summary) -> str:
 
 def publish_summary(summary: Summary) -> None:
     rows = [_row(source) for source in summary.sources]
-    errors = [worded(source.error or "") for source in summary.sources]
+    errors = [source.error or "" for source in summary.sources]
     if any(errors):
         for row, error in zip(rows, errors, strict=True):
             row["error"] = error and literal(error)
@@ -61,7 +60,7 @@ def publish_summary(summary: Summary) -> None:
     ]
     if more := len(failures[_MOST_ERRORS:]):
         failures[_MOST_ERRORS:] = [f"The table's last column has {more:,} more."]
-    files = whereabouts(summary, literal) or literal(worded(str(summary.error)))
+    files = whereabouts(summary, literal) or literal(str(summary.error))
     losses = [f"{literal(name)}: {literal(loss)}" for name, loss in summary.main_losses[:_MOST_ERRORS]]
     description = "\n\n".join([*losses, headline(summary), files, *failures])
     create_table_artifact(rows, key="corpusmill-summary", description=description)
@@ -72,9 +71,7 @@ def publish_summary(summary: Summary) -> None:
 def _publish_mix(mix: MixSummary) -> None:
     rows = [{**cells(row), "source": _name_cell(row.source)} for row in mix.sources]
     lines = [mix.error] if mix.error else [*remarks(mix), *mix.warnings]
-    description = "\n\n".join(
-        [f"The mix {literal(mix.name)}: {mix.status}.", *map(literal, map(worded, lines))]
-    )
+    description = "\n\n".join([f"The mix {literal(mix.name)}: {mix.status}.", *map(literal, lines)])
     create_table_artifact(rows, key="corpusmill-mix", description=description)
 
 

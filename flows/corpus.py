@@ -12,8 +12,7 @@ from prefect.states import Cancelled, Completed, Failed
 from corpusmill.errors import CorpusmillError, OutputError, Stopped, explain
 from corpusmill.flows.artifacts import headline, publish_summary, whereabouts
 from corpusmill.flows.connection import is_temporary, probe
-from corpusmill.flows.form import is_deployed, worded
-from corpusmill.flows.logs import forward_logs
+from corpusmill.flows.logs import forward_logs, is_deployed
 from corpusmill.flows.recording import RecordedFlow, RunFailed, current_account
 from corpusmill.flows.watch import watched
 from corpusmill.runs.plan import RunPlan
@@ -39,10 +38,10 @@ def _as_flow(body: Any) -> RecordedFlow:
 def tokenize_corpus(settings: Settings) -> Summary:
     """Turn each source of the input into validated token files."""
     # Prefect takes a returned state as the run's own, and gives the caller its data or raises it.
-    return cast(Summary, _final_state(settings))
+    return cast(Summary, final_state(settings))
 
 
-def _final_state(settings: Settings) -> State[Any]:
+def final_state(settings: Settings) -> State[Any]:
     account = current_account()
     account.flow_run_id = UUID(flow_run.id)
     try:
@@ -52,19 +51,19 @@ def _final_state(settings: Settings) -> State[Any]:
         account.stopped = True
         return Cancelled(message=str(stop), data=stop)
     except CorpusmillError as error:
-        return Failed(message=worded(str(error)), data=error)
+        return Failed(message=printable(str(error)), data=error)
     except OSError as error:
         fault = OutputError(explain(error, public_location(str(settings.output))))
-        return Failed(message=worded(str(fault)), data=fault)
+        return Failed(message=printable(str(fault)), data=fault)
     _report(summary)
     files = whereabouts(summary, printable)
     if summary.ok:
         return Completed(message=f"{headline(summary)} {files}", data=summary)
-    return Failed(message=f"{worded(str(RunFailed(summary)))} {files}".strip(), data=RunFailed(summary))
+    return Failed(message=f"{printable(str(RunFailed(summary)))} {files}".strip(), data=RunFailed(summary))
 
 
 def _build(run: Run, flow_run_id: UUID) -> Summary:
-    recorder = TaskRecorder(run.scheduler, worded)
+    recorder = TaskRecorder(run.scheduler, printable)
     try:
         with watched(run, flow_run_id, recorder):
             return build_corpus(run)

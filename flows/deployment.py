@@ -1,10 +1,10 @@
 """The deployment tokenize-corpus/default: its parameters, its schedule, and what becomes of its runs."""
 
+import json
 import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
-from pathlib import Path
 from typing import Any
 from uuid import UUID
 
@@ -21,11 +21,8 @@ from tzlocal import get_localzone_name
 
 from corpusmill import __version__
 from corpusmill.errors import SettingsError
-from corpusmill.flows.credentials import hand_to_runs, masked
-from corpusmill.flows.form import folded
-from corpusmill.settings import Settings
-from corpusmill.settings.model import is_scheduler_file
-from corpusmill.sources.locations import absolute
+from corpusmill.flows.credentials import masked
+from corpusmill.flows.served import Served
 
 log = logging.getLogger(__package__)
 
@@ -48,43 +45,23 @@ def cron_schedule(cron: str | None, timezone: str | None) -> CronSchedule | None
         ) from None
 
 
-def describe(settings: Settings, schedule: CronSchedule | None) -> RunnerDeployment:
-    from corpusmill.flows.corpus import tokenize_corpus
+def describe(served: Served, schedule: CronSchedule | None) -> RunnerDeployment:
+    from corpusmill.flows.artifacts import literal
+    from corpusmill.flows.form import tokenize_served
 
-    parameters = _with_full_paths(settings)
-    hand_to_runs(parameters)
-    deployment = RunnerDeployment.from_flow(
-        tokenize_corpus,
+    values = served.settings.model_dump(mode="json") | served.shown
+    config = masked({key: value for key, value in values.items() if served.settings._is_changed(key)})
+    lines = [literal(f"{key}: {json.dumps(value, ensure_ascii=False)}") for key, value in config.items()]
+    introduction = f"The form's relative paths start from {literal(str(served.folder))}. The served config:"
+    return RunnerDeployment.from_flow(
+        tokenize_served,
         name="default",
         version=__version__,
+        description="\n\n".join([introduction, *lines]),
         schedules=[schedule] if schedule else [],
-        parameters={"settings": masked(parameters)},
+        parameters=served.shown,
         entrypoint_type=EntrypointType.MODULE_PATH,
     )
-    # Prefect has no public way to give a deployment another form than that of its flow.
-    schema = deployment._parameter_openapi_schema = tokenize_corpus.parameters.model_copy(deep=True)
-    schema.definitions["Settings"] = folded(schema.definitions["Settings"], settings)
-    return deployment
-
-
-def _with_full_paths(settings: Settings) -> dict[str, Any]:
-    """The form is read by people who do not know the folder that `serve` was started in."""
-    values = settings.model_dump(mode="json")
-    places = [(values, "input"), (values, "output"), (values, "cache_dir")]
-    places += [(table, "path") for table in values["sources"].values()]
-    if settings.tokenizer != "binaryllm" and Path(settings.tokenizer).exists():
-        places.append((values, "tokenizer"))
-    if settings.dask and is_scheduler_file(settings.dask):
-        places.append((values, "dask"))
-    for table, key in places:
-        if table.get(key):
-            table[key] = absolute(table[key])
-    for table in (values, *values["sources"].values()):
-        if table.get("chat_template") and Path(table["chat_template"]).is_file():  # Otherwise it is a name.
-            table["chat_template"] = absolute(table["chat_template"])
-        if "decontaminate" in table:
-            table["decontaminate"] = list(map(absolute, table["decontaminate"]))
-    return values
 
 
 def _runs(

@@ -4,34 +4,37 @@ import logging
 
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging.handlers import APILogHandler
+from prefect.runtime import deployment
 
 from corpusmill.errors import CorpusmillError
-from corpusmill.flows.form import is_deployed, worded
+from corpusmill.text import printable
 from corpusmill.workers import scheduler
 
 
-class _Worded(logging.Formatter):
+class _Printable(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return worded(super().formatMessage(record))
+        return printable(super().formatMessage(record))
 
 
 def forward_logs() -> None:
     """Send what corpusmill logs within a flow or task to that one's page."""
     logger, handler = logging.getLogger("corpusmill"), APILogHandler()
-    handler.addFilter(_belongs_to_a_run)
-    handler.setFormatter(_Worded())
+    handler.addFilter(lambda _: bool(TaskRunContext.get() or FlowRunContext.get()))
+    handler.setFormatter(_Printable())
     logger.addHandler(handler)
     logger.setLevel(logger.level or logging.INFO)
     for name in ("prefect.flow_runs", "prefect.task_runs"):
         logging.getLogger(name).addFilter(_tell_faults_once)
     retries = logging.StreamHandler()  # A run of the deployment shares its standard error with `serve`.
     retries.addFilter(lambda _: is_deployed())
-    retries.setFormatter(_Worded("warning: %(message)s"))
+    retries.setFormatter(_Printable("warning: %(message)s"))
     scheduler.log.addHandler(retries)
 
 
-def _belongs_to_a_run(record: logging.LogRecord) -> bool:
-    return hasattr(record, "flow_run_id") or bool(TaskRunContext.get() or FlowRunContext.get())
+def is_deployed() -> bool:
+    """Within a flow that no deployment started, `deployment.id` would ask the server each time."""
+    context = FlowRunContext.get()
+    return bool(context.flow_run.deployment_id if context and context.flow_run else deployment.id)
 
 
 def _tell_faults_once(record: logging.LogRecord) -> bool:

@@ -18,11 +18,10 @@ from prefect.events.clients import PrefectEventsClient
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import Abort
 from prefect.logging.handlers import APILogWorker
-from prefect.runtime import deployment, flow_run
 from prefect.settings import get_current_settings
 from prefect.states import Completed, Failed
 
-from corpusmill.errors import CorpusmillError, SettingsError, Stopped
+from corpusmill.errors import CorpusmillError, Stopped
 from corpusmill.flows.connection import (
     connected,
     impatiently,
@@ -30,12 +29,10 @@ from corpusmill.flows.connection import (
     stop_temporary_server,
     unreachable,
 )
-from corpusmill.flows.credentials import masked, unmasked
-from corpusmill.flows.form import unfolded, worded
+from corpusmill.flows.credentials import masked
 from corpusmill.report.notify import notify_failure
 from corpusmill.settings import Settings
 from corpusmill.settings.layers import stored_settings
-from corpusmill.sources.locations import public_location
 from corpusmill.store.summary import Summary
 
 log = logging.getLogger(__package__)
@@ -89,19 +86,8 @@ class RecordedFlow(Flow[[Settings], Summary]):
 
     def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """Prefect's own check would log the values, credentials and all."""
-        given = parameters.get("settings")
-        if isinstance(given, Settings):
-            return parameters
-        given = unmasked(unfolded(given) if isinstance(given, dict) else {})
-        try:
-            return {"settings": stored_settings(given)}
-        except SettingsError as error:
-            output = public_location(str(given.get("output")))
-            known: dict[str, Any] = {"output": output, "notify_url": given.get("notify_url")}
-            notify_failure(Settings.model_construct(**known), error)
-            if deployment.id:  # The run has no context yet, and Prefect's own line does not reach its page.
-                log.error("%s", error, extra={"flow_run_id": flow_run.id})
-            raise SettingsError(worded(str(error))) from None
+        given = parameters["settings"]
+        return {"settings": given if isinstance(given, Settings) else stored_settings(given)}
 
     def __call__(self, settings: Settings, **options: Any) -> Any:  # type: ignore[override]
         if FlowRunContext.get():  # A subflow has its parent's server.

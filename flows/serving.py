@@ -22,9 +22,9 @@ from corpusmill.errors import CorpusmillError, Stopped
 from corpusmill.flows.connection import impatiently, probe, unreachable, using
 from corpusmill.flows.deployment import Journal, describe, skip_missed_ticks
 from corpusmill.flows.passwords import password_file
+from corpusmill.flows.served import Served
 from corpusmill.flows.server import Server, ServerError, listen
 from corpusmill.report.notify import notify_failure
-from corpusmill.settings import Settings
 from corpusmill.sources.locations import public_location
 
 log = logging.getLogger(__package__)
@@ -32,7 +32,7 @@ _POLL_S = 2
 _STOP_S = 20
 
 
-def serve(settings: Settings, schedule: CronSchedule | None, port: int, stop: threading.Event) -> None:
+def serve(served: Served, schedule: CronSchedule | None, port: int, stop: threading.Event) -> None:
     """Once `stop` is set, raises `Stopped`, after cancelling the run in hand and pausing the schedule."""
     with ExitStack() as stack:
         server = None
@@ -41,7 +41,8 @@ def serve(settings: Settings, schedule: CronSchedule | None, port: int, stop: th
             stack.callback(server.stop, grace_s=3)
             log.info("Starting Prefect's server at %s", server.address)
             api_url = server.api_url
-        deployment = describe(settings, schedule)
+        served.hand_to_runs()
+        deployment = describe(served, schedule)
         if server:
             server.wait(stop)
             path = stack.enter_context(password_file(port, server.password))
@@ -53,7 +54,7 @@ def serve(settings: Settings, schedule: CronSchedule | None, port: int, stop: th
         # One run at a time. A concurrency limit on the server would stay taken after a power cut.
         runner = Runner("corpusmill", limit=1, query_seconds=_POLL_S, prefetch_seconds=0)
         deployment_id = asyncio.run(runner.aadd_deployment(deployment))
-        journal = Journal(deployment_id, lambda why: notify_failure(settings, CorpusmillError(why)))
+        journal = Journal(deployment_id, lambda why: notify_failure(served.settings, CorpusmillError(why)))
         _look_after(deployment_id, journal)
         ended = stack.enter_context(_running(runner))
         when = f"on demand and at '{schedule.cron}' ({schedule.timezone})" if schedule else "on demand"

@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -38,34 +39,41 @@ def read_options(path: Path) -> dict[str, Any]:
         ).best()
         if decoded is None:
             raise SettingsError(f"{path}: the file is not UTF-8. Save it as UTF-8.")
-        content = tomllib.loads(io.StringIO(str(decoded), newline=None).read())
     except OSError as error:
         raise SettingsError(f"{path}: {error.strerror}. Give the path of a TOML file.") from None
     except RuntimeError:
         raise SettingsError(f"{path}: there is no such user's home folder. Give the whole path.") from None
+    return parse_options(str(decoded), str(path), path.expanduser().absolute().parent)
+
+
+def parse_options(text: str, place: str, folder: Path) -> dict[str, Any]:
+    """The options in lines of TOML. Errors name `place`, and relative paths start from `folder`."""
+    try:
+        content = tomllib.loads(io.StringIO(text, newline=None).read())
     except tomllib.TOMLDecodeError as error:
+        cause = str(error).replace("end of document", f"line {len(text.splitlines())}")
         raise SettingsError(
-            f"{path}: not valid TOML: {error}. Write key = value once a key, with true and false in lower case, "
+            f"{place}: not valid TOML: {cause}. Write key = value once a key, with true and false in lower case, "
             "text in straight quotes, and paths with backslashes in single quotes."
         ) from None
-    options = _tidy(content, path)
+    options = tidy_options(content, place, folder)
     if isinstance(tables := options.get("sources"), dict):
         options["sources"] = {
-            name: _tidy(table, path) if isinstance(table, dict) else table for name, table in tables.items()
+            name: tidy_options(table, place, folder) if isinstance(table, dict) else table
+            for name, table in tables.items()
         }
     return options
 
 
-def _tidy(table: dict[str, Any], file: Path) -> dict[str, Any]:
+def tidy_options(table: dict[str, Any], place: str, folder: Path) -> dict[str, Any]:
     """Take keys as the flags are spelled, in any letter case."""
     options: dict[str, Any] = {}
-    folder = file.expanduser().absolute().parent
     for spelling, value in table.items():
         key = spelling.strip().lower().replace("-", "_")
         if key.startswith("no_") and key[3:] in Settings.model_fields and isinstance(value, bool):
             key, value = key[3:], not value
         if key in options:
-            raise SettingsError(f"{file}: {spelling} sets {key} a second time. Remove one of them.")
+            raise SettingsError(f"{place}: {spelling} sets {key} a second time. Remove one of them.")
         if key in _CHOICES:
             value = [_choice(item) for item in value] if isinstance(value, list) else _choice(value)
         elif key == "decontaminate" and isinstance(value, list):
@@ -84,10 +92,9 @@ def _anchor(key: str, value: str, folder: Path) -> str:
     is_place = key in ("input", "output", "cache_dir", "path", "decontaminate") or (
         key == "dask" and is_scheduler_file(value)
     )
-    if is_place and "://" not in value:
-        return value if value.startswith("~") else str(folder / value)
-    if (
-        key in ("tokenizer", "preset", "chat_template") and (folder / value).exists()
-    ):  # Otherwise it is a name.
-        return str(folder / value)
+    path = value if os.path.lexists(folder / value) else value.strip()
+    if is_place and path and "://" not in path:
+        return path if path.startswith("~") else str(folder / path)
+    if key in ("tokenizer", "preset", "chat_template") and path and (folder / path).exists():
+        return str(folder / path)  # Otherwise it is a name.
     return value

@@ -6,6 +6,7 @@ preset's instead of replacing it, and forget the layer in which a bad value was 
 
 import difflib
 import os
+import unicodedata
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -16,10 +17,11 @@ from pydantic_core import ErrorDetails
 
 from corpusmill.errors import SettingsError
 from corpusmill.settings.files import preset_path, read_options
-from corpusmill.settings.model import Settings, SourceTable, as_list
+from corpusmill.settings.model import Settings, SourceOptions, SourceTable, as_list
 
 _PREFIX = "CORPUSMILL_"
 _COMMAND_FLAGS = {"dry_run", "no_prefect", "json", "cron", "timezone"}
+_LISTS = ("exclude", "decontaminate")  # They remove data, so they add up, as `where` does.
 
 
 def flag_of(field: str) -> str:
@@ -40,7 +42,7 @@ def load_settings(
     preset = preset or environ.get(_PREFIX + "PRESET") or preset_in_config
     flags = dict(flags)
     conditions = flags.pop("where", [])
-    lists = {key: len(as_list(flags[key])) for key in ("exclude", "decontaminate") if key in flags}
+    lists = {key: len(as_list(flags[key])) for key in _LISTS if key in flags}
     layers = {
         "{flag}": flags,
         "{variable}": _from_variables(environ),
@@ -58,8 +60,49 @@ def load_settings(
 
 
 def stored_settings(values: dict[str, Any]) -> Settings:
-    """Settings that were whole already, such as a Prefect run's parameters. Nothing is added to their tables."""
+    """Settings that were whole already, such as a flow's stored parameter. Nothing is added to their tables."""
     return _validated({"{flag}": values})
+
+
+def laid_over(served: Settings, fields: dict[str, Any], lines: dict[str, Any]) -> Settings:
+    """The served settings with the changes of Prefect's form, whose fields beat its lines of config.
+
+    A source's table changes only the keys that it names. What removes data is added to the served value.
+    """
+    if "preset" in lines:
+        raise SettingsError("Settings: preset: only the served config can have one. Write its lines instead.")
+    values, tables = served.model_dump(), {}
+    if isinstance(lines.get("sources"), dict):
+        spellings = {unicodedata.normalize("NFC", name): name for name in served.sources}
+        for name, table in lines["sources"].items():
+            tables[spellings.get(unicodedata.normalize("NFC", name), name)] = table
+        merged = {
+            name: values["sources"].get(name, {}) | table if isinstance(table, dict) else table
+            for name, table in tables.items()
+        }
+        lines = lines | {"sources": merged}
+    changed = _validated({"{key}": fields, "Settings: {key}": lines, "The served config: {key}": values})
+    summed = _with_removals(
+        changed.model_copy(update=_sums(served, changed, lines, "") | {"where": served.where}),
+        [changed.where] if changed.where and "where" in lines else [],
+        {key: getattr(changed, key) for key in _LISTS if key in lines},
+    )
+    for name, table in tables.items():
+        sums = _sums(served._options_for(name), changed.sources[name], table, f"sources.{name}.")
+        summed.sources[name] = summed.sources[name].model_copy(update=sums)
+    return summed
+
+
+def _sums(served: SourceOptions, changed: SourceOptions, given: dict[str, Any], table: str) -> dict[str, Any]:
+    """Of the given options that remove data, the served value together with the new one."""
+    sums: dict[str, Any] = {"where": _conjunction(served.where, changed.where)} if "where" in given else {}
+    for key in filter(given.__contains__, _LISTS):
+        if getattr(served, key) and not getattr(changed, key):
+            raise SettingsError(
+                f"Settings: {table}{key}: the form can only add to the served list. Empty it in the served config."
+            )
+        sums[key] = list(dict.fromkeys(getattr(served, key) + getattr(changed, key)))
+    return sums
 
 
 def _validated(layers: dict[str, dict[str, Any]]) -> Settings:

@@ -1,4 +1,4 @@
-"""The options of a run. Flags, variables, config keys and Prefect's form all derive from these fields."""
+"""The options of a run. Flags, variables and config keys all derive from these fields."""
 
 import codecs
 import json
@@ -16,7 +16,6 @@ from pydantic import (
     Field,
     SerializerFunctionWrapHandler,
     ValidationInfo,
-    WithJsonSchema,
     field_validator,
     model_serializer,
     model_validator,
@@ -86,7 +85,7 @@ class _Options(BaseModel):
     )(trimmed_names)
 
     def _is_changed(self, key: str) -> bool:
-        """By value, since Prefect's form sends every default as if it were given."""
+        """By value, since settings that were stored hold every default as if it were given."""
         return bool(getattr(self, key) != type(self).model_fields[key].default)
 
 
@@ -105,7 +104,7 @@ class Locations(_Options):
         "RULE:SIZE for a vocabulary of your own), then any special tokens of its own, with commas between.",
     )
     # With Path first, pydantic would take a URL in JSON for a path.
-    output: Annotated[str | Path, WithJsonSchema({"type": "string"})] = Field(
+    output: str | Path = Field(
         description="The folder for the token files, or a URL such as s3://bucket/tokens. "
         "{date} stands for the day of the run."
     )
@@ -406,10 +405,7 @@ class MixOptions(_Options):
         description="A source's share of the mix's tokens, on any scale, as in wiki=10. "
         "A pattern such as web_* shares its weight among its sources, by their tokens.",
     )
-    mix_tokens: Annotated[
-        TokenCount | None,
-        BeforeValidator(token_count, json_schema_input_type=TokenCount | str | None),
-    ] = Field(
+    mix_tokens: Annotated[TokenCount | None, BeforeValidator(token_count)] = Field(
         None,
         description="The size of the mix, such as 500M or 10B. By default, the most that repeats nothing.",
     )

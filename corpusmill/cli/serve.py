@@ -28,9 +28,10 @@ def main(arguments: argparse.Namespace) -> int:
         from corpusmill.flows.deployment import cron_schedule
 
         schedule = cron_schedule(arguments.cron, arguments.timezone)
+        from corpusmill.flows.served import Served
         from corpusmill.flows.serving import serve
 
-        serve(settings, schedule, arguments.port, stop)
+        serve(Served.from_config(settings, arguments.config), schedule, arguments.port, stop)
     say("Stopped.")
     return 0
 

@@ -45,9 +45,10 @@ def served(first_run, tmp_path_factory):
             f'input = "in"\ntokenizer = "binaryllm"\noutput = "out"\nval_fraction = 0\n'
             f'notify_url = "{site.webhook}"\n[sources.remote]\npath = "{site.source}"\nmax_doc_tokens = 2\n'
         )
-        arguments = ["serve", "--config", "job.toml", "--port", port]
+        (folder / "cwd").mkdir()
+        arguments = ["serve", "../in", "--config", "../job.toml", "--port", port]
         with Command(
-            arguments, cwd=folder, PREFECT_HOME=home, PREFECT_API_AUTH_STRING="for:another"
+            arguments, cwd=folder / "cwd", PREFECT_HOME=home, PREFECT_API_AUTH_STRING="for:another"
         ) as command:
             command.says("Serving tokenize-corpus/default")
             yield SimpleNamespace(command=command, api=Api(port, home), folder=folder, home=home, site=site)

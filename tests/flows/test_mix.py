@@ -5,7 +5,8 @@ import json
 
 def test_the_mix_is_the_last_task_and_its_plan_an_artifact(served, tmp_path):
     api = served.api
-    run = api.trigger(output=tmp_path, sources={}, mix={"n*": 95, "wiki": 5}, mix_tokens="2k")
+    lines = 'mix_tokens = "2k"\n[mix]\n"n*" = 95\nwiki = 5\n[sources.remote]\nskip = true'
+    run = api.trigger(output=tmp_path, settings=lines)
     assert "Mix: built. The token files and report.html are in " in api.final_state(run)["message"]
     tasks = api.tasks(run, 3)
     waited_for = {edge["id"] for edge in tasks["mix"]["task_inputs"]["wait_for"]}

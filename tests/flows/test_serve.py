@@ -1,4 +1,6 @@
+import json
 import re
+import shutil
 import signal
 import socket
 import sqlite3
@@ -10,18 +12,25 @@ from pathlib import Path
 import httpx
 import pytest
 
-from corpusmill import Settings
 from corpusmill.runs.plan import plan_run
 from corpusmill.settings.layers import load_settings
 from support.browser import browser_page
+from support.building import contents
 from support.prefect import Api, Command, eventually, free_port, log_in, run_arguments, write_source
 from support.prefect_site import DOCUMENTS, SLOW, SLOW_FLAGS
+
+ROOT = Path(__file__).parents[2]
 
 
 def test_a_run_through_the_api_gets_the_credentials_and_the_server_does_not(served):
     api, posted = served.api, len(served.site.posts)
+    served.site.faults = 1000
     run = api.trigger(force=True)
-    assert api.final_state(run)["name"] == "Completed"
+    served.command.says("warning: .* Trying again in 1 s")
+    served.site.faults = 0
+    state = api.final_state(run)
+    assert state["name"] == "Completed"
+    assert Path(state["message"].partition("report.html are in ")[2]).samefile(served.folder / "out")
     tasks = api.tasks(run, 3)
     assert {name: row["train_tokens"] for name, row in api.summary(run).items()} == {
         "news": 4936,
@@ -35,9 +44,15 @@ def test_a_run_through_the_api_gets_the_credentials_and_the_server_does_not(serv
     assert [(path, body["ok"]) for path, body in served.site.posts[posted:]] == [("/hook/sesame", True)]
     served.command.says("Completed. Sources: 3 built")
 
-    settings = api.deployment()["parameters"]["settings"]
-    assert settings["input"] == str(served.folder / "in")
-    assert settings["notify_url"].endswith("/***")
+    deployment = api.deployment()
+    shown = {
+        "input": str(served.folder / "in"),
+        "tokenizer": "binaryllm",
+        "output": str(served.folder / "out"),
+    }
+    assert deployment["parameters"] == shown
+    assert api.get(f"/flow_runs/{run}")["parameters"] == shown | {"force": True}
+    assert f'notify_url: "http://127.0.0.1:{served.site.server_port}/***"' in deployment["description"]
     assert served.site.authorization == "Basic cmVhZGVyOmh1bnRlcjI="  # reader:hunter2
     stored = b"".join(path.read_bytes() for path in served.home.rglob("*") if path.is_file())
     assert b"/remote.jsonl" in stored
@@ -46,15 +61,15 @@ def test_a_run_through_the_api_gets_the_credentials_and_the_server_does_not(serv
 
 
 @pytest.mark.parametrize(
-    ("changes", "shown", "posted"),
+    ("changes", "shown"),
     [
-        ({"input": "vanished"}, "vanished: the input does not exist", "vanished"),
-        ({"RunOptions": {"retries": 99}}, "“Retries”: 99 will not do", "--retries"),
+        ({"input": "vanished"}, "vanished: the input does not exist"),
+        ({"settings": "seed = 1\nretries = 99"}, "Settings: retries: 99 will not do"),
     ],
 )
-def test_a_run_that_cannot_start_is_one_error_and_is_posted(changes, shown, posted, served, tmp_path):
+def test_a_run_that_cannot_start_is_one_error_and_is_posted(changes, shown, served, tmp_path):
     before = len(served.site.posts)
-    run = served.api.trigger(output=tmp_path / "out", sources={}, **changes)
+    run = served.api.trigger(output=tmp_path / "out", **changes)
     state = served.api.final_state(run)
     assert state["name"] == "Failed"
     assert shown in state["message"]
@@ -62,13 +77,13 @@ def test_a_run_that_cannot_start_is_one_error_and_is_posted(changes, shown, post
     assert level == "ERROR" and shown in line and "\n" not in line
     ((_, body),) = served.site.posts[before:]
     assert not body["ok"]
-    assert posted in body["error"]
+    assert body["error"] == state["message"]
 
 
-def test_the_api_checks_the_keys_that_the_form_folds_away(served):
-    for changes in ({"seed": "many"}, {"sede": 1}):
-        with pytest.raises(httpx.HTTPStatusError, match="409"):
-            served.api.trigger(**changes)
+def test_the_api_refuses_settings_as_an_object(served):
+    with pytest.raises(httpx.HTTPStatusError, match="409") as refusal:
+        served.api.trigger(settings={"limit": 100})
+    assert "Give settings as lines of a config file" in refusal.value.response.text
 
 
 def test_serve_tells_of_each_result_once_and_of_a_retry(served):
@@ -99,7 +114,9 @@ def cancel_at_work(api, run):
 
 def test_progress_shows_and_cancel_stops_the_work(served, site, tmp_path):
     site.delay = 0.2
-    run = served.api.trigger(input=site.source, output=tmp_path, sources={}, **SLOW)
+    run = served.api.trigger(
+        output=tmp_path, only="remote", settings=f'{SLOW}[sources.remote]\npath = "{site.source}"'
+    )
     cancel_at_work(served.api, run)
     eventually(lambda: served.command.descendants() == served.command.servers(), 15)
     assert served.api.final_state(run)["name"] == "Cancelled"
@@ -118,27 +135,13 @@ def test_cancel_stops_a_run_from_the_command_line_too(served, site, tmp_path):
 
 
 def open_form(page, api, ui):
-    """With every group unfolded."""
     page.goto(f"{api.address}{ui}/deployments/deployment/{api.deployment()['id']}/run")
-    page.get_by_text("Layout of the token files").wait_for()
-    folded = page.locator("body").inner_text()
-    assert (
-        folded.index("Input")
-        < folded.index("Output")
-        < folded.index("Val Fraction")
-        < folded.index("Reading")
-    )
-    assert Settings.model_fields["seed"].description not in folded
-    for tab in page.get_by_text("Change", exact=True).all():
-        tab.click()
-    page.get_by_text("Default: 3.").wait_for()  # Retries, in the last group.
-    form = page.locator("body").inner_text()
-    assert [name for name, field in Settings.model_fields.items() if field.description not in form] == []
+    page.get_by_text("Lines of a config file").wait_for()
 
 
 def fill(page, title, text):
-    label = page.get_by_text(re.compile(rf"^{title}( \(Optional\))?$"))
-    label.locator("xpath=following::textarea[1]").fill(text)
+    label = page.get_by_text(re.compile(rf"^{title}\s*\(Optional\)$"))
+    label.locator("xpath=following::*[self::textarea or self::input][1]").fill(text)
 
 
 def submit(page):
@@ -155,23 +158,31 @@ def page(served):
         yield page
 
 
-def test_a_run_from_the_newer_form(served, page, tmp_path):
-    api, served.site.faults = served.api, 1000
-    open_form(page, api, "/v2")
-    fill(page, "Output", f" {tmp_path}\n")
-    fill(page, "Name", "my_{source}\n")
+@pytest.mark.parametrize("ui", ["/v2", ""])
+def test_the_example_of_each_help_text_runs(ui, served, page):
+    shutil.rmtree(served.folder / "trials", ignore_errors=True)
+    for name in ("news", "wiki", "other"):
+        (served.folder / "corpus" / name).mkdir(parents=True, exist_ok=True)
+        lines = (json.dumps({"text": f"{word} {n}"}) + "\n" for n in range(80) for word in ("한글", "Latin"))
+        (served.folder / "corpus" / name / "a.jsonl").write_text("".join(lines))
+    open_form(page, served.api, ui)
+    form = page.locator("body").inner_text()
+    examples = dict(re.findall(r"(\w+) \(Optional\)\s+.* Example: (.*)", form))
+    assert list(examples) == ["Input", "Tokenizer", "Output", "Only", "Limit", "Settings"]
+    for title, example in examples.items():
+        fill(page, title, example)
     run = submit(page)
-    served.command.says("warning: .* Trying again in 1 s")
-    served.site.faults = 0
-    state = api.final_state(run)
-    assert state["name"] == "Completed"
-    assert state["message"].endswith(f"report.html are in {tmp_path}")
-    assert (tmp_path / "my_wiki_train.bin").stat().st_size == 80 * 4
-    page.goto(f"{api.address}/v2/artifacts/artifact/{api.artifacts(run, 'table')[0]['id']}")
-    for source, tokens in (("news", 4936), ("remote", 3 * DOCUMENTS), ("wiki", 80)):
-        cells = page.get_by_role("row").filter(has_text=source).inner_text().replace(",", "").split()
-        assert cells[:2] == [source, "built"]
-        assert str(tokens) in cells
+    state = served.api.final_state(run)
+    assert state["name"] == "Completed", state["message"]
+    assert {name: row["documents"] for name, row in served.api.summary(run).items()} == {
+        "news": 50,
+        "wiki": 50,
+    }
+    assert len(list(served.folder.glob("trials/20*/*_train.bin"))) == 2
+    typed = {title.lower(): example for title, example in examples.items()}
+    assert served.api.get(f"/flow_runs/{run}")["parameters"] == typed | {"limit": 100, "force": False}
+    page.goto(f"{served.api.address}{ui}/artifacts/artifact/{served.api.artifacts(run, 'table')[0]['id']}")
+    assert page.get_by_role("row").filter(has_text="wiki").inner_text().split()[:3] == ["wiki", "built", "50"]
 
 
 def test_a_failed_run_from_the_older_form_keeps_text_as_text_in_both_uis(served, page, tmp_path):
@@ -186,8 +197,8 @@ def test_a_failed_run_from_the_older_form_keeps_text_as_text_in_both_uis(served,
     (tmp_path / "in/undecided/a.jsonl").write_text('{"![j](x.png)": "a", "**b**": "c"}\n' * 3)
     open_form(page, api, "")
     fill(page, "Input", f"{tmp_path}/in ")
-    fill(page, "Output", f"{tmp_path}/*out*")
-    fill(page, "Name", "my_{source}")
+    fill(page, "Output", f" {tmp_path}/*out*\n")
+    fill(page, "Settings", 'name = "my_{source}"\n[sources.remote]\nskip = true')
     run = submit(page)
     assert api.final_state(run)["name"] == "Failed"
     assert (tmp_path / "*out*/my___raw___train.bin").stat().st_size == 20 * 4
@@ -196,7 +207,7 @@ def test_a_failed_run_from_the_older_form_keeps_text_as_text_in_both_uis(served,
     assert {level for level, line in problems if "of its tokens are copies" in line} == {"WARNING"}
     errors = [line for level, line in problems if level == "ERROR"]
     assert len(errors) == 2  # The task's, and the run's.
-    assert all("with “Text Column”" in line and "\n" not in line for line in errors)
+    assert all("with --text-column" in line and "\n" not in line for line in errors)
 
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
@@ -209,6 +220,44 @@ def test_a_failed_run_from_the_older_form_keeps_text_as_text_in_both_uis(served,
         box = page.locator("code", has_text="'![j](x.png)', '**b**'").first.bounding_box()
         assert box["x"] + box["width"] <= 1280 and box["y"] + box["height"] <= 900
     assert [url for url in fetched if url.endswith("x.png")] == []
+
+
+def test_a_work_pool_gives_the_bytes_of_a_run_without_prefect(served, tmp_path):
+    api = served.api
+    shutil.copy(ROOT / "prefect.yaml", tmp_path)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    client = {
+        "program": ["-m", "prefect", "--no-prompt"],
+        "PREFECT_HOME": tmp_path / "home",
+        "PREFECT_API_URL": api.url,
+        "PREFECT_API_AUTH_STRING": api.password,
+        "DO_NOT_TRACK": 1,
+    }
+    start = ["worker", "start", "--pool", "corpusmill", "--type", "process", "--limit", 1]
+    plain = [
+        "run",
+        "--config",
+        "examples/nightly.toml",
+        "--output",
+        "plain",
+        "--cache-dir",
+        "cache",
+        "--no-prefect",
+    ]
+    with Command(start, PREFECT_WORKER_QUERY_SECONDS=1, **client) as worker:
+        with Command([*plain, "--seed", 7], cwd=tmp_path) as command:
+            command.finish(0)
+        worker.until(lambda: api.post("/work_pools/filter"))
+        with Command(["deploy", "--all"], cwd=tmp_path, PWD=tmp_path, **client) as command:
+            command.finish(0)
+        pool = api.get("/deployments/name/tokenize-corpus/pool")
+        assert pool["parameter_openapi_schema"] == api.deployment()["parameter_openapi_schema"]
+        run = api.post(f"/deployments/{pool['id']}/create_flow_run", parameters={"settings": "seed = 7"})[
+            "id"
+        ]
+        assert api.final_state(run)["name"] == "Completed", worker.stderr
+    (output,) = tmp_path.glob("out/20*")
+    assert contents(output) == contents(tmp_path / "plain") != {}
 
 
 def test_serve_joins_a_configured_server(served):
@@ -292,7 +341,7 @@ def test_serve_refuses_bad_settings(flags, message, site, tmp_path):
 
 
 def test_the_nightly_example_is_valid():
-    settings = load_settings({}, config=Path(__file__).parents[2] / "examples/nightly.toml")
+    settings = load_settings({}, config=ROOT / "examples/nightly.toml")
     assert [job.name for job in plan_run(settings).jobs] == ["en_recipes", "ko_weather", "walks"]
 
 

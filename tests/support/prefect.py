@@ -147,11 +147,10 @@ class Api:
         return self.get("/deployments/name/tokenize-corpus/default")
 
     def trigger(self, **changes):
-        deployment = self.deployment()
-        settings = deployment["parameters"]["settings"] | json.loads(json.dumps(changes, default=str))
-        return self.post(
-            f"/deployments/{deployment['id']}/create_flow_run", parameters={"settings": settings}
-        )["id"]
+        parameters = json.loads(json.dumps(changes, default=str))
+        return self.post(f"/deployments/{self.deployment()['id']}/create_flow_run", parameters=parameters)[
+            "id"
+        ]
 
     def runs(self):
         return self.post("/flow_runs/filter", sort="EXPECTED_START_TIME_DESC")

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 DOCUMENTS = 20_000
 _CONTENT = "".join(json.dumps({"text": f"{number:06}"}) + "\n" for number in range(DOCUMENTS)).encode()
 # At this size of chunk and a delay of 0.2 s, the source takes most of a minute, and no step takes long.
-SLOW = {"chunk_mb": 0.002, "workers": 1}
+SLOW = "chunk_mb = 0.002\nworkers = 1\n"
 SLOW_FLAGS = ["--chunk-mb", "0.002", "--workers", "1"]
 
 

@@ -1,0 +1,44 @@
+"""The config that a deployment serves. It reaches each run in the environment, so no credential reaches the server."""
+
+import base64
+import os
+import zlib
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+from corpusmill.flows.credentials import masked
+from corpusmill.settings import Settings
+from corpusmill.settings.layers import load_settings
+from corpusmill.sources.locations import absolute
+
+_VARIABLE = "CORPUSMILL_SERVED"
+
+
+class Served(BaseModel):
+    settings: Settings
+    folder: Path  # Where the form's relative paths start.
+
+    @classmethod
+    def from_config(cls, settings: Settings, config: str | None = None) -> Self:
+        config = config or os.environ.get("CORPUSMILL_CONFIG")
+        folder = Path(config).expanduser().parent if config else Path()
+        return cls(settings=settings, folder=folder.absolute())
+
+    @classmethod
+    def of_this_run(cls) -> Self:
+        """What `serve` checked when it started, or in a work pool, the file in CORPUSMILL_CONFIG."""
+        if packed := os.environ.get(_VARIABLE):
+            return cls.model_validate_json(zlib.decompress(base64.b64decode(packed)))
+        return cls.from_config(load_settings({}))
+
+    def hand_to_runs(self) -> None:
+        """Compressed, since a variable holds 128 KB and a config may have thousands of tables."""
+        os.environ[_VARIABLE] = base64.b64encode(zlib.compress(self.model_dump_json().encode())).decode()
+
+    @property
+    def shown(self) -> dict[str, str]:
+        """What the form begins with. A field that is left so keeps its credentials."""
+        places = {key: absolute(str(getattr(self.settings, key))) for key in ("input", "output")}
+        return masked(places | {"tokenizer": self.settings.tokenizer})
