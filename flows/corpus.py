@@ -63,7 +63,7 @@ def final_state(settings: Settings) -> State[Any]:
 
 
 def _build(run: Run, flow_run_id: UUID) -> Summary:
-    recorder = TaskRecorder(run.scheduler, printable)
+    recorder = TaskRecorder(run.scheduler)
     try:
         with watched(run, flow_run_id, recorder):
             return build_corpus(run)

@@ -4,7 +4,6 @@ Prefect stores no results: its cache would know nothing of output that was delet
 The manifest decides, and a task ends in the state Cached when that says that there is nothing to do.
 """
 
-from collections.abc import Callable
 from typing import Any
 from uuid import UUID
 
@@ -32,9 +31,7 @@ _RUN_NAMES = {
 class TaskRecorder:
     """Makes a scheduler perform each of its steps as a task of the running flow."""
 
-    def __init__(self, scheduler: Scheduler, word: Callable[[str], str]) -> None:
-        """`word` makes an error's message fit for the UI."""
-        self.word = word
+    def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler, scheduler.perform = scheduler, self._perform
         self.task_runs: dict[Step[Any], UUID] = {}
         self._states: dict[Step[Any], State[Any]] = {}
@@ -65,7 +62,7 @@ def _run_step(source: str, step: Step[Any], recorder: TaskRecorder) -> State[Any
     if isinstance(step.error, Stopped):
         return Cancelled(message=str(step.error))
     if step.error:
-        return Failed(message=recorder.word(explain(step.error, step.subject)), data=step.error)
+        return Failed(message=printable(explain(step.error, step.subject)), data=step.error)
     if isinstance(step.result, MixSummary):
         name = "Cached" if step.result.status == "cached" else "Completed"
         return Completed(name=name, message=f"{step.result.tokens:,} tokens")

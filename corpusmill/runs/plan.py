@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from corpusmill.assemble.finish import dataset_bytes
 from corpusmill.assemble.mixing.mix import earlier_positions
 from corpusmill.assemble.mixing.plan import match_sources
 from corpusmill.chat.options import Chat, resolve_chat
@@ -19,7 +20,7 @@ from corpusmill.curation.conditions import Condition, checked_condition
 from corpusmill.curation.scripts import script_ranges
 from corpusmill.encoders import Encoder, load_encoder
 from corpusmill.errors import SettingsError, require
-from corpusmill.exports import check_exports, check_masked_exports, export_bytes
+from corpusmill.exports import check_exports, check_masked_exports
 from corpusmill.runs.choosing import choose_sources
 from corpusmill.runs.naming import composed, output_name, token_files
 from corpusmill.settings.model import Packing, Settings, SourceOptions
@@ -28,7 +29,6 @@ from corpusmill.sources.types import Source
 from corpusmill.store.destinations import Destination, open_destination
 from corpusmill.store.manifest import Accounts, Manifest, SpecialIds
 from corpusmill.store.publish import STATE_FOLDER
-from corpusmill.store.space import BYTES_PER_SEGMENT
 from corpusmill.text import storable
 
 
@@ -121,9 +121,8 @@ class RunPlan:
         """Roughly the disk that a set takes, with its index and exports."""
         delimiters = counts.documents * self.specials_of(job).per_document
         tokens = counts.text_tokens - counts.truncated_tokens + delimiters
-        size = tokens * self.encoder.info.dtype.itemsize
-        exports = export_bytes(self.settings.export, token_bytes=size, segments=counts.documents)
-        return size + tokens * bool(job.chat) + counts.documents * BYTES_PER_SEGMENT + exports
+        width = self.encoder.info.dtype.itemsize
+        return dataset_bytes(tokens, counts.documents, width, self.settings.export, masked=bool(job.chat))
 
 
 def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
