@@ -126,6 +126,8 @@ def _write_reordered(
 ) -> None:
     from corpusmill.assemble.reorder import write_in_two_passes
 
+    if not layouts:  # Every document was dropped.
+        return
     write_in_two_passes(source, list(layouts.values()), [writers[split] for split in layouts], workers)
     origins = source.origins()  # The index comes second, so that it is made while the disk takes the tokens.
     for split, layout in layouts.items():

@@ -41,8 +41,10 @@ class _Shared(ctypes.Structure):
         ("owner", ctypes.c_int64),  # The id of the process that the workers follow.
         ("loads", ctypes.c_int64),  # How many states it has loaded.
         ("epoch", ctypes.c_int64),  # What it last gave to `set_epoch`, or -1.
-        ("first_read", ctypes.c_int64),  # Of the remainder of a pass: the batch that was read first, or -1,
-        ("read_last", ctypes.c_bool),  # and whether its last batch has been read.
+        # Of the remainder of a pass: the batch that was read first, or -1, and whether the last has been read.
+        # The owner and the workers each have their own, since the owner may only have looked at a batch.
+        ("first_read", ctypes.c_int64 * 2),
+        ("read_last", ctypes.c_bool * 2),
         ("read_by_index", ctypes.c_bool),
     )
 
@@ -288,12 +290,15 @@ class TokenLoader:
 
     def _refuse_second_pass(self, number: int) -> None:
         shared = self._shared
-        if number == shared.first_read and shared.read_last:
+        if any(
+            first == number and last for first, last in zip(shared.first_read, shared.read_last, strict=True)
+        ):
             raise self._short_pass()
-        if shared.first_read < 0:
-            shared.first_read = number
+        reader = int(os.getpid() != shared.owner)
+        if shared.first_read[reader] < 0:
+            shared.first_read[reader] = number
         if number == self._length - 1:
-            shared.read_last = True
+            shared.read_last[reader] = True
 
     def _short_pass(self) -> SettingsError:
         return SettingsError(
@@ -336,7 +341,7 @@ class TokenLoader:
             self._move_to_pass(epoch)
 
     def _new_shared(self) -> _Shared:
-        shared: _Shared = RawValue(_Shared, os.getpid(), self._loads, self._epoch, -1)
+        shared: _Shared = RawValue(_Shared, os.getpid(), self._loads, self._epoch, (-1, -1))
         return shared
 
     def _tell_workers(self) -> None:
@@ -344,7 +349,7 @@ class TokenLoader:
             self._shared = self._new_shared()
         shared = self._shared
         shared.loads, shared.epoch = self._loads, self._epoch
-        shared.first_read, shared.read_last, shared.read_by_index = -1, False, False
+        shared.first_read, shared.read_last, shared.read_by_index = (-1, -1), (False, False), False
 
     def _follow_owner(self) -> None:
         shared = self._shared
