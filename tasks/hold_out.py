@@ -7,18 +7,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.assemble.splits import Splitting
 from corpusmill.curation.leaks import Leaks, Validation
 from corpusmill.curation.verdicts import Verdict
 from corpusmill.store.records import SourcePage
-from corpusmill.tasks.filter import Filtered
+from corpusmill.tasks.source import EncodedSource
 from corpusmill.workers.threads import Workers
 
 
-def upcoming_validation(source: Filtered, splitting: Splitting, workers: Workers) -> pa.Table:
+def upcoming_validation(encoded: EncodedSource, workers: Workers) -> pa.Table:
     """The documents that passed a source's filters and go to validation."""
-    paths = [file.path for file in source.records.inputs]
-    is_given = splitting.are_given(paths)
+    source, splitting, is_given = encoded.filtered, encoded.splitting, encoded.given_files
 
     def held_out(page: SourcePage) -> NDArray[np.void]:
         rows = page.read_rows()
@@ -26,15 +24,14 @@ def upcoming_validation(source: Filtered, splitting: Splitting, workers: Workers
         return rows.compress(is_kept & splitting.holds_out(rows, is_given))
 
     rows = np.concatenate(workers.gather(held_out, source.records.pages))
+    paths = [file.path for file in source.records.inputs]
     names = pa.DictionaryArray.from_arrays(np.zeros(len(rows), np.int32), [source.records.source])
     files = pa.DictionaryArray.from_arrays(rows["file"].astype(np.int32), paths)
     return pa.table({"hash": rows["hash"], "source": names, "file": files, "row": rows["row"]})
 
 
-def find_leaks(
-    source: Filtered, splitting: Splitting, validation: Validation, workers: Workers
-) -> Leaks | None:
-    is_given = splitting.are_given([file.path for file in source.records.inputs])
+def find_leaks(encoded: EncodedSource, validation: Validation, workers: Workers) -> Leaks | None:
+    source, splitting, is_given = encoded.filtered, encoded.splitting, encoded.given_files
 
     def search(page: SourcePage) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
         rows = page.read_rows()

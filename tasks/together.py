@@ -126,15 +126,11 @@ def _hold_out(run: Run, members: list[_Member], validation: dict[str, Validation
     sets = {its.name: its for member in exposed for its in validation[member.job.name].sets}
     with run.workers() as workers:
         held_out = Validation(
-            [
-                upcoming_validation(encoded[name].filtered, encoded[name].splitting, workers)
-                for name in sorted(jobs)
-            ]
+            [upcoming_validation(encoded[name], workers) for name in sorted(jobs)]
             + [published_validation(run.plan.output, sets[name]) for name in sorted(sets)]
         )
         for member in exposed:
-            source = encoded[member.job.name]
-            member.leaks = find_leaks(source.filtered, source.splitting, held_out, workers)
+            member.leaks = find_leaks(encoded[member.job.name], held_out, workers)
     for member in members:
         member.is_held_out = True
 
@@ -146,7 +142,11 @@ def _deduplicate(run: Run, members: list[_Member]) -> list[Compared]:
     ready = [(member, member.encoded.without(member.leaks)) for member in ranked if member.encoded]
     with run.workers() as workers:
         filtered = [encoded.filtered for _, encoded in ready]
-        given = {encoded.filtered.records.source: encoded.given_files for _, encoded in ready}
+        given = {
+            encoded.filtered.records.source: encoded.given_files
+            for _, encoded in ready
+            if encoded.inputs.listing.validation
+        }
         found = compare(filtered, run.plan.settings.similarity, run.plan.cache, workers, given)
     compared = []
     for (member, encoded), copies in zip(ready, found, strict=True):

@@ -35,8 +35,10 @@ def check_alike(sets: Sequence[tuple[Path | str, Manifest]], aspects: Iterable[s
             raise SettingsError(f"{names} have different {what}. Build them with the same {same}.")
 
 
-def check_exportable(exports: Sequence[Export], dtype: str, pack: Pack, *, masked: bool) -> None:
-    check_exports(exports, dtype=dtype, pack=pack)
+def check_exportable(
+    exports: Sequence[Export], dtype: str, pack: Pack, *, masked: bool, train_file: str | None = None
+) -> None:
+    check_exports(exports, dtype=dtype, pack=pack, train_file=train_file)
     if masked:
         check_masked_exports(exports)
 

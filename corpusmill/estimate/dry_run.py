@@ -109,7 +109,7 @@ def estimate(settings: Settings) -> Estimate:
             for job in plan.jobs
         ]
     sources = [
-        _unless_leaking(its) if job.name in validation else its
+        _with_note_on_leaks(its) if job.name in validation else its
         for job, its in zip(plan.jobs, sources, strict=True)
     ]
     mix = estimate_mix(plan, sources)
@@ -133,7 +133,7 @@ def estimate(settings: Settings) -> Estimate:
     )
 
 
-def _unless_leaking(source: SourceEstimate) -> SourceEstimate:
+def _with_note_on_leaks(source: SourceEstimate) -> SourceEstimate:
     if source.status != "to build":
         return source
     note = "Training documents whose text is in validation will be dropped. They are counted as kept here."
@@ -144,8 +144,7 @@ def _warn_of_tokenizers(plan: RunPlan, sources: list[SourceEstimate]) -> list[st
     """Of the folder as the run would leave it."""
     ours = TokenizerRecord.model_validate(plan.encoder.info, from_attributes=True)
     written = {job.name: ours for job, source in zip(plan.jobs, sources, strict=True) if not source.error}
-    others = (plan.output.published(name) for name in plan.output.names() if name not in written)
-    return warn_of_several(tokenizers_of(others) | written)
+    return warn_of_several(tokenizers_of(plan.output.manifests(but=written)) | written)
 
 
 def _inputs(job: Job, plan: RunPlan) -> Inputs:

@@ -35,10 +35,8 @@ def mark_orphans(plan: RunPlan, listed: dict[str, Inputs]) -> list[str]:
 
     Nothing is deleted, and a source that fails in any other way keeps its previous output as it was.
     """
-    present, warnings = (
-        {job.name for job in plan.jobs if job.name in listed and listed[job.name].listing.files},
-        [],
-    )
+    present = {job.name for job in plan.jobs if job.name in listed and listed[job.name].listing.files}
+    warnings = []
     for manifest in plan.output.manifests(but=present):
         if _is_orphan(manifest, plan):
             warnings.append(

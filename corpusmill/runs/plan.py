@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from corpusmill.assemble.checks import check_exportable
 from corpusmill.assemble.finish import dataset_bytes
 from corpusmill.assemble.mixing.mix import earlier_positions
 from corpusmill.assemble.mixing.plan import match_sources
@@ -20,7 +21,6 @@ from corpusmill.curation.conditions import Condition, checked_condition
 from corpusmill.curation.scripts import script_ranges
 from corpusmill.encoders import Encoder, load_encoder
 from corpusmill.errors import SettingsError, require
-from corpusmill.exports import check_exports, check_masked_exports
 from corpusmill.runs.choosing import choose_sources
 from corpusmill.runs.naming import composed, output_name, token_files
 from corpusmill.settings.model import Packing, Settings, SourceOptions
@@ -77,11 +77,11 @@ class RunPlan:
     @cached_property
     def consulted(self) -> list[Job]:
         """The sources that it may have to read: also those that --only leaves out, if they can change the others."""
+        if self.compares_sources:
+            return self.ranked
         splits = {(job.options.split, job.options.val_fraction) for job in self.ranked}
         can_leak = len(splits) > 1 or any(split == "given" for split, _ in splits)
         share_a_folder = len({job.name for job in self.ranked}) == len(self.ranked)
-        if self.compares_sources:
-            return self.ranked
         return sorted(self.ranked, key=lambda job: job.name) if can_leak and share_a_folder else self.jobs
 
     @property
@@ -138,10 +138,11 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
         key: _job(source, choice.tables.get(key), settings, listed) for key, source in choice.wanted.items()
     }
     for key, job in jobs.items():
-        dtype = encoder.info.dtype.name
-        check_exports(settings.export, dtype=dtype, pack=job.packing.pack, train_file=settings.train_file)
+        dtype, pack = encoder.info.dtype.name, job.packing.pack
+        check_exportable(
+            settings.export, dtype, pack, masked=job.options.chat, train_file=settings.train_file
+        )
         if job.options.chat:
-            check_masked_exports(settings.export)
             named = {"bos": settings.bos_token is not None, "eos": settings.eos_token is not None}
             _special_ids(settings.model_copy(update=named), encoder)  # Refuses a token that does not exist.
             jobs[key] = replace(job, chat=resolve_chat(job.options, settings, encoder))

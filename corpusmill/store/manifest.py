@@ -47,10 +47,8 @@ class SplitRule(NamedTuple):
 
     def leaks_into(self, other: "SplitRule") -> bool:
         """Whether a text that this rule holds out can be in training under the other one."""
-        if "random" in (
-            self.method,
-            other.method,
-        ):  # It reproduces tokenize_extra.py, which ignores the text.
+        # The random split reproduces tokenize_extra.py, which ignores the text.
+        if "random" in (self.method, other.method):
             return False
         if self.method == "given":
             return True
@@ -130,9 +128,7 @@ class Accounts(Record):
     truncated_tokens: int = 0
     dropped_tokens: dict[str, int] = {}  # By reason.
     copies_of: dict[str, int] = {}  # The dropped copies, by the source of the document that stayed.
-    in_validation_of: dict[
-        str, int
-    ] = {}  # The records dropped as in_validation, by that validation's source.
+    in_validation_of: dict[str, int] = {}  # The drops as in_validation, by that validation's source.
     # The next three describe the kept documents whole: before truncation, BOS and EOS.
     text_bytes: int = 0
     text_tokens: int = 0

@@ -147,9 +147,8 @@ class Part:
     text_digest: str  # Of its records' text and places.
     stamp: str  # Of the files that it was read from.
     reused: bool = False
-    causes: dict[str, str] = field(
-        default_factory=dict
-    )  # Of the first conversation of each kind in `faulty`.
+    # Of the first conversation of each kind in `faulty`.
+    causes: dict[str, str] = field(default_factory=dict)
 
     def read_unknown_characters(self) -> CharacterCounts:
         """There can be thousands, so they are not held for every part."""
@@ -213,7 +212,6 @@ def _part(
     path: Path, *, dtype: str, scripts: int, measured: list[str], pages: list[list[Any]], **facts: Any
 ) -> Part:
     facts.pop("unknown_characters", None)
-    facts.pop("rejection", None)  # Parts of text that version 0.1.0 cached have it.
     return Part(
         path,
         [Page(path, np.dtype(dtype), row_dtype(scripts, tuple(measured)), *page) for page in pages],

@@ -14,12 +14,8 @@ from corpusmill.store.destinations import Destination
 from corpusmill.store.manifest import Manifest, TokenizerRecord
 from corpusmill.store.publish import STATE_FOLDER
 
-_UNTOLD = {
-    "chunk_mb",
-    "single",
-    "loose_files",
-    "benchmarks_key",
-}  # They change no dataset, or are no options.
+# These change no dataset, or are no options.
+_UNTOLD = {"chunk_mb", "single", "loose_files", "benchmarks_key"}
 
 
 class Content(NamedTuple):
