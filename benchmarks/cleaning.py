@@ -105,9 +105,8 @@ def _against_datatrove(bench: Bench, python: str) -> Figure:
 def _marked_copies(bench: Bench, folder: Path) -> None:
     """Each copy has a mark and its words in another order, so that none is even a near copy of another."""
     for name, texts in corpora.texts(bench).items():
-        documents = [text.split(" ") for text in texts]
-        for copy in range(corpora.COPIES):
-            step = copy + 1
+        for copy, varied in zip(range(corpora.COPIES), corpora.variants(texts), strict=False):
+            documents, step = [text.split(" ") for text in varied], copy + 1
             columns = {
                 "text": [
                     " ".join([f"[{copy}]", *(" ".join(words[k::step]) for k in range(min(step, len(words))))])

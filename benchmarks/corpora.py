@@ -2,11 +2,14 @@
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import chain, islice
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from huggingface_hub import hf_hub_download
 
@@ -63,17 +66,73 @@ def jsonl(documents: list[str]) -> bytes:
     return "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in documents).encode()
 
 
+def variants(documents: list[str]) -> Iterator[list[str]]:
+    """The documents, and then again and again with other rare words, in as many bytes.
+
+    Fresh text would repeat the common words, and bring new ones about as often as a word occurs just once
+    here (Good-Turing). So each such word gets the second half of another, and of a different one each time.
+    """
+    yield documents
+    split = pc.split_pattern(pa.array(documents, pa.large_string()), " ")
+    pieces = split.values.dictionary_encode()
+    around = pc.extract_regex(pieces.dictionary, r"(?s)^(?P<before>\PL*)(?P<word>\pL*)(?P<after>.*)$")
+    before, words, after = around.flatten()
+    numbers = words.dictionary_encode().indices.to_numpy()
+    is_rare = pa.array(np.bincount(numbers[pieces.indices.to_numpy()])[numbers] == 1)
+    rare = words.filter(is_rare).to_pylist()
+    heads, tails = [word[: len(word) // 2] for word in rare], [word[len(word) // 2 :] for word in rare]
+    nothing, space = (pa.scalar(text, pa.large_string()) for text in ("", " "))
+    while True:
+        tails = tails[1:] + tails[:1]
+        spliced = pa.array(map(str.__add__, heads, tails), pa.large_string())
+        varied = pc.binary_join_element_wise(
+            before, pc.replace_with_mask(words, is_rare, spliced), after, nothing
+        )
+        yield pc.binary_join(
+            pa.ListArray.from_arrays(split.offsets, varied.take(pieces.indices)), space
+        ).to_pylist()
+
+
+def copied_texts(bench: Bench) -> Iterator[list[str]]:
+    """The documents of each copy of the corpus."""
+    for sources in islice(zip(*map(variants, texts(bench).values()), strict=True), COPIES):
+        yield list(chain.from_iterable(sources))
+
+
 def copies(bench: Bench, count: int = COPIES) -> Path:
-    """Every source so many times over, one whole copy after another."""
+    """So many variants of every source, in its own format, one whole copy of the corpus after another."""
 
     def fill(folder: Path) -> None:
-        for copy in range(count):
-            for source in (bench.shared / "corpus").iterdir():
-                (target := folder / f"{copy:02}_{source.name}").mkdir()
-                for file in source.iterdir():
-                    shutil.copyfile(file, target / file.name)
+        for name, documents in texts(bench).items():
+            for copy, varied in enumerate(map(iter, islice(variants(documents), count))):
+                (target := folder / f"{copy:02}_{name}").mkdir()
+                for file in sorted((bench.shared / "corpus" / name).iterdir()):
+                    _copy_with_texts(file, target / file.name, varied)
 
-    return made(bench, f"copies-{count}", fill)
+    return made(bench, f"variants-{count}", fill)
+
+
+def _copy_with_texts(file: Path, target: Path, documents: Iterator[str]) -> None:
+    """The file with the next documents in the place of its own. Its other fields and its layout stay."""
+
+    def replaced(table: pa.Table | pa.RecordBatch, column: str) -> pa.Table | pa.RecordBatch:
+        values = pa.array(islice(documents, len(table)), table[column].type)
+        return table.set_column(table.schema.get_field_index(column), table.field(column), values)
+
+    if file.suffix == ".parquet":
+        rows = pq.read_metadata(file).row_group(0).num_rows
+        pq.write_table(replaced(pq.read_table(file), "text"), target, compression="zstd", row_group_size=rows)
+    elif file.suffix == ".arrow":
+        with pa.ipc.open_stream(file) as batches, pa.ipc.new_stream(target, batches.schema) as writer:
+            for batch in batches:
+                writer.write(replaced(batch, "content"))
+    elif file.suffix == ".jsonl":
+        with target.open("w", encoding="utf-8") as lines:
+            for line in file.read_bytes().splitlines():
+                record = json.loads(line) | {"text": next(documents)}
+                print(json.dumps(record, ensure_ascii=line.isascii()), file=lines)
+    else:
+        shutil.copyfile(file, target)
 
 
 def as_jsonl(bench: Bench) -> Path:
@@ -89,7 +148,7 @@ def one_file(bench: Bench) -> Path:
 
     def fill(folder: Path) -> None:
         with (folder / "all.jsonl").open("wb") as file:
-            file.writelines([b"".join(map(jsonl, texts(bench).values()))] * COPIES)
+            file.writelines(map(jsonl, copied_texts(bench)))
 
     return made(bench, "one-file", fill)
 

@@ -68,16 +68,14 @@ def _race(
     ends = string_buffers(texts)[1][1:]
     cuts = [0, *np.flatnonzero(np.diff(ends // BATCH_BYTES)) + 1, len(texts)]
     batches = [texts[start:stop] for start, stop in pairwise(cuts)]
-    encoder = load_encoder(model)
-    encoder.encode(["warm"])
     times = np.zeros((bench.runs, 2))
     for run, (number, batch) in product(range(bench.runs), enumerate(batches)):
         if number == 0:
-            peer = load_peer(model)  # Anew for each run, so that its cache has not met the text.
+            # Both are loaded anew for each run, so that their caches have not met the text.
+            encoder, peer = load_encoder(model), load_peer(model)
+            encoder.encode(["warm"])
             peer(pa.array(["warm"], pa.large_string()))()
         theirs, started = peer(batch), time.process_time()
-        if number == 0:
-            encoder.forget()  # As the pipeline does, once for a source of this size.
         ids, between = encoder.encode(batch)[0], time.process_time()
         expected = theirs()
         times[run] += between - started, time.process_time() - between

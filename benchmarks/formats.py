@@ -15,8 +15,7 @@ SMALL_FILES = 100_000
 
 def figures(bench: Bench) -> Iterator[Figure]:
     # CSV reads CRLF as LF, so the text has none, and every form must give the same tokens.
-    documents = [text.replace("\r", "") for source in corpora.texts(bench).values() for text in source]
-    documents *= corpora.COPIES
+    documents = [text.replace("\r", "") for copy in corpora.copied_texts(bench) for text in copy]
     size = sum(len(text.encode()) for text in documents)
     nested = ["--text-column", "meta.body"]
     runs = _compare(

@@ -1,11 +1,9 @@
 """Tokenize: turn each chunk into a cached part. Text is read here, and nowhere later but for a sample."""
 
-import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import astuple, dataclass
 from functools import cache, partial
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -26,12 +24,6 @@ from corpusmill.store.cache import PartCache, read_chunk_list, write_chunk_list
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.parts import Part, PartWriter, Rows, open_part, restamp
 from corpusmill.workers.threads import Advance, Workers, completed
-
-_WORTH_FORGETTING = 1 << 20  # A smaller chunk is encoded in about the time that emptying a word cache takes.
-# A thread keeps its word cache through a lap of so many stored bytes of one source. The benchmark's corpus
-# is larger, so no cache meets the same text twice in its copies.
-_LAP_BYTES = 200_000_000
-_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -65,15 +57,12 @@ def tokenize(
 def _tokenize_here(
     recipe: Recipe, spans: list[Span], encoder: Encoder, workers: Workers, advance: Advance
 ) -> list[list[Part]]:
-    laps = (start // _LAP_BYTES for start in accumulate((span.size for span in spans), initial=0))
-    started = workers.gather(
-        lambda each: _start_span(*each, recipe, encoder, workers, advance), zip(spans, laps, strict=False)
-    )
+    started = workers.gather(lambda span: _start_span(span, recipe, encoder, workers, advance), spans)
     return [[part.result() for part in its_parts] for its_parts in started]
 
 
 def _start_span(
-    span: Span, lap: int, recipe: Recipe, encoder: Encoder, workers: Workers, advance: Advance
+    span: Span, recipe: Recipe, encoder: Encoder, workers: Workers, advance: Advance
 ) -> list[Future[Part]]:
     """Read a span's chunks in turn. Those of an unsplittable file go to any thread that is free."""
     key, stamp = recipe.key(span, encoder), fingerprint([file.stamp for file in span.files])
@@ -93,9 +82,6 @@ def _start_span(
                 else None
             )
         if not part:
-            if chunk.size > _WORTH_FORGETTING and getattr(_thread, "lap", None) != (folder, lap):
-                _thread.lap = folder, lap
-                encoder.forget()
             part = _encode_chunk(chunk, folder / f"{key}.{name}.part", stamp, recipe, encoder, workers)
         advance(chunk.size)
         return part

@@ -66,9 +66,6 @@ class Encoder(ABC):
     def token_id(self, token: str) -> int | None:
         """The id of the token with this spelling, if there is one."""
 
-    def forget(self) -> None:  # noqa: B027 - an encoder without a cache has nothing to do
-        """Empty the calling thread's cache of words seen."""
-
     @property
     def _slow_because(self) -> str | None:
         """A sentence for the user, if no compiled engine covers this tokenizer. Asking loads the engine."""
@@ -90,8 +87,6 @@ class Engine(Protocol):
     name: str
 
     def encode(self, texts: pa.Array) -> Encoded: ...
-
-    def forget(self) -> None: ...
 
 
 class LibraryEncoder(Encoder):
@@ -115,10 +110,6 @@ class LibraryEncoder(Encoder):
             f"{self.info.name} is encoded by the {self._library_name} library, which is many times slower "
             f"than the compiled encoders, because {reason}."
         )
-
-    def forget(self) -> None:
-        if not isinstance(compiled := self._compiled(), str):
-            compiled.forget()
 
     def _encode(self, texts: pa.Array) -> Encoded:
         compiled = self._compiled()

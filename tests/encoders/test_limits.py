@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -36,8 +37,8 @@ def memory(field):
 def test_a_long_document_needs_little_more_memory_than_its_ids(encoder, unit):
     """A quadratic step would also pass the test's time limit at this size."""
     texts = pa.array([unit * (8_000_000 // len(unit.encode()))], pa.large_string())
-    encoder.encode([unit])
-    encoder.forget()
+    words = map("".join, product("abcdefghijklmnopq", repeat=4))
+    encoder.encode([unit, " ".join(words)])  # So many words bring every page of the word cache into memory.
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from the present size.
     before = memory("VmRSS")
     ids, _ = encoder.encode(texts)

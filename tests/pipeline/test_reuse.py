@@ -377,16 +377,3 @@ def test_other_ways_for_a_source_to_go(tmp_path, way):
     summary = build(settings_in(tmp_path, sources=tables[way]))
     assert summary.sources[-1].status == "cached" and "source s is no longer in" in summary.warnings[0]
     assert dict(verify_folder(tmp_path / "out")) == {"s": summary.warnings, "t": []}
-
-
-def test_the_word_cache_is_emptied_for_each_source_and_lap(tmp_path, monkeypatch):
-    """The benchmark's copies of one corpus would otherwise flatter it."""
-    size = write_jsonl(tmp_path / "in/a/a.jsonl", prose(400)).stat().st_size
-    shutil.copytree(tmp_path / "in/a", tmp_path / "in/b")
-    emptied = []
-    monkeypatch.setattr(BinaryLLMEncoder, "forget", lambda encoder: emptied.append(encoder))
-    monkeypatch.setattr(tokenize, "_WORTH_FORGETTING", 0)
-    monkeypatch.setattr(tokenize, "_LAP_BYTES", size // 2)
-    one = {"workers": 1, "chunk_mb": size / 9.5e6}
-    assert [built(tmp_path, **one, input=tmp_path / "in" / name).chunks for name in "ab"] == [10, 10]
-    assert len(emptied) == 4

@@ -37,10 +37,6 @@ class WordEngine:
         if not unicode.is_compared(self.encoder.info.versions):
             self.passes = [deferring(unicode.ranges("unassigned")), *self.passes]
 
-    def forget(self) -> None:
-        if hasattr(self._thread, "window"):
-            self._thread.window.forget()
-
     def encode(self, texts: pa.Array) -> Encoded:
         if not hasattr(self._thread, "window"):
             self._thread.window, self._thread.buffers = make_window(self.cache_mb), Buffers()

@@ -51,10 +51,6 @@ class Window(NamedTuple):
     keys: Wide  # Threes: a key and its slot.
     missed: Wide
 
-    def forget(self) -> None:
-        self.cache.fill(0)
-        self.piece_cache.fill(0)
-
 
 class IdsOut(NamedTuple):
     """Positions in it count bytes, which lets one compiled kernel serve both widths of id."""

@@ -51,10 +51,6 @@ class UnigramEngine:
     def __init__(self, proto: Any, dtype: np.dtype[Any]) -> None:
         self._model, self._dtype, self._thread = build_model(proto), dtype, threading.local()
 
-    def forget(self) -> None:
-        if hasattr(self._thread, "window"):
-            self._thread.window.forget()
-
     def encode(self, texts: pa.Array) -> Encoded:
         if not hasattr(self._thread, "window"):
             self._thread.window, self._thread.lattice = make_window(), make_lattice()

@@ -45,19 +45,16 @@ class ScoredWindow(NamedTuple):
     ends: Wide  # and where each ends in the lattice, after a leading 0.
     spill: Narrow
 
-    def forget(self) -> None:
-        self.cache.fill(-1)  # As a key, this is not UTF-8.
-
 
 def make_window() -> ScoredWindow:
     def wide(each: int) -> Wide:
         return np.empty((WORDS + LANES + 2) * each, np.int64)
 
     cache = aligned_zeros(4 << SLOT_BITS)
+    cache.fill(-1)  # As a key, this is not UTF-8.
     spill = np.zeros(4 * CHARACTERS + HELD, np.int32)
     window = ScoredWindow(cache, wide(1), wide(1), wide(2), wide(1), wide(2), wide(1), wide(1), spill)
     window.ends[0] = 0
-    window.forget()
     return window
 
 
