@@ -3,17 +3,18 @@
 import io
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 import pyarrow.parquet as pq
 
+from corpusmill.readers.batches import assemble
 from corpusmill.readers.layout import Excerpt, Extent, Layout, Records
 from corpusmill.readers.spans import FileSpan, read_excerpts
 from corpusmill.readers.tables.columns import column_names
-from corpusmill.readers.types import Span
+from corpusmill.readers.types import BATCH_BYTES, Span, TextBatch
 from corpusmill.sources.types import InputFile
 
 SPOT_BYTES = 256 << 10  # Of text at a spot, unless files are smaller: less would not be worth the seek.
@@ -40,6 +41,28 @@ class Reading(NamedTuple):
     per_record: float
     per_byte: float
     seconds: float  # To read all that the spot stands for.
+
+    @property
+    def size(self) -> int:
+        return sum(excerpt.size for excerpt in self.excerpts)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What was read at several spots, as one chunk. In its batches, `file` is the index of a record's spot."""
+
+    readings: list[Reading]
+    size: int  # Of the records that were read.
+    digest = ""
+
+    def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]:
+        numbered = enumerate(self.readings)
+        return assemble((e._replace(file=n) for n, its in numbered for e in its.excerpts), batch_bytes)
+
+
+def read_spots(spots: Iterable[Spot]) -> Sample:
+    readings = list(map(read_spot, spots))
+    return Sample(readings, sum(reading.size for reading in readings))
 
 
 def choose_files(files: Sequence[InputFile], count: int) -> dict[InputFile, float]:
