@@ -1,8 +1,10 @@
-"""The faults that corpusmill reports. Each message names the place, the cause and the way out."""
+"""Errors, and the diagnostics that errors and warnings carry. Each names the place, the cause and the way out."""
 
 import errno
+import traceback
 from importlib import import_module
 from types import ModuleType
+from typing import Any, Self
 
 from corpusmill.text import storable
 
@@ -22,8 +24,59 @@ _LASTING = {
 }
 
 
+def flag_of(option: str) -> str:
+    return "INPUT" if option == "input" else "--" + option.replace("_", "-")
+
+
+class Diagnostic(str):
+    """An error or a warning as a value. Code decides by its attributes, and never by its words.
+
+    It is also its default wording, since summaries and manifests hold messages as strings.
+    As in `logging`, a template that is given nothing to fill in is literal.
+    """
+
+    code: str  # The same for all messages of one kind.
+    template: str
+    arguments: tuple[Any, ...]  # For the template's `{}`.
+    source: str | None  # The source that it is about. Its name leads the default wording.
+    option: str | None  # The option at fault, for the template's `{option}`.
+
+    def __new__(
+        cls, code: str, template: str, *arguments: Any, source: str | None = None, option: str | None = None
+    ) -> Self:
+        text = template.format(*arguments, option=flag_of(option or "")) if arguments or option else template
+        self = super().__new__(cls, storable(text if source is None else f"{source}: {text}"))
+        vars(self).update(code=code, template=template, arguments=arguments, source=source, option=option)
+        return self
+
+    def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (self.code, self.template, *self.arguments), {"source": self.source, "option": self.option}
+
+    @classmethod
+    def of(cls, message: str) -> "Diagnostic":
+        """A plain string is a kind of its own."""
+        return message if isinstance(message, Diagnostic) else cls(message, message)
+
+    def about(self, source: str) -> "Diagnostic":
+        """As it is worded where this source is named already."""
+        if self.source != source:
+            return self
+        return Diagnostic(self.code, self.template, *self.arguments, option=self.option)
+
+    def spelling(self, option: str) -> str:
+        """As it is worded for someone who did not set the option by its flag."""
+        return self.template.format(*self.arguments, option=option)
+
+
 class CorpusmillError(Exception):
     """A fault that trying again will not mend. Transient faults are plain `OSError`s."""
+
+    def __init__(self, *args: object, source: str | None = None) -> None:
+        super().__init__(*args)
+        self.source = source  # If the fault is a whole source's. Its message then names no place.
+
+    def __str__(self) -> str:
+        return str(self.args[0]) if self.source is None else f"{self.source}: {self.args[0]}"
 
 
 class SettingsError(CorpusmillError, ValueError):
@@ -37,12 +90,11 @@ class DataError(CorpusmillError):
 class TooMuchLost(DataError):
     """Too many of a source's records would be dropped."""
 
-    def __init__(self, message: str, records: int, dropped: dict[str, int]) -> None:
-        super().__init__(message, records, dropped)
+    def __init__(
+        self, message: str, records: int, dropped: dict[str, int], source: str | None = None
+    ) -> None:
+        super().__init__(message, records, dropped, source=source)
         self.records, self.dropped = records, dict(sorted(dropped.items()))
-
-    def __str__(self) -> str:
-        return str(self.args[0])
 
 
 class OutputError(CorpusmillError, ValueError):
@@ -74,15 +126,19 @@ def is_transient(error: BaseException) -> bool:
     )
 
 
-def explain(error: BaseException, place: object) -> str:
-    """A fault as one message that names place, cause and way out."""
+def explain(error: BaseException, subject: object) -> Diagnostic:
+    """Any exception as a diagnostic. Its code is where it was raised. `subject` is what was being worked on."""
+    source: str | None = str(subject)
     if isinstance(error, CorpusmillError):
-        message = str(error)
+        source, text = error.source, str(error if error.source is None else error.args[0])
     elif isinstance(error, OSError):
         way_out = _LASTING.get(error.errno or 0, "Check the storage and run again; finished parts are kept.")
-        message = f"{error.filename or place}: {str(error.strerror or error).rstrip('.')}. {way_out}"
+        text = f"{str(error.strerror or error).rstrip('.')}. {way_out}"
+        if error.filename:
+            source, text = None, f"{error.filename}: {text}"
     elif isinstance(error, MemoryError):
-        message = f"{place}: out of memory. Lower --workers, or leave out --dedup, --shuffle and best-fit."
+        text = "out of memory. Lower --workers, or leave out --dedup, --shuffle and best-fit."
     else:
-        message = f"{place}: {type(error).__name__}: {error}. Please report this bug."
-    return storable(message)
+        text = f"{type(error).__name__}: {error}. Please report this bug."
+    origins = [f"{frame.f_code.co_name}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
+    return Diagnostic(origins[-1] if origins else text, text, source=source)

@@ -1,6 +1,7 @@
 """Names and quantities as people should see them."""
 
 import re
+from collections.abc import Iterable
 
 Ranges = tuple[tuple[int, int], ...]  # Of characters: the first and last code point of each.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -18,7 +19,13 @@ def legible(text: str) -> str:
 
 def storable(text: str) -> str:
     """Text that UTF-8 can hold. A file name need not be: its stray bytes are spelled out."""
-    return text.encode(errors="backslashreplace").decode()
+    stored = text.encode(errors="backslashreplace").decode()
+    return text if stored == text else stored  # So a diagnostic stays one.
+
+
+def quoted(names: Iterable[str]) -> str:
+    """Names for a sentence, in which one such as `all` must not read as a word."""
+    return ", ".join(map(repr, names))
 
 
 def format_bytes(size: float) -> str:

@@ -54,9 +54,9 @@ def publish_summary(summary: Summary) -> None:
             row["error"] = error and literal(error)
     # The table's last column is off the screen, and the description is not.
     failures = [
-        f"{literal(source.source)} failed: {literal(error.removeprefix(f'{source.source}: '))}"
-        for source, error in zip(summary.sources, errors, strict=True)
-        if error
+        f"{literal(source.source)} failed: {literal(source.cause)}"
+        for source in summary.sources
+        if source.error
     ]
     if more := len(failures[_MOST_ERRORS:]):
         failures[_MOST_ERRORS:] = [f"The table's last column has {more:,} more."]

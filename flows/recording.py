@@ -49,7 +49,7 @@ class RunFailed(CorpusmillError):
         failed = [source for source in self.summary.sources if source.status == "failed"]
         if not failed:
             return str(self.summary.error or (self.summary.mix and self.summary.mix.error))
-        first = f"{failed[0].source}: {str(failed[0].error).removeprefix(f'{failed[0].source}: ')}"
+        first = f"{failed[0].source}: {failed[0].cause}"
         return f"{len(failed)} of {len(self.summary.sources)} sources failed. {first}"
 
 

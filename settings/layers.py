@@ -15,17 +15,13 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from corpusmill.errors import SettingsError
+from corpusmill.errors import SettingsError, flag_of
 from corpusmill.settings.files import preset_path, read_options
 from corpusmill.settings.model import Settings, SourceOptions, SourceTable, as_list
 
 _PREFIX = "CORPUSMILL_"
 _COMMAND_FLAGS = {"dry_run", "no_prefect", "json", "cron", "timezone"}
 _LISTS = ("exclude", "decontaminate")  # They remove data, so they add up, as `where` does.
-
-
-def flag_of(field: str) -> str:
-    return "INPUT" if field == "input" else "--" + field.replace("_", "-")
 
 
 def load_settings(

@@ -30,11 +30,11 @@ def detect(
                 plan.spans, where, map=workers.map, check_stop=workers.raise_if_stopped
             )
         ):
-            raise DataError(f"{storable(listing.source.name)}: {missing}")
+            raise DataError(missing, source=storable(listing.source.name))
     else:
         plan = plan_first_records(listing, options, where, limit, lambda *_: workers.raise_if_stopped())
     if previous and not previous.partial and not options.text_unit:
-        refuse_other_guess(previous.source, plan.notes, previous.findings.notes)
+        refuse_other_guess(previous.source, plan.text_unit, previous.findings.text_unit)
     return plan, [
         InputRecord(
             path=storable(file.path), size=file.size, version=file.version, format=plan.formats[file.path]

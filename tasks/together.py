@@ -164,7 +164,8 @@ def _write(
     if member.current and not member.is_needed:
         return run.keep(job, member.current, member.dependencies)
     if error := member.encode.error:  # Its own fault, which has had its retries.
-        raise DataError(explain(error, job.label)) if is_transient(error) else error
+        fault = explain(error, job.label)
+        raise DataError(fault.about(job.label), source=fault.source) if is_transient(error) else error
     lacks_copies = run.plan.compares_sources and job.options.dedup and not member.is_compared
     if encoded is None or lacks_copies or not member.is_held_out:
         raise _held_back(job, next(step for step in (compare, *compare.after) if step.error))
@@ -184,12 +185,12 @@ def _write(
 
 
 def _held_back(job: Job, failed: Step[Any]) -> DataError:
-    cause = explain(failed.error or Stopped(), failed.subject).removeprefix(f"{failed.subject}: ")
+    cause = explain(failed.error or Stopped(), failed.subject).about(failed.subject)
     who = (
         "Comparing"
         if failed.kind == "compare-sources"
-        else f"The source {failed.subject}, which ranks above it,"
+        else f"The source {failed.subject!r}, which ranks above it,"
     )
     return DataError(
-        f"{job.label}: its copies cannot be decided, so its output is as it was. {who} failed: {cause}"
+        f"its copies cannot be decided, so its output is as it was. {who} failed: {cause}", source=job.label
     )

@@ -182,7 +182,7 @@ def test_results_come_first_and_like_warnings_are_grouped(page, tmp_path):
     assert texts(page, "h2")[:2] == ["Tokens by source", "Needs attention"]
     assert texts(page, "header a") == ["Needs attention: 1 error, 18 warnings"]
     error, malformed, copies = texts(page, "#attention .alert")
-    assert error.startswith("none failed: ")
+    assert error.startswith("'none' failed: ")
     assert malformed == "s0: malformed records dropped: 1, first at 0.jsonl line 201. And 8 more like it."
     assert "of its tokens are copies" in copies and copies.endswith("And 8 more like it.")
     page.click("#attention strong")

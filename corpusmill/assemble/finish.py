@@ -38,8 +38,9 @@ def validate_staged(staged: Path, manifest: Manifest, sample_faults: Iterable[st
     faults = chain(_count_faults(manifest), find_faults(staged, manifest, map=workers.map), sample_faults)
     if fault := next(faults, None):
         raise OutputError(
-            f"{manifest.source}: validation failed, so nothing was published: {fault} "
-            "Try --force; if that fails too, check the disk and report a bug."
+            f"validation failed, so nothing was published: {fault} "
+            "Try --force; if that fails too, check the disk and report a bug.",
+            source=manifest.source,
         )
 
 

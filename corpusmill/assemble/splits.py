@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill.assemble.order import scramble
+from corpusmill.errors import Diagnostic
 from corpusmill.settings.model import LayoutOptions, SplitOptions
 from corpusmill.sources.types import Listing
 from corpusmill.store.parts import Rows, is_chat
@@ -83,13 +84,15 @@ class Splitting:
             else f"validation has {val_tokens:,} tokens, too few for one window of {self.window - 1:,}"
         )
         if not self.is_drawn:
-            return [f"{cause}. --split hash draws it from the training files instead."]
+            return [
+                Diagnostic("small_split", f"{cause}. --split hash draws it from the training files instead.")
+            ]
         by_fraction = np.zeros(len(FRACTIONS) + 1)  # The validation tokens that each would give.
         for draws, lengths in drawn:
             steps = FRACTIONS.searchsorted(draws, side="right")
             by_fraction += np.bincount(steps, lengths, len(by_fraction)).cumsum()
         works = FRACTIONS[(by_fraction[:-1] >= self.window) & (total - by_fraction[:-1] >= self.window)]
-        return [f"{cause}. {self.way_out(works, 'gives enough')}"]
+        return [Diagnostic("small_split", f"{cause}. {self.way_out(works, 'gives enough')}")]
 
     def way_out(self, works: NDArray[np.float64], promise: str) -> str:
         """Names the least of the fractions that work, as a flag and as a key for this source alone."""

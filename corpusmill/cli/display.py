@@ -16,6 +16,7 @@ from rich.text import Text
 
 from corpusmill.chat.display import CLOSE, OPEN, with_marks
 from corpusmill.cli.exits import say
+from corpusmill.errors import Diagnostic
 from corpusmill.runs.run import active_runs
 from corpusmill.sources.names import some_of
 from corpusmill.store.mixes import MIXES_FOLDER
@@ -137,7 +138,9 @@ def _say_reasons(summary: Summary) -> None:
     """Why each output was built again, with each reason once. A change of settings is a warning already."""
     names = defaultdict[str, list[str]](list)
     for source in summary.sources:
-        if source.reason and not any(source.reason in warning for warning in source.warnings):
+        if source.reason and not any(
+            source.reason in Diagnostic.of(its).arguments for its in source.warnings
+        ):
             names[source.reason].append(source.source)
     if summary.mix and summary.mix.reason:
         names[summary.mix.reason].append(f"{MIXES_FOLDER}/{summary.mix.name}")
@@ -155,7 +158,7 @@ def say_problems(found: "Summary | Estimate", failing: str, said: Collection[tup
         say(f"warning: {warning}")
     for source in found.sources:
         if source.error:
-            say(f"error: {source.source} {failing}: {source.error.removeprefix(f'{source.source}: ')}")
+            say(f"error: {source.source!r} {failing}: {Diagnostic.of(source.error).about(source.source)}")
     if found.mix and found.mix.error:
         say(f"error: the mix {failing}: {found.mix.error}")
 

@@ -6,10 +6,10 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from corpusmill.errors import SettingsError
+from corpusmill.errors import SettingsError, flag_of
 from corpusmill.settings import model
 from corpusmill.settings.files import preset_names
-from corpusmill.settings.layers import flag_of, load_settings
+from corpusmill.settings.layers import load_settings
 
 _GROUPS = (
     model.Locations,

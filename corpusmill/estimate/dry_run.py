@@ -28,7 +28,7 @@ from corpusmill.settings import Settings
 from corpusmill.sources.listing import list_files
 from corpusmill.sources.types import Listing
 from corpusmill.store.destinations import Destination
-from corpusmill.store.manifest import Manifest, TokenizerRecord
+from corpusmill.store.manifest import Manifest, Message, TokenizerRecord
 from corpusmill.store.mixes import MixSummary
 from corpusmill.store.status import status
 from corpusmill.store.summary import SourceSummary
@@ -46,7 +46,7 @@ _COPY_BYTES_PER_S = 500e6  # Assumed for parts and output, since measuring it wo
 class SourceEstimate(BaseModel, frozen=True):
     source: str
     status: Literal["to build", "current", "would fail"]
-    error: str | None = None
+    error: Message | None = None
     reason: str | None = None  # Why its present output is not current.
     exact: bool = False  # The counts are those of the whole source.
     format: str | None = None
@@ -188,7 +188,7 @@ def _estimate_source(
                 )
             counts = _sample(job, plan, listing, workers, budget, files, facts)
             if previous and not previous.partial and not job.options.text_unit:
-                refuse_other_guess(job.label, facts["notes"], previous.findings.notes)
+                refuse_other_guess(job.label, facts["text_unit"], previous.findings.text_unit)
             counts["warnings"] += facts["warnings"] + warn_of_other_settings(previous, inputs)
             return SourceEstimate(status="to build", **facts | counts)
     except (CorpusmillError, OSError, MemoryError) as error:
@@ -261,7 +261,7 @@ def _choose_spots(
         missing := find_missing_field(reading.spans, job.condition, only_starts=is_partial)
     ):
         if not (unopened or (is_partial and "json" in facts["format"])):
-            raise DataError(f"{job.label}: {missing}")
+            raise DataError(missing, source=job.label)
         facts["warnings"].append(f"in a sample, {missing}")
     return [spot for side in sides for spot in choose_spots(reading.spans, side, budget)]
 
@@ -272,6 +272,7 @@ def _describe(reading: ReadPlan, listing: Listing) -> dict[str, Any]:
         "format": "+".join(sorted(set(reading.formats.values()))),
         "text_fields": [storable(name) for name in reading.text_fields],
         "left_out": [(storable(path), storable(why)) for path, why in reading.left_out],
+        "text_unit": reading.text_unit,
         "notes": [storable(note) for note in reading.notes + listing.notes],
         "warnings": [storable(text) for text in reading.warnings + listing.warnings],
     }

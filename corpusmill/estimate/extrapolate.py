@@ -14,7 +14,7 @@ from corpusmill.curation.measures import Measures, identify_records, measure_rec
 from corpusmill.curation.near import SKETCH_BYTES
 from corpusmill.curation.verdicts import Verdict, Verdicts, count_reasons, judge
 from corpusmill.encoders.base import Encoder
-from corpusmill.errors import DataError
+from corpusmill.errors import DataError, explain
 from corpusmill.estimate.preview import Opening, length_percentiles, openings, sample_documents
 from corpusmill.estimate.validation import Documents, estimate_validation
 from corpusmill.readers.batches import assemble
@@ -223,4 +223,6 @@ def _refuse_losses(
     except DataError as error:
         if exact:
             raise
-        raise DataError(f"{job.label}: in a sample, {str(error).removeprefix(f'{job.label}: ')}") from None
+        raise DataError(
+            f"in a sample, {explain(error, job.label).about(job.label)}", source=job.label
+        ) from None

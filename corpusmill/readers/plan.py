@@ -10,13 +10,13 @@ from itertools import chain, pairwise
 
 from xxhash import xxh3_64_intdigest
 
-from corpusmill.errors import DataError
+from corpusmill.errors import DataError, Diagnostic
 from corpusmill.readers.fields import MOST_PARTS
 from corpusmill.readers.layout import MB, Extent, Layout, Probe
 from corpusmill.readers.probe import probe_files
 from corpusmill.readers.spans import FileSpan
 from corpusmill.readers.text.records import ARTICLE_TAGS, END_OF_TEXT
-from corpusmill.readers.text.units import UNIT_NOTE, choose_unit
+from corpusmill.readers.text.units import choose_unit
 from corpusmill.readers.twins import refuse_twins
 from corpusmill.readers.types import ReadPlan, Span
 from corpusmill.readers.where.types import Where
@@ -76,7 +76,7 @@ def plan_probed(
         if not options.text_unit:
             _refuse_tables(storage, listing, texts, unit)
         how = "" if options.text_unit else " (judged from a sample; --text-unit changes it)"
-        notes.append(f"{UNIT_NOTE}{unit}{how}.")
+        notes.append(f"Text files give a document for each {unit}{how}.")
         with_unit = {
             layout: Probe(layout._replace(unit=unit, unit_is_guessed=not options.text_unit))
             for layout in {probe.layout for _, probe in texts}
@@ -92,6 +92,7 @@ def plan_probed(
         formats={file.path: probe.layout.format for file, probe in data},
         text_fields=list(dict.fromkeys(name for _, probe in data for name in probe.text_fields)),
         left_out=sorted(listing.left_out + left_out),
+        text_unit=unit if texts else None,
         notes=notes + list(_notes(data, options)),
         warnings=warn_of_left_out(left_out) + _warnings(probed),
     )
@@ -178,7 +179,7 @@ def _warnings(probed: Sequence[Probed]) -> list[str]:
     for file, probe in probed:
         if probe.warning:
             paths.setdefault(probe.warning, []).append(file.path)
-    told = [f"{_first_of(alike)}: {warning}" for warning, alike in paths.items()]
+    told = [Diagnostic(warning, f"{_first_of(alike)}: {warning}") for warning, alike in paths.items()]
     return told[:_MOST_TOLD] + [f"more warnings like these: {len(told) - _MOST_TOLD:,}."] * (
         len(told) > _MOST_TOLD
     )

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from numpy.typing import NDArray
 
-    from corpusmill.sources.types import InputFile
+    from corpusmill.settings.model import TextUnit
+from corpusmill.sources.types import InputFile
 
 READER_VERSION = 3  # Raise it when the same files and options would give other records or chunks.
 BATCH_BYTES = 16 << 20  # Each batch costs a millisecond or two under the GIL, whatever its size.
@@ -104,5 +105,6 @@ class ReadPlan:
     formats: dict[str, str]  # By file path: parquet, arrow, jsonl, json, csv or text.
     text_fields: list[str]  # The distinct fields chosen.
     left_out: list[tuple[str, str]]  # The listing's, and files whose content showed that they are no data.
+    text_unit: TextUnit | None = None  # If some file needs one.
     notes: list[str] = field(default_factory=list)  # Choices to tell the user, such as the text unit.
     warnings: list[str] = field(default_factory=list)  # What may be wrong with how the files are read.

@@ -197,17 +197,19 @@ def refuse_losses(
     malformed = dropped.get("malformed", 0)
     if malformed > 1 and malformed / records > max_malformed:
         raise TooMuchLost(
-            f"{source}: {malformed:,} of {records:,} records ({malformed / records:.1%}) are malformed, first at "
+            f"{malformed:,} of {records:,} records ({malformed / records:.1%}) are malformed, first at "
             f"{', '.join(malformed_at[:3])}. Mend them, check --text-column, or raise --max-malformed to drop them.",
             records,
             dropped,
+            source,
         )
     if sum(dropped.values()) == records:
         reasons = "; ".join(f"{n:,} {reason} ({REASONS[reason][1]})" for reason, n in sorted(dropped.items()))
         raise TooMuchLost(
-            f"{source}: no document is left of {records:,} records: {reasons}. Change those options."
+            f"no document is left of {records:,} records: {reasons}. Change those options."
             if records
-            else f"{source}: no document is left, since its files hold no records. Add data, or skip the source.",
+            else "no document is left, since its files hold no records. Add data, or skip the source.",
             records,
             dropped,
+            source,
         )

@@ -11,7 +11,7 @@ from corpusmill.chat.encoder import ChatEncoder, chat_encoder
 from corpusmill.chat.options import Chat
 from corpusmill.curation.verdicts import REASONS, Verdict, count_reasons, judge
 from corpusmill.encoders.base import Encoder
-from corpusmill.errors import DataError, TooMuchLost
+from corpusmill.errors import DataError, Diagnostic, TooMuchLost
 from corpusmill.report.accounts import Decided, Tally
 from corpusmill.settings.model import Pack, SourceOptions
 from corpusmill.store.manifest import Findings
@@ -40,7 +40,7 @@ def refuse_faults(
                 (places[kind],) = describe(rows[found][:1])
     if counts["refused"]:
         others = f" Records that stop the run: {counts['refused']:,} of {records:,}."
-        raise DataError(f"{source}: {places['refused']}: {causes['refused']}{others}")
+        raise DataError(f"{places['refused']}: {causes['refused']}{others}", source=source)
     is_empty = dropped.total() == records
     for kind, fault, way_out in (
         ("malformed", "are malformed", "Mend them"),
@@ -49,10 +49,11 @@ def refuse_faults(
         if (count := counts[kind]) and (is_empty or (count > 1 and count / records > options.max_malformed)):
             way_out += "" if is_empty else ", or raise --max-malformed to drop them"
             raise TooMuchLost(
-                f"{source}: {count:,} of {records:,} records {fault}, first at {places[kind]}: "
+                f"{count:,} of {records:,} records {fault}, first at {places[kind]}: "
                 f"{causes[kind].rstrip('.')}. {way_out}.",
                 records,
                 dropped,
+                source,
             )
 
 
@@ -101,16 +102,27 @@ def _warnings(chats: ChatEncoder, decided: Decided, tally: Tally) -> Iterator[st
     markers = dict.fromkeys(_MARKER.findall(chats.renderer.trial_text))
     if split := [marker for marker in markers if chats.encoder.token_id(marker) is None]:
         yield (
-            f"the template's markers are not single tokens of this tokenizer: {' '.join(split)}. "
-            "Check that the two belong together. --chat-template plain needs no markers."
+            Diagnostic(
+                "split_markers",
+                f"the template's markers are not single tokens of this tokenizer: {' '.join(split)}. "
+                "Check that the two belong together. --chat-template plain needs no markers.",
+            )
         )
     if unknown := tally.sums["trained_unknown"]:
-        yield f"trained tokens that are unknown to the tokenizer: {unknown:,}. A model will learn to write them."
+        yield Diagnostic(
+            "trained_unknown",
+            f"trained tokens that are unknown to the tokenizer: {unknown:,}. A model will learn to write them.",
+        )
     causes = decided.records.causes
     if "malformed" in causes:
-        yield f"{tally.occurrences['malformed'][0].place} is malformed: {causes['malformed']}."
+        yield Diagnostic(
+            "malformed_chat",
+            f"{tally.occurrences['malformed'][0].place} is malformed: {causes['malformed']}.",
+        )
     for reason in ("no_answer", "template", "too_long"):
         if count := tally.dropped[reason]:
             cause = causes.get(reason, REASONS[reason][1])
             place = tally.occurrences[reason][0].place
-            yield f"conversations dropped as {reason}: {count:,}, first at {place} ({cause})."
+            yield Diagnostic(
+                reason, f"conversations dropped as {reason}: {count:,}, first at {place} ({cause})."
+            )

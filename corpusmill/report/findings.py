@@ -3,6 +3,7 @@
 import numpy as np
 
 from corpusmill.encoders.base import Encoder
+from corpusmill.errors import Diagnostic
 from corpusmill.readers.types import ReadPlan
 from corpusmill.report.accounts import Decided, Tally
 from corpusmill.report.drops import benchmark_fields, drop_examples, tell_of_benchmarks
@@ -22,19 +23,27 @@ def gather_findings(
     if (rate := tally.sums["unknown_tokens"] / max(tally.sums["text_tokens"], 1)) > NOTABLE_UNKNOWN_RATE:
         examples = " ".join(repr(character) for character, _ in unknown[:3])
         warnings.append(
-            f"{rate:.1%} of tokens are unknown to the tokenizer{f', most often {examples}' if examples else ''}. "
-            "report.html lists the characters."
+            Diagnostic(
+                "unknown_tokens",
+                f"{rate:.1%} of tokens are unknown to the tokenizer{f', most often {examples}' if examples else ''}. "
+                "The report lists the characters.",
+            )
         )
     for reason, count, what in (
         ("malformed", tally.dropped["malformed"], "malformed records dropped"),
         ("repaired", tally.sums["repaired"], "records with invalid bytes, now U+FFFD"),
     ):
         if count:
-            warnings.append(f"{what}: {count:,}, first at {tally.occurrences[reason][0].place}.")
+            warnings.append(
+                Diagnostic(reason, f"{what}: {count:,}, first at {tally.occurrences[reason][0].place}.")
+            )
     if len({name.lower() for name in plan.text_fields}) > 1 and not decided.options.text_column:
         warnings.append(
-            f"its files give their text in different fields: {storable(', '.join(plan.text_fields))}. "
-            "If one of them is not text, pass --exclude or --text-column."
+            Diagnostic(
+                "text_fields",
+                f"its files give their text in different fields: {storable(', '.join(plan.text_fields))}. "
+                "If one of them is not text, pass --exclude or --text-column.",
+            )
         )
     if not tally.sums["documents"] and not tally.dropped["in_validation"]:
         warnings.append("its set is empty: all its documents are copies. --prefer ranks it higher.")
@@ -42,6 +51,7 @@ def gather_findings(
     notes, doubts = tell_of_benchmarks(benchmarks, decided.options)
     return Findings(
         text_fields=[storable(name) for name in plan.text_fields],
+        text_unit=plan.text_unit,
         notes=[storable(note) for note in plan.notes] + notes,
         warnings=warnings + doubts + (decided.benchmarks.warnings if decided.benchmarks else []),
         left_out=[(storable(path), storable(why)) for path, why in plan.left_out],

@@ -1,18 +1,18 @@
 """Rendering the report: one file, with no script and nothing to fetch."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from corpusmill import __version__
 from corpusmill.assemble.mixing import describe
 from corpusmill.curation.verdicts import REASONS
+from corpusmill.errors import Diagnostic
 from corpusmill.report import figures
-from corpusmill.report.alerts import Alert, group_alike
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.summary import SourceSummary, Summary
-from corpusmill.text import format_bytes, printable
+from corpusmill.text import format_bytes, printable, quoted
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -49,6 +49,12 @@ class Section(NamedTuple):
     left_out: list[figures.LeftOut]
 
 
+class Alert(NamedTuple):
+    anchor: str  # Of the source's section.
+    source: str
+    text: str
+
+
 def render_report(summary: Summary, manifests: dict[str, Manifest], others: Sequence[Manifest] = ()) -> str:
     """The page. `manifests` are the run's, by output name, and `others` are the other sets in its folder."""
     ours = {source.name for source in summary.sources}
@@ -72,12 +78,10 @@ def render_report(summary: Summary, manifests: dict[str, Manifest], others: Sequ
     return _template().render(
         summary=summary,
         sections=sections,
-        errors=group_alike(
-            Alert(anchor, source.source, source.error.removeprefix(f"{source.source}: "))
-            for anchor, source, *_ in sections
-            if source.error
+        errors=_by_kind(
+            Alert(anchor, source.source, source.cause) for anchor, source, *_ in sections if source.error
         ),
-        warnings=group_alike(
+        warnings=_by_kind(
             Alert(anchor, source.source, text) for anchor, source, *_ in sections for text in source.warnings
         ),
         totals=_totals(sources, list(manifests.values())),
@@ -88,6 +92,14 @@ def render_report(summary: Summary, manifests: dict[str, Manifest], others: Sequ
         tokenizers={its.tokenizer.fingerprint: its for its in manifests.values() if its.tokenizer}.values(),
         first=next(iter(manifests.values()), None),
     )
+
+
+def _by_kind(alerts: Iterable[Alert]) -> list[list[Alert]]:
+    """The largest group first."""
+    groups: dict[str, list[Alert]] = {}
+    for alert in alerts:
+        groups.setdefault(Diagnostic.of(alert.text).code, []).append(alert)
+    return sorted(groups.values(), key=len, reverse=True)
 
 
 def _totals(sources: list[SourceSummary], manifests: list[Manifest]) -> Totals:
@@ -112,7 +124,7 @@ def _totals(sources: list[SourceSummary], manifests: list[Manifest]) -> Totals:
 
 def _legible(value: Any) -> Any:
     """Escaping stops markup. This stops what a browser hides or obeys, such as a change of direction."""
-    return printable(value) if type(value) is str and not value.isprintable() else value
+    return printable(value) if type(value) in (str, Diagnostic) and not value.isprintable() else value
 
 
 @cache
@@ -138,6 +150,7 @@ def _template() -> "Template":
         counted=figures.counted,
         mix_cells=describe.cells,
         mix_remarks=describe.remarks,
+        quoted=quoted,
         of=figures.format_share,
         share_bins=figures.share_bins,
         seconds=figures.format_seconds,

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 
+from corpusmill.errors import Diagnostic
 from corpusmill.runs.plan import RunPlan
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.manifest import Manifest
@@ -28,8 +29,11 @@ def with_copied_shares(outcomes: list[SourceSummary], plan: RunPlan, workers: Wo
         if share > NOTABLE_SHARE:
             whose = "its own documents" if mostly_of == outcome.source else f"documents in {mostly_of}"
             warnings.append(
-                f"about {share:.0%} of its tokens are copies, mostly of {whose}. "
-                "--dedup --dedup-scope corpus drops them."
+                Diagnostic(
+                    "duplicated_share",
+                    f"about {share:.0%} of its tokens are copies, mostly of {whose}. "
+                    "--dedup --dedup-scope corpus drops them.",
+                )
             )
         return outcome.model_copy(update={"copied_share": share, "warnings": warnings})
 

@@ -4,6 +4,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from corpusmill import __version__
+from corpusmill.errors import Diagnostic
 from corpusmill.readers import types as readers
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.trust import EngineTrust
@@ -66,7 +67,7 @@ def warn_of_other_settings(previous: Manifest | None, inputs: Inputs) -> list[st
         or not (changes := list(changed_settings(previous, inputs.build)))
     ):
         return []
-    warning = f"its set is replaced under other settings: {', '.join(changes)}."
+    warning = "its set is replaced under other settings: {}."
     old, new = previous.split_rule, inputs.split_rule
     # Validation files stay where they are, and so does what a hash holds out, unless the fraction falls.
     may_move = "random" in (old.method, new.method) or (
@@ -74,4 +75,4 @@ def warn_of_other_settings(previous: Manifest | None, inputs: Inputs) -> list[st
     )
     if may_move and (val := previous.sides.get("val")) and val.documents:
         warning += " Documents of its earlier validation can now be in training."
-    return [warning]
+    return [Diagnostic("other_settings", warning, ", ".join(changes))]

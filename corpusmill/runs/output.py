@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from corpusmill.errors import OutputError, Stopped
+from corpusmill.errors import Diagnostic, OutputError, Stopped
 from corpusmill.runs.inputs import Inputs, warn_of_other_settings
 from corpusmill.runs.orphans import input_label
 from corpusmill.runs.plan import Job, RunPlan
@@ -75,9 +75,15 @@ class Output:
         removed = output.publish(staged, manifest, check_stop, force=self.plan.settings.force)
         note_comparison(output, manifest, dependencies)
         if gone := [name for name in removed if not name.endswith(".dropped.parquet")]:
-            warnings.append(f"removed what these settings no longer make: {', '.join(gone)}.")
+            warnings.append(
+                Diagnostic("files_removed", f"removed what these settings no longer make: {', '.join(gone)}.")
+            )
         if self.previous and self.previous.location != manifest.location:
-            warnings.append(f"replaced an output that was built from {self.previous.location}.")
+            warnings.append(
+                Diagnostic(
+                    "other_location", f"replaced an output that was built from {self.previous.location}."
+                )
+            )
         warnings += warn_of_other_settings(self.previous, self.inputs)
         warnings += output.leftovers(manifest)
         return outcome.model_copy(update={"status": "built", "warnings": warnings})

@@ -119,7 +119,7 @@ class Run:
             return SourceSummary.of(manifest)
         with self.attempt(job, inputs) as attempt:
             if attempt.output.previous != manifest:
-                raise OutputError(f"{job.label}: another run has just replaced its output. Run again.")
+                raise OutputError("another run has just replaced its output. Run again.", source=job.label)
             return attempt.output.keep(manifest, dependencies)
 
     @contextmanager

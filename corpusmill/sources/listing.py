@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from corpusmill.errors import DataError
+from corpusmill.errors import DataError, Diagnostic
 from corpusmill.settings.model import ReadOptions, SplitOptions
 from corpusmill.sources import cards, names, shards, table_logs, unread
 from corpusmill.sources.locations import Storage, absolute, location_parts
@@ -164,7 +164,10 @@ class _Rules:
             if choice is None:
                 if below:
                     self.warnings.append(
-                        f"{card.place} names none of the files that are here, so it is ignored."
+                        Diagnostic(
+                            "card_ignored",
+                            f"{card.place} names none of the files that are here, so it is ignored.",
+                        )
                     )
                 continue
             decided += (prefix,)
@@ -176,8 +179,11 @@ class _Rules:
             self.notes.append(choice.note)
             if choice.missing:
                 self.warnings.append(
-                    f"{card.place} names training data that is not here: {names.some_of(choice.missing)}. "
-                    "The download may be incomplete."
+                    Diagnostic(
+                        "card_incomplete",
+                        f"{card.place} names training data that is not here: {names.some_of(choice.missing)}. "
+                        "The download may be incomplete.",
+                    )
                 )
             for path in below.keys() - choice.train:
                 below[path].excluded_because = (
@@ -277,7 +283,10 @@ def _warn_of_held_out_names(paths: list[str]) -> list[str]:
     if not paths:
         return []
     return [
-        f"read, though named like test or validation data: {names.some_of(paths)}. --exclude leaves them out."
+        Diagnostic(
+            "held_out_names",
+            f"read, though named like test or validation data: {names.some_of(paths)}. --exclude leaves them out.",
+        )
     ]
 
 

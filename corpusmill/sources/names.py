@@ -8,6 +8,8 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from corpusmill.errors import Diagnostic
+
 FORMATS = {
     "parquet": "parquet", "pq": "parquet", "parq": "parquet",
     "arrow": "arrow", "arrows": "arrow", "feather": "arrow", "ipc": "arrow",
@@ -147,7 +149,12 @@ def warn_of_left_out(left_out: Iterable[Sequence[str]]) -> list[str]:
         return []
     count = sum(map(len, by_reason.values()))
     examples = ", ".join(f"{some_of(paths)} ({why})" for why, paths in by_reason.items())
-    return [f"files not read: {count:,}, such as {examples}. --exclude leaves them out without this warning."]
+    return [
+        Diagnostic(
+            "files_not_read",
+            f"files not read: {count:,}, such as {examples}. --exclude leaves them out without this warning.",
+        )
+    ]
 
 
 def some_of(items: Iterable[str], limit: int = 3) -> str:

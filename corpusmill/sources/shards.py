@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from corpusmill.errors import Diagnostic
 from corpusmill.sources import names
 
 _OF_TOTAL = re.compile(r"[._-]?(\d{1,7})-of-(\d{1,7})(?:-[0-9a-f]{8,})?")  # Hugging Face once added a hash.
@@ -26,14 +27,17 @@ def warn_of_missing(read: Iterable[str], present: Iterable[str]) -> list[str]:
         ):
             total = int(found[2]) if found.re is _OF_TOTAL else 0
             series[path[: found.start()], names.stem("_" + path[found.end() :]), total][int(found[1])] = path
-    is_read, warnings = set(read if series else ()), []
+    is_read, warnings = set(read if series else ()), list[str]()
     for (_, _, total), shards in series.items():
         first = int(0 not in shards and total in shards) if total else min(shards)
         count = total or max(shards) - first + 1
         if len(shards) < count and not is_read.isdisjoint(shards.values()):
             missing = next(number for number in range(first, first + count) if number not in shards)
             warnings.append(
-                f"shards missing: {count - len(shards):,} of the {count:,} like {shards[min(shards)]}, first "
-                f"number {missing}. The download may be incomplete."
+                Diagnostic(
+                    "shards_missing",
+                    f"shards missing: {count - len(shards):,} of the {count:,} like {shards[min(shards)]}, first "
+                    f"number {missing}. The download may be incomplete.",
+                )
             )
     return warnings[:_MOST_TOLD]

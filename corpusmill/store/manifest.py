@@ -4,18 +4,30 @@ import json
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import xxhash
-from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    SerializerFunctionWrapHandler,
+    WrapValidator,
+    computed_field,
+    model_serializer,
+    model_validator,
+)
 
-from corpusmill.errors import OutputError
-from corpusmill.settings.model import Pack
+from corpusmill.errors import Diagnostic, OutputError
+from corpusmill.settings.model import Pack, TextUnit
 from corpusmill.store.mixes import MixRecord
 
 FORMAT_VERSION = 2  # The newest. Only a set with a mask has it, so that older loaders still open the others.
 SUFFIX = ".manifest.json"
 MERGED = "merged_from"  # The key in a manifest's settings that marks a merge.
+# Stored as a string. Pydantic would make a plain one of a diagnostic at once.
+Message = Annotated[
+    str, WrapValidator(lambda text, check: text if isinstance(text, Diagnostic) else check(text))
+]
 
 
 class DamagedManifest(OutputError):
@@ -164,8 +176,11 @@ class Findings(Record):
     """What the report shows beyond the counts."""
 
     text_fields: list[str] = []
+    text_unit: TextUnit | None = (
+        None  # What made a document in its text files, if that had to be said or guessed.
+    )
     notes: list[str] = []
-    warnings: list[str] = []
+    warnings: list[Message] = []
     left_out: list[tuple[str, str]] = []  # (path, why)
     from_listing: list[str] = []  # The notes and warnings that can change while the tokens stay.
     places: dict[str, list[str]] = {}  # By reason for a drop, and "repaired": the first few places.
@@ -177,6 +192,23 @@ class Findings(Record):
     examples: list[Example] = []
     benchmarks: list[BenchmarkField] = []
     conversation: list[str] = []  # The first that is kept, cut so that every second stretch is trained on.
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def warning_codes(self) -> list[str]:
+        return [Diagnostic.of(warning).code for warning in self.warnings]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _restore(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """Earlier releases stored no codes, and the text unit only within a note."""
+        found = dict(stored)
+        if codes := found.pop("warning_codes", None):
+            found["warnings"] = list(map(Diagnostic, codes, found["warnings"]))
+        for unit in get_args(TextUnit):
+            if any(f"Text files give a document for each {unit}" in note for note in found.get("notes", ())):
+                found.setdefault("text_unit", unit)
+        return found
 
 
 class Manifest(Record):

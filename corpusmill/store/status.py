@@ -6,9 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from corpusmill.errors import OutputError
+from corpusmill.errors import OutputError, flag_of
 from corpusmill.settings import Settings
-from corpusmill.settings.layers import flag_of
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.destinations import Destination
 from corpusmill.store.manifest import Manifest, TokenizerRecord

@@ -2,14 +2,15 @@
 
 from typing import Literal, Self
 
-from corpusmill.store.manifest import Manifest, Record
+from corpusmill.errors import Diagnostic
+from corpusmill.store.manifest import Manifest, Message, Record
 from corpusmill.store.mixes import MixSummary
 
 
 def main_loss(records: int, dropped: dict[str, int]) -> list[str]:
     """A source's first warning, if one reason drops more than half of it."""
     return [
-        f"most of its records are dropped as {reason}: {count:,} of {records:,}."
+        Diagnostic("main_loss", f"most of its records are dropped as {reason}: {count:,} of {records:,}.")
         for reason, count in dropped.items()
         if 2 * count > records
     ]
@@ -19,7 +20,7 @@ class SourceSummary(Record):
     source: str
     name: str  # Of its output: NAME.manifest.json.
     status: Literal["built", "cached", "failed"]
-    error: str | None = None
+    error: Message | None = None
     reason: str | None = None  # Why its earlier output was replaced.
     partial: bool = False  # Its set was made with --limit.
     format: str | None = None  # Several are joined by "+".
@@ -41,7 +42,12 @@ class SourceSummary(Record):
     elapsed_s: float = 0
     conversation: list[str] = []  # An example, cut so that every second stretch is trained on.
     notes: list[str] = []
-    warnings: list[str] = []
+    warnings: list[Message] = []
+
+    @property
+    def cause(self) -> Diagnostic:
+        """Its error, for a sentence that names the source already."""
+        return Diagnostic.of(self.error or "").about(self.source)
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:

@@ -105,7 +105,7 @@ def test_a_passing_fault_is_retried_and_bad_data_is_not(served, site, tmp_path):
     with Command(arguments, PREFECT_HOME=tmp_path / "home", **server) as command:
         command.finish(1)
     assert "Trying again in 1 s" in command.stderr
-    assert "error: bad failed" in command.stderr
+    assert "error: 'bad' failed" in command.stderr
 
     api, run = served.api, served.api.latest_run()
     attempts = {name: (task["state_name"], task["run_count"]) for name, task in api.tasks(run, 3).items()}

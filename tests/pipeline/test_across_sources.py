@@ -152,7 +152,7 @@ def test_no_copy_is_dropped_for_a_document_that_could_not_be_published(tmp_path,
     plant_copies(tmp_path / "in", "ab")
     (tmp_path / "out" / obstacle).mkdir(parents=True)
     a, b = run(tmp_path).sources
-    assert obstacle in a.error and "The source a, which ranks above it, failed" in b.error
+    assert obstacle in a.error and "The source 'a', which ranks above it, failed" in b.error
     assert not (tmp_path / "out/b_train.bin").exists()
 
 
@@ -210,7 +210,7 @@ def test_sources_below_a_failed_one_fail_and_keep_their_output(tmp_path):
     (tmp_path / "in/b/b.parquet").write_bytes(b"PAR1")
     summary = run(tmp_path)
     assert statuses(summary) == {"a": "cached", "b": "failed", "c": "failed"}
-    assert "The source b, which ranks above it, failed" in summary.sources[2].error
+    assert "The source 'b', which ranks above it, failed" in summary.sources[2].error
     assert contents(tmp_path / "out") == before
 
 

@@ -1,7 +1,7 @@
 """What makes a document in a source's text files, when the user has not said."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import median
 
 from corpusmill.errors import DataError
@@ -19,8 +19,6 @@ _LONGEST_ARTICLE = 50  # Lines, where no blank ones part them.
 _SHARD = re.compile(
     r"(?<![a-z])(part|shard|chunk|split|dump|corpus|data|train|lines|wiki(?=_\d\d$))(?![a-z])"
 )
-# Manifests keep this note, and a later run learns the unit from it. So its words must stay as they are.
-UNIT_NOTE = "Text files give a document for each "
 
 
 def choose_unit(storage: Storage, files: Sequence[tuple[InputFile, Layout]], *, among: int = 0) -> TextUnit:
@@ -45,16 +43,13 @@ def choose_unit(storage: Storage, files: Sequence[tuple[InputFile, Layout]], *, 
     return "paragraph" if has_paragraphs else "line"
 
 
-def refuse_other_guess(place: str, notes: Iterable[str], earlier_notes: Iterable[str]) -> None:
+def refuse_other_guess(source: str, now: TextUnit | None, before: TextUnit | None) -> None:
     """Fail if the guessed unit is not that of the output which would be replaced."""
-    now, before = (
-        "".join(re.findall(rf"^{UNIT_NOTE}(\w+)", "\n".join(its), re.MULTILINE))
-        for its in (notes, earlier_notes)
-    )
     if now and before and now != before:
         raise DataError(
-            f"{place}: its output has a document for each {before}, but its text files now look as if they had "
-            f"one for each {now}. Pass --text-unit {before} to keep that, or --text-unit {now} to change it."
+            f"its output has a document for each {before}, but its text files now look as if they had "
+            f"one for each {now}. Pass --text-unit {before} to keep that, or --text-unit {now} to change it.",
+            source=source,
         )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from corpusmill.errors import OutputError
+from corpusmill.errors import Diagnostic, OutputError
 from corpusmill.store.lock import locked
 from corpusmill.store.manifest import SUFFIX, FileRecord, Manifest
 from corpusmill.store.publish import STATE_FOLDER
@@ -132,8 +132,11 @@ class Destination(ABC):
         """Files that a trainer would take for part of this set, but that are from some earlier one."""
         files = [f"{manifest.name}_val.bin", *(f"{side.stem}.idx" for side in manifest.sides.values())]
         return [
-            f"{self.place(file)}: this file is left from an earlier build, and does not go with the present one. "
-            "Delete it."
+            Diagnostic(
+                "leftover",
+                f"{self.place(file)}: this file is left from an earlier build, and does not go with the present one. "
+                "Delete it.",
+            )
             for file in files
             if file not in manifest.files and self.size(file) is not None and not self.owner(file)
         ]
