@@ -1,4 +1,12 @@
-"""The flow: the steps of `tasks.corpus` as Prefect tasks, then the summary."""
+"""The flow. It submits the tasks of `tasks.prefect_tasks` to its task runner, and then publishes the summary.
+
+    tokenize-source, for each source ------------------------------------+
+                                                                         +--> make-mix
+    or, where sources are compared:                                      |
+    encode-source, for each --> compare-sources --> write-source, each --+
+
+The graph is in `tasks.corpus`, since --no-prefect runs the same one without importing Prefect.
+"""
 
 from contextvars import ContextVar
 from typing import Any, cast
@@ -12,22 +20,22 @@ from prefect.states import Cancelled, Completed, Failed
 from corpusmill.errors import CorpusmillError, OutputError, Stopped, explain
 from corpusmill.flows.artifacts import headline, publish_summary, whereabouts
 from corpusmill.flows.connection import is_temporary, probe
-from corpusmill.flows.logs import forward_logs, is_deployed
 from corpusmill.flows.recording import RecordedFlow, RunFailed, current_account
 from corpusmill.flows.watch import watched
+from corpusmill.runs.other_datasets import checked_plan
 from corpusmill.runs.plan import RunPlan
-from corpusmill.runs.run import Run, checked_plan, open_run
+from corpusmill.runs.run import Run, open_run
 from corpusmill.settings import Settings
 from corpusmill.sources.locations import public_location
 from corpusmill.store.summary import Summary
-from corpusmill.tasks.corpus import build_corpus
-from corpusmill.tasks.prefect_tasks import TaskRecorder
+from corpusmill.tasks.corpus import build_corpus, monitored
+from corpusmill.tasks.prefect_logs import is_deployed
+from corpusmill.tasks.prefect_tasks import PrefectRunner
 from corpusmill.text import printable
 from corpusmill.workers.progress import stage_log
 
 # Set by a caller that has checked the settings already, so that the tokenizer is loaded once.
 ready_plan: ContextVar[RunPlan | None] = ContextVar("ready_plan", default=None)
-forward_logs()
 
 
 def _as_flow(body: Any) -> RecordedFlow:
@@ -45,7 +53,7 @@ def final_state(settings: Settings) -> State[Any]:
     account = current_account()
     account.flow_run_id = UUID(flow_run.id)
     try:
-        with open_run(ready_plan.get() or checked_plan(settings)) as run:
+        with monitored(settings), open_run(ready_plan.get() or checked_plan(settings)) as run:
             summary = account.summary = _build(run, account.flow_run_id)
     except Stopped as stop:
         account.stopped = True
@@ -63,12 +71,12 @@ def final_state(settings: Settings) -> State[Any]:
 
 
 def _build(run: Run, flow_run_id: UUID) -> Summary:
-    recorder = TaskRecorder(run.scheduler)
+    runner = PrefectRunner(run)
     try:
-        with watched(run, flow_run_id, recorder):
-            return build_corpus(run)
+        with watched(runner, flow_run_id), runner:
+            return build_corpus(run, runner)
     finally:
-        current_account().task_runs = len(recorder.task_runs)
+        current_account().task_runs = len(runner.task_runs)
 
 
 def _report(summary: Summary) -> None:

@@ -15,8 +15,7 @@ from prefect.runtime import deployment
 
 from corpusmill.flows.artifacts import literal
 from corpusmill.flows.connection import impatiently, is_temporary
-from corpusmill.runs.run import Run
-from corpusmill.tasks.prefect_tasks import TaskRecorder
+from corpusmill.tasks.prefect_tasks import PrefectRunner
 from corpusmill.text import format_bytes
 
 _EVERY_S = 2.0
@@ -25,9 +24,8 @@ _EVERY_S = 2.0
 class _Bars:
     """A progress artifact for the run, and one for each source that is seen at work."""
 
-    def __init__(self, flow_run_id: UUID, run: Run, recorder: TaskRecorder) -> None:
-        self._flow_run_id, self._recorder = flow_run_id, recorder
-        self._sources = {at.source: at for at in run.progress.values()}
+    def __init__(self, flow_run_id: UUID, runner: PrefectRunner) -> None:
+        self._flow_run_id, self._runner, self._sources = flow_run_id, runner, runner.run.progress
         self._shown: dict[UUID | None, tuple[UUID, float, str]] = {}  # By task run.
 
     def update(self, client: SyncPrefectClient) -> None:
@@ -37,8 +35,8 @@ class _Bars:
         self._show(
             client, None, f"{ended} of {len(sources)} sources", done, total, over=ended == len(sources)
         )
-        for step, task in self._recorder.task_runs.copy().items():
-            at = self._sources.get(step.subject) if step.kind != "compare-sources" else None
+        for task, name in self._runner.task_runs.copy().items():
+            at = self._sources[name] if name else None
             if at and (not at.has_ended or task in self._shown):
                 label = f"{literal(at.source)} {at.stage}"
                 self._show(client, task, label, at.done_bytes, at.total_bytes, over=at.stage == "done")
@@ -63,11 +61,11 @@ class _Bars:
 
 
 @contextmanager
-def watched(run: Run, flow_run_id: UUID, recorder: TaskRecorder) -> Iterator[None]:
+def watched(runner: PrefectRunner, flow_run_id: UUID) -> Iterator[None]:
     if is_temporary():
         yield
         return
-    bars, over = _Bars(flow_run_id, run, recorder), threading.Event()
+    run, bars, over = runner.run, _Bars(flow_run_id, runner), threading.Event()
     served_by = os.getppid() if deployment.id else None
 
     def watch() -> None:

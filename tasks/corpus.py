@@ -1,28 +1,32 @@
-"""A whole run: encode every source, compare them, write every output, and mix them.
+"""A whole run, as a graph of tasks. The flow submits them to Prefect, and `build` to a thread pool.
 
     source a:  encode --+              +--> write --+
                         +--> compare --+            +--> mix
     source b:  encode --+              +--> write --+
 
-That graph is in `together`. Where nothing is compared across sources, a source is one step and waits for
-no other. The stages are imported late, since they load Numba, which a run with nothing to do
-does not need.
+Where nothing is compared across sources, a source is one task and waits for no other.
 """
 
-from functools import partial
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from corpusmill.encoders.base import Encoder
-from corpusmill.errors import OutputError, explain
-from corpusmill.runs.finish import finish
-from corpusmill.runs.orphans import other_sets
-from corpusmill.runs.plan import Job
-from corpusmill.runs.run import Run, checked_plan, open_run
-from corpusmill.runs.validation import validation_sources
+from corpusmill.report.notify import notify_failure
+from corpusmill.runs.other_datasets import checked_plan
+from corpusmill.runs.run import Run, Shared, open_run
+from corpusmill.runs.survey import Survey, survey_sources
+from corpusmill.runs.trust import EngineTrust
 from corpusmill.settings import Settings
+from corpusmill.store.mixes import MIXES_FOLDER, MixSummary
 from corpusmill.store.summary import SourceSummary, Summary
-from corpusmill.tasks.mix import mix_sources
-from corpusmill.tasks.together import build_together
-from corpusmill.workers.scheduler import Step
+from corpusmill.store.tokenizers import keep_copy
+from corpusmill.tasks.finish import Built, finish, mark_leaking_datasets
+from corpusmill.tasks.runner import Runner, Submitted
+from corpusmill.tasks.work import compare_sources, encode_source, make_mix, tokenize_source, write_source
+
+log = logging.getLogger(__name__)
+Written = dict[str, Submitted[SourceSummary]]  # By output name.
 
 
 def build(settings: Settings) -> Summary:
@@ -35,53 +39,91 @@ def build(settings: Settings) -> Summary:
 
 def build_with(settings: Settings, encoder: Encoder | None) -> Summary:
     """As `build`, with this encoder in place of the one that the settings name."""
-    with open_run(checked_plan(settings, encoder)) as run:
-        return build_corpus(run)
+    with monitored(settings), open_run(checked_plan(settings, encoder)) as run, Runner(run) as runner:
+        return build_corpus(run, runner)
 
 
-def build_corpus(run: Run) -> Summary:
-    last_steps = _build_sources(run)
-    if run.engine_caught.is_set():
-        run.turn_to_reference()
-        last_steps = _build_sources(run)
-    _check_other_sets(run, last_steps)
-    return finish(run, last_steps, mix_sources(run, last_steps))
-
-
-def _build_sources(run: Run) -> list[Step[SourceSummary]]:
-    run.list_sources()
-    validation = validation_sources(run.plan, run.listed)
-    run.is_joint = run.plan.compares_sources or any(job.name in validation for job in run.plan.jobs)
-    if run.is_joint:
-        return build_together(run, validation)
-    steps = [run.step("tokenize-source", job, partial(_build_alone, run, job)) for job in run.plan.jobs]
-    run.scheduler.run(steps)
-    return steps
-
-
-def _build_alone(run: Run, job: Job) -> SourceSummary:
-    if manifest := run.current_manifest(job):
-        return run.keep(job, manifest)
-    from corpusmill.tasks.source import encode_source, own_copies, write_source
-
-    with run.attempt(job) as attempt:
-        encoded = encode_source(attempt)
-        return write_source(attempt, encoded, own_copies(attempt, encoded))
-
-
-def _check_other_sets(run: Run, last_steps: list[Step[SourceSummary]]) -> None:
-    """Sets that the run did not bring up to date may train on the validation that it has just published."""
-    plan, output = run.plan, run.plan.output
-    done = {job.name for job, step in zip(plan.jobs, last_steps, strict=True) if step.result}
-    if not (others := other_sets(plan, done)):
-        return
-    from corpusmill.curation.published_leaks import leaking_sets
-
-    sets = [(output, its) for its in (*others, *filter(None, map(output.published, sorted(done))))]
+@contextmanager
+def monitored(settings: Settings) -> Iterator[None]:
+    """The monitor hears of a run that cannot start or finish."""
     try:
-        with run.workers() as workers:
-            for manifest, leak in leaking_sets(sets, workers.map):
-                run.warnings.append(f"{leak} Build {manifest.source} again, which drops that text.")
-                output.mark_stale(manifest, run.warnings[-1])
-    except (OutputError, OSError) as error:
-        run.error = explain(error, output)
+        yield
+    except BaseException as error:
+        notify_failure(settings, error)
+        raise
+
+
+def build_corpus(run: Run, runner: Runner) -> Summary:
+    plan = run.plan
+    warnings = plan.warnings + keep_copy(plan.output, plan.encoder)
+    built, written = _build_sources(run, runner)
+    if built.survey.trust != EngineTrust.read(plan.cache, plan.encoder.info):
+        built, written = _build_sources(
+            run, runner
+        )  # The fast engine was wrong, so the reference takes over.
+    leaks, error = mark_leaking_datasets(run, built)
+    mix = _mix(run, runner, written)
+    return finish(run, built, mix, warnings + built.warnings + leaks, error)
+
+
+def _build_sources(run: Run, runner: Runner) -> tuple[Built, Written]:
+    survey = survey_sources(run.plan, run.is_intact)
+    warnings = _announce(run, survey)
+    sources = {job.name: survey.sources[job.name] for job in run.plan.jobs}
+    written: Written = {}
+    if survey.is_joint and survey.to_read:
+        warnings += _build_compared(run, runner, survey, written)
+    for name, source in sources.items():
+        if name not in written:
+            written[name] = runner.submit(tokenize_source, source=source)
+    outcomes = {name: runner.result(written[name]) for name in sources}
+    # Prefect's cache replays an earlier run's outcome, which says "built".
+    outcomes |= {
+        name: SourceSummary.of(its.current)
+        for name, its in sources.items()
+        if its.current and its.is_untouched
+    }
+    return Built(survey, outcomes, warnings), written
+
+
+def _build_compared(run: Run, runner: Runner, survey: Survey, written: Written) -> list[str]:
+    """Adds the last task of each source to `written`, and returns the comparison's warnings."""
+    encoded = {source.job.name: runner.submit(encode_source, source=source) for source in survey.to_read}
+    comparison = runner.submit(compare_sources, survey=survey, encoded=encoded)
+    result = runner.result(comparison)
+    found = result.value if isinstance(result, Shared) else None
+    by_label: Written = {}
+    for name, source in survey.sources.items():
+        if source.must_decide and run.plan.writes(source.job):
+            originals = found.originals_of(name) if found else []
+            written[name] = by_label[source.label] = runner.submit(
+                write_source,
+                source=source,
+                encoded=encoded[name],
+                comparison=comparison,
+                originals={label: by_label[label] for label in originals if label in by_label},
+            )
+    return found.warnings if found else []
+
+
+def _mix(run: Run, runner: Runner, written: Written) -> MixSummary | Exception | None:
+    settings = run.plan.settings
+    mix = f"{MIXES_FOLDER}/{settings.mix_name}"
+    if settings.mix and settings.only:
+        log.info("%s: a run with --only makes no mix. Run without it, or use corpusmill mix.", mix)
+    if not settings.mix or settings.only:
+        return None
+    return runner.result(runner.submit(make_mix, mix=mix, sources=written))
+
+
+def _announce(run: Run, survey: Survey) -> list[str]:
+    """Tell the progress bar what is to come, and warn of a slow tokenizer before the wait for it."""
+    encoded = {source.job.name for source in survey.to_read if survey.is_joint}
+    for name, source in survey.sources.items():
+        size = sum(file.size for file in source.inputs.listing.files) if source.inputs else 0
+        tasks = run.plan.writes(source.job) + (name in encoded)
+        run.progress[name].expect(tasks, size)
+    if not (survey.to_read and (warning := run.plan.encoder._slow_because)):
+        return []
+    log.warning("%s", warning)
+    return [warning]

@@ -16,15 +16,14 @@ from corpusmill.curation.measures import Measures
 from corpusmill.readers.types import ReadPlan
 from corpusmill.report.accounts import Decided, Tally, count_records
 from corpusmill.report.findings import gather_findings
+from corpusmill.runs.attempt import Attempt, part_cache
 from corpusmill.runs.inputs import Inputs
-from corpusmill.runs.output import part_cache, status_in_run
-from corpusmill.runs.run import Attempt
 from corpusmill.store.checksums import record_file
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.publish import staging
 from corpusmill.store.records import join_parts
 from corpusmill.store.space import require_space
-from corpusmill.store.status import Content
+from corpusmill.store.status import Content, status
 from corpusmill.store.summary import SourceSummary
 from corpusmill.store.tables import DROPPED_SUFFIX
 from corpusmill.tasks.compare import compare
@@ -35,6 +34,7 @@ from corpusmill.tasks.select import Selection, select
 from corpusmill.tasks.split import advise_fraction, split
 from corpusmill.tasks.tokenize import Recipe, tokenize
 from corpusmill.tasks.validate import validate
+from corpusmill.text import format_bytes
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class EncodedSource:
     reading: ReadPlan
     filtered: Filtered
     splitting: Splitting
+    seconds: float
     leaks: Leaks | None = None
 
     @property
@@ -62,19 +63,22 @@ class EncodedSource:
         return "".join(found.digest for found in (copies, self.leaks) if found)
 
 
-def own_copies(attempt: Attempt, encoded: EncodedSource) -> Copies | None:
+def own_duplicates(attempt: Attempt, encoded: EncodedSource) -> Copies | None:
     """The duplicates of a source that is deduplicated by itself."""
     plan = attempt.plan
     return compare([encoded.filtered], plan.settings.similarity, plan.cache, attempt.workers, {})[0]
 
 
-def encode_source(attempt: Attempt) -> EncodedSource:
+def encode(attempt: Attempt) -> EncodedSource:
     """The first half: detect, tokenize, filter."""
-    job, plan, inputs, workers = attempt.job, attempt.plan, attempt.output.inputs, attempt.workers
+    job, plan, inputs, workers = attempt.job, attempt.plan, attempt.inputs, attempt.workers
     reading, files = detect(
-        inputs.listing, job.options, job.condition, plan.settings.limit, workers, attempt.output.previous
+        inputs.listing, job.options, job.condition, plan.settings.limit, workers, attempt.previous
     )
-    attempt.start_encoding(sum(span.size for span in reading.spans), len(files))
+    size = attempt.progress.total_bytes = sum(span.size for span in reading.spans)
+    attempt.progress.done_bytes = 0
+    engine = "the reference" if attempt.trust.needs_reference else plan.encoder.engine
+    attempt.enter("tokenize", f"{format_bytes(size)} in {len(files):,} files, by {engine}")
     parts = tokenize(
         reading.spans, job.source.location, _recipe(attempt), plan.encoder, workers, attempt.advance
     )
@@ -82,7 +86,8 @@ def encode_source(attempt: Attempt) -> EncodedSource:
     attempt.enter("filter", f"{len(records.parts):,} chunks, of which {records.reused:,} were reused")
     attempt.progress.counts = {"records": len(records)}
     splitting = Splitting(inputs.listing, job.options, plan.settings)
-    return EncodedSource(inputs, reading, apply_filters(records, job.options, workers), splitting)
+    filtered = apply_filters(records, job.options, workers)
+    return EncodedSource(inputs, reading, filtered, splitting, attempt.seconds)
 
 
 def _make_set(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, staged: Path) -> Manifest:
@@ -107,29 +112,34 @@ def _make_set(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, s
     return manifest
 
 
-def write_source(
+def write_dataset(
     attempt: Attempt, encoded: EncodedSource, copies: Copies | None, dependencies: str = ""
 ) -> SourceSummary:
     """Make and publish a new set, unless the present one has the same text and the same verdicts.
 
     `dependencies` is a digest of the other sources that it was compared with.
     """
-    output, records = attempt.output, encoded.filtered.records
+    plan, records = attempt.plan, encoded.filtered.records
     searched = attempt.job.benchmarks.load().index.fingerprint if attempt.job.benchmarks else ""
     content = Content(records.text_digest + searched, encoded.copies_digest(copies))
-    current, reason = status_in_run(
-        replace(encoded.inputs.build, content=content), attempt.plan, attempt.workers
+    current, reason = status(
+        plan.output,
+        replace(encoded.inputs.build, content=content),
+        attempt.run.is_intact,
+        force=plan.settings.force,
     )
     if current:
-        outcome = output.keep(current, dependencies)
+        outcome = attempt.keep(current, dependencies)
     else:
         with staging(attempt.plan.output.folder, attempt.job.name) as staged:
             manifest = _make_set(attempt, encoded, copies, staged).model_copy(update=content._asdict())
             attempt.enter("publish", f"{len(manifest.files):,} files")
-            outcome = output.replace(staged, manifest, dependencies, attempt.raise_if_stopped)
+            outcome = attempt.replace(staged, manifest, dependencies)
     if not attempt.plan.is_trial:
         part_cache(attempt.job, attempt.plan).keep_only([part.path for part in records.parts])
-    return outcome.model_copy(update={"chunks_reused": records.reused, "reason": reason})
+    return outcome.model_copy(
+        update={"chunks_reused": records.reused, "reason": reason, "elapsed_s": attempt.seconds}
+    )
 
 
 def _recipe(attempt: Attempt) -> Recipe:
@@ -175,7 +185,7 @@ def _describe(
         from corpusmill.report.conversations import with_conversations
 
         findings = with_conversations(findings, job.chat, decided, tally, plan.encoder, job.packing.pack)
-    return attempt.output.draft(
+    return attempt.draft(
         inputs=decided.records.inputs,
         chunks=len(decided.records.parts),
         counts=tally.accounts(decided),

@@ -6,10 +6,11 @@ from corpusmill.cli.display import print_summary, showing_progress
 from corpusmill.cli.exits import stop_on_signals
 from corpusmill.cli.flags import settings_from
 from corpusmill.process import keep_pandas_out
-from corpusmill.runs.run import active_runs, checked_plan
+from corpusmill.runs.other_datasets import checked_plan
+from corpusmill.runs.run import active_runs
 from corpusmill.settings import Settings
 from corpusmill.store.summary import Summary
-from corpusmill.tasks.corpus import build
+from corpusmill.tasks.corpus import build, monitored
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -36,7 +37,8 @@ def _stop_runs() -> None:
 
 
 def _through_prefect(settings: Settings) -> Summary:
-    plan = checked_plan(settings)  # Bad settings should not wait for Prefect to start.
+    with monitored(settings):
+        plan = checked_plan(settings)  # Bad settings should not wait for Prefect to start.
     from corpusmill.flows.launch import run_flow
 
     return run_flow(plan)

@@ -1,7 +1,6 @@
 """What a run would do, judged from a sample of each source. Nothing is written."""
 
 import shutil
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,19 +17,15 @@ from corpusmill.readers.sample import Spot, choose_files, choose_spots
 from corpusmill.readers.text.units import refuse_other_guess
 from corpusmill.readers.types import ReadPlan
 from corpusmill.readers.where.missing import find_missing_field
-from corpusmill.runs.guards import refuse_other_tokenizers, refuse_to_replace_whole, trial_warnings
-from corpusmill.runs.inputs import Inputs, identify_inputs, warn_of_other_settings
-from corpusmill.runs.output import refreshed
-from corpusmill.runs.plan import Job, RunPlan, plan_run
-from corpusmill.runs.trust import EngineTrust
-from corpusmill.runs.validation import dependency_keys, validation_sources
+from corpusmill.runs.inputs import list_inputs, refreshed, warn_of_other_settings
+from corpusmill.runs.other_datasets import checked_plan
+from corpusmill.runs.plan import Job, RunPlan
+from corpusmill.runs.survey import SourceStatus, survey_sources
 from corpusmill.settings import Settings
-from corpusmill.sources.listing import list_files
 from corpusmill.sources.types import Listing
 from corpusmill.store.destinations import Destination
 from corpusmill.store.manifest import Manifest, Message, TokenizerRecord
 from corpusmill.store.mixes import MixSummary
-from corpusmill.store.status import status
 from corpusmill.store.summary import SourceSummary
 from corpusmill.store.tokenizers import tokenizers_of, warn_of_several
 from corpusmill.text import format_bytes, storable
@@ -92,24 +87,17 @@ class Estimate(BaseModel, frozen=True):
 
 def estimate(settings: Settings) -> Estimate:
     """Raises `CorpusmillError` for bad settings. A source that would fail does not raise."""
-    plan = plan_run(settings)
-    refuse_to_replace_whole(plan, plan.jobs)
-    refuse_other_tokenizers(plan)
+    plan = checked_plan(settings)
     budget, files = (
         min(max(total // len(plan.jobs), least), most)
         for total, least, most in (_SAMPLE_BYTES, _FILES_OPENED)
     )
     # More threads than cores would wait for each other, and the wait would be timed.
     with ThreadPool(min(settings.workers or usable_cores(), usable_cores())) as pool:
-        listed = _list_sources(plan)
-        validation = validation_sources(plan, listed)
-        dependencies = dependency_keys(plan, listed, validation)
-        sources = [
-            _estimate_source(job, plan, listed.get(job.name), dependencies.get(job.name), pool, budget, files)
-            for job in plan.jobs
-        ]
+        survey = survey_sources(plan, partial(_is_there, plan.output))
+        sources = [_estimate_source(survey.sources[job.name], plan, pool, budget, files) for job in plan.jobs]
     sources = [
-        _with_note_on_leaks(its) if job.name in validation else its
+        _with_note_on_leaks(its) if job.name in survey.validation else its
         for job, its in zip(plan.jobs, sources, strict=True)
     ]
     mix = estimate_mix(plan, sources)
@@ -127,7 +115,7 @@ def estimate(settings: Settings) -> Estimate:
         disks=disks,
         workers=pool.size,
         seconds=round(seconds, 3),
-        warnings=plan.warnings + trial_warnings(plan) + _warn_of_tokenizers(plan, sources) + too_full,
+        warnings=plan.warnings + _warn_of_tokenizers(plan, sources) + too_full,
         delimiters=plan.delimiters,
         mix=mix,
     )
@@ -147,41 +135,21 @@ def _warn_of_tokenizers(plan: RunPlan, sources: list[SourceEstimate]) -> list[st
     return warn_of_several(tokenizers_of(plan.output.manifests(but=written)) | written)
 
 
-def _inputs(job: Job, plan: RunPlan) -> Inputs:
-    listing = list_files(job.source, job.options, ignore=plan.ignore)
-    return identify_inputs(listing, job, plan, EngineTrust.read(plan.cache, plan.encoder.info))
-
-
-def _list_sources(plan: RunPlan) -> dict[str, Inputs]:
-    """A source that cannot be listed is left for its estimate to fail on."""
-    listed = {}
-    for job in plan.consulted:
-        with suppress(CorpusmillError, OSError):
-            listed[job.name] = _inputs(job, plan)
-    return listed
-
-
 def _estimate_source(
-    job: Job,
-    plan: RunPlan,
-    inputs: Inputs | None,
-    dependencies: str | None,
-    pool: ThreadPool,
-    budget: int,
-    files: int,
+    source: SourceStatus, plan: RunPlan, pool: ThreadPool, budget: int, files: int
 ) -> SourceEstimate:
+    job = source.job
     facts: dict[str, Any] = {"source": job.label}  # What is learned before a fault is still shown.
     try:
         with Workers(pool) as workers:
-            inputs, previous = inputs or _inputs(job, plan), plan.output.published(job.name)
+            inputs, previous = (
+                source.inputs or list_inputs(job, plan, source.trust),
+                plan.output.published(job.name),
+            )
             listing = inputs.listing
             facts.update(files=len(listing.files), input_bytes=sum(file.size for file in listing.files))
             facts["left_out"] = [(storable(path), storable(why)) for path, why in listing.left_out]
-            build, is_there = (
-                replace(inputs.build, dependencies=dependencies),
-                partial(_is_there, plan.output),
-            )
-            current, facts["reason"] = status(plan.output, build, is_there, force=plan.settings.force)
+            current, facts["reason"] = source.current, source.reason
             if current:
                 return SourceEstimate(
                     status="current", **facts | _built(refreshed(current, inputs, plan.settings))

@@ -1,6 +1,7 @@
 """What a source is to be built from: its files, its settings and its tokenizer."""
 
 from dataclasses import astuple, dataclass
+from pathlib import Path
 from typing import Any
 
 from corpusmill import __version__
@@ -9,6 +10,8 @@ from corpusmill.readers import types as readers
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.trust import EngineTrust
 from corpusmill.settings.model import LayoutOptions, Settings
+from corpusmill.sources.listing import list_files
+from corpusmill.sources.locations import public_location
 from corpusmill.sources.types import Listing
 from corpusmill.store import parts
 from corpusmill.store.checksums import fingerprint
@@ -27,7 +30,8 @@ class Inputs:
     split_rule: SplitRule
 
 
-def identify_inputs(listing: Listing, job: Job, plan: RunPlan, trust: EngineTrust) -> Inputs:
+def list_inputs(job: Job, plan: RunPlan, trust: EngineTrust) -> Inputs:
+    listing = list_files(job.source, job.options, ignore=plan.ignore)
     tokenizer, settings = plan.encoder.info, recorded_settings(job, plan.settings)
     key = fingerprint(
         [__version__, readers.READER_VERSION, parts.PART_VERSION],
@@ -76,3 +80,35 @@ def warn_of_other_settings(previous: Manifest | None, inputs: Inputs) -> list[st
     if may_move and (val := previous.sides.get("val")) and val.documents:
         warning += " Documents of its earlier validation can now be in training."
     return [Diagnostic("other_settings", warning, ", ".join(changes))]
+
+
+def refreshed(manifest: Manifest, inputs: Inputs, settings: Settings) -> Manifest:
+    """The manifest with what can change while the tokens stay: where the source lies, what it leaves out."""
+    listing = inputs.listing
+    read = {storable(file.path) for file in listing.files}
+    left_out = [(storable(path), storable(why)) for path, why in listing.left_out]
+    left_out += [(path, why) for path, why in manifest.findings.left_out if path in read]
+    old = manifest.findings
+    notes, warnings = list(map(storable, listing.notes)), list(map(storable, listing.warnings))
+    findings = {
+        "left_out": left_out,
+        "notes": [text for text in old.notes if text not in old.from_listing] + notes,
+        "warnings": [text for text in old.warnings if text not in old.from_listing] + warnings,
+        "from_listing": notes + warnings,
+    }
+    return manifest.model_copy(
+        update={
+            "location": storable(public_location(listing.source.location)),
+            "input": input_label(settings),
+            "stamp": inputs.build.stamp,
+            "settings": manifest.settings | {"decontaminate": inputs.build.settings["decontaminate"]},
+            "stale": None,
+            "findings": old.model_copy(update=findings),
+        }
+    )
+
+
+def input_label(settings: Settings) -> str:
+    """The run's input, the same from any working folder."""
+    given = settings.input
+    return storable(public_location(given) if "://" in given else str(Path(given).expanduser().resolve()))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache as cache_results
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +22,7 @@ from corpusmill.curation.conditions import Condition, checked_condition
 from corpusmill.curation.scripts import script_ranges
 from corpusmill.encoders import Encoder, load_encoder
 from corpusmill.errors import SettingsError, require
-from corpusmill.runs.choosing import choose_sources
-from corpusmill.runs.naming import composed, output_name, token_files
+from corpusmill.runs.choosing import choose_sources, composed, output_name, token_files
 from corpusmill.settings.model import Packing, Settings, SourceOptions
 from corpusmill.sources.locations import public_location
 from corpusmill.sources.types import Source
@@ -30,6 +30,7 @@ from corpusmill.store.destinations import Destination, open_destination
 from corpusmill.store.manifest import Accounts, Manifest, SpecialIds
 from corpusmill.store.publish import STATE_FOLDER
 from corpusmill.text import storable
+from corpusmill.workers.threads import same_encoder, usable_cores
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,18 @@ class RunPlan:
         share_a_folder = len({job.name for job in self.ranked}) == len(self.ranked)
         return sorted(self.ranked, key=lambda job: job.name) if can_leak and share_a_folder else self.jobs
 
+    def writes(self, job: Job) -> bool:
+        return job.name in self._written
+
+    @cached_property
+    def _written(self) -> set[str]:
+        return {job.name for job in self.jobs}
+
+    @property
+    def sources_at_once(self) -> int:
+        """Two more than threads, so that those syncing to disk leave no core idle."""
+        return (self.settings.workers or usable_cores()) + 2
+
     @property
     def is_trial(self) -> bool:
         """Whether it makes partial sets. It then removes no parts, which a whole run may need."""
@@ -124,6 +137,13 @@ class RunPlan:
         width = self.encoder.info.dtype.itemsize
         return dataset_bytes(tokens, counts.documents, width, self.settings.export, masked=bool(job.chat))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process loads the tokenizer for itself."""
+        return vars(self) | {"encoder": self.encoder.info}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, encoder=same_encoder(state["encoder"]))
+
 
 def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     """Raises `SettingsError` for whatever is wrong with the settings. Writes nothing."""
@@ -163,6 +183,11 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
         earlier_positions(output, settings)
     unread = (warning for job in jobs.values() if job.benchmarks for warning in job.benchmarks.warnings)
     warnings = [*choice.warnings, *dict.fromkeys(unread)]
+    if settings.limit:
+        warnings.append(
+            f"The output is partial: --limit {settings.limit} reads no more than that many records of each "
+            "source. Run without it for the whole datasets."
+        )
     return RunPlan(
         settings, chosen, ranked, encoder, specials, output, cache, ignore, choice.present, warnings
     )

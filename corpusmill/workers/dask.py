@@ -14,14 +14,13 @@ from pathlib import Path
 from typing import Any, Generic
 
 from corpusmill import __version__
-from corpusmill.encoders import load_encoder
 from corpusmill.encoders.base import Encoder, TokenizerInfo
 from corpusmill.errors import CorpusmillError, SettingsError
 from corpusmill.folders import private_temp_folder
 from corpusmill.readers.types import Span
 from corpusmill.settings.model import is_scheduler_file
 from corpusmill.sources.locations import public_location
-from corpusmill.workers.threads import Advance, R, SpanWork, ThreadPool, Workers, usable_cores
+from corpusmill.workers.threads import Advance, R, SpanWork, ThreadPool, Workers, same_encoder, usable_cores
 
 log = logging.getLogger(__name__)
 _CONNECT_S = 10
@@ -106,9 +105,8 @@ class _Roll:
 
     def __init__(self, client: Any) -> None:
         self._client = client
-        self._heard: dict[
-            str, tuple[float, float]
-        ] = {}  # The last heartbeat, by the scheduler's clock and ours.
+        # The last heartbeat, by the scheduler's clock and ours.
+        self._heard: dict[str, tuple[float, float]] = {}
 
     def call(self) -> tuple[list[str], list[str]]:
         """The addresses of the running workers, and of the others."""
@@ -272,9 +270,7 @@ def _work_on_span(span: Span, *, request: _Request[R]) -> R:
                 "Mount the input and the cache at the same paths on every worker."
             )
     try:
-        encoder = _encoder(
-            request.tokenizer.name, request.tokenizer.fingerprint, str(request.tokenizer.versions)
-        )
+        encoder = same_encoder(request.tokenizer)
     except SettingsError as error:
         raise CorpusmillError(f"The Dask worker {name} cannot use the tokenizer: {error}") from None
     with Workers(_pool(worker.state.nthreads)) as threads:
@@ -284,18 +280,6 @@ def _work_on_span(span: Span, *, request: _Request[R]) -> R:
                 raise CorpusmillError("The run has ended.")
 
         return request.work([span], encoder, threads, advance)[0]
-
-
-@cache
-def _encoder(name: str, fingerprint: str, versions: str) -> Encoder:
-    """Kept for the worker's life, if it is the right one."""
-    encoder = load_encoder(name)
-    if (encoder.info.fingerprint, str(encoder.info.versions)) != (fingerprint, versions):
-        raise SettingsError(
-            f"its {name} differs from this run's, or its libraries do ({encoder.info.versions}, not {versions}). "
-            "Make them the same on every worker."
-        )
-    return encoder
 
 
 @cache

@@ -16,6 +16,7 @@ class Progress:
     total_bytes: int = 0  # Of the input, as it is stored.
     done_bytes: int = 0
     counts: dict[str, Any] = field(default_factory=dict)  # Of its summary, as far as they are known.
+    _tasks_left: int = 0
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
     @property
@@ -30,8 +31,14 @@ class Progress:
         with self._lock:
             self.done_bytes = min(self.done_bytes + size, self.total_bytes)
 
-    def finish(self, stage: str) -> None:
-        self.stage, self.done_bytes = stage, self.total_bytes
+    def expect(self, tasks: int, size: int) -> None:
+        self._tasks_left, self.done_bytes = tasks, 0
+        self.stage, self.total_bytes = ("waiting", size) if tasks else ("done", 0)
 
-    def fail(self) -> None:
-        self.stage, self.total_bytes = "failed", self.done_bytes
+    def end_task(self, *, failed: bool) -> None:
+        with self._lock:
+            self._tasks_left -= 1
+            if failed:
+                self.stage, self.total_bytes = "failed", self.done_bytes
+            else:
+                self.stage, self.done_bytes = "waiting" if self._tasks_left else "done", self.total_bytes

@@ -5,13 +5,15 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from corpusmill.errors import Stopped
+from corpusmill.errors import SettingsError, Stopped
 
 if TYPE_CHECKING:
-    from corpusmill.encoders.base import Encoder
+    from corpusmill.encoders.base import Encoder, TokenizerInfo
     from corpusmill.readers.types import Span
 
 T = TypeVar("T")
@@ -30,6 +32,24 @@ def usable_cores() -> int:
         return cores
 
 
+def same_encoder(tokenizer: "TokenizerInfo") -> "Encoder":
+    """The run's tokenizer in another process, which keeps it for life. Raises `SettingsError` if it differs there."""
+    return _encoder(tokenizer.name, tokenizer.fingerprint, str(tokenizer.versions))
+
+
+@cache
+def _encoder(name: str, fingerprint: str, versions: str) -> "Encoder":
+    from corpusmill.encoders import load_encoder
+
+    encoder = load_encoder(name)
+    if (encoder.info.fingerprint, str(encoder.info.versions)) != (fingerprint, versions):
+        raise SettingsError(
+            f"its {name} differs from this run's, or its libraries do ({encoder.info.versions}, not {versions}). "
+            "Make them the same on every worker."
+        )
+    return encoder
+
+
 def completed(result: R) -> Future[R]:
     future: Future[R] = Future()
     future.set_result(result)
@@ -37,8 +57,11 @@ def completed(result: R) -> Future[R]:
 
 
 class ThreadPool:
-    def __init__(self, size: int | None = None) -> None:
-        self.size = size or usable_cores()
+    def __init__(
+        self, size: int | None = None, turn: Callable[[int], AbstractContextManager[object]] = nullcontext
+    ) -> None:
+        """Each call runs within `turn(size)`, by which pools in several processes can share the cores."""
+        self.size, self.turn = size or usable_cores(), turn
         self.depth = 2 * self.size  # Calls under way: one running and one waiting for each thread.
         self.stop = threading.Event()
         self.pending: set[Future[Any]] = set()
@@ -70,8 +93,9 @@ class Workers:
 
     def submit(self, function: Callable[..., R], *args: Any) -> Future[R]:
         def run() -> R:
-            self.raise_if_stopped()
-            return function(*args)
+            with self._pool.turn(self._pool.size):
+                self.raise_if_stopped()
+                return function(*args)
 
         self.raise_if_stopped()
         future = self._pool.executor.submit(run)

@@ -12,6 +12,7 @@ from corpusmill.curation import copied_share
 from corpusmill.estimate.dry_run import estimate
 from corpusmill.loader import TokenFile
 from corpusmill.store.cache import remove_parts
+from corpusmill.tasks.across_sources import compare_all
 from support.building import contents, prose, settings_in, verify_folder, write_jsonl
 from support.copies import ACROSS, dropped_rows, expected_drops, found_drops, plant_copies
 from support.pausing import paused_at
@@ -157,14 +158,15 @@ def test_no_copy_is_dropped_for_a_document_that_could_not_be_published(tmp_path,
 
 
 def test_parts_that_are_cleaned_away_after_comparing_are_encoded_again(tmp_path, whole, monkeypatch):
-    def clean(*_):
+    def compare_and_clean(*arguments):
+        comparison = compare_all(*arguments)
         for name in "abc":
             remove_parts(tmp_path / "out/.corpusmill", name)
-        return []
+        return comparison
 
     plant_copies(tmp_path / "in")
-    monkeypatch.setattr("corpusmill.tasks.together.report_changed_sets", clean)
-    monkeypatch.setattr("corpusmill.workers.scheduler.retry_delays", lambda _: [0])
+    monkeypatch.setattr("corpusmill.tasks.across_sources.compare_all", compare_and_clean)
+    monkeypatch.setattr("corpusmill.tasks.runner.retry_delays", lambda _: [0])
     assert run(tmp_path).ok and contents(tmp_path / "out") == whole
 
 

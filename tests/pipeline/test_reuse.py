@@ -12,9 +12,8 @@ from corpusmill import build
 from corpusmill.encoders.binaryllm import BinaryLLMEncoder
 from corpusmill.store import publish as publishing
 from corpusmill.store.manifest import read_manifest
-from corpusmill.tasks import tokenize
+from corpusmill.tasks import runner, tokenize
 from corpusmill.tasks.corpus import build_with
-from corpusmill.workers import scheduler
 from support.building import (
     MODEL,
     built,
@@ -237,9 +236,9 @@ def test_only_transient_faults_are_retried(tmp_path, monkeypatch, code, attempts
             raise OSError(code, os.strerror(code))
         return publish(*arguments)
 
-    assert scheduler.retry_delays(3) == [1, 4, 16]
+    assert runner.retry_delays(3) == [1, 4, 16]
     monkeypatch.setattr(publishing, "publish", flaky)
-    monkeypatch.setattr(scheduler, "retry_delays", lambda _: [0, 0, 0])
+    monkeypatch.setattr(runner, "retry_delays", lambda _: [0, 0, 0])
     (outcome,) = build(settings_in(tmp_path)).sources
     assert (len(calls), outcome.status) == (attempts, status)
 

@@ -11,8 +11,10 @@ from corpusmill import CorpusmillError, build
 from corpusmill.assemble.merge import merge
 from corpusmill.cli import main
 from corpusmill.estimate.dry_run import estimate
-from corpusmill.runs.run import checked_plan, open_run
+from corpusmill.runs.other_datasets import checked_plan
+from corpusmill.runs.run import open_run
 from corpusmill.tasks.corpus import build_corpus
+from corpusmill.tasks.runner import Runner
 from support.building import built, contents, manifest_of, prose, segments, settings_in, write_jsonl
 from support.copies import ACROSS, dropped_rows, plant_copies
 
@@ -112,8 +114,8 @@ def test_a_whole_set_goes_only_by_force_and_its_parts_stay(tmp_path):
     for attempt in (build, estimate):
         with pytest.raises(CorpusmillError, match=r"holds a whole set of s.*--force"):
             attempt(trial)
-    with open_run(begun_earlier) as run:
-        assert "holds a whole set" in build_corpus(run).sources[0].error
+    with open_run(begun_earlier) as run, Runner(run) as runner:
+        assert "holds a whole set" in build_corpus(run, runner).sources[0].error
     assert contents(tmp_path / "out") == before
 
     assert built(tmp_path, **SMALL, limit=5, force=True, keep_parts=False).records == 5

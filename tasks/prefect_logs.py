@@ -7,8 +7,8 @@ from prefect.logging.handlers import APILogHandler
 from prefect.runtime import deployment
 
 from corpusmill.errors import CorpusmillError
+from corpusmill.tasks import runner
 from corpusmill.text import printable
-from corpusmill.workers import scheduler
 
 
 class _Printable(logging.Formatter):
@@ -28,7 +28,7 @@ def forward_logs() -> None:
     retries = logging.StreamHandler()  # A run of the deployment shares its standard error with `serve`.
     retries.addFilter(lambda _: is_deployed())
     retries.setFormatter(_Printable("warning: %(message)s"))
-    scheduler.log.addHandler(retries)
+    runner.log.addHandler(retries)
 
 
 def is_deployed() -> bool:
@@ -42,6 +42,6 @@ def _tell_faults_once(record: logging.LogRecord) -> bool:
     text, task = str(record.msg), TaskRunContext.get()
     if text.startswith("Finished in state Failed"):
         record.levelno, record.levelname = logging.ERROR, "ERROR"
-    if text.startswith("Task run failed with"):  # The scheduler tells of a retry, and of its wait.
+    if text.startswith("Task run failed with"):  # `should_retry` tells of a retry, and of its wait.
         return not (task and task.task.fn.__module__.startswith("corpusmill."))
     return not (record.exc_info and isinstance(record.exc_info[1], CorpusmillError))

@@ -1,7 +1,8 @@
-"""One source's output while a run holds its locks: keeping it as it is, or replacing it."""
+"""One attempt at a source, with its locks held: it keeps the source's dataset as it is, or replaces it."""
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,31 +11,62 @@ from pathlib import Path
 from typing import Any
 
 from corpusmill.errors import Diagnostic, OutputError, Stopped
-from corpusmill.runs.inputs import Inputs, warn_of_other_settings
-from corpusmill.runs.orphans import input_label
+from corpusmill.runs.inputs import Inputs, list_inputs, refreshed, warn_of_other_settings
+from corpusmill.runs.other_datasets import refuse_to_replace_whole
 from corpusmill.runs.plan import Job, RunPlan
-from corpusmill.settings import Settings
+from corpusmill.runs.run import Run
+from corpusmill.runs.survey import SourceStatus
+from corpusmill.runs.trust import EngineCaught, EngineTrust
 from corpusmill.sources.locations import public_location
 from corpusmill.store.cache import PartCache, parts_folder
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.lock import locked
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.publish import STATE_FOLDER
-from corpusmill.store.status import Build, Status, note_comparison, status
+from corpusmill.store.status import note_comparison
 from corpusmill.store.summary import SourceSummary
-from corpusmill.text import storable
+from corpusmill.workers.progress import Progress
 from corpusmill.workers.threads import Workers
 
 log = logging.getLogger(__name__)
 _LOCK_POLL_S = 0.2
+_FRESH_S = 60  # A source whose turn comes later than this is listed again.
 
 
 @dataclass(frozen=True)
-class Output:
+class Attempt:
+    run: Run
     job: Job
-    plan: RunPlan
+    trust: EngineTrust
     inputs: Inputs
     previous: Manifest | None  # What is published now.
+    workers: Workers
+    started: float
+
+    @property
+    def plan(self) -> RunPlan:
+        return self.run.plan
+
+    @property
+    def progress(self) -> Progress:
+        return self.run.progress[self.job.name]
+
+    @property
+    def seconds(self) -> float:
+        return round(time.monotonic() - self.started, 3)
+
+    def enter(self, stage: str, detail: str) -> None:
+        self.raise_if_stopped()
+        self.progress.enter(stage, detail)
+
+    def advance(self, size: int) -> None:
+        self.raise_if_stopped()
+        self.progress.advance(size)
+
+    def raise_if_stopped(self) -> None:
+        self.workers.raise_if_stopped()
+        if self.run.mismatch.is_set() and not self.trust.needs_reference:
+            raise EngineCaught
 
     def draft(self, **facts: Any) -> Manifest:
         """The manifest of a new set, from what the stages found."""
@@ -59,20 +91,18 @@ class Output:
         )
         return refreshed(manifest.with_mask() if job.chat else manifest, self.inputs, plan.settings)
 
-    def keep(self, previous: Manifest, dependencies: str) -> SourceSummary:
+    def keep(self, previous: Manifest, dependencies: str | None) -> SourceSummary:
         """Leave the token files as they are, and bring the manifest up to date if it has to be."""
         if (manifest := refreshed(previous, self.inputs, self.plan.settings)) != previous:
             self.plan.output.write_manifest(manifest)
         note_comparison(self.plan.output, manifest, dependencies)
         return SourceSummary.of(manifest)
 
-    def replace(
-        self, staged: Path, manifest: Manifest, dependencies: str, check_stop: Callable[[], object]
-    ) -> SourceSummary:
+    def replace(self, staged: Path, manifest: Manifest, dependencies: str | None) -> SourceSummary:
         """Publish a staged set."""
         output, outcome = self.plan.output, SourceSummary.of(manifest)
         warnings = list(outcome.warnings)
-        removed = output.publish(staged, manifest, check_stop, force=self.plan.settings.force)
+        removed = output.publish(staged, manifest, self.raise_if_stopped, force=self.plan.settings.force)
         note_comparison(output, manifest, dependencies)
         if gone := [name for name in removed if not name.endswith(".dropped.parquet")]:
             warnings.append(
@@ -102,23 +132,48 @@ class Output:
             )
 
 
-def status_in_run(build: Build, plan: RunPlan, workers: Workers) -> Status:
-    return status(
-        plan.output, build, partial(plan.output.is_intact, map=workers.map), force=plan.settings.force
-    )
-
-
 @contextmanager
-def locked_output(job: Job, plan: RunPlan, inputs: Inputs, stop: threading.Event) -> Iterator[Output]:
-    """Take the output's lock, and the cache's if it lies elsewhere: runs with other outputs may share it."""
+def attempt_at(
+    run: Run, source: SourceStatus, inputs: Inputs | None = None, spent_s: float = 0
+) -> Iterator[Attempt]:
+    """Work on these inputs, or on the source's files as they are now."""
+    job, plan, started = source.job, run.plan, time.monotonic() - spent_s
+    if inputs is None:
+        run.progress[job.name].stage = "detect"
+        is_fresh = (
+            not run.is_retry((job.name, source.listed_at)) and time.time() < source.listed_at + _FRESH_S
+        )
+        inputs = source.inputs if source.inputs and is_fresh else list_inputs(job, plan, source.trust)
     with ExitStack() as stack:
-        wait_until = stop if plan.shares_sources else None
+        wait_until = run.stop if plan.shares_sources else None
         _take_lock(stack, plan.output.writing, job.name, wait_until)
-        if plan.cache.resolve() != (plan.output.folder / STATE_FOLDER).resolve():
+        if (
+            plan.cache.resolve() != (plan.output.folder / STATE_FOLDER).resolve()
+        ):  # Other outputs may share it.
             _take_lock(stack, partial(locked, plan.cache), job.name, wait_until)
-        output = Output(job, plan, inputs, plan.output.published(job.name))
-        output.refuse_others_files()
-        yield output
+        workers = stack.enter_context(run.workers())  # They end before the locks go.
+        attempt = Attempt(run, job, source.trust, inputs, plan.output.published(job.name), workers, started)
+        attempt.refuse_others_files()
+        attempt.raise_if_stopped()
+        if plan.writes(job):  # Again, since a whole run may have ended meanwhile.
+            refuse_to_replace_whole(plan, [job])
+        try:
+            yield attempt
+        except EngineCaught:
+            source.trust.withdraw()
+            run.mismatch.set()
+            raise
+
+
+def keep_current(run: Run, source: SourceStatus) -> SourceSummary:
+    """The outcome of a current source. A lock is needed only if its manifest has to be brought up to date."""
+    assert source.current
+    if source.is_untouched:
+        return SourceSummary.of(source.current)
+    with attempt_at(run, source, source.inputs) as attempt:
+        if attempt.previous != source.current:
+            raise OutputError("another run has just replaced its output. Run again.", source=source.label)
+        return attempt.keep(source.current, source.dependencies)
 
 
 def _take_lock(
@@ -150,29 +205,3 @@ def part_cache(job: Job, plan: RunPlan) -> PartCache:
     )
     user = [output, plan.encoder.info.fingerprint] if plan.settings.cache_dir else []
     return PartCache(parts_folder(plan.cache, job.name), fingerprint(user))
-
-
-def refreshed(manifest: Manifest, inputs: Inputs, settings: Settings) -> Manifest:
-    """The manifest with what can change while the tokens stay: where the source lies, what it leaves out."""
-    listing = inputs.listing
-    read = {storable(file.path) for file in listing.files}
-    left_out = [(storable(path), storable(why)) for path, why in listing.left_out]
-    left_out += [(path, why) for path, why in manifest.findings.left_out if path in read]
-    old = manifest.findings
-    notes, warnings = list(map(storable, listing.notes)), list(map(storable, listing.warnings))
-    findings = {
-        "left_out": left_out,
-        "notes": [text for text in old.notes if text not in old.from_listing] + notes,
-        "warnings": [text for text in old.warnings if text not in old.from_listing] + warnings,
-        "from_listing": notes + warnings,
-    }
-    return manifest.model_copy(
-        update={
-            "location": storable(public_location(listing.source.location)),
-            "input": input_label(settings),
-            "stamp": inputs.build.stamp,
-            "settings": manifest.settings | {"decontaminate": inputs.build.settings["decontaminate"]},
-            "stale": None,
-            "findings": old.model_copy(update=findings),
-        }
-    )

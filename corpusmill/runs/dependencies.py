@@ -1,4 +1,4 @@
-"""Whose validation can hold a text that a source trains on.
+"""Which other sources decide a source's verdicts: those above it in rank, and those whose validation it may hold.
 
 Sources that are split by one hash and one fraction agree on every text, so a run of those compares nothing.
 """
@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from corpusmill.runs.inputs import Inputs
-from corpusmill.runs.orphans import other_sets
+from corpusmill.runs.other_datasets import other_sets
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.manifest import Manifest, SplitRule

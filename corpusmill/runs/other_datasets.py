@@ -1,16 +1,18 @@
-"""The sets in an output that a run does not write, and those among them whose source has gone."""
+"""The datasets that lie in an output already: those that a run must not spoil, and those whose source has gone."""
 
 import os
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from corpusmill.errors import CorpusmillError
-from corpusmill.runs.inputs import Inputs
-from corpusmill.runs.plan import RunPlan
+from corpusmill.encoders.base import Encoder
+from corpusmill.errors import CorpusmillError, SettingsError
+from corpusmill.runs.inputs import Inputs, input_label
+from corpusmill.runs.plan import Job, RunPlan, plan_run
 from corpusmill.settings import Settings
 from corpusmill.sources.find import find_sources
 from corpusmill.sources.locations import Storage, public_location
+from corpusmill.sources.names import some_of
 from corpusmill.store.manifest import SUFFIX, Manifest
 from corpusmill.text import storable
 
@@ -82,7 +84,43 @@ def _has_gone(manifest: Manifest, plan: RunPlan) -> bool:
     return not (is_loose and _has_its_files(manifest, manifest.location))
 
 
-def input_label(settings: Settings) -> str:
-    """The run's input, the same from any working folder."""
-    given = settings.input
-    return storable(public_location(given) if "://" in given else str(Path(given).expanduser().resolve()))
+def checked_plan(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
+    """As `plan_run`. It also refuses what a run does to an output only with --force."""
+    plan = plan_run(settings, encoder)
+    refuse_to_replace_whole(plan, plan.jobs)
+    _refuse_other_tokenizers(plan)
+    return plan
+
+
+def refuse_to_replace_whole(plan: RunPlan, jobs: list[Job]) -> None:
+    if not plan.is_trial or plan.settings.force:
+        return
+    for job in jobs:
+        if (previous := plan.output.published(job.name)) and not previous.partial:
+            raise SettingsError(
+                f"{plan.output} holds a whole set of {job.label}, which --limit would replace with a partial one. "
+                "Choose another --output, or pass --force."
+            )
+
+
+def _refuse_other_tokenizers(plan: RunPlan) -> None:
+    """No model can train on a folder whose sets were made by two tokenizers."""
+    if plan.settings.force or plan.settings.train_file:  # The second names one file, not a folder's set.
+        return
+
+    def is_ours(manifest: Manifest | None) -> bool:
+        return bool(
+            manifest
+            and manifest.tokenizer
+            and manifest.tokenizer.fingerprint == plan.encoder.info.fingerprint
+        )
+
+    others = [its for its in other_sets(plan, {job.name for job in plan.jobs}) if not is_ours(its)]
+    if others and not all(is_ours(plan.output.published(job.name)) for job in plan.jobs):
+        made_by = others[0].tokenizer.name if others[0].tokenizer else "another tokenizer"
+        first = "Run without --only, choose" if plan.settings.only else "Choose"
+        raise SettingsError(
+            f"{plan.output} holds {some_of([its.name for its in others])}, made by {made_by}, and this run "
+            f"would add tokens of {plan.encoder.info.name}. No model can train on both. "
+            f"{first} another --output, or pass --force."
+        )

@@ -1,0 +1,128 @@
+"""The end of a run: what it has outdated, summary.json, report.html and the posted summary."""
+
+import logging
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from corpusmill.errors import CorpusmillError, OutputError, TooMuchLost, explain
+from corpusmill.exports import trainer_lines
+from corpusmill.report import render_report
+from corpusmill.report.notify import notify, now
+from corpusmill.runs.attempt import part_cache
+from corpusmill.runs.choosing import output_name
+from corpusmill.runs.copied_share import with_copied_shares
+from corpusmill.runs.other_datasets import mark_orphans, other_sets
+from corpusmill.runs.plan import Job, RunPlan
+from corpusmill.runs.run import Run
+from corpusmill.runs.survey import Survey
+from corpusmill.store.lock import locked
+from corpusmill.store.mixes import MIXES_FOLDER, MixSummary
+from corpusmill.store.stale import CopyReview
+from corpusmill.store.summary import SourceSummary, Summary
+from corpusmill.store.tokenizers import keep_templates, tokenizers_of, warn_of_several
+
+log = logging.getLogger(__name__)
+
+
+class Built(NamedTuple):
+    """What the tasks of the sources came to."""
+
+    survey: Survey
+    outcomes: dict[str, SourceSummary | Exception]  # By output name.
+    warnings: list[str]
+
+
+def mark_leaking_datasets(run: Run, built: Built) -> tuple[list[str], str | None]:
+    """Datasets that the run did not bring up to date may train on the validation that it has just published.
+
+    Returns a warning for each of them, and the fault that kept it from checking, if one did.
+    """
+    output, warnings = run.plan.output, list[str]()
+    done = {name for name, outcome in built.outcomes.items() if isinstance(outcome, SourceSummary)}
+    if not (others := other_sets(run.plan, done)):
+        return [], None
+    from corpusmill.curation.published_leaks import leaking_sets
+
+    datasets = [(output, its) for its in (*others, *filter(None, map(output.published, sorted(done))))]
+    try:
+        with run.workers() as workers:
+            for manifest, leak in leaking_sets(datasets, workers.map):
+                warnings.append(f"{leak} Build {manifest.source} again, which drops that text.")
+                output.mark_stale(manifest, warnings[-1])
+    except (OutputError, OSError) as error:
+        return warnings, explain(error, output)
+    return warnings, None
+
+
+def finish(
+    run: Run, built: Built, mix: MixSummary | Exception | None, warnings: list[str], error: str | None
+) -> Summary:
+    plan, output, is_joint = run.plan, run.plan.output, built.survey.is_joint
+    outcomes = [_outcome(run, job, built.outcomes[job.name]) for job in plan.jobs]
+    if isinstance(mix, Exception):
+        name = plan.settings.mix_name
+        mix = MixSummary(name=name, status="failed", error=_fault(mix, f"{MIXES_FOLDER}/{name}"))
+    summary = Summary(
+        output=str(output),
+        finished=now(),
+        sources=outcomes,
+        mix=mix,
+        partial=plan.is_trial,
+        error=error,
+    )
+    try:
+        done = [job for job, outcome in zip(plan.jobs, outcomes, strict=True) if outcome.status != "failed"]
+        manifests = {job.name: found for job in done if (found := output.published(job.name))}
+        # While one source is undecided, the next run needs the parts of all to compare them.
+        are_needed = plan.is_trial or (is_joint and (plan.shares_sources or not summary.ok))
+        if not plan.settings.keep_parts and not are_needed:
+            _give_up_parts(plan, plan.consulted if is_joint else done)
+        orphans = mark_orphans(plan, built.survey.listed)
+        with run.workers() as workers:
+            outcomes = with_copied_shares(outcomes, plan, workers)
+        copies = CopyReview(output, {output_name(label, plan.settings) for label in plan.present}).mark(
+            built=manifests
+        )
+        others = output.manifests(but=manifests)
+        several = warn_of_several(tokenizers_of([*manifests.values(), *others]))
+        templates = {job.name: (job.chat.template, job.chat.tool_template) for job in done if job.chat}
+        several += keep_templates(output, plan.encoder, templates)
+        summary = summary.model_copy(
+            update={
+                "sources": outcomes,
+                "warnings": [*warnings, *orphans, *copies, *several],
+                "delimiters": next((its.delimiters for its in manifests.values() if its.delimiters), ""),
+                "trainer_lines": trainer_lines(str(output), list(manifests.values())),
+                "elapsed_s": round(time.monotonic() - run.started, 3),
+            }
+        )
+        output.write("summary.json", summary.model_dump_json(indent=1))
+        output.write("report.html", render_report(summary, manifests, others))
+    except OSError as fault:
+        summary = summary.model_copy(update={"error": explain(fault, output)})
+    notify(plan.settings.notify_url, summary)
+    return summary
+
+
+def _outcome(run: Run, job: Job, outcome: SourceSummary | Exception) -> SourceSummary:
+    if isinstance(outcome, SourceSummary):
+        return outcome
+    counts = run.progress[job.name].counts
+    if isinstance(outcome, TooMuchLost):
+        counts = {"records": outcome.records, "dropped": outcome.dropped}
+    return SourceSummary(
+        source=job.label, name=job.name, status="failed", error=_fault(outcome, job.label), **counts
+    )
+
+
+def _fault(error: Exception, subject: str) -> str:
+    if not isinstance(error, CorpusmillError | OSError | MemoryError):
+        log.error("%s: unexpected fault", subject, exc_info=error)
+    return explain(error, subject)
+
+
+def _give_up_parts(plan: RunPlan, jobs: list[Job]) -> None:
+    for job in jobs:
+        with suppress(OutputError), locked(plan.cache, job.name):  # Another run may have the source by now.
+            part_cache(job, plan).keep_only([])
