@@ -14,7 +14,7 @@ from benchmarks import corpora
 from benchmarks.harness import Bench, Figure
 
 _RATE = 200
-_START_UP = ("importlib._bootstrap", "encoders/once.py", "encoders/load.py", "numba/core")
+_START_UP = ("importlib._bootstrap", "once.<locals>.get", "load_encoder (", "numba/core")
 
 
 def figures(bench: Bench) -> Iterator[Figure]:

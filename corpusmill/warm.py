@@ -17,7 +17,7 @@ def warm_encoder() -> None:
     """Encode with a tiny tokenizer of each family, so that every pass and both widths of id are met."""
     import sentencepiece
 
-    from corpusmill.encoders.compiled.nfc import composing
+    from corpusmill.encoders.compiled.nfc import nfc_passes
     from corpusmill.encoders.sentencepiece import SentencePieceEncoder, parse_model
 
     def train(**options: object) -> bytes:
@@ -49,7 +49,7 @@ def warm_encoder() -> None:
     import numpy as np
     import pyarrow as pa
 
-    from corpusmill.encoders.compiled.description import Description
+    from corpusmill.encoders.compiled.rewriting import JsonConfig
     from corpusmill.encoders.unigram.tokenizer_json import from_json
     from corpusmill.report.unknown import UnknownCharacters
 
@@ -60,8 +60,8 @@ def warm_encoder() -> None:
         "pre_tokenizer": {"type": "Metaspace", "replacement": "\u2581"},
         "model": {"unk_id": 0, "vocab": [["an unknown", 0.0], ["\u2581", -1.0]]},
     }
-    engine = from_json(encoder, Description(config, {}))
-    replace(engine, passes=[*composing(), *engine.passes]).encode(pa.array(_LINES, pa.large_string()))
+    engine = from_json(encoder, JsonConfig(config, {}))
+    replace(engine, passes=[*nfc_passes(), *engine.passes]).encode(pa.array(_LINES, pa.large_string()))
     UnknownCharacters(encoder).add(
         pa.array(_LINES, pa.large_string()), np.ones(len(_LINES), [("unknown", "<u4")])
     )

@@ -123,7 +123,7 @@ def _announce(run: Run, survey: Survey) -> list[str]:
         size = sum(file.size for file in source.inputs.listing.files) if source.inputs else 0
         tasks = run.plan.writes(source.job) + (name in encoded)
         run.progress[name].expect(tasks, size)
-    if not (survey.to_read and (warning := run.plan.encoder._slow_because)):
+    if not (survey.to_read and (warning := run.plan.encoder.fallback_warning)):
         return []
     log.warning("%s", warning)
     return [warning]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import corpusmill
-from corpusmill.native import cache
+from corpusmill.native.jit import ContentLocator
 
 # The kernel takes a step from a second module, which takes a constant from a third.
 MODULES = {
@@ -62,7 +62,7 @@ def test_installs_share_the_kernels_whose_code_is_the_same(tmp_path):
     assert run(old, NUMBA_CACHE_DIR=kernels) == (42, True, kernels / "corpusmill")
 
     native = install(new)
-    (native / "xxh64.py").write_text("# The kernel takes nothing from this module.")
+    (native / "slices.py").write_text("# The kernel takes nothing from this module.")
     assert run(new, NUMBA_CACHE_DIR=kernels)[:2] == (42, False)
 
     (native / "constant.py").write_text("NUMBER = 500\n")
@@ -72,7 +72,7 @@ def test_installs_share_the_kernels_whose_code_is_the_same(tmp_path):
 
 def test_a_kernel_that_checks_bounds_is_kept_apart(monkeypatch):
     def name():
-        return cache.ContentLocator(install, __file__).get_disambiguator()
+        return ContentLocator(install, __file__).get_disambiguator()
 
     unchecked = name()
     monkeypatch.setattr("numba.config.BOUNDSCHECK", 1)

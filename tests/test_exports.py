@@ -16,7 +16,7 @@ import pytest
 
 from corpusmill import build
 from corpusmill.assemble.merge import merge
-from corpusmill.encoders.load import load_encoder
+from corpusmill.encoders import load_encoder
 from corpusmill.errors import OutputError, SettingsError, Stopped
 from corpusmill.exports import check_exports, export_bytes, formats, olmo, trainer_lines, write_exports
 from corpusmill.store.checksums import record_file

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from corpusmill import build
 from corpusmill.arrow import string_buffers
 from corpusmill.estimate.dry_run import estimate
-from corpusmill.native.code_points import CODE_POINTS, PLAIN, count_code_points
+from corpusmill.native.characters import CODE_POINTS, PLAIN, count_code_points
 from corpusmill.store.manifest import read_manifest
 from support.inspecting import jsonl, settings_for, write_files
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from corpusmill.arrow import bounds_of
 from corpusmill.assemble.order import ORIGIN, Layout, Numbers, Origins
 from corpusmill.assemble.reorder import bucket_tokens, divide
-from corpusmill.native.runs import copy_runs
+from corpusmill.native.slices import copy_runs
 from corpusmill.store.manifest import SpecialIds
 from corpusmill.store.parts import Page
 from corpusmill.store.records import SourceRecords

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from corpusmill.arrow import bounds_of
 from corpusmill.assemble.order import Layout, Numbers, Source
-from corpusmill.native.runs import copy_runs
+from corpusmill.native.slices import copy_runs
 from corpusmill.store.checksums import RANGE_BYTES, read_array
 from corpusmill.store.tables import PADDING
 from corpusmill.store.writer import Array, ArrayWriter, TokenFileWriter

@@ -17,7 +17,7 @@ from corpusmill.arrow import bounds_of
 from corpusmill.assemble.finish import locate_array
 from corpusmill.assemble.order import ORIGIN, Layout, Numbers, Origins
 from corpusmill.assemble.reorder import bucket_tokens, sum_by_group
-from corpusmill.native.runs import copy_runs
+from corpusmill.native.slices import copy_runs
 from corpusmill.process import return_freed_memory
 from corpusmill.store.checksums import read_array
 from corpusmill.store.manifest import Manifest

@@ -21,11 +21,9 @@ from corpusmill.chat.shortening import Shortening
 from corpusmill.chat.template import Rejected
 from corpusmill.chat.tokens import BREAK, Encode, Masked, Tokens
 from corpusmill.chat.turns import Renderer, Stretches
-from corpusmill.chat.vocabulary import read_vocabulary
 from corpusmill.encoders.base import Encoded, Encoder
-from corpusmill.encoders.tokenizer_json import TokenizerJsonEncoder
 from corpusmill.errors import DataError
-from corpusmill.native.runs import gathered
+from corpusmill.native.slices import gathered
 from corpusmill.readers.conversations import NOT_PARSED, Shapes, parse_record
 from corpusmill.readers.messages import Ambiguous, Conversation, Malformed
 from corpusmill.readers.types import Status, TextBatch
@@ -75,12 +73,13 @@ class ChatEncoder:
 
     def __init__(self, chat: Chat, encoder: Encoder) -> None:
         self.chat, self.encoder = chat, encoder
-        self.vocabulary = read_vocabulary(encoder, legacy=chat.legacy)
-        self.special = re.compile(self.vocabulary.pattern)
-        self._shapes, self._tokens = Shapes(chat.fields), Tokens(self.vocabulary)
+        specials = encoder.special_tokens(legacy=chat.legacy)
+        self._shapes, self._tokens = Shapes(chat.fields), Tokens(encoder, specials)
+        self.special = re.compile(self._tokens.pattern)
         self._renderers = lru_cache(256)(self._new_renderer)
         self.renderer = self._renderers(False, ())
-        self._refuse_normalised_specials()
+        if specials.normalizing:
+            self._check_normalized_specials(specials.normalizing)
 
     def encode(self, batch: TextBatch, encode: Encode, *, fold: bool = False) -> EncodedChats:
         records = batch.texts.view(pa.large_binary())
@@ -256,16 +255,15 @@ class ChatEncoder:
                     draft.refusal = find_loss(renderer, draft.conversation, stretches)
             yield number, stretches
 
-    def _refuse_normalised_specials(self) -> None:
+    def _check_normalized_specials(self, normalizing: Encoder) -> None:
         """Such a tokenizer gives a special token or its spelling, depending on the text beside it."""
-        if content := self.vocabulary.normalising:
-            text, name = self.renderer.trial_text, self.encoder.info.name
-            expected, _ = TokenizerJsonEncoder(content, name, match_special=True).encode_reference([text])
-            if not np.array_equal(expected, self._tokens.encode([[text]], by_reference).ids):
-                raise DataError(
-                    f"{name} looks for its special tokens after normalising the text, and so misreads the "
-                    'chat template\'s. Set "normalized" to false for them in its added_tokens.'
-                )
+        text = self.renderer.trial_text
+        expected, _ = normalizing.encode_reference([text])
+        if not np.array_equal(expected, self._tokens.encode([[text]], by_reference).ids):
+            raise DataError(
+                f"{self.encoder.info.name} looks for its special tokens after normalising the text, and so "
+                'misreads the chat template\'s. Set "normalized" to false for them in its added_tokens.'
+            )
 
 
 def _shorten(draft: _Draft, shortening: Shortening) -> bool:

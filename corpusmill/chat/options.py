@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from corpusmill.encoders.base import Encoder
-from corpusmill.encoders.locate import locate
-from corpusmill.encoders.special_tokens import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, tokenizer_config
-from corpusmill.encoders.tiktoken import IN_NAME
+from corpusmill.encoders.files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, file_of, tokenizer_config
 from corpusmill.errors import SettingsError
 from corpusmill.settings.model import Settings, SourceOptions, TrainOn
 
@@ -40,7 +38,7 @@ def resolve_chat(options: SourceOptions, settings: Settings, encoder: Encoder) -
     from corpusmill.chat.template import Template
 
     name = encoder.info.name
-    folder = None if name == "binaryllm" else locate(name.partition(IN_NAME)[0])[0].parent
+    folder = None if name == "binaryllm" else file_of(name).parent
     config = tokenizer_config(folder) if folder else {}
     templates = _given(options.chat_template) if options.chat_template else _own(folder, config)
     if "default" not in templates:

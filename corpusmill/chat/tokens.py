@@ -16,9 +16,8 @@ from numpy.typing import NDArray
 
 from corpusmill.arrow import Bytes, Positions, binary_array, bounds_of
 from corpusmill.chat.turns import Stretches
-from corpusmill.chat.vocabulary import ChatVocabulary
-from corpusmill.encoders.base import Encoded, Encoder, Ids
-from corpusmill.native.runs import gathered
+from corpusmill.encoders.base import Encoded, Encoder, Ids, SpecialTokens
+from corpusmill.native.slices import gathered
 
 Encode = Callable[[Encoder, pa.Array], Encoded]  # The caller chooses the engine, and may check it.
 # A lone surrogate, which keeps the text around it from being taken for a special token, and is then removed.
@@ -51,11 +50,13 @@ class _Runs(NamedTuple):
 
 
 class Tokens:
-    def __init__(self, vocabulary: ChatVocabulary) -> None:
-        self._vocabulary, self._dtype = vocabulary, vocabulary.opening.info.dtype
-        self._pattern = re.compile(f"({vocabulary.pattern})".encode())
-        self._ids = {spelling.encode(): token.id for spelling, token in vocabulary.special.items()}
-        self._stripping = {t.id: t for t in vocabulary.special.values() if t.lstrip or t.rstrip}
+    def __init__(self, encoder: Encoder, specials: SpecialTokens) -> None:
+        self._opening, self._continuing, self._dtype = encoder, specials.continuation, encoder.info.dtype
+        # It matches the longest special token at a place.
+        self.pattern = "|".join(map(re.escape, sorted(specials.by_text, key=len, reverse=True))) or "(?!)"
+        self._pattern = re.compile(f"({self.pattern})".encode())
+        self._ids = {text.encode(): token.id for text, token in specials.by_text.items()}
+        self._stripping = {t.id: t for t in specials.by_text.values() if t.lstrip or t.rstrip}
         self._widths: dict[int, int] = {}
 
     def encode(self, conversations: Sequence[Stretches], encode: Encode) -> Masked:
@@ -124,7 +125,7 @@ class Tokens:
     def _encode_ranges(
         self, text: Bytes, starts: Positions, sizes: Positions, opens: NDArray[np.bool_], encode: Encode
     ) -> _Runs:
-        opening, continuing = self._vocabulary.opening, self._vocabulary.continuing
+        opening, continuing = self._opening, self._continuing
         opens = opens & (opening is not continuing)
         runs = _Runs(np.zeros(0, self._dtype), np.zeros_like(starts), np.zeros_like(starts))
         for encoder, wanted in ((opening, opens), (continuing, ~opens)):
@@ -159,7 +160,7 @@ class Tokens:
     def _width(self, token: int) -> int:
         """The characters that a token adds to a text. Alone, it could lose its leading space."""
         if token not in self._widths:
-            once, twice = (self._vocabulary.opening.decode(np.full(n, token, self._dtype)) for n in (1, 2))
+            once, twice = (self._opening.decode(np.full(n, token, self._dtype)) for n in (1, 2))
             self._widths[token] = len(twice) - len(once)
         return self._widths[token]
 

@@ -27,7 +27,7 @@ from corpusmill.arrow import Bytes, Positions
 from corpusmill.encoders.compiled import unicode
 from corpusmill.native.intrinsics import LANES, bytes_below, load64, pick, trailing_zeros
 from corpusmill.native.jit import inline, kernel, step
-from corpusmill.native.xxh64 import P1, P2, P3
+from corpusmill.native.slices import P1, P2, P3
 
 SHINGLE = 24  # Letters in a row.
 # What lies before a letter, in `Words.breaks`: nothing, only points and commas, or from BREAK up anything else.

@@ -9,8 +9,8 @@ from corpusmill.arrow import Bytes, string_buffers
 from corpusmill.curation.benchmarks import Benchmarks
 from corpusmill.curation.scripts import script_ranges
 from corpusmill.encoders.base import Encoded
-from corpusmill.native.counting import count_characters
-from corpusmill.native.xxh64 import hash_slices
+from corpusmill.native.characters import count_characters
+from corpusmill.native.slices import hash_slices
 from corpusmill.readers.types import TextBatch
 from corpusmill.settings.model import SourceOptions
 from corpusmill.store.parts import CHAT_COLUMNS, Rows, row_dtype

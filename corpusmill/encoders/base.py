@@ -1,19 +1,23 @@
-"""The one interface behind which every tokenizer stands."""
+"""The interface that all tokenizers share, and `Encoded`, the ragged array that they return."""
 
+import functools
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.encoders.once import once
+from corpusmill.arrow import bounds_of
 
 Ids = NDArray[Any]  # uint16 or uint32
-Encoded = tuple[Ids, NDArray[np.int64]]
+Encoded = tuple[Ids, NDArray[np.int64]]  # Flat ids, and the offsets of the rows in them.
 Texts: TypeAlias = pa.Array | pa.ChunkedArray | Sequence[str]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +36,21 @@ class TokenizerInfo:
     @property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype("<u2" if self.vocab_size <= 1 << 16 else "<u4")
+
+
+class SpecialToken(NamedTuple):
+    id: int
+    lstrip: bool = False  # A match includes the whitespace before it,
+    rstrip: bool = False  # or after it.
+
+
+class SpecialTokens(NamedTuple):
+    """What it takes to encode text that holds special tokens, such as a rendered chat template."""
+
+    by_text: dict[str, SpecialToken]  # `encode` never gives these, so the caller splits the text at them.
+    continuation: "Encoder"  # For text after a special token, to which some tokenizers add no prefix space.
+    # If the tokenizer matches its special tokens only after normalising: an encoder that does so.
+    normalizing: "Encoder | None" = None
 
 
 class Encoder(ABC):
@@ -66,9 +85,14 @@ class Encoder(ABC):
     def token_id(self, token: str) -> int | None:
         """The id of the token with this spelling, if there is one."""
 
+    def special_tokens(self, *, legacy: bool = False) -> SpecialTokens:
+        """`legacy` is transformers' switch by which a `.model` adds its prefix space after special tokens too."""
+        ids = (token for token in (self.info.bos_id, self.info.eos_id, self.info.pad_id) if token is not None)
+        return SpecialTokens({self.decode(np.array([token])): SpecialToken(token) for token in ids}, self)
+
     @property
-    def _slow_because(self) -> str | None:
-        """A sentence for the user, if no compiled engine covers this tokenizer. Asking loads the engine."""
+    def fallback_warning(self) -> str | None:
+        """Why the slower library encodes, if no compiled engine supports this tokenizer. Loads the engine."""
         return None
 
     def _encode(self, texts: pa.Array) -> Encoded:
@@ -90,7 +114,7 @@ class Engine(Protocol):
 
 
 class LibraryEncoder(Encoder):
-    """A tokenizer that a library defines, and that a compiled engine encodes if one covers it."""
+    """A tokenizer whose ids a reference library defines. A compiled engine is its fast path, if one supports it."""
 
     def __init__(self, library: str) -> None:
         self._library_name = library
@@ -102,7 +126,7 @@ class LibraryEncoder(Encoder):
         return self._library_name if isinstance(compiled, str) else compiled.name
 
     @property
-    def _slow_because(self) -> str | None:
+    def fallback_warning(self) -> str | None:
         reason = self._compiled()
         if not isinstance(reason, str):
             return None
@@ -135,3 +159,32 @@ def _large_strings(texts: Texts) -> pa.Array:
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
     return array.fill_null("") if array.null_count else array
+
+
+def from_rows(rows: Sequence[Ids], dtype: np.dtype[Any]) -> Encoded:
+    """Concatenate rows of ids. Every id must fit `dtype`."""
+    ids = np.concatenate(rows, dtype=dtype, casting="unsafe") if rows else np.empty(0, dtype)
+    return ids, bounds_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+
+
+def replace_rows(rows: Encoded, marked: NDArray[np.bool_], new: Encoded) -> Encoded:
+    """Put the new rows in the places of the marked ones."""
+    (ids, offsets), (new_ids, new_offsets) = rows, new
+    runs, kept_from = [], 0
+    for row, (start, stop) in zip(np.flatnonzero(marked), pairwise(new_offsets), strict=True):
+        runs += [ids[kept_from : offsets[row]], new_ids[start:stop]]
+        kept_from = offsets[row + 1]
+    lengths = np.diff(offsets, prepend=0)
+    lengths[1:][marked] = np.diff(new_offsets)
+    return np.concatenate([*runs, ids[kept_from:]]), np.cumsum(lengths)
+
+
+def once(make: Callable[[], T]) -> Callable[[], T]:
+    """A thread-safe lazy value: the first call runs `make`, and other threads wait for its result."""
+    lock, cached = threading.Lock(), functools.cache(make)
+
+    def get() -> T:
+        with lock:
+            return cached()
+
+    return get

@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill.arrow import string_buffers
-from corpusmill.encoders.base import Encoded, Encoder, Ids, TokenizerInfo
-from corpusmill.encoders.ragged import from_rows
+from corpusmill.encoders.base import Encoded, Encoder, Ids, TokenizerInfo, from_rows
 
 PAIRS = 1 << 16
 BOS_ID, EOS_ID = PAIRS, PAIRS + 1

@@ -8,17 +8,26 @@ import sentencepiece
 from google.protobuf.message import DecodeError
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from corpusmill.encoders.base import Encoded, Engine, Ids, LibraryEncoder, TokenizerInfo, UnsupportedError
-from corpusmill.encoders.ragged import from_rows
+from corpusmill.encoders.base import (
+    Encoded,
+    Engine,
+    Ids,
+    LibraryEncoder,
+    SpecialToken,
+    SpecialTokens,
+    TokenizerInfo,
+    UnsupportedError,
+    from_rows,
+)
 from corpusmill.errors import SettingsError
 
-_MATCHED_VERSIONS = {"0.2.3"}  # Other releases differ in their arithmetic for Unigram.
+_UNIGRAM_VERSIONS = {"0.2.3"}  # Other releases differ in their arithmetic for Unigram.
 
 
 class SentencePieceEncoder(LibraryEncoder):
     def __init__(self, model: bytes, name: str) -> None:
         super().__init__("sentencepiece")
-        self.proto = parse_model(model, name)
+        self._proto = parse_model(model, name)
         self.processor = sentencepiece.SentencePieceProcessor(num_threads=1)
         try:
             self.processor.load_from_serialized_proto(model)
@@ -36,7 +45,7 @@ class SentencePieceEncoder(LibraryEncoder):
         )
 
     def decode(self, ids: Ids) -> str:
-        # The library leaves control pieces out, so decode the stretches between them.
+        # The library leaves control pieces out, so decode the runs between them.
         tokens, parts, start = ids.tolist(), [], 0
         for position, token in enumerate(tokens):
             if self.processor.is_control(token):
@@ -48,19 +57,32 @@ class SentencePieceEncoder(LibraryEncoder):
         found: int = self.processor.piece_to_id(token)
         return found if self.processor.id_to_piece(found) == token else None
 
-    def _compile(self) -> Engine:
-        trainer = self.proto.trainer_spec
-        if trainer.model_type == trainer.BPE:
-            from corpusmill.encoders.bpe.sentencepiece import from_model
+    def special_tokens(self, *, legacy: bool = False) -> SpecialTokens:
+        by_text = {
+            piece.piece: SpecialToken(token)
+            for token, piece in enumerate(self._proto.pieces)
+            if piece.type in (piece.CONTROL, piece.UNKNOWN)
+        }
+        # A model that strips a text's own leading space needs the dummy prefix in its place.
+        if legacy or self._proto.normalizer_spec.remove_extra_whitespaces:
+            return SpecialTokens(by_text, self)
+        unprefixed = ModelProto.FromString(self._proto.SerializeToString())
+        unprefixed.normalizer_spec.add_dummy_prefix = False
+        return SpecialTokens(by_text, SentencePieceEncoder(unprefixed.SerializeToString(), self.info.name))
 
-            return from_model(self, self.proto)
+    def _compile(self) -> Engine:
+        trainer = self._proto.trainer_spec
+        if trainer.model_type == trainer.BPE:
+            from corpusmill.encoders.bpe.engine import from_sentencepiece
+
+            return from_sentencepiece(self, self._proto)
         if trainer.model_type != trainer.UNIGRAM:
             raise UnsupportedError("its model is neither BPE nor Unigram")
-        if sentencepiece.__version__ not in _MATCHED_VERSIONS:
+        if sentencepiece.__version__ not in _UNIGRAM_VERSIONS:
             raise UnsupportedError(f"sentencepiece {sentencepiece.__version__} is installed")
-        from corpusmill.encoders.unigram.documents import UnigramEngine
+        from corpusmill.encoders.unigram.sentencepiece import UnigramEngine
 
-        return UnigramEngine(self.proto, self.info.dtype)
+        return UnigramEngine(self._proto, self.info.dtype)
 
     def _encode_reference(self, texts: pa.Array) -> Encoded:
         documents = texts.view(pa.large_binary()).to_numpy(zero_copy_only=False).tolist()

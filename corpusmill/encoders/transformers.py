@@ -13,9 +13,8 @@ import numpy as np
 import pyarrow as pa
 import transformers
 
-from corpusmill.encoders.base import Encoded, Encoder, Ids, TokenizerInfo
+from corpusmill.encoders.base import Encoded, Encoder, Ids, TokenizerInfo, from_rows
 from corpusmill.encoders.binaryllm import BinaryLLMEncoder
-from corpusmill.encoders.ragged import from_rows
 from corpusmill.encoders.tokenizer_json import TokenizerJsonEncoder
 from corpusmill.hf import BinaryLLMTokenizer
 
@@ -28,18 +27,18 @@ class TransformersEncoder(Encoder):
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, self._lock = tokenizer, threading.Lock()
-        self._bare = _bare_encoder(tokenizer)
+        self._inner = _bare_encoder(tokenizer)
         probe = tokenizer(_PROBE, return_special_tokens_mask=True, verbose=False)
         ids, mask = probe["input_ids"], probe["special_tokens_mask"]
         if 0 in mask:
             self._before, self._after = ids[: mask.index(0)], ids[len(ids) - mask[::-1].index(0) :]
         if 0 not in mask or len(self._before) + len(self._after) != sum(mask):
-            self._bare = None  # Its template is more than a prefix and a suffix.
+            self._inner = None  # Its template is more than a prefix and a suffix.
 
         versions = {"transformers": transformers.__version__}
-        if self._bare:
-            content, vocab_size = self._bare.info.fingerprint, self._bare.info.vocab_size
-            versions |= self._bare.info.versions
+        if self._inner:
+            content, vocab_size = self._inner.info.fingerprint, self._inner.info.vocab_size
+            versions |= self._inner.info.versions
         else:
             content, vocab_size = _digest(tokenizer), max(tokenizer.get_vocab().values()) + 1
         self.info = TokenizerInfo(
@@ -52,7 +51,7 @@ class TransformersEncoder(Encoder):
 
     @property
     def engine(self) -> str:
-        return self._bare.engine if self._bare else "transformers"
+        return self._inner.engine if self._inner else "transformers"
 
     def decode(self, ids: Ids) -> str:
         return str(self._tokenizer.decode(ids.tolist()))
@@ -62,9 +61,9 @@ class TransformersEncoder(Encoder):
         return found
 
     def _encode(self, texts: pa.Array) -> Encoded:
-        if self._bare is None:
+        if self._inner is None:
             return self._encode_reference(texts)
-        ids, offsets = self._bare.encode(texts)
+        ids, offsets = self._inner.encode(texts)
         ids, template = ids.astype(self.info.dtype, copy=False), [*self._before, *self._after]
         if not template:
             return ids, offsets

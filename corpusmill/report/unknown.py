@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from corpusmill.arrow import string_buffers
 from corpusmill.encoders.base import Encoder
-from corpusmill.native.code_points import CODE_POINTS, PLAIN, count_code_points
+from corpusmill.native.characters import CODE_POINTS, PLAIN, count_code_points
 from corpusmill.store.parts import CharacterCounts, Rows
 
 _SHOWN = 20

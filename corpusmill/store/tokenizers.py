@@ -5,9 +5,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from corpusmill.encoders.base import Encoder, LibraryEncoder
-from corpusmill.encoders.locate import is_json, locate, read_tokenizer_file
-from corpusmill.encoders.special_tokens import SIDE_FILES, TEMPLATE_FILE, TOOL_TEMPLATE_FILE
-from corpusmill.encoders.tiktoken import IN_NAME
+from corpusmill.encoders.files import (
+    CONFIG_FILES,
+    RULE_SEPARATOR,
+    TEMPLATE_FILE,
+    TOOL_TEMPLATE_FILE,
+    file_of,
+    is_json,
+    read_tokenizer_file,
+)
 from corpusmill.errors import SettingsError, explain
 from corpusmill.sources.conventions import tokenizer_folder
 from corpusmill.sources.names import some_of
@@ -31,9 +37,11 @@ def copy_tokenizer(name: str, fingerprint: str, output: Destination) -> list[str
     folder = tokenizer_folder(fingerprint)
     try:
         if not any(output.size(f"{folder}/{file}") for file in (_MODEL, _JSON)):
-            path, _ = locate(name.partition(IN_NAME)[0])
+            path = file_of(name)
             content = read_tokenizer_file(path)
-            beside = SIDE_FILES if is_json(content) else SIDE_FILES[:1]  # The first can hold a chat template.
+            beside = (
+                CONFIG_FILES if is_json(content) else CONFIG_FILES[:1]
+            )  # The first can hold a chat template.
             for file in (*beside, TEMPLATE_FILE, TOOL_TEMPLATE_FILE):
                 if (path.parent / file).is_file():
                     output.write(f"{folder}/{file}", (path.parent / file).read_bytes())
@@ -92,7 +100,7 @@ def find_copy(token_file: Path, tokenizer: TokenizerRecord) -> str | None:
     for output in (beside, beside.parent) if beside.name == MIXES_FOLDER else (beside,):
         for file in (_MODEL, _JSON):
             if (path := output / tokenizer_folder(tokenizer.fingerprint) / file).is_file():
-                return "".join([str(path), *tokenizer.name.partition(IN_NAME)[1:]])
+                return "".join([str(path), *tokenizer.name.partition(RULE_SEPARATOR)[1:]])
     return None
 
 

@@ -110,7 +110,9 @@ def test_an_entry_that_is_neither_spelled_as_bytes_nor_added_is_left_to_the_libr
     config = byte_pairs_config([b"ab"])
     config["model"]["vocab"]["  "] = 257
     encoder = load_encoder(save_json(tmp_path / "tokenizer.json", config))
-    assert encoder._slow_because.endswith("because its vocabulary has entries that are not spelled as bytes.")
+    assert encoder.fallback_warning.endswith(
+        "because its vocabulary has entries that are not spelled as bytes."
+    )
 
 
 def test_a_merge_that_is_listed_twice(tmp_path):

@@ -67,7 +67,7 @@ def test_bytes_that_are_not_utf8_harm_no_later_text(encoder):
     assert np.array_equal(encoder.encode(["a a"])[0], encoder.encode_reference(["a a"])[0])
 
 
-def test_kernels_stay_in_bounds(tmp_path):
+def test_kernels_stay_in_bounds():
     """Numba checks no bounds, so the tests of the kernels run once more with the checks compiled in."""
     here = Path(__file__).parent
     tests = [
@@ -80,8 +80,10 @@ def test_kernels_stay_in_bounds(tmp_path):
         f"{here}/test_limits.py::test_bytes_that_are_not_utf8_harm_no_later_text",
         here.parent / "pipeline/test_kernels.py",
     ]
-    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    # A kernel is cached under the content of its source, so only those that changed are compiled again.
+    kernels = Path(os.environ.get("NUMBA_CACHE_DIR") or here / "__pycache__", "bounds-checked")
+    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "1", "NUMBA_CACHE_DIR": str(kernels)}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     result = subprocess.run(command, env=checked, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:]
-    assert list(tmp_path.rglob("documents._encode*.nbi")), "the kernels were not compiled anew"
+    assert list(kernels.rglob("engine._encode*.nbi")), "the kernels were not compiled with the checks"

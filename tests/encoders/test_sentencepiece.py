@@ -45,7 +45,7 @@ def library_ids(model, texts=TEXTS):
 def test_ids_are_the_librarys(tmp_path, options, engine):
     model = train_sentencepiece(**options)
     encoder = load(tmp_path, model)
-    assert (encoder.engine, encoder._slow_because is None) == (engine, engine == BPE)
+    assert (encoder.engine, encoder.fallback_warning is None) == (engine, engine == BPE)
     assert rows(encoder.encode(TEXTS)) == library_ids(model)
     assert rows(encoder.encode([])) == []
 

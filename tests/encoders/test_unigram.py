@@ -182,7 +182,7 @@ def test_an_uncovered_model_goes_through_the_library_and_says_so(train):
     encoder = SentencePieceEncoder(proto.SerializeToString(), "odd.model")
     assert_same(encoder, encoder.processor, ["the tokenizer 서울"])
     assert encoder.engine == "sentencepiece"
-    assert encoder._slow_because == (
+    assert encoder.fallback_warning == (
         "odd.model is encoded by the sentencepiece library, which is many times slower than the compiled "
         "encoders, because a score is beyond 10,000."
     )

@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from corpusmill.arrow import string_buffers
 from corpusmill.assemble.packing import best_fit
 from corpusmill.curation.scripts import script_ranges
-from corpusmill.native.counting import count_characters
-from corpusmill.native.runs import copy_runs
-from corpusmill.native.xxh64 import hash_slices
+from corpusmill.native.characters import count_characters
+from corpusmill.native.slices import copy_runs, hash_slices
 
 
 def test_hashes_are_xxh64_at_every_length():

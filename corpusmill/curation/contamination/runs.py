@@ -20,7 +20,7 @@ from corpusmill.arrow import Bytes, Positions
 from corpusmill.curation.letters import mix
 from corpusmill.native.intrinsics import load64
 from corpusmill.native.jit import inline
-from corpusmill.native.xxh64 import P1
+from corpusmill.native.slices import P1
 
 Hashes = NDArray[np.uint64]
 

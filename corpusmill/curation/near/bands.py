@@ -9,7 +9,7 @@ from corpusmill.curation.letters import mix
 from corpusmill.curation.near.sketches import SKETCH_BYTES, allowed_differences
 from corpusmill.native.intrinsics import load64
 from corpusmill.native.jit import inline
-from corpusmill.native.xxh64 import P1
+from corpusmill.native.slices import P1
 
 BAND_BITS = 6  # A key's lowest bits say which band it is of.
 KEY_BITS = 40 + BAND_BITS

@@ -17,7 +17,7 @@ from corpusmill.arrow import Bytes, Positions
 from corpusmill.curation.letters import SHINGLE, Letters, hash_shingles, mix
 from corpusmill.native.intrinsics import load64
 from corpusmill.native.jit import inline, kernel
-from corpusmill.native.xxh64 import P1
+from corpusmill.native.slices import P1
 
 SKETCH_BYTES = 256
 Sketches = NDArray[np.uint8]  # A row a document.

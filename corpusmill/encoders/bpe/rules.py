@@ -1,4 +1,4 @@
-"""The rules by which byte-level tokenizers split text into words, and the patterns that spell them."""
+"""The pre-tokenizers of byte-level BPE: their regular expressions, and the parameters that stand for each."""
 
 from enum import IntEnum
 from typing import NamedTuple

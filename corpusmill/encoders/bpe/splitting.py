@@ -1,4 +1,4 @@
-"""Splitting text into words as the patterns in `rules.py` do, with a function for each shape of pattern.
+"""Pre-tokenization without a regex engine: a function for each shape of pattern in `rules.py`.
 
 All of them agree on the commonest word: perhaps a space, then ASCII letters or Hangul syllables, up to an
 ASCII character; and on a comma or full stop before a space. Such words are found from bit masks of 64
@@ -13,7 +13,7 @@ from numpy import uint64 as u
 from numpy.typing import NDArray
 
 from corpusmill.encoders.bpe.rules import Rule, Shape
-from corpusmill.encoders.compiled.stream import MARKER, PADDING_BYTES, SPACE, Bytes, Wide, decode, i64
+from corpusmill.encoders.compiled.stream import MARKER, PADDING_BYTES, SPACE, Bytes, Int64s, decode, i64
 from corpusmill.encoders.compiled.unicode import class_table
 from corpusmill.encoders.compiled.word_cache import WORDS
 from corpusmill.native.intrinsics import (
@@ -165,7 +165,9 @@ def _gpt2_word(splitter: Splitter, text: Bytes, at: int, first: int, second_at: 
 
 
 @inline
-def _no_letters(splitter: Splitter, text: Bytes, at: int, first: int, second_at: int, second: int) -> int:
+def _word_without_letters(
+    splitter: Splitter, text: Bytes, at: int, first: int, second_at: int, second: int
+) -> int:
     """The words that are alike in all patterns but GPT-2's."""
     if first & _NUMBER:
         return _digits(splitter, text, at)
@@ -177,7 +179,7 @@ def _no_letters(splitter: Splitter, text: Bytes, at: int, first: int, second_at:
 
 @inline
 def _llama3_word(splitter: Splitter, text: Bytes, at: int, first: int, second_at: int, second: int) -> int:
-    """Like the next two, gives `at` for a word that is left to `_no_letters`."""
+    """Like the next two, gives `at` for a word that is left to `_word_without_letters`."""
     end = _contraction(splitter, text, at)
     if end == at and (first & _LETTER or (first & _PREFIX and second & _LETTER)):
         return _run(splitter, text, second_at, _LETTER)
@@ -226,7 +228,7 @@ def _word_end(splitter: Splitter, text: Bytes, at: int) -> int:
         end = _o200k_word(splitter, text, at, first, second_at, second)
     else:
         end = _deepseek_word(splitter, text, at, first, second_at, second)
-    return end if end > at else _no_letters(splitter, text, at, first, second_at, second)
+    return end if end > at else _word_without_letters(splitter, text, at, first, second_at, second)
 
 
 @inline
@@ -236,9 +238,8 @@ def _masks(splitter: Splitter, text: Bytes, at: int) -> tuple[int, int]:
     letters = bytes_below(text, at, 0x7B) & ~bytes_below(text, at, 0x61)
     if splitter.shape != Shape.O200K.value:
         letters |= upper
-    hangul = bytes_below(text, at, 0xED) & ~bytes_below(
-        text, at, 0xEB
-    )  # The first bytes of U+AC00 to U+D77F.
+    # The lead bytes of U+AC00 to U+D77F.
+    hangul = bytes_below(text, at, 0xED) & ~bytes_below(text, at, 0xEB)
     hangul |= bytes_equal(text, at, 0xEA) & ~bytes_below(text, at + 1, 0xB0)
     hangul |= bytes_equal(text, at, 0xED) & bytes_below(text, at + 1, 0x9E)
     ends = bytes_below(text, at, 0x80) & ~upper & ~bytes_equal(text, at, _APOSTROPHE)
@@ -246,7 +247,7 @@ def _masks(splitter: Splitter, text: Bytes, at: int) -> tuple[int, int]:
 
 
 @step
-def split_by_pattern(splitter: Splitter, text: Bytes, at: int, cuts: Wide) -> int:
+def split_by_pattern(splitter: Splitter, text: Bytes, at: int, cuts: Int64s) -> int:
     """Cut a window of words from `at` on, and return their number."""
     size, count = len(text) - PADDING_BYTES, 0
     cuts[0] = at

@@ -9,32 +9,31 @@ from numpy import uint64 as u
 
 from corpusmill.arrow import bounds_of
 from corpusmill.encoders.base import UnsupportedError
-from corpusmill.encoders.compiled.stream import Bytes, Narrow, Wide, i64
+from corpusmill.encoders.compiled.stream import Bytes, Int32s, Int64s, i64
 from corpusmill.encoders.compiled.word_cache import MASKS
-from corpusmill.encoders.tokenizer_json import merge_sides
 from corpusmill.native.intrinsics import load64, prefetch
 from corpusmill.native.jit import inline, kernel, step
 
-# A merge is its rank, room for a position, and the id that it makes, so the least number is the next merge.
+# A merge packs its rank, a position and the merged id into one integer, so the minimum is the next merge.
 BITS = 21
-RANK_AT, FIELD = 2 * BITS, (1 << BITS) - 1
+_RANK_AT, FIELD = 2 * BITS, (1 << BITS) - 1
 NO_MERGE = i64((1 << 63) - 1)
 ABSENT = -1
 
 
 class Vocabulary(NamedTuple):
     text: Bytes  # Token n is `text[bounds[n]:bounds[n + 1]]`, which is empty if no text can give it.
-    bounds: Wide
-    slots: Narrow  # Ids by hash, or ABSENT.
+    bounds: Int64s
+    slots: Int32s  # Ids by hash, or ABSENT.
 
 
 class Pairs(NamedTuple):
     """Each array has an entry for each pair of tokens that merges."""
 
-    left: Wide
-    right: Wide
-    merged: Wide
-    rank: Wide
+    left: Int64s
+    right: Int64s
+    merged: Int64s
+    rank: Int64s
 
 
 def by_id(ids: Mapping[AnyStr, int], empty: AnyStr) -> list[AnyStr]:
@@ -58,11 +57,10 @@ def make_vocabulary(tokens: Sequence[bytes]) -> Vocabulary:
     return vocabulary
 
 
-def listed_pairs(model: dict[str, Any]) -> Pairs:
+def listed_pairs(model: dict[str, Any], lefts: Sequence[str], rights: Sequence[str]) -> Pairs:
     """The merges of a `tokenizer.json`."""
     if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise UnsupportedError("its tokens mark where in a word they stand")
-    lefts, rights = merge_sides(model)
     left, right, merged = (
         np.fromiter(map(model["vocab"].__getitem__, tokens), np.int64, len(lefts))
         for tokens in (lefts, rights, map(add, lefts, rights))
@@ -70,22 +68,21 @@ def listed_pairs(model: dict[str, Any]) -> Pairs:
     return Pairs(left, right, merged, np.arange(len(lefts)))
 
 
-def every_split(vocabulary: Vocabulary, ranks: Wide) -> Pairs:
+def all_splits(vocabulary: Vocabulary, ranks: Int64s) -> Pairs:
     """For a model that merges any two neighbours that spell a token, by that token's rank."""
     found = np.empty((3, len(vocabulary.text)), np.int64)
     left, right, merged = found[:, : _find_splits(vocabulary, found)].copy()
     return Pairs(left, right, merged, ranks[merged])
 
 
-def make_pair_table(pairs: Pairs) -> Wide:
-    """Twos, by hash: a pair, or ABSENT, and its merge. Of a pair that is listed twice, the last counts."""
+def make_pair_table(pairs: Pairs) -> Int64s:
+    """An open-addressing hash table from a pair to its merge. Of a pair that is listed twice, the last counts."""
     if pairs.rank.max(initial=0) >= FIELD:
         raise UnsupportedError(f"it has {len(pairs.rank):,} merges")
-    table = np.empty(
-        8 << len(pairs.rank).bit_length(), np.int64
-    )  # Mostly empty, so that one probe is enough.
+    # The load factor is low, so that one probe is nearly always enough.
+    table = np.empty(8 << len(pairs.rank).bit_length(), np.int64)
     table[::2], table[1::2] = ABSENT, NO_MERGE
-    _fill_pairs(table, pairs.left << BITS | pairs.right, pairs.rank << RANK_AT | pairs.merged)
+    _fill_pairs(table, pairs.left << BITS | pairs.right, pairs.rank << _RANK_AT | pairs.merged)
     return table
 
 
@@ -95,7 +92,7 @@ def _mix(value: int) -> int:
 
 
 @inline
-def _pair_slot(table: Wide, pair: int) -> int:
+def _pair_slot(table: Int64s, pair: int) -> int:
     slot = _mix(pair) & len(table) - 2
     while (table[u(slot)] != pair) & (table[u(slot)] != ABSENT):
         slot = slot + 2 & len(table) - 2
@@ -103,18 +100,18 @@ def _pair_slot(table: Wide, pair: int) -> int:
 
 
 @inline
-def prefetch_pair(table: Wide, left: int, right: int) -> None:
+def prefetch_pair(table: Int64s, left: int, right: int) -> None:
     prefetch(table, _mix(left << BITS | right) & len(table) - 2)
 
 
 @inline
-def merge_of(table: Wide, left: int, right: int) -> int:
+def merge_of(table: Int64s, left: int, right: int) -> int:
     merge: int = table[u(_pair_slot(table, left << BITS | right) + 1)]
     return merge
 
 
 @inline
-def _eight(text: Bytes, at: int, stop: int) -> int:
+def _load_masked(text: Bytes, at: int, stop: int) -> int:
     bits: int = load64(text, at) & MASKS[u(2 * min(stop - at, 8))]
     return bits
 
@@ -123,7 +120,7 @@ def _eight(text: Bytes, at: int, stop: int) -> int:
 def _token_slot(vocabulary: Vocabulary, text: Bytes, start: int, stop: int) -> int:
     slot = stop - start
     for at in range(start, stop, 8):
-        bits = _eight(text, at, stop)
+        bits = _load_masked(text, at, stop)
         slot = _mix(slot + bits + (bits >> 29))
     while True:
         slot = slot + 1 & len(vocabulary.slots) - 1
@@ -132,7 +129,9 @@ def _token_slot(vocabulary: Vocabulary, text: Bytes, start: int, stop: int) -> i
             return slot
         first, last, at = vocabulary.bounds[u(token)], vocabulary.bounds[u(token + 1)], start
         if last - first == stop - start:
-            while at < stop and _eight(text, at, stop) == _eight(vocabulary.text, first + at - start, last):
+            while at < stop and _load_masked(text, at, stop) == _load_masked(
+                vocabulary.text, first + at - start, last
+            ):
                 at += 8
             if at >= stop:
                 return slot
@@ -153,7 +152,7 @@ def _fill_vocabulary(vocabulary: Vocabulary) -> None:
 
 
 @kernel
-def _find_splits(vocabulary: Vocabulary, found: Wide) -> int:
+def _find_splits(vocabulary: Vocabulary, found: Int64s) -> int:
     count = 0
     for token in range(len(vocabulary.bounds) - 1):
         start, stop = vocabulary.bounds[token], vocabulary.bounds[token + 1]
@@ -167,7 +166,7 @@ def _find_splits(vocabulary: Vocabulary, found: Wide) -> int:
 
 
 @kernel
-def _fill_pairs(table: Wide, pairs: Wide, merges: Wide) -> None:
+def _fill_pairs(table: Int64s, pairs: Int64s, merges: Int64s) -> None:
     for i in range(len(pairs)):
         slot = _pair_slot(table, pairs[i])
         table[slot], table[slot + 1] = pairs[i], merges[i]

@@ -1,4 +1,4 @@
-"""Unicode's normal form C as a pass, limited to the characters that the tokenizers library knows.
+"""Unicode normalisation (NFC) as a pass, limited to the characters that the tokenizers library knows.
 
 A character's decomposition and combining class never change, so Python's serve for those.
 """
@@ -11,14 +11,14 @@ import numpy as np
 from numpy import uint64 as u
 
 from corpusmill.encoders.compiled import unicode
-from corpusmill.encoders.compiled.rewriting import Pass, deferring
+from corpusmill.encoders.compiled.rewriting import Pass, fallback_pass
 from corpusmill.encoders.compiled.stream import (
-    DEFER,
+    FALLBACK,
     FULL,
     PADDING_BYTES,
     Bytes,
-    Narrow,
-    Wide,
+    Int32s,
+    Int64s,
     copy,
     decode,
     i64,
@@ -46,16 +46,16 @@ _LEADS, _VOWELS, _TAILS, _SYLLABLES = 0x1100, 0x1161, 0x11A7, 0xAC00  # Hangul c
 
 class _Forms(NamedTuple):
     stops: Bytes
-    entries: Narrow  # By code point.
-    parts: Narrow  # Decompositions, each ended by 0.
-    pairs: Wide  # In order: the first character, the second and what they compose to, 21 bits each.
+    entries: Int32s  # By code point.
+    parts: Int32s  # Decompositions, each ended by 0.
+    pairs: Int64s  # In order: the first character, the second and what they compose to, 21 bits each.
 
 
-def composing() -> list[Pass]:
-    return [deferring(unicode.parse_ranges(_NEWER)), partial(_run, _forms())]
+def nfc_passes() -> list[Pass]:
+    return [fallback_pass(unicode.parse_ranges(_NEWER)), partial(_compose_pass, _forms())]
 
 
-def _run(forms: _Forms, source: Bytes, target: Bytes) -> int:
+def _compose_pass(forms: _Forms, source: Bytes, target: Bytes) -> int:
     return _compose_stream(forms, source, target, np.empty(_LONGEST_RUN + 8, np.int64))
 
 
@@ -81,7 +81,7 @@ def _forms() -> _Forms:
 
 
 @inline
-def _insert(forms: _Forms, run: Wide, count: int, point: int) -> int:
+def _insert(forms: _Forms, run: Int64s, count: int, point: int) -> int:
     """Add a character to the run, before any marks of a higher class."""
     order, at = forms.entries[u(point)] & _CLASS, count
     while order and at and forms.entries[u(run[u(at - 1)])] & _CLASS > order:
@@ -110,7 +110,7 @@ def _composite(forms: _Forms, first: int, second: int) -> int:
 
 
 @inline
-def _compose_run(forms: _Forms, run: Wide, count: int) -> int:
+def _compose_run(forms: _Forms, run: Int64s, count: int) -> int:
     """Compose a decomposed run in place, and return its new length."""
     kept, starter, last_order = 0, -1, 0
     for i in range(count):
@@ -128,7 +128,7 @@ def _compose_run(forms: _Forms, run: Wide, count: int) -> int:
 
 
 @kernel
-def _compose_stream(forms: _Forms, source: Bytes, target: Bytes, run: Wide) -> int:
+def _compose_stream(forms: _Forms, source: Bytes, target: Bytes, run: Int64s) -> int:
     at = to = i64(0)
     size = len(source) - PADDING_BYTES
     while at < size:
@@ -150,7 +150,7 @@ def _compose_stream(forms: _Forms, source: Bytes, target: Bytes, run: Wide) -> i
             if count >= _LONGEST_RUN or not forms.entries[u(point)] & _JOINS:
                 break
         if count >= _LONGEST_RUN:
-            to = put(target, to, DEFER)
+            to = put(target, to, FALLBACK)
             continue
         for i in range(_compose_run(forms, run, count)):
             to = put(target, to, run[u(i)])

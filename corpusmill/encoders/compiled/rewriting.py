@@ -1,4 +1,4 @@
-"""Passes that rewrite a stream before it is split into words: added tokens, and the marking of spaces.
+"""Passes that rewrite a stream before it is split into words: added tokens, prefix spaces and fallbacks.
 
 A pass copies the text between the places that its `stop_table` finds, so it costs little where it has
 nothing to do.
@@ -17,8 +17,8 @@ from corpusmill.arrow import string_buffers
 from corpusmill.encoders.base import UnsupportedError
 from corpusmill.encoders.compiled import unicode
 from corpusmill.encoders.compiled.stream import (
-    DEFER,
     END,
+    FALLBACK,
     FIRST_ID,
     FULL,
     MARKER,
@@ -27,29 +27,30 @@ from corpusmill.encoders.compiled.stream import (
     SPACE_MARK,
     Buffers,
     Bytes,
-    Wide,
+    Int64s,
     copy,
     decode,
     i64,
     join_documents,
     lacks_room,
+    marker_bytes,
     next_stop,
     previous,
     put,
-    spell_marker,
     stop_table,
 )
 from corpusmill.native.jit import inline, kernel
 
 # Reads a padded stream and writes to a target. Gives the size written, or FULL.
 Pass: TypeAlias = Callable[[Bytes, Bytes], int]
+Step = dict[str, Any]  # A normalizer or a pre-tokenizer of a tokenizer.json.
 
 
 def rewrite(texts: pa.Array, passes: Sequence[Pass], buffers: Buffers) -> Bytes:
     """The padded stream of these documents after the passes. It lasts until the buffers' next use."""
     stream = join_documents(*string_buffers(texts), buffers)
     for write in passes:
-        target = buffers.beside(stream, len(stream) + len(stream) // 4 + (1 << 16))
+        target = buffers.other_than(stream, len(stream) + len(stream) // 4 + (1 << 16))
         while (size := write(stream, target)) == FULL:
             target = np.empty(2 * len(target), np.uint8)
         target[size : size + PADDING_BYTES] = 0xFF
@@ -66,7 +67,7 @@ class Replacement(NamedTuple):
 def token_marker(token_id: int) -> bytes:
     if FIRST_ID + token_id >= unicode.POINTS:
         raise UnsupportedError(f"an added token has the id {token_id:,}")
-    return spell_marker(int(FIRST_ID) + token_id)
+    return marker_bytes(int(FIRST_ID) + token_id)
 
 
 class _Trie(NamedTuple):
@@ -74,14 +75,14 @@ class _Trie(NamedTuple):
 
     stops: Bytes
     labels: Bytes
-    children: Wide  # Those of node n are `children[n]` up to `children[n + 1]`.
-    bounds: Wide  # Likewise its replacement in `texts`, which is empty if no string ends there.
+    children: Int64s  # Those of node n are `children[n]` up to `children[n + 1]`.
+    bounds: Int64s  # Likewise its replacement in `texts`, which is empty if no string ends there.
     texts: Bytes
     strips: Bytes  # Bit 0 for the left, and bit 1 for the right.
     whitespace: Bytes
 
 
-def replacing(replacements: Mapping[bytes, Replacement]) -> Pass:
+def replace_pass(replacements: Mapping[bytes, Replacement]) -> Pass:
     """A pass that replaces these strings: the leftmost first, and of those the longest."""
     prefixes = {string[:size] for string in replacements for size in range(len(string) + 1)}
     nodes = sorted(prefixes, key=lambda prefix: (len(prefix), prefix))
@@ -101,7 +102,7 @@ def replacing(replacements: Mapping[bytes, Replacement]) -> Pass:
 
 
 class Prefix(IntEnum):
-    """Which stretches of text, between added tokens and a document's ends, get a space before them."""
+    """Which segments of text, between added tokens and a document's ends, get a prefix space."""
 
     NONE = 0
     ALL = 1
@@ -119,14 +120,14 @@ class _Spacing(NamedTuple):
     trim_end: bool
 
 
-def spacing(
+def space_pass(
     prefix: Prefix, *, marks: bool = True, squeeze: bool = False, split: bool = False, trim_end: bool = False
 ) -> Pass:
     """A pass that adds the prefix, after these steps.
 
     With `marks`, a literal U+2581 becomes a space, since a vocabulary spells both alike. With `squeeze`,
     a run of spaces becomes one. With `split`, any whitespace only parts words: each has one space before
-    it. With `trim_end`, whitespace at the end of a stretch goes.
+    it. With `trim_end`, whitespace at the end of a segment is removed.
     """
     mark = SPACE_MARK if marks else SPACE
     openings = [chr(mark).encode()] * marks + [b"  "] * squeeze
@@ -140,15 +141,83 @@ def spacing(
     return partial(_space, rules)
 
 
-def deferring(ranges: Sequence[range]) -> Pass:
-    """A pass that leaves each document with one of these characters to the reference."""
+def fallback_pass(ranges: Sequence[range]) -> Pass:
+    """A pass that sends each document with one of these characters to the reference library."""
     marked = np.zeros(unicode.POINTS, np.bool_)
     for span in ranges:
         marked[span.start : span.stop] = True
-    points = (
-        point for span in ranges for point in (*span[::64], span[-1])
-    )  # 64 share their first two bytes.
-    return partial(_defer, stop_table(chr(point).encode() for point in points), marked.view(np.uint8))
+    # Runs of 64 code points share their first two bytes.
+    points = (point for span in ranges for point in (*span[::64], span[-1]))
+    return partial(_mark_fallback, stop_table(chr(point).encode() for point in points), marked.view(np.uint8))
+
+
+class JsonConfig(NamedTuple):
+    """A `tokenizer.json` that the library has loaded, and that is therefore well-formed."""
+
+    config: dict[str, Any]
+    ids: Mapping[str, int]  # Of the added tokens that are matched in text.
+    merges: tuple[Sequence[str], Sequence[str]] = (), ()  # For BPE: the left tokens, and the right ones.
+
+    @property
+    def normalizers(self) -> list[Step]:
+        return _steps(self.config.get("normalizer"), "normalizers")
+
+    @property
+    def splitters(self) -> list[Step]:
+        return _steps(self.config.get("pre_tokenizer"), "pretokenizers")
+
+
+def _steps(step: Step | None, key: str) -> list[Step]:
+    if step is None:
+        return []
+    return [each for part in step[key] for each in _steps(part, key)] if key in step else [step]
+
+
+def prepend_scheme(metaspace: Step) -> str:
+    """Older files have `add_prefix_space` in its place, which the library takes only if it is true."""
+    return str(metaspace.get("prepend_scheme", "always"))
+
+
+def with_added_tokens(
+    file: JsonConfig, normalizers: Sequence[Pass], *, changes_spaces: bool = False
+) -> list[Pass]:
+    """The normalisers, with a pass before them and one after them for the tokens that are matched there.
+
+    `changes_spaces` says that the file's normaliser also does what a later pass does here.
+    """
+    tokens = file.config["added_tokens"]
+    raw, normal = ([token for token in tokens if token["normalized"] == flag] for flag in (False, True))
+    after = _added_token_pass(normal, file.ids, normalizers)
+    if after and changes_spaces:
+        raise UnsupportedError("its added tokens are matched after its spaces are rewritten")
+    return [*_added_token_pass(raw, file.ids, []), *normalizers, *after]
+
+
+def _added_token_pass(tokens: list[Step], ids: Mapping[str, int], normalizers: Sequence[Pass]) -> list[Pass]:
+    if not any(token["content"] in ids for token in tokens):
+        return []
+    spellings = [_normalized(token["content"], normalizers) for token in tokens]
+    if not all(spellings) or len(set(spellings)) < len(spellings):
+        raise UnsupportedError("an added token is empty, or is spelled like another")
+    # The library looks for the next token inside the whitespace that one has stripped.
+    overlap = any(spelling[:4].decode(errors="ignore")[:1].isspace() for spelling in spellings)
+    replacements = {}
+    for token, spelling in zip(tokens, spellings, strict=True):
+        if token["content"] not in ids:  # It stays text, but no other token is found inside it.
+            replacements[spelling] = Replacement(spelling)
+        elif token["single_word"] or (token["rstrip"] and overlap):
+            replacements[spelling] = Replacement(marker_bytes(int(FALLBACK)))
+        else:
+            marker = token_marker(ids[token["content"]])
+            replacements[spelling] = Replacement(marker, token["lstrip"], token["rstrip"])
+    return [replace_pass(replacements)]
+
+
+def _normalized(text: str, normalizers: Sequence[Pass]) -> bytes:
+    if not normalizers:
+        return text.encode()
+    stream = rewrite(pa.array([text], pa.large_string()), normalizers, Buffers())
+    return stream[: -PADDING_BYTES - 4].tobytes()  # Without the marker of its end.
 
 
 @cache
@@ -209,14 +278,17 @@ def _replace(trie: _Trie, source: Bytes, target: Bytes) -> int:
 
 
 @kernel
-def _defer(stops: Bytes, marked: Bytes, source: Bytes, target: Bytes) -> int:
+def _mark_fallback(stops: Bytes, marked: Bytes, source: Bytes, target: Bytes) -> int:
     at = to = i64(0)
     while at < len(source) - PADDING_BYTES:
         if lacks_room(target, to, source, at, i64(8)):
             return FULL
         stop = next_stop(source, at, stops)
         point, after = decode(source, stop)
-        to, at = put(target, copy(target, to, source, at, stop), DEFER if marked[u(point)] else point), after
+        to, at = (
+            put(target, copy(target, to, source, at, stop), FALLBACK if marked[u(point)] else point),
+            after,
+        )
     return to
 
 

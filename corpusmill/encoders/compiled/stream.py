@@ -1,6 +1,6 @@
 """A batch of documents as one stream of UTF-8, and the steps that read and write it.
 
-Code points above Unicode's last are markers: a document's end, an added token that was cut out, or a
+Code points above Unicode's last are in-band markers: a document's end, an added token that was cut out, or a
 request for the reference library. So no inner loop compares its position with an end, and a window of
 words runs on across documents. `PADDING_BYTES` bytes of 0xFF, which also decode as markers, follow the stream.
 """
@@ -16,14 +16,14 @@ from corpusmill.native.intrinsics import copy64, load64, store32
 from corpusmill.native.jit import inline, kernel, step
 
 Bytes: TypeAlias = NDArray[np.uint8]
-Narrow: TypeAlias = NDArray[np.int32]
-Wide: TypeAlias = NDArray[np.int64]
+Int32s: TypeAlias = NDArray[np.int32]
+Int64s: TypeAlias = NDArray[np.int64]
 
 # Numba compiles a step anew for each literal that it is called with, so constants are passed as `i64(0)`.
 i64 = cast(Callable[[Any], int], np.int64)
 
 MARKER = END = i64(0x110000)
-DEFER = i64(0x110001)  # This document is left to the reference.
+FALLBACK = i64(0x110001)  # The reference library is to encode this document.
 FIRST_ID = i64(0x110002)  # An added token's marker is this plus its id.
 SPACE, SPACE_MARK = i64(0x20), i64(0x2581)  # SentencePiece spells a space as the second.
 PADDING_BYTES = 256
@@ -31,7 +31,7 @@ _USUAL_BYTES = 42 << 20  # A batch, with room to grow, is seldom larger.
 FULL = -1  # In place of a size: the target is too short.
 
 
-def spell_marker(point: int) -> bytes:
+def marker_bytes(point: int) -> bytes:
     return bytes([0xF0 | point >> 18, *(0x80 | point >> shift & 0x3F for shift in (12, 6, 0))])
 
 
@@ -50,15 +50,15 @@ class Buffers:
     def __init__(self) -> None:
         self._kept = [np.empty(_USUAL_BYTES, np.uint8) for _ in range(2)]  # Untouched memory costs nothing.
 
-    def beside(self, source: Bytes, size: int) -> Bytes:
+    def other_than(self, source: Bytes, size: int) -> Bytes:
         """At least `size` bytes that the source does not lie in."""
         return self._kept[source.base is self._kept[0]] if size <= _USUAL_BYTES else np.empty(size, np.uint8)
 
 
-def join_documents(text: Bytes, bounds: Wide, buffers: Buffers) -> Bytes:
+def join_documents(text: Bytes, bounds: Int64s, buffers: Buffers) -> Bytes:
     """The padded stream of these documents."""
     size = len(text) + 4 * (len(bounds) - 1) + PADDING_BYTES
-    stream = buffers.beside(text, size)[:size]
+    stream = buffers.other_than(text, size)[:size]
     _join(text, bounds, stream)
     stream[-PADDING_BYTES:] = 0xFF
     return stream
@@ -78,7 +78,7 @@ def decode(text: Bytes, at: int) -> tuple[int, int]:
 
 
 @inline
-def spell(point: int) -> tuple[int, int]:
+def to_utf8(point: int) -> tuple[int, int]:
     """A code point's UTF-8 as a little-endian number, and its length."""
     if point < 0x80:
         return point, 1
@@ -93,7 +93,7 @@ def spell(point: int) -> tuple[int, int]:
 @inline
 def put(target: Bytes, to: int, point: int) -> int:
     """Write a code point, and return where it ends. Writes four bytes."""
-    bits, size = spell(point)
+    bits, size = to_utf8(point)
     store32(target, to, bits)
     return to + size
 
@@ -138,7 +138,7 @@ def next_stop(text: Bytes, at: int, stops: Bytes) -> int:
 
 
 @kernel
-def _join(text: Bytes, bounds: Wide, stream: Bytes) -> None:
+def _join(text: Bytes, bounds: Int64s, stream: Bytes) -> None:
     to = i64(0)
     for doc in range(len(bounds) - 1):
         start, stop = bounds[doc], bounds[doc + 1]

@@ -1,4 +1,4 @@
-"""Classes of characters as the reference libraries see them, which is not as Python does."""
+"""Unicode character classes as the reference libraries define them, which differs from `unicodedata`."""
 
 import tomllib
 from functools import cache
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 POINTS = 1 << 21  # As many as four bytes can spell, so that no decoded value lies outside a table.
 # The releases that the tests have compared with these classes on every character.
-_COMPARED = {"tokenizers": ("0.22.", "0.23.", "1.0."), "tiktoken": ("0.14.",)}
+_TESTED_VERSIONS = {"tokenizers": ("0.22.", "0.23.", "1.0."), "tiktoken": ("0.14.",)}
 
 
 @cache
@@ -41,6 +41,6 @@ def class_table(values: dict[str, int], dtype: type[np.integer[Any]], default: i
     return table
 
 
-def is_compared(versions: dict[str, str]) -> bool:
-    """If not, a release may know characters that are unassigned here."""
-    return all(version.startswith(_COMPARED.get(library, "")) for library, version in versions.items())
+def is_tested(versions: dict[str, str]) -> bool:
+    """Whether these releases were tested. A newer one may know characters that are unassigned here."""
+    return all(version.startswith(_TESTED_VERSIONS.get(library, "")) for library, version in versions.items())

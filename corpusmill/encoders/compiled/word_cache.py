@@ -1,25 +1,33 @@
-"""A window of words, and the cache that knows the ids of most of them.
+"""The engine that encodes word by word, with a direct-mapped cache from a word to its ids.
 
-For models in which a word's ids depend on nothing else. The table is too large for the processor's near
-caches, so a whole window is hashed and prefetched before any entry is read. An entry is one cache line,
-and begins with the ids as they are written out, so a hit is one copy whatever their number and width.
+It is for models in which a word's ids depend on nothing else. The cache is too large for L1 and L2, so
+a window of several hundred words is hashed and prefetched before any entry is read. An entry is one cache
+line, and begins with the ids as they are written out, so a hit is one copy whatever their number and width.
 """
 
-from typing import NamedTuple
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy import uint64 as u
 from numpy.typing import NDArray
 
+from corpusmill.encoders.base import Encoded, Encoder, Ids, replace_rows
+from corpusmill.encoders.compiled import unicode
+from corpusmill.encoders.compiled.rewriting import Pass, fallback_pass, rewrite
 from corpusmill.encoders.compiled.stream import (
-    DEFER,
     END,
+    FALLBACK,
     FIRST_ID,
     MARKER,
     PADDING_BYTES,
     SPACE,
+    Buffers,
     Bytes,
-    Wide,
+    Int64s,
     decode,
     i64,
 )
@@ -45,11 +53,13 @@ MASKS = np.tril(np.full((KEY_BYTES + 1, KEY_BYTES), 0xFF, np.uint8), -1).view(np
 
 
 class Window(NamedTuple):
-    cache: Wide
-    piece_cache: Wide  # For parts of words, which are few and recur, so they stay near the processor.
-    cuts: Wide  # Word w is `text[cuts[w]:cuts[w + 1]]`.
-    keys: Wide  # Threes: a key and its slot.
-    missed: Wide
+    """A thread's caches, and the words that it is working on."""
+
+    cache: Int64s
+    piece_cache: Int64s  # For parts of words, which are few and recur, so they stay near the processor.
+    cuts: Int64s  # Word w is `text[cuts[w]:cuts[w + 1]]`.
+    keys: Int64s  # Three numbers for each word: the two of its key, and its slot.
+    missed: Int64s  # The numbers of the words that are not in the cache.
 
 
 class IdsOut(NamedTuple):
@@ -57,17 +67,57 @@ class IdsOut(NamedTuple):
 
     ids: Bytes
     width: int
-    offsets: Wide  # By document, after a leading 0.
-    deferred: NDArray[np.bool_]  # By document.
+    offsets: Int64s  # By document, after a leading 0.
+    falls_back: NDArray[np.bool_]  # By document.
 
 
-def aligned_zeros(size: int) -> Wide:
+@dataclass
+class WordEngine:
+    """Rewrites a batch in passes, then encodes its words. Threads share the tables, and each has its own cache."""
+
+    name: str
+    encoder: Encoder  # Its reference gets the rare documents that a kernel marks as FALLBACK.
+    passes: Sequence[Pass]
+    encode_words: Callable[[Bytes, Window, IdsOut], None]
+    cache_mb: int  # For each thread.
+    _thread: threading.local = field(default_factory=threading.local)
+
+    def __post_init__(self) -> None:
+        if not unicode.is_tested(self.encoder.info.versions):
+            self.passes = [fallback_pass(unicode.ranges("unassigned")), *self.passes]
+
+    def encode(self, texts: pa.Array) -> Encoded:
+        if not hasattr(self._thread, "window"):
+            self._thread.window, self._thread.buffers = _make_window(self.cache_mb), Buffers()
+        stream = rewrite(texts, self.passes, self._thread.buffers)
+        dtype = self.encoder.info.dtype
+        out = IdsOut(
+            ids=np.empty(len(stream) * dtype.itemsize, np.uint8),  # No byte gives more than one id.
+            width=dtype.itemsize,
+            offsets=np.zeros(len(texts) + 1, np.int64),
+            falls_back=np.zeros(len(texts), np.bool_),
+        )
+        self.encode_words(stream, self._thread.window, out)
+        encoded = shrink_to_ids(out.ids, out.offsets[-1], dtype), out.offsets // dtype.itemsize
+        if out.falls_back.any():
+            again = self.encoder.encode_reference(texts.filter(out.falls_back))
+            return replace_rows(encoded, out.falls_back, again)
+        return encoded
+
+
+def shrink_to_ids(ids: Bytes, size: int, dtype: np.dtype[Any]) -> Ids:
+    """The first `size` bytes as ids. The rest of the memory is given back, without a copy."""
+    ids.resize(size, refcheck=False)
+    return ids.view(dtype)
+
+
+def aligned_zeros(size: int) -> Int64s:
     """A table that begins at a cache line."""
     memory = np.zeros(size + 8, np.int64)
     return memory[-memory.ctypes.data % 64 // 8 :][:size]
 
 
-def make_window(cache_mb: int) -> Window:
+def _make_window(cache_mb: int) -> Window:
     """`cache_mb` is a power of two up to 128, since a slot is 24 bits of the hash."""
     cuts, keys, missed = (np.empty(each * (WORDS + 2 * LANES), np.int64) for each in (1, 3, 1))
     return Window(
@@ -86,7 +136,7 @@ def write_id(ids: Bytes, written: int, width: int, token: int) -> int:
 
 
 @inline
-def key_of(text: Bytes, start: int, stop: int, cache: Wide) -> tuple[int, int, int]:
+def key_of(text: Bytes, start: int, stop: int, cache: Int64s) -> tuple[int, int, int]:
     """A word's key, and its slot in a cache.
 
     UTF-8 has no byte 0xFF, so inverting leaves zero bytes free for padding. All words that are too
@@ -101,20 +151,20 @@ def key_of(text: Bytes, start: int, stop: int, cache: Wide) -> tuple[int, int, i
 
 
 @inline
-def is_cached(cache: Wide, low: int, high: int, slot: int) -> bool:
+def is_cached(cache: Int64s, low: int, high: int, slot: int) -> bool:
     differs: int = (cache[u(slot + _KEY)] ^ low) | (cache[u(slot + _KEY + 1)] ^ high)
     return differs == 0
 
 
 @inline
-def recall(cache: Wide, slot: int, ids: Bytes, written: int) -> int:
+def read_entry(cache: Int64s, slot: int, ids: Bytes, written: int) -> int:
     copy64(ids, written, cache, slot)
     size: int = cache[u(slot + _SIZE)] >> 56
     return written + size
 
 
 @inline
-def remember(cache: Wide, low: int, high: int, slot: int, ids: Bytes, first: int, written: int) -> None:
+def write_entry(cache: Int64s, low: int, high: int, slot: int, ids: Bytes, first: int, written: int) -> None:
     """Keep `ids[first:written]` under a key, if they fit."""
     if low != 0 and written - first <= _ID_BYTES:
         copy64(cache, slot, ids, first)
@@ -142,7 +192,7 @@ def look_up(text: Bytes, window: Window, count: int) -> int:
 
 
 @inline
-def write_known(
+def write_cached(
     text: Bytes, window: Window, w: int, count: int, out: IdsOut, written: int, doc: int
 ) -> tuple[int, int, int]:
     """Write out cached words and markers from word `w` on.
@@ -152,15 +202,15 @@ def write_known(
     while w < count:
         slot = window.keys[u(3 * w + 2)]
         if is_cached(window.cache, window.keys[u(3 * w)], window.keys[u(3 * w + 1)], slot):
-            written = recall(window.cache, slot, out.ids, written)
+            written = read_entry(window.cache, slot, out.ids, written)
         else:
             point = decode(text, window.cuts[u(w)])[0]
             if point < MARKER:
                 break
             if point >= FIRST_ID:
                 written = write_id(out.ids, written, out.width, point - FIRST_ID)
-            elif doc < len(out.deferred):  # Bytes that are not UTF-8 can spell more ends than there are.
-                out.deferred[u(doc)] |= point == DEFER
+            elif doc < len(out.falls_back):  # Bytes that are not UTF-8 can spell more ends than there are.
+                out.falls_back[u(doc)] |= point == FALLBACK
                 out.offsets[u(doc + 1)] = written
                 doc += point == END
         w += 1
@@ -168,13 +218,13 @@ def write_known(
 
 
 @inline
-def remember_word(window: Window, w: int, ids: Bytes, first: int, written: int) -> None:
+def cache_word(window: Window, w: int, ids: Bytes, first: int, written: int) -> None:
     keys = window.keys
-    remember(window.cache, keys[u(3 * w)], keys[u(3 * w + 1)], keys[u(3 * w + 2)], ids, first, written)
+    write_entry(window.cache, keys[u(3 * w)], keys[u(3 * w + 1)], keys[u(3 * w + 2)], ids, first, written)
 
 
 @step
-def split_at_spaces(text: Bytes, start: int, holds_space: Bytes, cuts: Wide) -> int:
+def split_at_spaces(text: Bytes, start: int, holds_space: Bytes, cuts: Int64s) -> int:
     """Cut a window of words from `start` on, and return their number.
 
     A word ends before a space, unless `holds_space` has its last byte. A marker is a word by itself.

@@ -1,4 +1,4 @@
-"""Splitting many words at once, with how safe each split is against rounding.
+"""Viterbi over the lattices of many words at once, with each best path's margin against rounding.
 
 Walking the trie from one character after another mispredicts a branch and waits for a load at each
 step. Here all starting points advance one level at a time: the live ones are compacted and their
@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import uint64 as u
 
-from corpusmill.encoders.compiled.stream import Bytes, Narrow, Wide, spell
+from corpusmill.encoders.compiled.stream import Bytes, Int32s, Int64s, to_utf8
 from corpusmill.encoders.unigram.model import (
     BASE_AT,
     EDGE,
@@ -34,13 +34,13 @@ from corpusmill.encoders.unigram.model import (
     Model,
     Pieces,
 )
-from corpusmill.encoders.unigram.normalise import ROOM
+from corpusmill.encoders.unigram.normalizer import ROOM
 from corpusmill.native.intrinsics import copy16, pick, prefetch
 from corpusmill.native.jit import inline, step
 
 CHARACTERS = 8192
 LONGEST_WORD = 96  # In characters. A longer one seldom has a safe margin throughout.
-DENSE = 4
+_DENSE = 4
 _NO_EDGES = np.full(2, NO_EDGE, np.int64)
 _WEIGHT = -1 << WEIGHT_AT
 # A walker is laid out as a link: the node to try, the parent that it must name, and its character.
@@ -49,15 +49,15 @@ _PARENT, _POSITION = NO_NODE << SIEVE_BITS, (1 << SIEVE_BITS) - 1
 
 class Lattice(NamedTuple):
     word: Bytes  # One word, as the normaliser writes it.
-    points: Narrow  # The words end to end, each with its leading space.
-    symbols: Wide
-    walkers: Wide
-    edges: Wide  # DENSE a character: the pieces of each length that end with it.
-    newest_long: Narrow  # By character: the head of its list in `long`, or 0.
-    long: Wide  # Twos: a longer piece's edge, and the next entry.
+    points: Int32s  # The words end to end, each with its leading space.
+    symbols: Int64s
+    walkers: Int64s
+    edges: Int64s  # DENSE a character: the pieces of each length that end with it.
+    newest_long: Int32s  # By character: the head of its list in `long`, or 0.
+    long: Int64s  # Pairs: a longer piece's edge, and the next entry.
     # Before each character: the edge that ends the best path there, with the whole path's weight,
-    best: Wide
-    second: Wide  # and the next best.
+    best: Int64s
+    second: Int64s  # and the next best.
 
 
 def make_lattice() -> Lattice:
@@ -67,7 +67,7 @@ def make_lattice() -> Lattice:
         points=np.empty(CHARACTERS, np.int32),
         symbols=np.empty(size, np.int64),
         walkers=np.empty(size, np.int64),
-        edges=np.empty(size * DENSE, np.int64),
+        edges=np.empty(size * _DENSE, np.int64),
         newest_long=np.empty(size, np.int32),
         long=np.empty(size * 2 * LONGEST_WORD, np.int64),
         best=np.zeros(size, np.int64),
@@ -86,8 +86,8 @@ def find_pieces(pieces: Pieces, lattice: Lattice, count: int) -> None:
         alive += _walk_on(trie, walkers, alive, node, link, symbol, i)
         node, link = symbol, trie[u(symbol * NODE + LINK)]
         symbols[u(i)], lattice.newest_long[u(i)] = symbol, 0
-        edges[u(i * DENSE)], edges[u(i * DENSE + 1)] = trie[u(symbol * NODE + EDGE)], NO_EDGE
-        copy16(edges, i * DENSE + 2, _NO_EDGES, 0)
+        edges[u(i * _DENSE)], edges[u(i * _DENSE + 1)] = trie[u(symbol * NODE + EDGE)], NO_EDGE
+        copy16(edges, i * _DENSE + 2, _NO_EDGES, 0)
     symbols[count] = symbols[count + 1] = 0
 
     length, used = 1, 2
@@ -98,8 +98,8 @@ def find_pieces(pieces: Pieces, lattice: Lattice, count: int) -> None:
             node, end = walker >> BASE_AT, walker & _POSITION
             link, edge = trie[u(node * NODE + LINK)], trie[u(node * NODE + EDGE)]
             found = (link ^ walker) & _PARENT == 0
-            if length <= DENSE:
-                edges[u(end * DENSE + length - 1)] = pick(found, edge, NO_EDGE)
+            if length <= _DENSE:
+                edges[u(end * _DENSE + length - 1)] = pick(found, edge, NO_EDGE)
             elif found & (edge != NO_EDGE):
                 lattice.long[u(used)], lattice.long[u(used + 1)] = edge, lattice.newest_long[u(end)]
                 lattice.newest_long[u(end)], used = used, used + 2
@@ -107,7 +107,7 @@ def find_pieces(pieces: Pieces, lattice: Lattice, count: int) -> None:
 
 
 @inline
-def _walk_on(trie: Wide, walkers: Wide, at: int, node: int, link: int, symbol: int, position: int) -> int:
+def _walk_on(trie: Int64s, walkers: Int64s, at: int, node: int, link: int, symbol: int, position: int) -> int:
     """Write the walker that goes on from a node by a symbol. Gives 1 if it may find a child there."""
     child = (link >> BASE_AT) + symbol
     walkers[u(at)] = child << BASE_AT | node << SIEVE_BITS | position
@@ -116,7 +116,7 @@ def _walk_on(trie: Wide, walkers: Wide, at: int, node: int, link: int, symbol: i
 
 
 @inline
-def _ranked(a: int, b: int) -> tuple[int, int]:
+def _max_and_min(a: int, b: int) -> tuple[int, int]:
     return pick(a > b, a, b), pick(a > b, b, a)
 
 
@@ -126,28 +126,28 @@ def choose_pieces(lattice: Lattice, count: int) -> None:
     edges, long, best = lattice.edges, lattice.long, lattice.best
     back1 = back2 = back3 = back4 = best[0]
     for i in range(count):
-        at = i * DENSE
-        top, second = _ranked(back4 + edges[u(at + 3)], back3 + edges[u(at + 2)])
-        top, loser = _ranked(top, back2 + edges[u(at + 1)])
-        second = _ranked(second, loser)[0]
-        top, loser = _ranked(top, back1 + edges[u(at)])
-        second = _ranked(second, loser)[0]
+        at = i * _DENSE
+        top, second = _max_and_min(back4 + edges[u(at + 3)], back3 + edges[u(at + 2)])
+        top, loser = _max_and_min(top, back2 + edges[u(at + 1)])
+        second = _max_and_min(second, loser)[0]
+        top, loser = _max_and_min(top, back1 + edges[u(at)])
+        second = _max_and_min(second, loser)[0]
         entry = lattice.newest_long[u(i)]
         while entry:
             edge, entry = long[u(entry)], long[u(entry + 1)]
-            top, loser = _ranked(top, (best[u(i + 1 - (edge & LENGTH))] & _WEIGHT) + edge)
-            second = _ranked(second, loser)[0]
+            top, loser = _max_and_min(top, (best[u(i + 1 - (edge & LENGTH))] & _WEIGHT) + edge)
+            second = _max_and_min(second, loser)[0]
         best[u(i + 1)], lattice.second[u(i + 1)] = top, second
         back4, back3, back2, back1 = back3, back2, back1, top & _WEIGHT
 
 
 @inline
-def _prepend(pieces: Pieces, piece: int, point: int, ids: Narrow, at: int) -> int:
+def _prepend(pieces: Pieces, piece: int, point: int, ids: Int32s, at: int) -> int:
     """Write a piece's ids so that they end before `ids[at]`, and return where they begin."""
     if not len(pieces.byte_ids) or piece != pieces.unknown:
         ids[u(at - 1)] = piece
         return at - 1
-    bits, size = spell(point)
+    bits, size = to_utf8(point)
     for byte in range(size):
         ids[u(at - size + byte)] = pieces.byte_ids[u(bits >> 8 * byte & 0xFF)]
     return at - size
@@ -155,7 +155,7 @@ def _prepend(pieces: Pieces, piece: int, point: int, ids: Narrow, at: int) -> in
 
 @inline
 def trace_word(
-    pieces: Pieces, lattice: Lattice, start: int, stop: int, ids: Narrow, at: int
+    pieces: Pieces, lattice: Lattice, start: int, stop: int, ids: Int32s, at: int
 ) -> tuple[int, int]:
     """Write a word's ids so that they end before `ids[at]`.
 
@@ -166,7 +166,7 @@ def trace_word(
     while stop > start:
         top = lattice.best[u(stop)]
         at = _prepend(pieces, top >> LENGTH_BITS & ID, lattice.points[u(stop - 1)], ids, at)
-        lead = _ranked(lead, top - lattice.second[u(stop)])[1]
+        lead = _max_and_min(lead, top - lattice.second[u(stop)])[1]
         stop -= top & LENGTH
     return at, (lead >> WEIGHT_AT) - error
 

@@ -11,25 +11,30 @@ from numpy import uint64 as u
 from numpy.typing import NDArray
 
 from corpusmill.encoders.base import Encoder, UnsupportedError
-from corpusmill.encoders.compiled.description import Description, prepend_scheme, with_added_tokens
-from corpusmill.encoders.compiled.engine import WordEngine
-from corpusmill.encoders.compiled.rewriting import Pass, Prefix, spacing
-from corpusmill.encoders.compiled.stream import PADDING_BYTES, SPACE_MARK, Bytes, Narrow, Wide, decode, i64
+from corpusmill.encoders.compiled.rewriting import (
+    JsonConfig,
+    Pass,
+    Prefix,
+    prepend_scheme,
+    space_pass,
+    with_added_tokens,
+)
+from corpusmill.encoders.compiled.stream import PADDING_BYTES, SPACE_MARK, Bytes, Int32s, Int64s, decode, i64
 from corpusmill.encoders.compiled.word_cache import (
     KEY_BYTES,
     IdsOut,
     Window,
+    WordEngine,
+    cache_word,
     look_up,
-    remember_word,
     split_at_spaces,
+    write_cached,
     write_id,
-    write_known,
 )
-from corpusmill.encoders.unigram.exact import Paths, make_paths, search
-from corpusmill.encoders.unigram.graphemes import mapping
 from corpusmill.encoders.unigram.lattice import Lattice, choose_pieces, find_pieces, make_lattice, trace_word
-from corpusmill.encoders.unigram.model import NAME, Pieces
-from corpusmill.encoders.unigram.tables import UNKNOWN_PENALTY, build_pieces
+from corpusmill.encoders.unigram.model import NAME, UNKNOWN_PENALTY, Pieces, build_pieces
+from corpusmill.encoders.unigram.normalizer import charmap_pass
+from corpusmill.encoders.unigram.viterbi import Paths, make_paths, viterbi
 from corpusmill.native.jit import inline, kernel
 
 _STRIP_RIGHT = {"type": "Strip", "strip_left": False, "strip_right": True}
@@ -38,17 +43,17 @@ _SQUEEZES = [{"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": space
 
 class _Scratch(NamedTuple):
     lattice: Lattice
-    ends: Wide  # Where each word ends in the lattice, after a leading 0.
-    ids: Narrow  # Of one word.
+    ends: Int64s  # Where each word ends in the lattice, after a leading 0.
+    ids: Int32s  # Of one word.
 
 
-def from_json(encoder: Encoder, description: Description) -> WordEngine:
-    model = description.config["model"]
-    passes = _passes(description)
+def from_json(encoder: Encoder, file: JsonConfig) -> WordEngine:
+    model = file.config["model"]
+    passes = _passes(file)
     if model.get("byte_fallback") or model.get("unk_id") is None:
         raise UnsupportedError("its Unigram model has byte fallback, or no unknown piece")
     texts = [text for text, _ in model["vocab"]]
-    scores = _as_the_library_reads([score for _, score in model["vocab"]])
+    scores = _parse_scores_as_tokenizers([score for _, score in model["vocab"]])
     unknown = model["unk_id"]
     if " " not in texts[unknown]:  # Text that spells it would score otherwise than an unknown character.
         raise UnsupportedError("its unknown piece is not a special token")
@@ -69,8 +74,8 @@ def from_json(encoder: Encoder, description: Description) -> WordEngine:
     return WordEngine(NAME, encoder, passes, encode_words, cache_mb=16)
 
 
-def _passes(description: Description) -> list[Pass]:
-    match description.splitters:
+def _passes(file: JsonConfig) -> list[Pass]:
+    match file.splitters:
         case [*before, {"type": "Metaspace", "replacement": "\u2581"} as last] if (
             before in ([], [{"type": "WhitespaceSplit"}])
             and prepend_scheme(last) == "always"
@@ -79,17 +84,17 @@ def _passes(description: Description) -> list[Pass]:
             pass
         case _:
             raise UnsupportedError("it splits text into words by a rule of its own")
-    steps, normalizers = description.normalizers, []
+    steps, normalizers = file.normalizers, []
     if steps and steps[0]["type"] == "Precompiled":
-        normalizers.append(mapping(base64.b64decode(steps.pop(0)["precompiled_charsmap"])))
+        normalizers.append(charmap_pass(base64.b64decode(steps.pop(0)["precompiled_charsmap"])))
     trims = steps[:1] == [_STRIP_RIGHT]
     if steps[trims:] not in ([], _SQUEEZES[:1], *([] if before else [_SQUEEZES[1:]])):
         raise UnsupportedError("it has a normalizer of its own")
-    spaces = spacing(Prefix.UNSPACED, squeeze=bool(steps[trims:]), split=bool(before), trim_end=trims)
-    return [*with_added_tokens(description, normalizers, changes_spaces=bool(steps)), spaces]
+    spaces = space_pass(Prefix.UNSPACED, squeeze=bool(steps[trims:]), split=bool(before), trim_end=trims)
+    return [*with_added_tokens(file, normalizers, changes_spaces=bool(steps)), spaces]
 
 
-def _as_the_library_reads(scores: list[Any]) -> NDArray[np.float64]:
+def _parse_scores_as_tokenizers(scores: list[Any]) -> NDArray[np.float64]:
     """It turns a number's digits into a float and then scales that, which rounds twice. That last bit decides ties."""
     numbers = pc.split_pattern(pa.array([orjson.dumps(scores)[1:-1].decode()]), ",").flatten()
     if pc.any(pc.match_substring(numbers, "e")).as_py():
@@ -133,7 +138,7 @@ def _solve_short_words(
                 end = write_id(out.ids, end, out.width, piece)
             last = piece
         if margin > 0:
-            remember_word(window, window.missed[u(m)], out.ids, written, end)
+            cache_word(window, window.missed[u(m)], out.ids, written, end)
 
 
 @kernel
@@ -152,10 +157,10 @@ def _encode(
         _solve_short_words(pieces, text, window, look_up(text, window, count), scratch, out, written)
         w, at = i64(0), window.cuts[u(count)]
         while True:
-            w, written, doc = write_known(text, window, w, count, out, written, doc)
+            w, written, doc = write_cached(text, window, w, count, out, written, doc)
             if w == count:
                 break
             start, stop = window.cuts[u(w)], window.cuts[u(w + 1)]
-            end = search(pieces, text, start, stop, 0.0, paths, out.ids, written, out.width)[1]
-            remember_word(window, w, out.ids, written, end)
+            end = viterbi(pieces, text, start, stop, 0.0, paths, out.ids, written, out.width)[1]
+            cache_word(window, w, out.ids, written, end)
             w, written = w + 1, end

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from corpusmill.arrow import binary_array, bounds_of, string_buffers
 from corpusmill.errors import DataError
-from corpusmill.native.runs import gathered
+from corpusmill.native.slices import gathered
 from corpusmill.readers.conversations import Shapes
 from corpusmill.readers.types import Status, TextBatch
 from corpusmill.readers.where.types import FieldPath, Group, Where, is_text

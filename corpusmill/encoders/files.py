@@ -1,11 +1,16 @@
-"""Finding and reading a tokenizer's file, given a path or a Hugging Face name."""
+"""Finding and reading a tokenizer's files, given a path or a Hugging Face name.
+
+A tokenizer.json does not say which tokens are BOS, EOS and padding. The config files beside it do.
+"""
 
 import codecs
+import json
 import os
 import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
-from corpusmill.encoders.special_tokens import SIDE_FILES, TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 from corpusmill.errors import SettingsError, require
 
 # In order of preference. A tokenizer.json has the ids that transformers gives; the .model beside it
@@ -13,7 +18,11 @@ from corpusmill.errors import SettingsError, require
 _FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", re.ASCII)
 _MAX_BYTES = 256 << 20
-_WAY_OUT = "Pass a .model, a tokenizer.json, a folder or Hugging Face name that holds one, or binaryllm."
+_HINT = "Pass a .model, a tokenizer.json, a folder or Hugging Face name that holds one, or binaryllm."
+CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+TEMPLATE_FILE, TOOL_TEMPLATE_FILE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
+# Parts a rank file's path from its --tiktoken option in `TokenizerInfo.name`, so that the name alone loads it.
+RULE_SEPARATOR = "#tiktoken="
 
 
 def locate(spec: str | os.PathLike[str]) -> tuple[Path, str]:
@@ -28,14 +37,19 @@ def locate(spec: str | os.PathLike[str]) -> tuple[Path, str]:
         raise _unreadable(path, error) from error
     if isinstance(spec, str) and _is_hub_name(spec):
         return _choose(_download(spec), spec), spec
-    raise SettingsError(f"{os.fspath(spec)}: no such tokenizer file or folder. {_WAY_OUT}")
+    raise SettingsError(f"{os.fspath(spec)}: no such tokenizer file or folder. {_HINT}")
+
+
+def file_of(name: str) -> Path:
+    """The file of the tokenizer with this `TokenizerInfo.name`."""
+    return locate(name.partition(RULE_SEPARATOR)[0])[0]
 
 
 def read_tokenizer_file(path: Path) -> bytes:
     """The file's content, without a byte order mark."""
     try:
         if not path.is_file() or path.stat().st_size > _MAX_BYTES:
-            raise SettingsError(f"{path}: too large for a tokenizer, or not a plain file. {_WAY_OUT}")
+            raise SettingsError(f"{path}: too large for a tokenizer, or not a plain file. {_HINT}")
         content = path.read_bytes()
     except OSError as error:
         raise _unreadable(path, error) from error
@@ -66,7 +80,7 @@ def _choose(folder: Path, name: str) -> Path:
     if models:
         names = ", ".join(model.name for model in models)
         raise SettingsError(f"{name}: holds several tokenizers ({names}). Pass the path of one.")
-    raise SettingsError(f"{name}: holds no tokenizer.json and no .model. {_WAY_OUT}")
+    raise SettingsError(f"{name}: holds no tokenizer.json and no .model. {_HINT}")
 
 
 def _download(name: str) -> Path:
@@ -77,7 +91,7 @@ def _download(name: str) -> Path:
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     repository, _, revision = name.partition("@")
-    wanted = [*_FILES, *SIDE_FILES, TEMPLATE_FILE, TOOL_TEMPLATE_FILE]
+    wanted = [*_FILES, *CONFIG_FILES, TEMPLATE_FILE, TOOL_TEMPLATE_FILE]
     at = {"repo_id": repository, "revision": revision or None}
     try:
         with disable_progress_bars():
@@ -97,3 +111,49 @@ def _download(name: str) -> Path:
 
 def _unreadable(path: Path, error: OSError) -> SettingsError:
     return SettingsError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.")
+
+
+def tokenizer_config(folder: Path) -> dict[str, Any]:
+    return _read_json(folder / CONFIG_FILES[0])
+
+
+def declared_tokens(folder: Path) -> list[dict[str, Any]]:
+    """The entries of `added_tokens_decoder`, in the order in which transformers adds those that are new."""
+    entries = tokenizer_config(folder).get("added_tokens_decoder")
+    if not isinstance(entries, dict):
+        return []
+    tokens = [entries[key] for key in sorted(filter(str.isdecimal, entries), key=int)]
+    return [t for t in tokens if isinstance(t, dict) and isinstance(t.get("content"), str) and t["content"]]
+
+
+def special_token_ids(
+    folder: Path, vocab: Mapping[str, int], special: Collection[int]
+) -> dict[str, int | None]:
+    """The ids of BOS, EOS and padding, from the first config file that names each."""
+    config, tokens_map, model_config = (_read_json(folder / name) for name in CONFIG_FILES)
+    named = tokens_map | config
+    roles: dict[str, int | None] = {}
+    for role in ("bos", "eos", "pad"):
+        if f"{role}_token" in named:
+            token = named[f"{role}_token"]
+            token = token.get("content") if isinstance(token, dict) else token
+            roles[role] = vocab.get(token) if isinstance(token, str) else None
+        else:
+            # A bare number may belong to another tokenizer, so it counts only if it is a special token.
+            found = model_config.get(f"{role}_token_id")
+            found = found[0] if isinstance(found, list) and len(found) == 1 else found
+            roles[role] = found if isinstance(found, int) and found in special else None
+    return roles
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # Unlike orjson, it takes a BOM, and Infinity.
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise SettingsError(
+            f"{path}: cannot be read for the tokenizer's special tokens ({error}). "
+            "Download it again, or move it away."
+        ) from error
+    return content if isinstance(content, dict) else {}

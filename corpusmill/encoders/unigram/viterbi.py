@@ -13,7 +13,7 @@ import numpy as np
 from numpy import uint64 as u
 from numpy.typing import NDArray
 
-from corpusmill.encoders.compiled.stream import SPACE, Bytes, decode, i64, spell
+from corpusmill.encoders.compiled.stream import SPACE, Bytes, decode, i64, to_utf8
 from corpusmill.encoders.compiled.word_cache import write_id
 from corpusmill.encoders.unigram.model import (
     BASE_AT,
@@ -33,7 +33,7 @@ from corpusmill.encoders.unigram.model import (
 from corpusmill.native.intrinsics import pick
 from corpusmill.native.jit import inline, step
 
-_STRETCH = 4096  # After this many characters, the ids are written out as soon as they are certain.
+_FLUSH_CHARACTERS = 4096  # After this many characters, the ids are written out as soon as they are certain.
 
 
 class Paths(NamedTuple):
@@ -110,7 +110,7 @@ def _write_path(
             node = (pieces.trie[u(node * NODE + LINK)] >> BASE_AT) + (pieces.symbols[u(point)] & SYMBOL)
         piece = pieces.trie[u(node * NODE + EDGE)] >> LENGTH_BITS & ID
         if piece == pieces.unknown and len(pieces.byte_ids):
-            bits, size = spell(point)
+            bits, size = to_utf8(point)
             for byte in range(size):
                 written = write_id(ids, written, width, pieces.byte_ids[u(bits >> 8 * byte & 0xFF)] & ID)
         elif piece != pieces.unknown or last != piece:
@@ -120,7 +120,7 @@ def _write_path(
 
 
 @step
-def search(
+def viterbi(
     pieces: Pieces,
     text: Bytes,
     at: int,
@@ -138,7 +138,7 @@ def search(
     last = i64(-1)
     while at < stop:
         first, count, frontier = at, i64(0), i64(0)
-        while at < stop and (count < _STRETCH or count < frontier):
+        while at < stop and (count < _FLUSH_CHARACTERS or count < frontier):
             if pieces.in_float32 and abs(running) > RECENTRE:
                 for i in range(count, frontier):
                     paths.score[u(i & LONGEST_PIECE)] = _rounded(
