@@ -1,5 +1,6 @@
 """What no compiled engine may do: leave its arrays, or need much memory for one long document."""
 
+import ctypes
 import os
 import random
 import subprocess
@@ -33,6 +34,16 @@ def memory(field):
     return int(line.split()[1]) * 1024
 
 
+@pytest.fixture
+def small_pages():
+    """Transparent huge pages add to the resident size in steps of 2 MB, also in the background."""
+    set_thp_disable, prctl = 41, ctypes.CDLL(None).prctl
+    prctl(set_thp_disable, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    yield
+    prctl(set_thp_disable, *map(ctypes.c_ulong, (0, 0, 0, 0)))
+
+
+@pytest.mark.usefixtures("small_pages")
 @pytest.mark.parametrize("unit", ["x", "한국어", "the token, "])
 def test_a_long_document_needs_little_more_memory_than_its_ids(encoder, unit):
     """A quadratic step would also pass the test's time limit at this size."""
