@@ -51,7 +51,7 @@ def warm_encoder() -> None:
 
     from corpusmill.encoders.compiled.rewriting import JsonConfig
     from corpusmill.encoders.unigram.tokenizer_json import from_json
-    from corpusmill.report.unknown import UnknownCharacters
+    from corpusmill.encoders.unknown import UnknownCharacters
 
     charmap = base64.b64encode(proto.normalizer_spec.precompiled_charsmap)
     config = {
@@ -62,9 +62,7 @@ def warm_encoder() -> None:
     }
     engine = from_json(encoder, JsonConfig(config, {}))
     replace(engine, passes=[*nfc_passes(), *engine.passes]).encode(pa.array(_LINES, pa.large_string()))
-    UnknownCharacters(encoder).add(
-        pa.array(_LINES, pa.large_string()), np.ones(len(_LINES), [("unknown", "<u4")])
-    )
+    UnknownCharacters(encoder).add(pa.array(_LINES, pa.large_string()), np.ones(len(_LINES), np.uint32))
 
 
 def warm_pipeline(folder: Path) -> None:

@@ -9,16 +9,14 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
-from corpusmill.curation.copies import Copies
-from corpusmill.curation.leaks import Leaks, Validation
-from corpusmill.curation.published_leaks import published_validation
+from corpusmill.curation.duplicates import Copies
+from corpusmill.curation.leaks import Leaks, Validation, published_validation
 from corpusmill.runs.choosing import output_name
 from corpusmill.runs.dependencies import ValidationSources, dependency_keys, validation_sources
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.survey import Survey
 from corpusmill.store.manifest import InputRecord, Manifest
-from corpusmill.tasks.compare import compare
-from corpusmill.tasks.hold_out import find_leaks, upcoming_validation
+from corpusmill.tasks.compare import compare, find_leaks, upcoming_validation
 from corpusmill.tasks.source import EncodedSource
 from corpusmill.workers.threads import Workers
 
@@ -87,10 +85,16 @@ def _find_leaks(
     upcoming = {job.name for its in exposed.values() for job in its.jobs}
     published = {manifest.name: manifest for its in exposed.values() for manifest in its.sets}
     held_out = Validation(
-        [upcoming_validation(encoded[name], workers) for name in sorted(upcoming)]
+        [
+            upcoming_validation(encoded[name].filtered, encoded[name].splitting, workers)
+            for name in sorted(upcoming)
+        ]
         + [published_validation(plan.output, published[name]) for name in sorted(published)]
     )
-    return {name: find_leaks(encoded[name], held_out, workers) for name in exposed}
+    return {
+        name: find_leaks(encoded[name].filtered, encoded[name].splitting, held_out, workers)
+        for name in exposed
+    }
 
 
 def _find_duplicates(

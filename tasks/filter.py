@@ -1,20 +1,19 @@
-"""Filter: judge each record by itself. The filters are in `curation.verdicts`.
+"""Filter: judge each record by itself, with the rules in `curation.rules`, and fail a source that loses too much.
 
-This comes before the search for copies, so that no copy is dropped in favour of a document that a filter drops.
+This comes before the search for duplicates, so that none is dropped in favour of a document that a rule drops.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import numpy as np
 
-from corpusmill.curation.verdicts import Verdict, Verdicts, count_reasons, judge
+from corpusmill.curation.rules import Verdicts, judge, rules_for
+from corpusmill.errors import DataError, TooMuchLost
 from corpusmill.readers.encoding import refuse_other_encoding, refuse_rare_accents
 from corpusmill.readers.types import Span, is_garbled, is_repaired
-from corpusmill.report.accounts import refuse_losses
 from corpusmill.settings.model import SourceOptions
-from corpusmill.store.parts import Rows
-from corpusmill.store.records import SourcePage, SourceRecords
+from corpusmill.store.parts import SourcePage, SourceRecords, faulty
 from corpusmill.workers.threads import Workers
 
 
@@ -26,30 +25,43 @@ class Filtered(NamedTuple):
     options: SourceOptions
 
 
+class _Faults(NamedTuple):
+    """By kind of fault, the records that have it and the places of the first."""
+
+    counts: Counter[str]
+    places: dict[str, list[str]]
+
+
 def apply_filters(records: SourceRecords, options: SourceOptions, workers: Workers) -> Filtered:
     """Raises `DataError` if the source is too damaged, or if nothing is left of it."""
-    verdicts = np.empty(len(records), np.uint8)
+    rules = rules_for(options)
+    verdicts = Verdicts.keeping_all(len(records), rules)
 
-    def filter_page(page: SourcePage) -> tuple[dict[str, int], Rows, bool]:
+    def filter_page(page: SourcePage) -> tuple[dict[str, int], _Faults]:
         rows = page.read_rows()
-        found = verdicts[page.records] = judge(rows, options)
-        malformed = rows[np.flatnonzero(found == Verdict.malformed)[:3]]
-        return count_reasons(found), malformed, bool(is_repaired(rows["status"]).any())
+        judged = judge(rows, rules)
+        verdicts.codes[page.records] = judged.codes
+        kinds = faulty(rows) if options.chat else {"malformed": judged.are("malformed")}
+        found = {
+            kind: np.flatnonzero(has)
+            for kind, has in {**kinds, "repaired": is_repaired(rows["status"])}.items()
+        }
+        places = {kind: records.describe_places(rows, at[:3]) for kind, at in found.items()}
+        return judged.count(), _Faults(Counter({kind: len(at) for kind, at in found.items()}), places)
 
-    dropped, malformed_at, any_repaired = Counter[str](), [], False
-    for reasons, malformed, has_repaired in workers.map(filter_page, records.pages):
+    dropped, faults = Counter[str](), _Faults(Counter(), defaultdict(list))
+    for reasons, (counts, places) in workers.map(filter_page, records.pages):
         dropped.update(reasons)
-        malformed_at += records.describe_places(malformed)
-        any_repaired |= has_repaired
-    if any_repaired:
+        faults.counts.update(counts)
+        for kind, first in places.items():
+            faults.places[kind] = [*faults.places[kind], *first][:3]
+    filtered = Filtered(records, verdicts, options)
+    if faults.counts["repaired"]:
         _refuse_other_encodings(records, options, workers)
     if options.chat:
-        from corpusmill.report.conversations import refuse_faults
-
-        rows = workers.map(SourcePage.read_rows, records.pages)
-        refuse_faults(records.source, rows, records.describe_places, records.causes, options)
-    refuse_losses(records.source, len(records), dropped, malformed_at, options.max_malformed)
-    return Filtered(records, verdicts, options)
+        _refuse_conversations(filtered, dropped, faults)
+    _refuse_losses(filtered, dropped, faults)
+    return filtered
 
 
 def _refuse_other_encodings(records: SourceRecords, options: SourceOptions, workers: Workers) -> None:
@@ -61,7 +73,7 @@ def _refuse_other_encodings(records: SourceRecords, options: SourceOptions, work
         np.add.at(totals, rows["file"], 1)
         for at in np.flatnonzero(np.isin(page.files, rows["file"][is_repaired(rows["status"])])).tolist():
             repaired[page.span.files[at].path] = page.span
-        rows = rows[is_garbled(rows["status"])]
+        rows = rows.take(np.flatnonzero(is_garbled(rows["status"])))
         np.add.at(garbled, rows["file"], 1)
         np.minimum.at(first_rows, rows["file"], rows["row"])
     for number in np.flatnonzero(garbled).tolist():
@@ -69,3 +81,53 @@ def _refuse_other_encodings(records: SourceRecords, options: SourceOptions, work
         counts = {"records": totals[number], "garbled": garbled[number], "first_row": first_rows[number]}
         refuse_other_encoding(file.path, file.format, **{name: int(count) for name, count in counts.items()})
     refuse_rare_accents(repaired, options.encoding)
+
+
+def _refuse_conversations(filtered: Filtered, dropped: Counter[str], faults: _Faults) -> None:
+    """Fail a source for any conversation that needs a decision, or for too many that cannot be written."""
+    source, records, causes = filtered.records.source, len(filtered.records), filtered.records.causes
+    counts, places = faults
+    if counts["refused"]:
+        others = f" Records that stop the run: {counts['refused']:,} of {records:,}."
+        raise DataError(f"{places['refused'][0]}: {causes['refused']}{others}", source=source)
+    is_empty = dropped.total() == records
+    for kind, fault, way_out in (
+        ("malformed", "are malformed", "Mend them"),
+        ("template", "are rejected by the chat template", "Mend them, or pass another --chat-template"),
+    ):
+        if (count := counts[kind]) and (
+            is_empty or (count > 1 and count / records > filtered.options.max_malformed)
+        ):
+            way_out += "" if is_empty else ", or raise --max-malformed to drop them"
+            raise TooMuchLost(
+                f"{count:,} of {records:,} records {fault}, first at {places[kind][0]}: "
+                f"{causes[kind].rstrip('.')}. {way_out}.",
+                records,
+                dropped,
+                source,
+            )
+
+
+def _refuse_losses(filtered: Filtered, dropped: Counter[str], faults: _Faults) -> None:
+    """Fail a source that is too malformed, or of which the rules leave nothing."""
+    source, records, malformed = filtered.records.source, len(filtered.records), dropped["malformed"]
+    if malformed > 1 and malformed / records > filtered.options.max_malformed:
+        places = ", ".join(dict.fromkeys(faults.places["malformed"]))
+        raise TooMuchLost(
+            f"{malformed:,} of {records:,} records ({malformed / records:.1%}) are malformed, first at "
+            f"{places}. Mend them, check --text-column, or raise --max-malformed to drop them.",
+            records,
+            dropped,
+            source,
+        )
+    if dropped.total() == records:
+        options = {rule.reason: rule.option for rule in rules_for(filtered.options)}
+        reasons = "; ".join(f"{n:,} {reason} ({options[reason]})" for reason, n in sorted(dropped.items()))
+        raise TooMuchLost(
+            f"no document is left of {records:,} records: {reasons}. Change those options."
+            if records
+            else "no document is left, since its files hold no records. Add data, or skip the source.",
+            records,
+            dropped,
+            source,
+        )

@@ -42,7 +42,7 @@ def mark_leaking_datasets(run: Run, built: Built) -> tuple[list[str], str | None
     done = {name for name, outcome in built.outcomes.items() if isinstance(outcome, SourceSummary)}
     if not (others := other_sets(run.plan, done)):
         return [], None
-    from corpusmill.curation.published_leaks import leaking_sets
+    from corpusmill.curation.leaks import leaking_sets
 
     datasets = [(output, its) for its in (*others, *filter(None, map(output.published, sorted(done))))]
     try:

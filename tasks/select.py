@@ -1,4 +1,4 @@
-"""Select: join the filters' verdicts and the copies into one verdict a record, which every later stage reads."""
+"""Select: join the filters' verdicts and the duplicates into one verdict a record, for every later stage."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,10 @@ from numpy.typing import NDArray
 
 from corpusmill.assemble.parts import DOCUMENT, Documents
 from corpusmill.assemble.splits import split_hashes
-from corpusmill.curation.copies import Copies
-from corpusmill.curation.verdicts import Verdict, Verdicts
+from corpusmill.curation.duplicates import Copies
+from corpusmill.curation.rules import Verdicts
 from corpusmill.store.manifest import SpecialIds
-from corpusmill.store.parts import is_chat
-from corpusmill.store.records import SourcePage, SourceRecords
+from corpusmill.store.parts import SourcePage, SourceRecords
 from corpusmill.tasks.filter import Filtered
 
 
@@ -25,11 +24,11 @@ class Selection:
     specials: SpecialIds
 
     def count(self, page: SourcePage) -> int:
-        return int(np.count_nonzero(self.verdicts[page.records] == Verdict.kept))
+        return int(np.count_nonzero(self.verdicts[page.records].kept))
 
-    def documents(self, page: SourcePage) -> Documents:
-        """The page's documents, in reading order."""
-        rows, kept = page.read_rows(), np.flatnonzero(self.verdicts[page.records] == Verdict.kept)
+    def documents(self, page: SourcePage) -> tuple[Documents, NDArray[np.uint64]]:
+        """The page's documents in reading order, and the hash that decides the split of each."""
+        rows, kept = page.read_rows(), np.flatnonzero(self.verdicts[page.records].kept)
         lengths, documents = rows["length"][kept], np.zeros(len(kept), DOCUMENT)
         documents["start"] = np.cumsum(rows["length"])[kept] - lengths
         documents["length"] = (
@@ -41,16 +40,11 @@ class Selection:
         documents["text_bytes"] = rows["bytes"][kept]
         if self.max_doc_tokens:  # How much of a truncated document's text is left is not known.
             documents["text_bytes"][lengths > self.max_doc_tokens] = -1
-        if is_chat(rows):
+        if "cut_tokens" in rows:
             documents["text_bytes"][rows["cut_tokens"][kept] > 0] = -1
-        return documents
-
-    def split_hashes(self, page: SourcePage, documents: Documents) -> NDArray[np.uint64]:
-        if not page.stored.mask_checksum:  # This spares reading the rows again.
-            return documents["hash"]
-        return split_hashes(page.read_rows()).compress(self.verdicts[page.records] == Verdict.kept)
+        return documents, split_hashes(rows)[kept]
 
 
-def select(filtered: Filtered, copies: Copies | None, specials: SpecialIds) -> Selection:
-    verdicts = copies.add_to(filtered.verdicts) if copies else filtered.verdicts
+def select(filtered: Filtered, duplicates: Copies | None, specials: SpecialIds) -> Selection:
+    verdicts = duplicates.add_to(filtered.verdicts) if duplicates else filtered.verdicts
     return Selection(filtered.records, verdicts, filtered.options.max_doc_tokens, specials)

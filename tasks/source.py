@@ -10,25 +10,25 @@ from corpusmill.assemble.finish import add_exports
 from corpusmill.assemble.parts import Parts
 from corpusmill.assemble.splits import Splitting
 from corpusmill.assemble.write import Target, Written, write
-from corpusmill.curation.copies import Copies
+from corpusmill.curation.duplicates import Copies
 from corpusmill.curation.leaks import Leaks
-from corpusmill.curation.measures import Measures
+from corpusmill.curation.signals import choose_signals
 from corpusmill.readers.types import ReadPlan
-from corpusmill.report.accounts import Decided, Tally, count_records
-from corpusmill.report.findings import gather_findings
 from corpusmill.runs.attempt import Attempt, part_cache
 from corpusmill.runs.inputs import Inputs
 from corpusmill.store.checksums import record_file
 from corpusmill.store.manifest import Manifest
+from corpusmill.store.parts import join_parts
 from corpusmill.store.publish import staging
-from corpusmill.store.records import join_parts
 from corpusmill.store.space import require_space
 from corpusmill.store.status import Content, status
 from corpusmill.store.summary import SourceSummary
 from corpusmill.store.tables import DROPPED_SUFFIX
 from corpusmill.tasks.compare import compare
+from corpusmill.tasks.count import Decided, Tally, count_records
 from corpusmill.tasks.detect import detect
 from corpusmill.tasks.filter import Filtered, apply_filters
+from corpusmill.tasks.findings import gather_findings, with_conversations
 from corpusmill.tasks.pack import pack
 from corpusmill.tasks.select import Selection, select
 from corpusmill.tasks.split import advise_fraction, split
@@ -144,8 +144,8 @@ def write_dataset(
 
 def _recipe(attempt: Attempt) -> Recipe:
     job, plan = attempt.job, attempt.plan
-    measures = Measures.for_filters(job.options, job.benchmarks, sketches=plan.needs_sketches(job))
-    return Recipe(part_cache(job, plan), measures, attempt.trust, plan.settings.force, job.chat)
+    signals = choose_signals(job.options, job.benchmarks, sketches=plan.needs_sketches(job))
+    return Recipe(part_cache(job, plan), signals, attempt.trust, plan.settings.force, job.chat)
 
 
 def _target(attempt: Attempt, staged: Path) -> Target:
@@ -182,8 +182,6 @@ def _describe(
         encoded.reading, decided, tally, plan.encoder, warnings + attempt.trust.warnings()
     )
     if job.chat:
-        from corpusmill.report.conversations import with_conversations
-
         findings = with_conversations(findings, job.chat, decided, tally, plan.encoder, job.packing.pack)
     return attempt.draft(
         inputs=decided.records.inputs,

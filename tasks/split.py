@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from corpusmill.assemble.parts import Documents
 from corpusmill.assemble.splits import Draws, Splitting
-from corpusmill.store.records import SourcePage
+from corpusmill.store.parts import SourcePage
 from corpusmill.tasks.select import Selection
 from corpusmill.workers.threads import Workers
 
@@ -25,12 +25,9 @@ def split(selection: Selection, splitting: Splitting, workers: Workers) -> Itera
 
     def divide(numbered: tuple[SourcePage, int]) -> SplitPage:
         page, first_document = numbered
-        documents = selection.documents(page)
+        documents, hashes = selection.documents(page)
         if splitting.is_drawn:
-            to_val = (
-                splitting.draw(selection.split_hashes(page, documents), first_document)
-                < splitting.options.val_fraction
-            )
+            to_val = splitting.draw(hashes, first_document) < splitting.options.val_fraction
         elif splitting.listing.validation:
             to_val = is_given[documents["file"]]
         else:
@@ -45,8 +42,8 @@ def advise_fraction(selection: Selection, tokens: dict[str, int], splitting: Spl
 
     def drawn() -> Iterator[tuple[Draws, NDArray[Any]]]:
         for page, first_document in _pages(selection):
-            documents = selection.documents(page)
-            yield splitting.draw(selection.split_hashes(page, documents), first_document), documents["length"]
+            documents, hashes = selection.documents(page)
+            yield splitting.draw(hashes, first_document), documents["length"]
 
     return splitting.advise(tokens.get("val", 0), sum(tokens.values()), drawn())
 

@@ -1,6 +1,6 @@
 """Tokenize: turn each chunk into a cached part. Text is read here, and nowhere later but for a sample."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import astuple, dataclass
 from functools import cache, partial
@@ -12,18 +12,21 @@ import xxhash
 
 from corpusmill.arrow import string_buffers
 from corpusmill.chat.options import Chat
-from corpusmill.curation.measures import Measures, identify_records, measure_records
+from corpusmill.curation.signals import EncodedBatch, Signal, measure
 from corpusmill.encoders.base import Encoded, Encoder
+from corpusmill.encoders.unknown import UnknownCharacters
+from corpusmill.native.slices import hash_slices
 from corpusmill.readers import types as readers
 from corpusmill.readers.types import Chunk, Span, TextBatch
-from corpusmill.report.unknown import UnknownCharacters
 from corpusmill.runs.trust import EngineCaught, EngineTrust, SpotCheck
 from corpusmill.sources.locations import is_url
 from corpusmill.store import parts
 from corpusmill.store.cache import PartCache, read_chunk_list, write_chunk_list
 from corpusmill.store.checksums import fingerprint
-from corpusmill.store.parts import Part, PartWriter, Rows, open_part, restamp
+from corpusmill.store.parts import Columns, Part, PartWriter, open_part, restamp
 from corpusmill.workers.threads import Advance, Workers, completed
+
+Encode = Callable[[Encoder, pa.Array], Encoded]
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Recipe:
     """How a source's parts are made, and where they go. It travels to a cluster's workers."""
 
     cache: PartCache
-    measures: Measures
+    signals: list[Signal]
     trust: EngineTrust
     force: bool  # Use no cached part.
     chat: Chat | None
@@ -39,9 +42,12 @@ class Recipe:
     def key(self, span: Span, encoder: Encoder) -> str:
         """A digest of the settings and of the files' names, sizes and times. The text is checked separately."""
         tokenizer = encoder.info.fingerprint, encoder.info.versions, self.trust.key
-        chat = [astuple(self.chat)] if self.chat else []
+        signals, chat = (
+            [(signal.name, signal.key) for signal in self.signals],
+            self.chat and astuple(self.chat),
+        )
         return fingerprint(
-            parts.PART_VERSION, readers.READER_VERSION, span.identity, tokenizer, self.measures.key, *chat
+            parts.PART_VERSION, readers.READER_VERSION, span.identity, tokenizer, signals, chat
         )
 
 
@@ -76,13 +82,10 @@ def _start_span(
         part = cached(name)
         # Other files of the same names, sizes and times may have made it. Then only their text can tell.
         if part and part.stamp != stamp:
-            part = (
-                restamp(part, stamp)
-                if _read_digest(chunk, recipe, encoder, workers) == part.text_digest
-                else None
-            )
+            part = restamp(part, stamp) if _read_digest(chunk, encoder, workers) == part.text_digest else None
         if not part:
-            part = _encode_chunk(chunk, folder / f"{key}.{name}.part", stamp, recipe, encoder, workers)
+            path = folder / f"{key}.{name}.part"
+            part = encode_chunk(chunk, path, stamp, recipe, encoder, _checked(recipe.trust), workers)
         advance(chunk.size)
         return part
 
@@ -101,69 +104,76 @@ def _start_span(
     return futures
 
 
-def _encode_chunk(
-    chunk: Chunk, path: Path, stamp: str, recipe: Recipe, encoder: Encoder, workers: Workers
+def encode_chunk(
+    chunk: Chunk, path: Path, stamp: str, recipe: Recipe, encoder: Encoder, encode: Encode, workers: Workers
 ) -> Part:
-    """Raises `EngineCaught` if the reference gives other ids for a sample."""
-    spot_checks, unknowns, causes = cache(SpotCheck), UnknownCharacters(encoder), dict[str, str]()
-
-    def encode(by: Encoder, texts: pa.Array) -> Encoded:
-        if recipe.trust.needs_reference:
-            return by.encode_reference(texts)
-        if not spot_checks(by).passes(texts, string_buffers(texts)[1], encoded := by.encode(texts)):
-            raise EngineCaught
-        return encoded
-
-    digest, next_row, benchmark_strings = xxhash.xxh3_128(), 0, set[int]()
-    with PartWriter(
-        path, encoder.info.dtype, len(recipe.measures.scripts), recipe.measures.columns
-    ) as writer:
-        for batch, rows in _identified(chunk, recipe, encoder, digest, workers):
+    """Read, encode, measure and store each batch. Signals come last, since some are of the ids or of a chat's text."""
+    digest, unknowns, causes, next_row = xxhash.xxh3_128(), UnknownCharacters(encoder), dict[str, str](), 0
+    with PartWriter(path) as writer:
+        for batch, columns in read_chunk(chunk, encoder, digest, workers):
             next_row = batch.next_row
-            if not len(rows):
-                continue
-            if recipe.chat:
-                from corpusmill.chat.rows import measure_conversations
-
-                chats, beside = measure_conversations(
-                    rows, batch, recipe.chat, encoder, encode, recipe.measures
-                )
-                batch, (ids, mask, _), causes = chats.batch, chats.tokens, chats.causes | causes
-            else:
-                encoded = encode(encoder, batch.texts)
-                ids, mask = encoded[0], None
-                beside = measure_records(rows, batch, encoded, encoder.info.unk_id, recipe.measures)
-            unknowns.add(batch.texts, rows)
-            benchmark_strings.update(beside.benchmark_strings)
-            writer.add(ids, rows, beside.sketches, mask)
+            if len(batch.texts):
+                encoded = _encode_batch(batch, columns, recipe, encoder, encode)
+                columns = measure(encoded, recipe.signals)
+                writer.add(columns, encoded.arrays)
+                unknowns.add(encoded.texts, columns["unknown"])
+                causes = encoded.causes | causes
+                del encoded  # Its folded text is as large as the batch.
         return writer.commit(
             next_row=next_row,
             unknown_characters=unknowns.counts(),
-            benchmark_strings=sorted(benchmark_strings),
             text_digest=digest.hexdigest(),
             stamp=stamp,
             causes=causes,
         )
 
 
-def _read_digest(chunk: Chunk, recipe: Recipe, encoder: Encoder, workers: Workers) -> str:
+def read_chunk(
+    chunk: Chunk, encoder: Encoder, digest: xxhash.xxh3_128, workers: Workers
+) -> Iterator[tuple[TextBatch, Columns]]:
+    """Each batch, with the columns that identify its records. Those are added to the digest."""
+    # A large vocabulary takes up to 300 MB in the reference library. Smaller batches make up for that.
+    for batch in chunk.batches(readers.BATCH_BYTES // min(max(round(encoder.info.vocab_size / 2**16), 1), 4)):
+        workers.raise_if_stopped()
+        hashes = hash_slices(*string_buffers(batch.texts))
+        columns: Columns = {"status": batch.status, "file": batch.file, "row": batch.row, "hash": hashes}
+        # Record by record, so that it does not depend on where batches end.
+        digest.update(
+            np.stack(list(columns.values()), axis=1, dtype=np.uint64, casting="unsafe").ravel().data
+        )
+        yield batch, columns
+
+
+def _read_digest(chunk: Chunk, encoder: Encoder, workers: Workers) -> str:
     digest = xxhash.xxh3_128()
-    for _ in _identified(chunk, recipe, encoder, digest, workers):
+    for _ in read_chunk(chunk, encoder, digest, workers):
         pass
     return digest.hexdigest()
 
 
-def _batch_bytes(encoder: Encoder) -> int:
-    """A large vocabulary takes up to 300 MB in the reference library. Smaller batches make up for that."""
-    return readers.BATCH_BYTES // min(max(round(encoder.info.vocab_size / 2**16), 1), 4)
+def _encode_batch(
+    batch: TextBatch, columns: Columns, recipe: Recipe, encoder: Encoder, encode: Encode
+) -> EncodedBatch:
+    if recipe.chat:
+        from corpusmill.chat.rows import encode_conversations
+
+        sketches = any(signal.name == "sketches" for signal in recipe.signals)
+        return encode_conversations(batch, columns, recipe.chat, encoder, encode, sketches=sketches)
+    ids, offsets = encode(encoder, batch.texts)
+    return EncodedBatch(
+        batch.texts, columns | {"length": np.diff(offsets)}, {"ids": ids}, offsets, encoder.info.unk_id
+    )
 
 
-def _identified(
-    chunk: Chunk, recipe: Recipe, encoder: Encoder, digest: xxhash.xxh3_128, workers: Workers
-) -> Iterator[tuple[TextBatch, Rows]]:
-    """Each batch with its rows, which are added to the digest."""
-    for batch in chunk.batches(_batch_bytes(encoder)):
-        workers.raise_if_stopped()
-        rows = identify_records(batch, recipe.measures)
-        digest.update(rows.view(np.uint8).data)
-        yield batch, rows
+def _checked(trust: EngineTrust) -> Encode:
+    """For one chunk. It raises `EngineCaught` if the reference gives other ids for a sample."""
+    if trust.needs_reference:
+        return lambda encoder, texts: encoder.encode_reference(texts)
+    spot_checks = cache(SpotCheck)
+
+    def encode(encoder: Encoder, texts: pa.Array) -> Encoded:
+        if not spot_checks(encoder).passes(texts, string_buffers(texts)[1], encoded := encoder.encode(texts)):
+            raise EngineCaught
+        return encoded
+
+    return encode

@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 
 from corpusmill.assemble.finish import read_segment, validate_staged
 from corpusmill.chat.options import Chat
-from corpusmill.curation.verdicts import Verdict
 from corpusmill.encoders.base import Encoder, Ids
 from corpusmill.runs.trust import EngineCaught
 from corpusmill.store.manifest import Manifest, TokenSet
-from corpusmill.store.records import SourcePage
+from corpusmill.store.parts import SourcePage
 from corpusmill.store.tables import describe_place
 from corpusmill.store.writer import Array
 from corpusmill.tasks.select import Selection
@@ -60,7 +59,7 @@ def _sample_faults(
 ) -> Iterator[str]:
     # A page that opens its span can be read again without reading anything before it.
     pages = list(filter(selection.count, selection.records.pages))
-    pages.sort(key=lambda page: (page.chunk, page.first_in_chunk, page.stored.rows_checksum))
+    pages.sort(key=lambda page: (page.chunk, page.first_in_chunk, page.stored.sections["rows"].checksum))
     reread = workers.map(
         lambda page: _read_again(page, selection), pages[: min(_PAGES, 1 + len(pages) // 16)]
     )
@@ -74,9 +73,9 @@ def _sample_faults(
     texts = (chats.text_of(sample.text) if chats else sample.text for sample in samples)
     hashes = np.array([xxhash.xxh64_intdigest(text) for text in texts], np.uint64)
     found = defaultdict[tuple[str, int], list[tuple[TokenSet, int]]](list)  # Each record's segments.
-    for side in manifest.sides.values():
-        for segment, path, row in _look_up(folder / side.index_file, hashes, workers):
-            found[path, row].append((side, segment))
+    for split in manifest.sides.values():
+        for segment, path, row in _look_up(folder / split.index_file, hashes, workers):
+            found[path, row].append((split, segment))
 
     def read(segments: list[tuple[TokenSet, int]], array: Array) -> NDArray[Any]:
         return np.concatenate([read_segment(folder, manifest, *each, array) for each in segments])
@@ -117,7 +116,7 @@ def _is_encoded(text: bytes, tokens: Ids, selection: Selection, encoder: Encoder
 def _read_again(page: SourcePage, selection: Selection) -> list[_Sample]:
     """A page's first documents, from the source."""
     rows = page.read_rows()
-    kept = np.flatnonzero(selection.verdicts[page.records] == Verdict.kept)[:_DOCUMENTS]
+    kept = np.flatnonzero(selection.verdicts[page.records].kept)[:_DOCUMENTS]
     kept = kept[: max(1, np.cumsum(rows["bytes"][kept]).searchsorted(_BYTES))]
     wanted, texts, passed = (page.first_in_chunk + kept).tolist(), [], 0
     chunk = next(islice(page.span.chunks(), page.chunk, None))
@@ -138,9 +137,8 @@ def _look_up(index: Path, hashes: NDArray[np.uint64], workers: Workers) -> Itera
     def search(group: int) -> list[tuple[int, str, int]]:
         with pq.ParquetFile(index, metadata=metadata) as file:
             column = file.read_row_group(group, ["hash"], use_threads=False)["hash"].to_numpy()
-            hits = np.flatnonzero(
-                np.isin(column, hashes, kind="sort")
-            )  # NumPy 2.0's table overflows on uint64.
+            # NumPy 2.0's lookup table overflows on uint64.
+            hits = np.flatnonzero(np.isin(column, hashes, kind="sort"))
             if not len(hits):
                 return []
             table = file.read_row_group(group, ["file", "row"], use_threads=False).take(pa.array(hits))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.curation.published_leaks import leaking_sets
+from corpusmill.curation.leaks import leaking_sets
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.exports import check_exports, check_masked_exports
 from corpusmill.settings.model import Export, Pack

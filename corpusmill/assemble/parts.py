@@ -13,8 +13,7 @@ from corpusmill.assemble.order import ORIGIN, Layout, Numbers, Origins
 from corpusmill.assemble.reorder import bucket_tokens, divide
 from corpusmill.native.slices import copy_runs
 from corpusmill.store.manifest import SpecialIds
-from corpusmill.store.parts import Page
-from corpusmill.store.records import SourceRecords
+from corpusmill.store.parts import Page, SourceRecords
 from corpusmill.store.writer import Array
 
 Documents = NDArray[np.void]
@@ -62,7 +61,7 @@ class Parts:
         numbers = np.concatenate([documents["page"] for documents in chosen])
         first = numbers.min()
         pages = self.pages[first : numbers.max() + 1]
-        stored = [(page.mask if array == "mask" else page).read_ids() for page in pages]
+        stored = [page.read(array) for page in pages]
         values, page_starts = stored[0] if len(stored) == 1 else np.concatenate(stored), _starts(pages)
         del stored
         return [

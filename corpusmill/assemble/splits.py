@@ -17,7 +17,7 @@ from corpusmill.assemble.order import scramble
 from corpusmill.errors import Diagnostic
 from corpusmill.settings.model import LayoutOptions, SplitOptions
 from corpusmill.sources.types import Listing
-from corpusmill.store.parts import Rows, is_chat
+from corpusmill.store.parts import Rows
 from corpusmill.text import storable
 
 FRACTIONS = np.array([0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5])
@@ -28,7 +28,7 @@ Draws = NDArray[np.float64]
 
 def split_hashes(rows: Rows) -> NDArray[np.uint64]:
     """What decides each record's split: its text, or a conversation's first user message."""
-    return rows["question_hash" if is_chat(rows) else "hash"]
+    return rows["question_hash" if "question_hash" in rows else "hash"]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Splitting:
     def draw(self, hashes: NDArray[np.uint64], first_document: int) -> Draws:
         """The draws of consecutive kept documents.
 
-        Under the hash split they depend on content alone, so copies of a document land in the same split
+        Under the hash split they depend on content alone, so duplicates of a document land in the same split
         and new files never move old documents across.
         """
         if self.options.split != "random":

@@ -10,7 +10,7 @@ from rich.text import Text
 from corpusmill.cli.display import plain_console, say_problems
 from corpusmill.cli.mix import print_plan
 from corpusmill.estimate.dry_run import Estimate, SourceEstimate, estimate
-from corpusmill.estimate.preview import PERCENTILES
+from corpusmill.estimate.sample import PERCENTILES
 from corpusmill.report.figures import (
     counted,
     describe_character,

@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import suppress
 
 from corpusmill.cli.exits import say
-from corpusmill.curation.published_leaks import leaking_sets
+from corpusmill.curation.leaks import leaking_sets
 from corpusmill.errors import OutputError
 from corpusmill.store.destinations import Destination, open_destination
 from corpusmill.store.mixes import MIXES_FOLDER

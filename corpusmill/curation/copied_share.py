@@ -4,18 +4,15 @@ A sample of each set, spread evenly over its tokens, is looked up in all the has
 better-ranked ones. So a small source inside a large one shows, which two samples would miss.
 """
 
-from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from corpusmill.store.manifest import Manifest
-from corpusmill.store.tables import PADDING
-from corpusmill.store.verify import Map
+from corpusmill.store.tables import PADDING, read_index
 from corpusmill.workers.threads import Workers
 
 SAMPLE = 4096  # Points a set, for a standard error below 0.8% of its tokens. A smaller set is taken whole.
@@ -79,15 +76,3 @@ def _count_documents(
             at = sought.searchsorted(hashes).clip(max=len(sought) - 1)
             np.add.at(counts, at[sought[at] == hashes], 1)
     return counts
-
-
-def read_index(index: Path, columns: list[str], map: Map) -> Iterable[list[NDArray[Any]]]:
-    """These columns, a row group at a time."""
-    metadata = pq.read_metadata(index)
-
-    def read(group: int) -> list[NDArray[Any]]:
-        with pq.ParquetFile(index, metadata=metadata) as file:
-            table = file.read_row_group(group, columns, use_threads=False)
-        return [table[name].to_numpy() for name in columns]
-
-    return map(read, range(metadata.num_row_groups))

@@ -1,26 +1,42 @@
-"""Training documents whose text is in validation. Texts are compared by their 64-bit hash."""
+"""Validation leaks: training documents whose text is in validation. Texts are compared by their 64-bit hash."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+import builtins
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
-import xxhash
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from corpusmill.curation.verdicts import Verdict, Verdicts
+from corpusmill.curation.duplicates import Matches
+from corpusmill.curation.rules import Verdicts
+from corpusmill.errors import OutputError
+from corpusmill.store.destinations import Destination
+from corpusmill.store.manifest import Manifest
+from corpusmill.store.tables import PADDING, read_index
+from corpusmill.store.verify import Map
+from corpusmill.text import quoted
 
-PLACE = ["source", "file", "row"]
+_PLACE = ["source", "file", "row"]
 _NAME = pa.dictionary(pa.int32(), pa.string())
 _DOCUMENTS = pa.schema({"hash": pa.uint64(), "source": _NAME, "file": _NAME, "row": pa.int64()})
+
+
+class Leaks(Matches):
+    """The records of one source that would go to training although their text is in validation."""
+
+    def add_to(self, verdicts: Verdicts) -> Verdicts:
+        return verdicts.dropping(self.records, "in_validation")
 
 
 class Validation:
     """The validation documents of some sources. It takes about 40 bytes for each."""
 
     def __init__(self, documents: Sequence[pa.Table]) -> None:
-        """Each table has the columns `hash` and `PLACE`. Of equal texts, the first is the one that is named."""
+        """Each table has the columns `hash`, `source`, `file` and `row`. Of equal texts, the first is named."""
         self._documents = pa.concat_tables(
             table.select(_DOCUMENTS.names).cast(_DOCUMENTS)
             for table in (_DOCUMENTS.empty_table(), *documents)
@@ -34,38 +50,53 @@ class Validation:
 
     def places(self, hashes: NDArray[np.uint64]) -> pa.Table:
         """Where these texts, which it holds, lie."""
-        return self._documents.select(PLACE).take(self._first[self._hashes.searchsorted(hashes)])
+        return self._documents.select(_PLACE).take(self._first[self._hashes.searchsorted(hashes)])
 
 
-@dataclass(frozen=True)
-class Leaks:
-    """The records of one source that would go to training although their text is in validation."""
+def published_validation(output: Destination, manifest: Manifest) -> pa.Table:
+    name = manifest.sides["val"].index_file
+    try:
+        with pq.ParquetFile(pa.BufferReader(output.read(name)), read_dictionary=_PLACE[:2]) as file:
+            index = file.read(["hash", "doc", *_PLACE], use_threads=False)
+    except (FileNotFoundError, pa.ArrowInvalid) as error:
+        raise OutputError(
+            f"{output.place(name)} is missing or damaged, so that validation cannot be kept out of training. "
+            f"Build {manifest.source!r} again, or delete its manifest and the files that it lists."
+        ) from error
+    return index.filter(pc.not_equal(index["doc"], PADDING))
 
-    records: NDArray[np.int64]  # Ascending.
-    places: pa.Table  # For each, the validation document.
 
-    def add_to(self, filtered: Verdicts) -> Verdicts:
-        verdicts = filtered.copy()
-        verdicts[self.records] = Verdict.in_validation
-        return verdicts
+def leaking_sets(
+    datasets: Sequence[tuple[Destination, Manifest]], map: Map = builtins.map
+) -> Iterator[tuple[Manifest, str]]:
+    """Each dataset whose training file holds text of any one's validation, and a sentence that says so.
 
-    def matches(self, records: NDArray[np.int64]) -> list[pa.Array]:
-        """The source, file and row of what these records match."""
-        places = self.places.take(self.records.searchsorted(records)).combine_chunks()
-        return [
-            column.chunk(0).cast(kind)
-            for column, kind in zip(places.columns, (pa.string(), pa.string(), pa.int64()), strict=True)
-        ]
+    Nothing is read if they were all split by one rule.
+    """
+    rules = {rule for _, its in datasets if (rule := its.split_rule)}
+    pairs = [(one, other) for one in rules for other in rules if one.leaks_into(other)]
+    if not pairs:
+        return
+    held_out, exposed = (set(column) for column in zip(*pairs, strict=True))
+    validation = Validation(
+        [published_validation(*each) for each in datasets if each[1].split_rule in held_out]
+    )
+    for output, manifest in datasets:
+        if manifest.split_rule in exposed and (sources := _sources_leaked(output, manifest, validation, map)):
+            whose = quoted(sorted(sources))
+            yield (
+                manifest,
+                f"The training file of {manifest.source!r} holds text that is in the validation of {whose}.",
+            )
 
-    @property
-    def by_source(self) -> dict[str, int]:
-        """How many are in each source's validation."""
-        return dict(sorted(Counter(self.places["source"].to_pylist()).items()))
 
-    @property
-    def digest(self) -> str:
-        state = xxhash.xxh3_128(self.records.data)
-        for batch in self.places.to_batches(1 << 16):
-            for place in zip(*batch.to_pydict().values(), strict=True):
-                state.update(repr(place).encode())
-        return state.hexdigest()
+def _sources_leaked(output: Destination, manifest: Manifest, validation: Validation, map: Map) -> set[str]:
+    index, sources = manifest.sides["train"].index_file, set[str]()
+    with (
+        suppress(FileNotFoundError, pa.ArrowInvalid),  # Its checksum tells of that.
+        output.on_disk({index: manifest.files[index]}, f"leaks-{os.getpid()}", map) as folder,
+    ):
+        for hashes, docs in read_index(folder / index, ["hash", "doc"], map):
+            found = hashes[(docs != PADDING) & validation.holds(hashes)]
+            sources.update(validation.places(found)["source"].unique().to_pylist())
+    return sources

@@ -9,9 +9,8 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from corpusmill.errors import CorpusmillError, DataError, explain
-from corpusmill.estimate.extrapolate import count_trial, extrapolate
 from corpusmill.estimate.mix import estimate_mix
-from corpusmill.estimate.preview import SampleDocument
+from corpusmill.estimate.sample import SampleDocument, bundle, describe_counts, estimate_from
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.sample import Spot, choose_files, choose_spots
 from corpusmill.readers.text.units import refuse_other_guess
@@ -24,10 +23,11 @@ from corpusmill.runs.survey import SourceStatus, survey_sources
 from corpusmill.settings import Settings
 from corpusmill.sources.types import Listing
 from corpusmill.store.destinations import Destination
-from corpusmill.store.manifest import Manifest, Message, TokenizerRecord
+from corpusmill.store.manifest import InputRecord, Manifest, Message, TokenizerRecord
 from corpusmill.store.mixes import MixSummary
 from corpusmill.store.summary import SourceSummary
 from corpusmill.store.tokenizers import tokenizers_of, warn_of_several
+from corpusmill.tasks.detect import detect
 from corpusmill.text import format_bytes, storable
 from corpusmill.workers.threads import ThreadPool, Workers, usable_cores
 
@@ -173,14 +173,21 @@ def _sample(
     facts: dict[str, Any],
 ) -> dict[str, Any]:
     """The figures of a sample. How the source would be read is added to `facts`."""
-    if plan.settings.limit:
-        reading, counts = count_trial(job, plan, listing, plan.settings.limit)
+    if (
+        limit := plan.settings.limit
+    ):  # Its first records are all that the run would read, so the counts are exact.
+        reading, inputs = detect(listing, job.options, job.condition, limit, workers)
         facts |= _describe(reading, listing)
-        return counts
+        return estimate_from(reading.spans, inputs, listing, job, plan, workers)
     spots = _choose_spots(job, listing, workers, budget, files, facts)
-    counts, size = extrapolate(job, plan, listing, spots, workers), sum(file.size for file in listing.files)
-    if counts["is_validation_in_doubt"] and budget < size <= _WHOLE_IN_DOUBT * budget:
-        return _sample(job, plan, listing, workers, size, files, facts)
+    formats = {spot.span.files[0]: spot.span.layouts[0].format for spot in spots}
+    inputs = [
+        InputRecord(path=storable(file.path), size=file.size, version=file.version, format=its)
+        for file, its in formats.items()
+    ]
+    counts = estimate_from(list(bundle(spots)), inputs, listing, job, plan, workers)
+    if counts.get("is_validation_in_doubt") and budget < facts["input_bytes"] <= _WHOLE_IN_DOUBT * budget:
+        return _sample(job, plan, listing, workers, facts["input_bytes"], files, facts)
     return counts
 
 
@@ -190,15 +197,14 @@ def _is_there(output: Destination, manifest: Manifest) -> bool:
 
 
 def _built(manifest: Manifest) -> dict[str, Any]:
-    counts, val = manifest.counts, manifest.sides.get("val")
+    val = manifest.sides.get("val")
     return {
-        **SourceSummary.of(manifest).model_dump(include={"format", "records", "documents", "dropped"}),
+        **describe_counts(manifest.counts),
+        "format": SourceSummary.of(manifest).format,
         **manifest.findings.model_dump(include={"text_fields", "left_out", "notes", "warnings"}),
         "tokens": sum(side.tokens - side.padding for side in manifest.sides.values()),
         "val_documents": val.documents if val else 0,
         "val_tokens": val.tokens - val.padding if val else 0,
-        "bytes_per_token": counts.text_bytes / max(counts.text_tokens, 1),
-        "unknown_rate": counts.unknown_tokens / max(counts.text_tokens, 1),
         "unknown_characters": manifest.findings.unknown_characters,
         "files": len(manifest.inputs),
         "exact": True,

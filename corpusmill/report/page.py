@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from corpusmill import __version__
 from corpusmill.assemble.mixing import describe
-from corpusmill.curation.verdicts import REASONS
+from corpusmill.curation.rules import REASONS
 from corpusmill.errors import Diagnostic
 from corpusmill.report import figures
 from corpusmill.store.manifest import Manifest

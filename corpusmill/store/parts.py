@@ -1,69 +1,76 @@
-"""Parts: the cached ids of one chunk, without BOS or EOS, and a row for each of its records.
+"""Parts: the cached ids of one chunk, without BOS or EOS, and an Arrow table with a row for each of its records.
 
-A part is a run of pages, a JSON footer, and the footer's size and checksum. A page holds ids, rows, and
-any sketches and mask. Later stages take one page at a time, which bounds their memory whatever the
-documents' size. Parts are not synced: one that a crash damaged fails its checksums and is encoded again.
+A part is a run of pages, a JSON footer, and the footer's size and checksum. A page holds its rows and some
+named arrays: the ids, and any mask and sketches. Later stages read one of these at a time, which bounds their
+memory whatever the documents' size. Parts are not synced: one that a crash damaged fails its checksums and is
+encoded again.
+
+Every table has these columns. `curation.signals` and `chat.rows` add the others.
+
+    status   a `readers.types.Status`
+    file     the index of the record's file in its span
+    row      its line or row in that file, from where the chunk begins
+    hash     XXH64 of its text
+    length   its tokens
 """
 
 import json
 import os
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.readers.types import Status
-from corpusmill.store.checksums import checksum, read_array
+from corpusmill.readers.types import Span, Status
+from corpusmill.store.checksums import checksum, fingerprint, read_array
+from corpusmill.store.manifest import InputRecord
+from corpusmill.store.tables import describe_place
+from corpusmill.text import storable
 
-PART_VERSION = 6  # In the key of every part and output. Raise it when a part would come out differently.
-_PAGE_BYTES, _PAGE_ROWS = 8 << 20, 1 << 16  # Of ids, and of records.
+PART_VERSION = 7  # In the key of every part and output. Raise it when a part would come out differently.
+PAGE_BYTES, PAGE_ROWS = 8 << 20, 1 << 16  # Of ids, and of records.
 _TAIL = 8 + 16
-CHAT_COLUMNS = {
-    "question_hash": "<u8",  # XXH64 of the first user message.
-    "cut_tokens": "<i8",  # Lost with its last turns.
-    "trained_unknown": "<u4",
-    "typed_specials": "<u4",
-    "refused": "<u4",  # Whether it stops the run.
-}
-_OPTIONAL = CHAT_COLUMNS | {
-    "repetition": "<f4",  # The share of its shingles that came earlier in it.
-    "benchmark_string": "<i4",  # The first that it holds, or -1.
-}
+
+Columns = dict[str, Any]  # NumPy or Arrow arrays of one length.
 
 
-Rows = NDArray[np.void]
-CharacterCounts = tuple[list[int], list[int]]  # Code points, and how often each occurs.
+@dataclass(frozen=True)
+class Rows:
+    """A table with a row for each record, whose columns are read as NumPy arrays without a copy."""
+
+    table: pa.RecordBatch
+
+    @classmethod
+    def concat(cls, pieces: Iterable["Rows"]) -> Self:
+        return cls(pa.concat_batches([piece.table for piece in pieces]))
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __contains__(self, column: str) -> bool:
+        return column in self.table.schema.names
+
+    def __getitem__(self, column: str) -> NDArray[Any]:
+        values: NDArray[Any] = self.table.column(column).to_numpy(zero_copy_only=False)
+        return values
+
+    def take(self, indices: NDArray[np.intp]) -> "Rows":
+        return Rows(self.table.take(indices))
+
+    def with_columns(self, **columns: NDArray[Any]) -> "Rows":
+        return Rows(
+            pa.record_batch(dict(zip(self.table.schema.names, self.table.columns, strict=True)) | columns)
+        )
 
 
-@cache
-def row_dtype(scripts: int, measured: tuple[str, ...]) -> np.dtype[np.void]:
-    """With a column for so many scripts, and for each optional measure that is named."""
-    return np.dtype(
-        [
-            ("length", "<i8"),  # Tokens.
-            ("row", "<i8"),  # Within the chunk.
-            ("hash", "<u8"),  # XXH64 of the text.
-            ("ids_hash", "<u8"),  # XXH64 of the ids: with `hash`, 128 bits by which duplicates are known.
-            ("bytes", "<u4"),
-            ("unknown", "<u4"),
-            ("file", "<i4"),  # Within the span.
-            ("status", "<u4"),
-            ("characters", "<u4"),  # Counted only with scripts.
-            ("scripts", "<u4", (scripts,)),
-            *((name, _OPTIONAL[name]) for name in measured),
-        ]
-    )
-
-
-def is_chat(rows: Rows) -> bool:
-    return "question_hash" in (rows.dtype.names or ())
-
-
-def faulty(conversations: Rows | dict[str, NDArray[Any]]) -> dict[str, NDArray[np.bool_]]:
+def faulty(conversations: Rows | Columns) -> dict[str, NDArray[np.bool_]]:
     """The records that have each kind of fault whose cause a part keeps."""
     return {
         "refused": conversations["refused"] > 0,
@@ -76,66 +83,40 @@ class DamagedPart(OSError):
     """A transient fault: the next attempt encodes the part again."""
 
 
+class Section(NamedTuple):
+    """Where a page's rows, or one of its arrays, lie in the part."""
+
+    offset: int
+    items: int
+    dtype: str
+    checksum: str
+
+
 @dataclass(frozen=True, slots=True)
 class Page:
     path: Path
-    dtype: np.dtype[Any]
-    row_dtype: np.dtype[np.void]
-    offset: int
-    tokens: int
     records: int
-    sketch_bytes: int  # Of all its records.
-    ids_checksum: str
-    rows_checksum: str
-    sketches_checksum: str
-    mask_checksum: str | None = None  # Of conversations alone.
-    is_mask: bool = False
+    sections: dict[str, Section]
 
     @property
-    def mask(self) -> "Page":
-        """The page with its mask in the place of its ids."""
-        return replace(self, is_mask=True)
+    def tokens(self) -> int:
+        return self.sections["ids"].items
 
-    @property
-    def sketches_offset(self) -> int:
-        return self._rows_offset + self.records * self.row_dtype.itemsize
-
-    @property
-    def _rows_offset(self) -> int:
-        return self.offset + self.tokens * self.dtype.itemsize
-
-    @property
-    def _ids(self) -> tuple[np.dtype[Any], int, str]:
-        """Their type, first byte and checksum."""
-        if self.is_mask:
-            return np.dtype("u1"), self.sketches_offset + self.sketch_bytes, str(self.mask_checksum)
-        return self.dtype, self.offset, self.ids_checksum
-
-    def read_ids(self) -> NDArray[Any]:
-        dtype, offset, expected = self._ids
-        return self._read(dtype, offset, self.tokens, expected)
-
-    def read_rows(self) -> Rows:
-        return self._read(self.row_dtype, self._rows_offset, self.records, self.rows_checksum)
-
-    def read_opening(self, record: int, tokens: int) -> NDArray[Any]:
-        """At most so many of one record's ids."""
-        lengths, (dtype, offset, _) = self.read_rows()["length"], self._ids
-        start = offset + int(lengths[:record].sum()) * dtype.itemsize
-        return read_array(self.path, dtype, start, min(int(lengths[record]), tokens))
-
-    def check(self) -> None:
-        self.read_ids()
-        if self.mask_checksum:
-            self.mask.read_ids()
-        self.read_rows()
-        self._read(np.dtype("u1"), self.sketches_offset, self.sketch_bytes, self.sketches_checksum)
-
-    def _read(self, dtype: np.dtype[Any], start: int, count: int, expected: str) -> NDArray[Any]:
-        array = read_array(self.path, dtype, start, count)
+    def read(self, name: str) -> NDArray[Any]:
+        offset, items, dtype, expected = self.sections[name]
+        array = read_array(self.path, dtype, offset, items)
         if checksum(array.view(np.uint8)) != expected:
             raise DamagedPart(f"{self.path}: this cached part is damaged. The next run encodes it again.")
         return array
+
+    def read_rows(self) -> Rows:
+        return Rows(pa.ipc.open_stream(pa.py_buffer(self.read("rows"))).read_next_batch())
+
+    def read_opening(self, record: int, tokens: int, name: str = "ids") -> NDArray[Any]:
+        """At most so many of one record's ids, or of its mask."""
+        lengths, (offset, _, dtype, _) = self.read_rows()["length"], self.sections[name]
+        start = offset + int(lengths[:record].sum()) * np.dtype(dtype).itemsize
+        return read_array(self.path, dtype, start, min(int(lengths[record]), tokens))
 
 
 @dataclass(frozen=True)
@@ -143,15 +124,13 @@ class Part:
     path: Path
     pages: list[Page]
     next_row: int  # Where the next chunk of the same file takes up.
-    benchmark_strings: list[int]  # All that its documents hold.
     text_digest: str  # Of its records' text and places.
     stamp: str  # Of the files that it was read from.
     reused: bool = False
-    # Of the first conversation of each kind in `faulty`.
-    causes: dict[str, str] = field(default_factory=dict)
+    causes: dict[str, str] = field(default_factory=dict)  # Of the first record of each kind in `faulty`.
 
-    def read_unknown_characters(self) -> CharacterCounts:
-        """There can be thousands, so they are not held for every part."""
+    def read_unknown_characters(self) -> tuple[list[int], list[int]]:
+        """Code points and their counts. There can be thousands, so they are not held for every part."""
         points, counts = (_read_footer(self.path) or {}).get("unknown_characters", ([], []))
         return points, counts
 
@@ -159,41 +138,50 @@ class Part:
 class PartWriter:
     """Writes a part under a temporary name, so that it is either whole or absent."""
 
-    def __init__(self, path: Path, dtype: np.dtype[Any], scripts: int, measured: tuple[str, ...]) -> None:
-        self._path, self._shape = path, {"dtype": dtype.str, "scripts": scripts, "measured": measured}
-        self._draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.draft")
+    def __init__(self, path: Path) -> None:
+        self._path, self._draft = path, path.with_name(f"{path.name}.{os.urandom(4).hex()}.draft")
         self._file = self._draft.open("wb")
-        self._pages: list[list[Any]] = []
-        self._held: list[tuple[NDArray[Any], ...]] = []
-        self._tokens = self._records = 0
+        self._pages: list[tuple[int, dict[str, Section]]] = []
+        self._rows: list[Rows] = []
+        self._arrays = defaultdict[str, list[NDArray[Any]]](list)
 
-    def add(
-        self,
-        ids: NDArray[Any],
-        rows: Rows,
-        sketches: NDArray[np.uint8],
-        mask: NDArray[np.uint8] | None = None,
-    ) -> None:
-        self._held.append((ids, rows, sketches) if mask is None else (ids, rows, sketches, mask))
-        self._tokens += len(ids)
-        self._records += len(rows)
-        if self._tokens * ids.itemsize >= _PAGE_BYTES or self._records >= _PAGE_ROWS:
+    def add(self, columns: Columns, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Add a batch. A column of two dimensions is stored as an array, to keep the rows quick to read."""
+        wide = {name: values.ravel() for name, values in columns.items() if getattr(values, "ndim", 1) > 1}
+        self._rows.append(
+            Rows(pa.record_batch({name: columns[name] for name in columns if name not in wide}))
+        )
+        for name, values in {**arrays, **wide}.items():
+            self._arrays[name].append(values)
+        if (
+            sum(ids.nbytes for ids in self._arrays["ids"]) >= PAGE_BYTES
+            or sum(map(len, self._rows)) >= PAGE_ROWS
+        ):
             self._end_page()
 
     def _end_page(self) -> None:
-        if self._records:
-            sections = [
-                [array.ravel().view(np.uint8) for array in kind] for kind in zip(*self._held, strict=True)
-            ]
-            sizes = self._tokens, self._records, sum(map(len, sections[2]))
-            self._pages.append([self._file.tell(), *sizes, *(checksum(*section) for section in sections)])
-            self._file.writelines(array.data for section in sections for array in section)
-        self._held, self._tokens, self._records = [], 0, 0
+        if not self._rows:
+            return
+        table, stream = (
+            (self._rows[0] if len(self._rows) == 1 else Rows.concat(self._rows)).table,
+            pa.BufferOutputStream(),
+        )
+        with pa.ipc.new_stream(stream, table.schema) as writer:
+            writer.write_batch(table)
+        self._arrays["rows"].append(np.frombuffer(stream.getvalue(), np.uint8))
+        self._pages.append((len(table), {name: self._write(pieces) for name, pieces in self._arrays.items()}))
+        self._rows.clear()
+        self._arrays.clear()
+
+    def _write(self, pieces: list[NDArray[Any]]) -> Section:
+        offset, raw = self._file.tell(), [piece.view(np.uint8) for piece in pieces]
+        self._file.writelines(piece.data for piece in raw)
+        return Section(offset, sum(map(len, pieces)), pieces[0].dtype.str, checksum(*raw))
 
     def commit(self, **facts: Any) -> Part:
         """Takes the other fields of the `Part`, and its `unknown_characters`."""
         self._end_page()
-        footer = {**self._shape, "pages": self._pages, **facts}
+        footer: dict[str, Any] = {"pages": self._pages, **facts}
         self._file.write(_footer_bytes(footer))
         self._file.close()
         self._draft.replace(self._path)
@@ -208,15 +196,35 @@ class PartWriter:
         self._draft.unlink(missing_ok=True)
 
 
-def _part(
-    path: Path, *, dtype: str, scripts: int, measured: list[str], pages: list[list[Any]], **facts: Any
-) -> Part:
+def open_part(path: Path) -> Part | None:
+    """A cached part, checked in full. None if it is absent or damaged."""
+    try:
+        if (footer := _read_footer(path)) is None:
+            return None
+        part = _part(path, reused=True, **footer)
+        for page in part.pages:
+            for name in page.sections:
+                page.read(name)
+    except (FileNotFoundError, DamagedPart):
+        return None
+    return part
+
+
+def restamp(part: Part, stamp: str) -> Part:
+    """Note that a part also stands for other files, whose text was found to be the same."""
+    footer = (_read_footer(part.path) or {}) | {"stamp": stamp}
+    with part.path.open("ab") as file:
+        file.write(_footer_bytes(footer))
+    return replace(part, stamp=stamp)
+
+
+def _part(path: Path, *, pages: list[tuple[int, dict[str, Any]]], **facts: Any) -> Part:
     facts.pop("unknown_characters", None)
-    return Part(
-        path,
-        [Page(path, np.dtype(dtype), row_dtype(scripts, tuple(measured)), *page) for page in pages],
-        **facts,
-    )
+    opened = [
+        Page(path, records, {name: Section(*section) for name, section in sections.items()})
+        for records, sections in pages
+    ]
+    return Part(path, opened, **facts)
 
 
 def _footer_bytes(footer: dict[str, Any]) -> bytes:
@@ -234,22 +242,87 @@ def _read_footer(path: Path) -> dict[str, Any] | None:
     return json.loads(footer) if checksum(footer).encode() == tail[8:] else None
 
 
-def open_part(path: Path) -> Part | None:
-    """A cached part, checked in full. None if it is absent or damaged."""
-    try:
-        if (footer := _read_footer(path)) is None:
-            return None
-        part = _part(path, reused=True, **footer)
-        for page in part.pages:
-            page.check()
-    except (FileNotFoundError, DamagedPart):
-        return None
-    return part
+@dataclass(frozen=True)
+class SourcePage:
+    """A page of a part, and where its records lie in the source."""
+
+    stored: Page
+    number: int
+    records: slice  # Within the source.
+    files: NDArray[np.int32]  # The source's number for each of the span's files.
+    first_row: int  # The row of its file at which its chunk begins.
+    span: Span
+    chunk: int  # Within the span.
+    first_in_chunk: int  # The records of its chunk that come before it.
+
+    def read_rows(self) -> Rows:
+        """Its rows, with files and rows counted as in the source."""
+        rows = self.stored.read_rows()
+        return rows.with_columns(file=self.files[rows["file"]], row=rows["row"] + self.first_row)
 
 
-def restamp(part: Part, stamp: str) -> Part:
-    """Note that a part also stands for other files, whose text was found to be the same."""
-    footer = (_read_footer(part.path) or {}) | {"stamp": stamp}
-    with part.path.open("ab") as file:
-        file.write(_footer_bytes(footer))
-    return replace(part, stamp=stamp)
+@dataclass(frozen=True)
+class SourceRecords:
+    """A whole source as its parts describe it."""
+
+    source: str
+    inputs: list[InputRecord]
+    parts: list[Part]
+    pages: list[SourcePage]
+    is_sample: bool = False  # Reading began within files, so the records' rows are not known.
+
+    def __len__(self) -> int:
+        return self.pages[-1].records.stop if self.pages else 0
+
+    @property
+    def reused(self) -> int:
+        """How many of the parts came from the cache."""
+        return sum(part.reused for part in self.parts)
+
+    @property
+    def text_digest(self) -> str:
+        return fingerprint([part.text_digest for part in self.parts])
+
+    @property
+    def causes(self) -> dict[str, str]:
+        """Of the first conversation that has each kind of fault."""
+        return {kind: cause for part in reversed(self.parts) for kind, cause in part.causes.items()}
+
+    def page_of(self, record: int) -> SourcePage:
+        return self.pages[bisect_right(self.pages, record, key=lambda page: page.records.start) - 1]
+
+    def read_opening(self, record: int, tokens: int, name: str = "ids") -> NDArray[Any]:
+        """At most so many of one record's ids, or of its mask."""
+        page = self.page_of(record)
+        return page.stored.read_opening(record - page.records.start, tokens, name)
+
+    def describe_places(self, rows: Rows, chosen: NDArray[np.intp]) -> list[str]:
+        """Where some of these records are, as in "a.jsonl line 3"."""
+        files = [self.inputs[number] for number in rows["file"][chosen]]
+        return [
+            file.path if self.is_sample else describe_place(file.path, file.format, row)
+            for file, row in zip(files, rows["row"][chosen].tolist(), strict=True)
+        ]
+
+
+def join_parts(
+    source: str, inputs: list[InputRecord], spans: Sequence[Span], parts: list[list[Part]]
+) -> SourceRecords:
+    """Put the parts of each span in a row. Successive chunks of one file continue each other's rows."""
+    numbers = {file.path: number for number, file in enumerate(inputs)}
+    pages: list[SourcePage] = []
+    previous, first_row, passed = None, 0, 0
+    for span, its_parts in zip(spans, parts, strict=True):
+        files = np.array([numbers[storable(file.path)] for file in span.files], np.int32)
+        for chunk, part in enumerate(its_parts):
+            if span.files != previous:
+                previous, first_row = span.files, 0
+            before = passed
+            for page in part.pages:
+                records = slice(passed, passed + page.records)
+                pages.append(
+                    SourcePage(page, len(pages), records, files, first_row, span, chunk, passed - before)
+                )
+                passed = records.stop
+            first_row += part.next_row if len(span.files) == 1 else 0
+    return SourceRecords(source, inputs, [part for its_parts in parts for part in its_parts], pages)

@@ -1,11 +1,13 @@
 """The Parquet tables beside a token file: its index, and the records that were dropped."""
 
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 PADDING = -1  # The `doc` and `row` of a padding segment. Its `source` and `file` are null, its `hash` 0.
 
@@ -41,6 +43,20 @@ _LINE_FORMATS = {"jsonl", "csv", "text"}
 def describe_place(file: str, file_format: str, row: int) -> str:
     """A stored row as people count it: lines from 1 as in an editor, table rows from 0 as in code."""
     return f"{file} line {row + 1}" if file_format in _LINE_FORMATS else f"{file} row {row}"
+
+
+def read_index(
+    index: Path, columns: list[str], map: Callable[..., Iterable[Any]]
+) -> Iterable[list[NDArray[Any]]]:
+    """These columns, a row group at a time."""
+    metadata = pq.read_metadata(index)
+
+    def read(group: int) -> list[NDArray[Any]]:
+        with pq.ParquetFile(index, metadata=metadata) as file:
+            table = file.read_row_group(group, columns, use_threads=False)
+        return [table[name].to_numpy() for name in columns]
+
+    return map(read, range(metadata.num_row_groups))
 
 
 class TableWriter:

@@ -200,7 +200,7 @@ def test_a_source_of_nothing_but_copies_gives_an_empty_set(tmp_path, layout):
     _, b = run(tmp_path, **layout).sources
     assert (b.status, b.documents, b.dropped) == ("built", 0, {"duplicate": 20})
     assert b.warnings[0] == "most of its records are dropped as duplicate: 20 of 20."
-    assert "its set is empty" in b.warnings[1]
+    assert "its dataset is empty" in b.warnings[1]
     assert dict(verify_folder(tmp_path / "out")) == {"a": [], "b": []}
     assert len(TokenFile(tmp_path / "out/b_train.bin")) == 0
 

@@ -123,7 +123,7 @@ def test_only_writes_what_a_whole_run_would(folder):
 def test_a_set_that_the_run_leaves_is_marked_until_it_is_built_again(folder):
     run(folder)
     summary = build(settings_in(folder, split="given", only="wiki"))
-    assert "training file of crawl holds text that is in the validation of wiki" in summary.warnings[0]
+    assert "training file of 'crawl' holds text that is in the validation of 'wiki'" in summary.warnings[0]
     assert list(faulty(folder)) == ["crawl"]
     assert run(folder, only="crawl")["crawl"].dropped == {"in_validation": 8}
     assert not leaked(folder)
@@ -176,7 +176,7 @@ def test_sets_that_were_built_apart_are_not_verified_mixed_or_merged(folder, cap
     out, apart = folder / "out", folder / "apart"
     run(folder, input=folder / "in/crawl", single=True)
     run(folder, input=folder / "in/wiki", single=True, split="given", output=apart)
-    leak = "The training file of crawl holds text that is in the validation of wiki."
+    leak = "The training file of 'crawl' holds text that is in the validation of 'wiki'."
     merge = ["merge", str(out / "crawl_train.bin"), "--output", str(folder / "merged/all.bin")]
     assert main([*merge[:2], str(apart / "wiki_train.bin"), *merge[2:]]) == 2
     assert leak in capsys.readouterr().err

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from corpusmill.arrow import string_buffers
 from corpusmill.assemble.packing import best_fit
-from corpusmill.curation.scripts import script_ranges
+from corpusmill.curation.rules import script_ranges
 from corpusmill.native.characters import count_characters
 from corpusmill.native.slices import copy_runs, hash_slices
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corpusmill.assemble import reorder
-from corpusmill.curation import exact
+from corpusmill.curation import duplicates
 from corpusmill.store import parts
 from support.building import BOS, EOS, built, contents, pairs, segments, verify_folder, write_jsonl
 
@@ -113,8 +113,8 @@ def test_every_kept_token_is_written_once_however_the_work_is_divided(
         with (
             mock.patch.object(reorder, "_BUCKET_TOKENS", (30, 30)),
             mock.patch.object(reorder, "_WRITE_TOKENS", 10),
-            mock.patch.object(exact, "_PIECE", 4),
-            mock.patch.object(parts, "_PAGE_ROWS", 1),
+            mock.patch.object(duplicates, "BUCKET_ENTRIES", 4),
+            mock.patch.object(parts, "PAGE_ROWS", 1),
         ):
             built(folder, output=folder / "other", workers=workers, chunk_mb=chunk_mb, **options)
         assert contents(folder / "other") == contents(folder / "out")

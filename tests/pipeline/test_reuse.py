@@ -120,9 +120,9 @@ def test_a_look_alike_input_gets_its_own_tokens(tmp_path, name, place):
 @pytest.mark.parametrize("move", [os.rename, shutil.copytree], ids=["renamed", "to another disk"])
 def test_a_moved_corpus_is_cached_and_never_encoded_again(tmp_path, first, monkeypatch, move):
     move(tmp_path / "in", tmp_path / "moved")
-    monkeypatch.setattr(tokenize, "_encode_chunk", None)
+    monkeypatch.setattr(tokenize, "encode_chunk", None)
     assert built(tmp_path, **SMALL, input=tmp_path / "moved").status == "cached"
-    monkeypatch.setattr(tokenize, "_read_digest", None)
+    monkeypatch.setattr(tokenize, "read_chunk", None)
     assert built(tmp_path, **SMALL, input=tmp_path / "moved").status == "cached"
     assert built(tmp_path, **SMALL, input=tmp_path / "moved", seed=1).status == "built"
 

@@ -10,7 +10,7 @@ from corpusmill.assemble.checks import check_alike, check_exportable
 from corpusmill.assemble.finish import add_exports, validate_staged
 from corpusmill.assemble.mixing.describe import summarize
 from corpusmill.assemble.mixing.plan import Supply, match_sources, plan_mix, supply_of
-from corpusmill.curation.published_leaks import leaking_sets
+from corpusmill.curation.leaks import leaking_sets
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.settings import Settings
 from corpusmill.settings.model import LAYOUT_OF_MIX, MixOptions, Packing

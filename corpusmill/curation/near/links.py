@@ -12,7 +12,7 @@ from numpy import uint64 as u64
 from numpy.typing import NDArray
 
 from corpusmill.curation.near.bands import BAND_BITS, KEY_BITS
-from corpusmill.curation.near.spill import Bins, Spill, Spilled
+from corpusmill.curation.spill import Bins, Spill, Spilled
 from corpusmill.native.intrinsics import prefetch
 from corpusmill.native.jit import inline, kernel
 

@@ -19,8 +19,8 @@ from corpusmill.curation.near.head import HEAD_RECORDS, Matches, SketchedDocumen
 from corpusmill.curation.near.links import add_entries, choose_shape, link_piece
 from corpusmill.curation.near.pages import SketchPage, SketchReader
 from corpusmill.curation.near.sketches import estimate_similarity
-from corpusmill.curation.near.spill import Spill
 from corpusmill.curation.near.windows import decide_windows
+from corpusmill.curation.spill import Spill
 from corpusmill.errors import DataError
 
 Map = Callable[[Callable[[int], None], Sequence[int]], Iterable[None]]

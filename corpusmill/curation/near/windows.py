@@ -19,8 +19,8 @@ from corpusmill.curation.near.head import Matches, SketchedDocuments
 from corpusmill.curation.near.links import make_link, read_link
 from corpusmill.curation.near.pages import SketchReader
 from corpusmill.curation.near.sketches import count_differences
-from corpusmill.curation.near.spill import Bins, Spill, Spilled
 from corpusmill.curation.sorted_arrays import last_at_most
+from corpusmill.curation.spill import Bins, Spill, Spilled
 from corpusmill.native.jit import inline, kernel
 
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from corpusmill.arrow import string_buffers
 from corpusmill.encoders.base import Encoder
 from corpusmill.native.characters import CODE_POINTS, PLAIN, count_code_points
-from corpusmill.store.parts import CharacterCounts, Rows
 
+CharacterCounts = tuple[list[int], list[int]]  # Code points, and how often each occurs.
 _SHOWN = 20
 # For each encoder, by code point: 1 if it is unknown, 0 if not, and -1 if it has not been tried.
 _is_unknown: WeakKeyDictionary[Encoder, NDArray[np.int8]] = WeakKeyDictionary()
@@ -25,8 +25,8 @@ class UnknownCharacters:
         self._encoder = encoder
         self._counts: NDArray[np.uint32] | None = None  # By code point.
 
-    def add(self, texts: pa.Array, rows: Rows) -> None:
-        if len(documents := np.flatnonzero(rows["unknown"])):
+    def add(self, texts: pa.Array, unknown_tokens: NDArray[np.uint32]) -> None:
+        if len(documents := np.flatnonzero(unknown_tokens)):
             if self._counts is None:
                 self._counts = np.zeros(CODE_POINTS, np.uint32)
             lacks_plain = bool(self._are_unknown(np.array(PLAIN)).any())

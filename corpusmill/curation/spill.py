@@ -62,7 +62,7 @@ class Spill:
         unread = records.data
         for at, count in places:
             if os.preadv(self._file.fileno(), [unread[:count]], at) < 8 * count:
-                raise OSError("A scratch file of the search for near copies was cut short. Run again.")
+                raise OSError("A scratch file of the search for duplicates was cut short. Run again.")
             unread = unread[count:]
         return records
 
@@ -72,7 +72,7 @@ class Spill:
 
 @kernel
 def _group(records: Spilled, bins: Bins, grouped: Spilled, bounds: NDArray[np.uint32]) -> None:
-    """A counting sort. Bin b ends up from `bounds[b]` to `bounds[b + 1]`."""
+    """A stable counting sort. Bin b ends up from `bounds[b]` to `bounds[b + 1]`."""
     for k in range(len(bins)):
         bounds[np.uint64(bins[k] + 2)] += 1
     for k in range(1, len(bounds)):

@@ -1,0 +1,198 @@
+"""Count: what became of every record, as sums, histograms, first occurrences and a list of the dropped ones."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from corpusmill.curation.benchmarks import LoadedBenchmarks
+from corpusmill.curation.duplicates import Copies
+from corpusmill.curation.leaks import Leaks
+from corpusmill.curation.rules import Verdicts, rules_for
+from corpusmill.readers.types import Status
+from corpusmill.settings.model import SourceOptions
+from corpusmill.store.manifest import Accounts
+from corpusmill.store.parts import Rows, SourcePage, SourceRecords
+from corpusmill.store.tables import DROPPED_SCHEMA, TableWriter
+from corpusmill.workers.threads import Workers
+
+_PLACES = 10  # Named for each reason.
+_BINS = 20
+# Columns that a sample has: the records that each record stands for, and the bytes that each of its bytes does.
+RECORD_WEIGHT, BYTE_WEIGHT = "record_weight", "byte_weight"
+# The columns that are summed over the kept documents, if a part has them, and the names of their sums.
+_SUMS = {
+    "length": "text_tokens",
+    "bytes": "text_bytes",
+    "unknown": "unknown_tokens",
+    "cut_tokens": "truncated_tokens",
+    "typed_specials": "typed_specials",
+    "trained_unknown": "trained_unknown",
+}
+
+
+class Decided(NamedTuple):
+    """A source's final verdicts, and what they rest on."""
+
+    records: SourceRecords
+    verdicts: Verdicts
+    duplicates: Copies | None
+    options: SourceOptions
+    benchmarks: LoadedBenchmarks | None
+    leaks: Leaks | None
+
+
+class Occurrence(NamedTuple):
+    """One of the first records that something happened to."""
+
+    record: int
+    place: str
+    row: dict[str, Any]
+
+
+@dataclass
+class Tally:
+    """The counts of a page, or of a whole source."""
+
+    sums: Counter[str] = field(default_factory=Counter)  # By field of `Accounts`.
+    dropped: Counter[str] = field(default_factory=Counter)
+    dropped_tokens: Counter[str] = field(default_factory=Counter)
+    # Of "length" by power of two, and of shares.
+    histograms: dict[str, NDArray[np.int64]] = field(default_factory=dict)
+    # By reason, "repaired" and "truncated".
+    occurrences: dict[str, list[Occurrence]] = field(default_factory=dict)
+    benchmark_strings: set[int] = field(default_factory=set)  # All that any record holds.
+    # By the benchmark's string that they hold first, the documents that no earlier rule drops, and their tokens.
+    contaminated: Counter[int] = field(default_factory=Counter)
+    contaminated_tokens: Counter[int] = field(default_factory=Counter)
+
+    def add(self, other: "Tally") -> None:
+        for name, mine in vars(self).items():
+            if isinstance(mine, Counter | set):
+                mine.update(getattr(other, name))
+        for name, counts in other.histograms.items():
+            self.histograms[name] = self.histograms.get(name, 0) + counts
+        for what, occurrences in other.occurrences.items():
+            self.occurrences[what] = (self.occurrences.get(what, []) + occurrences)[:_PLACES]
+
+    def accounts(self, decided: Decided) -> Accounts:
+        by_reason = {
+            name: dict(sorted(getattr(self, name).items())) for name in ("dropped", "dropped_tokens")
+        }
+        matches = {"copies_of": decided.duplicates, "in_validation_of": decided.leaks}
+        by_source = {name: found.by_source for name, found in matches.items() if found}
+        return Accounts.model_validate({**self.sums, **by_reason, **by_source})
+
+
+def count_records(decided: Decided, dropped_file: Path, workers: Workers) -> Tally:
+    """Count every record, and list the dropped ones in a file if there are any. A sample's counts are scaled up."""
+    paths = pa.array([file.path for file in decided.records.inputs], pa.string())
+
+    def count_page(page: SourcePage) -> tuple[Tally, pa.Table | None]:
+        rows = page.read_rows()
+        return _tally(page, rows, decided), _list_dropped(page, rows, decided, paths)
+
+    total, writer = Tally(), None
+    with ExitStack() as stack:
+        for tally, table in workers.map(count_page, decided.records.pages):
+            total.add(tally)
+            if table is not None:
+                writer = writer or stack.enter_context(TableWriter(dropped_file, DROPPED_SCHEMA))
+                writer.write(table)
+    return total
+
+
+def _list_dropped(page: SourcePage, rows: Rows, decided: Decided, paths: pa.Array) -> pa.Table | None:
+    if not len(dropped := np.flatnonzero(~decided.verdicts[page.records].kept)):
+        return None
+    verdicts = decided.verdicts[page.records][dropped]
+    columns = {column.name: pa.nulls(len(dropped), column.type) for column in DROPPED_SCHEMA}
+    columns["reason"] = pa.array(verdicts.reasons).take(verdicts.codes)
+    columns["file"], columns["row"] = paths.take(rows["file"][dropped]), pa.array(rows["row"][dropped])
+
+    def fill(where: NDArray[np.bool_], matches: Mapping[str, pa.Array]) -> None:
+        for name, values in matches.items():
+            columns[name] = pc.replace_with_mask(
+                columns[name], pa.array(where), values.cast(columns[name].type)
+            )
+
+    for found in filter(None, (decided.duplicates, decided.leaks)):
+        if len(records := found.records[chosen := found.within(page.records)]):
+            fill(np.isin(page.records.start + dropped, records), found.columns(chosen))
+    if decided.benchmarks and (is_contaminated := verdicts.are("contaminated")).any():
+        items = map(decided.benchmarks.locate, rows["benchmark_string"][dropped[is_contaminated]].tolist())
+        places = map(pa.array, zip(*items, strict=True))
+        fill(is_contaminated, dict(zip(("match_source", "match_file", "match_row"), places, strict=True)))
+    return pa.table(columns)
+
+
+def _tally(page: SourcePage, rows: Rows, decided: Decided) -> Tally:
+    verdicts, limit, lengths = decided.verdicts[page.records], decided.options.max_doc_tokens, rows["length"]
+    kept, weights = verdicts.kept, rows[RECORD_WEIGHT] if BYTE_WEIGHT in rows else None
+
+    def count(chosen: NDArray[np.bool_]) -> int:
+        return int(np.count_nonzero(chosen)) if weights is None else round(weights[chosen].sum())
+
+    def total(column: str, chosen: NDArray[np.bool_]) -> int:
+        values = rows[column][chosen]
+        return (
+            int(values.sum(dtype=np.int64)) if weights is None else round(values @ rows[BYTE_WEIGHT][chosen])
+        )
+
+    tally = Tally(
+        sums=Counter({name: total(column, kept) for column, name in _SUMS.items() if column in rows}),
+        dropped=Counter(verdicts.count(weights)),
+        dropped_tokens=Counter(verdicts.count(lengths if weights is None else lengths * rows[BYTE_WEIGHT])),
+        histograms={name: _histogram(shares) for name, shares in _shares(page, rows, decided)},
+    )
+    tally.histograms["length"] = np.bincount(np.frexp(lengths[kept])[1] - 1, minlength=64)
+    changed = {"repaired": (rows["status"] == Status.REPAIRED) | (rows["status"] == Status.GARBLED)}
+    if "cut_tokens" in rows:  # Conversations are shortened before they are stored.
+        changed["truncated"] = kept & (rows["cut_tokens"] > 0)
+        tally.sums["text_tokens"] += tally.sums["truncated_tokens"]
+    elif limit:
+        truncated = changed["truncated"] = kept & (lengths > limit)
+        tally.sums["truncated_tokens"] = total("length", truncated) - limit * count(truncated)
+    tally.sums.update({what: count(chosen) for what, chosen in changed.items()}, documents=count(kept))
+    tally.sums["records"] = tally.sums["documents"] + tally.dropped.total()
+
+    marked = {reason: verdicts.are(reason) for reason in tally.dropped} | changed
+    if decided.benchmarks:
+        tally.benchmark_strings.update(rows.table["benchmark_strings"].flatten().unique().to_pylist())
+        held = marked["contaminated"] = (rows["benchmark_string"] >= 0) & verdicts.reached("contaminated")
+        for string, length in zip(
+            rows["benchmark_string"][held].tolist(), lengths[held].tolist(), strict=True
+        ):
+            tally.contaminated[string] += 1
+            tally.contaminated_tokens[string] += length
+    for what, chosen in marked.items():
+        if len(first := np.flatnonzero(chosen)[:_PLACES]):
+            records, places = (
+                (page.records.start + first).tolist(),
+                decided.records.describe_places(rows, first),
+            )
+            tally.occurrences[what] = list(
+                map(Occurrence, records, places, rows.take(first).table.to_pylist())
+            )
+    return tally
+
+
+def _shares(page: SourcePage, rows: Rows, decided: Decided) -> Iterator[tuple[str, NDArray[np.floating]]]:
+    """What rules have a threshold on, of the records that have text; and the similarity of near-duplicates."""
+    for rule in rules_for(decided.options):
+        for column in rule.test.shares if rule.test else ():
+            yield column, rows[column][rows["bytes"] > 0]
+    if (duplicates := decided.duplicates) and duplicates.similarity is not None:
+        near = duplicates.similarity[duplicates.within(page.records)]
+        yield "similarity", near[near > 0]
+
+
+def _histogram(shares: NDArray[np.floating]) -> NDArray[np.int64]:
+    return np.bincount((shares * _BINS).astype(np.int64).clip(max=_BINS - 1), minlength=_BINS)
