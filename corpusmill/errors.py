@@ -141,4 +141,5 @@ def explain(error: BaseException, subject: object) -> Diagnostic:
     else:
         text = f"{type(error).__name__}: {error}. Please report this bug."
     origins = [f"{frame.f_code.co_name}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
-    return Diagnostic(origins[-1] if origins else text, text, source=source)
+    # The error keeps it, since a pickle loses the traceback.
+    return Diagnostic(vars(error).setdefault("origin", origins[-1] if origins else text), text, source=source)

@@ -3,6 +3,7 @@
 from typing import Any
 from urllib.parse import urlsplit
 
+from corpusmill.settings.model import Trait, options_with
 from corpusmill.sources.locations import public_location
 
 
@@ -18,7 +19,7 @@ def _mask(key: str, value: Any) -> Any:
         return [_mask(key, item) for item in value]
     if not isinstance(value, str) or "://" not in value:
         return value
-    if key != "notify_url":
+    if key not in options_with(Trait.SECRET):
         return public_location(value)
     parts = urlsplit(value)  # All that follows a webhook's host is its secret.
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/***"

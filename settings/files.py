@@ -4,14 +4,16 @@ import io
 import math
 import os
 import tomllib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from corpusmill.errors import SettingsError
-from corpusmill.settings.model import Settings, is_scheduler_file
+from corpusmill.settings.model import FIELDS, Settings, Trait, choices_of, is_scheduler_file, options_with
+from corpusmill.settings.values import each_text
 
 _PRESETS = Path(__file__).parent / "presets"
-_CHOICES = {"dedup_scope", "format", "text_unit", "split", "pack", "export"}
+_PATHS, _PATHS_OR_NAMES = options_with(Trait.PATH), ["preset", *options_with(Trait.PATH_OR_NAME)]
 
 
 def preset_names() -> list[str]:
@@ -74,27 +76,17 @@ def tidy_options(table: dict[str, Any], place: str, folder: Path) -> dict[str, A
             key, value = key[3:], not value
         if key in options:
             raise SettingsError(f"{place}: {spelling} sets {key} a second time. Remove one of them.")
-        if key in _CHOICES:
-            value = [_choice(item) for item in value] if isinstance(value, list) else _choice(value)
-        elif key == "decontaminate" and isinstance(value, list):
-            value = [_anchor(key, item, folder) if isinstance(item, str) else item for item in value]
-        elif isinstance(value, str) and value:
-            value = _anchor(key, value, folder)
-        options[key] = value
+        options[key] = each_text(value, partial(_tidy_text, key, folder))
     return options
 
 
-def _choice(value: Any) -> Any:
-    return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
-
-
-def _anchor(key: str, value: str, folder: Path) -> str:
-    is_place = key in ("input", "output", "cache_dir", "path", "decontaminate") or (
-        key == "dask" and is_scheduler_file(value)
-    )
-    path = value if os.path.lexists(folder / value) else value.strip()
-    if is_place and path and "://" not in path:
+def _tidy_text(key: str, folder: Path, text: str) -> str:
+    if key in FIELDS and choices_of(FIELDS[key].annotation):
+        return text.strip().lower().replace("_", "-")
+    is_path = key in _PATHS and (key != "dask" or is_scheduler_file(text))
+    if not is_path and key not in _PATHS_OR_NAMES:
+        return text
+    path = text if os.path.lexists(folder / text) else text.strip()
+    if is_path and path and "://" not in path:
         return path if path.startswith("~") else str(folder / path)
-    if key in ("tokenizer", "preset", "chat_template") and path and (folder / path).exists():
-        return str(folder / path)  # Otherwise it is a name.
-    return value
+    return str(folder / path) if path and (folder / path).exists() else text

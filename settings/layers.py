@@ -5,23 +5,38 @@ preset's instead of replacing it, and forget the layer in which a bad value was 
 """
 
 import difflib
+import json
 import os
 import unicodedata
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from corpusmill.errors import SettingsError, flag_of
+from corpusmill.errors import Diagnostic, SettingsError, flag_of
 from corpusmill.settings.files import preset_path, read_options
-from corpusmill.settings.model import Settings, SourceOptions, SourceTable, as_list
+from corpusmill.settings.model import (
+    FIELDS,
+    Settings,
+    SourceOptions,
+    SourceTable,
+    Trait,
+    options_with,
+    takes_several,
+)
+from corpusmill.settings.values import as_list
 
 _PREFIX = "CORPUSMILL_"
 _COMMAND_FLAGS = {"dry_run", "no_prefect", "json", "cron", "timezone"}
-_LISTS = ("exclude", "decontaminate")  # They remove data, so they add up, as `where` does.
+_LISTS = [key for key in options_with(Trait.CUMULATIVE) if takes_several(FIELDS[key])]
+
+
+class _Layer(NamedTuple):
+    values: dict[str, Any]
+    spell: Callable[[str], str]  # A key, such as sources.web.split, as a message names it in this layer.
 
 
 def load_settings(
@@ -39,15 +54,17 @@ def load_settings(
     flags = dict(flags)
     conditions = flags.pop("where", [])
     lists = {key: len(as_list(flags[key])) for key in _LISTS if key in flags}
-    layers = {
-        "{flag}": flags,
-        "{variable}": _from_variables(environ),
-        f"{config}: {{key}}": from_config,
-        f"preset {preset}: {{key}}": read_options(preset_path(str(preset))) if preset else {},
-    }
+    below = [
+        _Layer(_from_variables(environ), _variable),
+        _Layer(from_config, lambda key: f"{config}: {key}"),
+        _Layer(
+            read_options(preset_path(str(preset))) if preset else {}, lambda key: f"preset {preset}: {key}"
+        ),
+    ]
     for key in lists:
-        flags[key] = [*as_list(ChainMap(*list(layers.values())[1:]).get(key, [])), *as_list(flags[key])]
-    settings = _validated(layers)
+        earlier = ChainMap(*(layer.values for layer in below)).get(key, [])
+        flags[key] = [*as_list(earlier), *as_list(flags[key])]
+    settings = _validated([_Layer(flags, _flag), *below])
     if not all(map(str.strip, conditions)):
         raise SettingsError("--where: the condition is empty. Write one, such as: int_score >= 3.")
     return _with_removals(
@@ -57,7 +74,7 @@ def load_settings(
 
 def stored_settings(values: dict[str, Any]) -> Settings:
     """Settings that were whole already, such as a flow's stored parameter. Nothing is added to their tables."""
-    return _validated({"{flag}": values})
+    return _validated([_Layer(values, _flag)])
 
 
 def laid_over(served: Settings, fields: dict[str, Any], lines: dict[str, Any]) -> Settings:
@@ -77,7 +94,13 @@ def laid_over(served: Settings, fields: dict[str, Any], lines: dict[str, Any]) -
             for name, table in tables.items()
         }
         lines = lines | {"sources": merged}
-    changed = _validated({"{key}": fields, "Settings: {key}": lines, "The served config: {key}": values})
+    changed = _validated(
+        [
+            _Layer(fields, str),
+            _Layer(lines, "Settings: {}".format),
+            _Layer(values, "The served config: {}".format),
+        ]
+    )
     summed = _with_removals(
         changed.model_copy(update=_sums(served, changed, lines, "") | {"where": served.where}),
         [changed.where] if changed.where and "where" in lines else [],
@@ -101,11 +124,11 @@ def _sums(served: SourceOptions, changed: SourceOptions, given: dict[str, Any], 
     return sums
 
 
-def _validated(layers: dict[str, dict[str, Any]]) -> Settings:
-    values = dict(ChainMap(*layers.values()))
+def _validated(layers: list[_Layer]) -> Settings:
+    values = dict(ChainMap(*(layer.values for layer in layers)))
     if isinstance(values.get("sources"), dict):
         # Each source's table comes from the first layer that has one.
-        tables = [layer["sources"] for layer in layers.values() if isinstance(layer.get("sources"), dict)]
+        tables = [given["sources"] for given, _ in layers if isinstance(given.get("sources"), dict)]
         values["sources"] = dict(ChainMap(*tables))
     try:
         return Settings.model_validate(values)
@@ -136,50 +159,61 @@ def _conjunction(*conditions: str | None) -> str | None:
 
 
 def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:
-    texts = {
-        name.removeprefix(_PREFIX).lower(): text
-        for name, text in environ.items()
-        if name.startswith(_PREFIX) and text
-    }
-    if not texts:
-        return {}
-    from corpusmill.settings.variables import NotJson, Variables  # Slow to import, and seldom needed.
-
-    # pydantic-settings ignores what is no field. A name far from every option is someone else's variable.
-    mistaken = {key: text for key, text in texts.items() if _resembles_an_option(key)}
-    try:
-        return mistaken | Variables(texts)()
-    except NotJson as error:
-        variable = _PREFIX + str(error).upper()
-        raise SettingsError(f"{variable}: this is not JSON. Mend it, or separate items by commas.") from None
+    """A list or a table is JSON, or items between commas."""
+    found: dict[str, Any] = {}
+    for name, text in environ.items():
+        if not name.startswith(_PREFIX) or not text:
+            continue
+        key = name.removeprefix(_PREFIX).lower()
+        if key in Settings.model_fields and takes_several(FIELDS[key]):
+            try:
+                found[key] = json.loads(text) if text[0] in "[{" else list(map(str.strip, text.split(",")))
+            except ValueError:
+                raise SettingsError(
+                    f"{name}: this is not JSON. Mend it, or separate items by commas."
+                ) from None
+        elif _resembles_an_option(key):
+            found[key] = text
+    return found
 
 
 def _resembles_an_option(key: str) -> bool:
+    """A name far from every option is someone else's variable."""
     close = difflib.get_close_matches(key.removeprefix("no_"), Settings.model_fields, cutoff=0.85)
-    return key not in Settings.model_fields and (key in _COMMAND_FLAGS or bool(close))
+    return key in _COMMAND_FLAGS or bool(close)
 
 
-def _explain(fault: ErrorDetails, layers: dict[str, dict[str, Any]]) -> str:
-    cause = fault["msg"].removeprefix("Value error, ")
+def _flag(key: str) -> str:
+    return flag_of(key.partition(".")[0])
+
+
+def _variable(key: str) -> str:
+    return _PREFIX + key.partition(".")[0].upper()
+
+
+def _explain(fault: ErrorDetails, layers: list[_Layer]) -> str:
+    error = fault.get("ctx", {}).get("error")
+    cause = error.args[0] if type(error) is ValueError else str(error or fault["msg"])
     if not fault["loc"]:
-        return f"{cause}."
-    field, key = str(fault["loc"][0]), ".".join(part for part in fault["loc"] if isinstance(part, str))
+        return f"{_as_it_was_set(Diagnostic.of(cause), layers)}."
+    field, name = str(fault["loc"][0]), str(fault["loc"][-1])
     if fault["type"] == "missing":
         return f"{flag_of(field)} is missing. Give it on the command line, or as {field} in a --config file."
-    place = next(place for place, layer in layers.items() if field in layer)
-    for name, spelling in (("key", key), ("variable", _PREFIX + field.upper()), ("flag", flag_of(field))):
-        place = place.replace(f"{{{name}}}", spelling)
+    spell = next(layer.spell for layer in layers if field in layer.values)
+    place = spell(".".join(part for part in fault["loc"] if isinstance(part, str)))
     if fault["type"] == "extra_forbidden":
-        name = str(fault["loc"][-1])
         if name in _COMMAND_FLAGS:
             return f"{place}: this is no setting. Pass {flag_of(name)} on the command line."
-        if place.startswith(_PREFIX) and name.startswith("no_") and name[3:] in Settings.model_fields:
-            return f"{place}: there is no such option. Set {_PREFIX}{name[3:].upper()}=false."
+        if spell is _variable and name.startswith("no_") and name[3:] in Settings.model_fields:
+            return f"{place}: there is no such option. Set {_variable(name[3:])}=false."
         if field == "sources" and name in Settings.model_fields:
             return f"{place}: this option holds for the whole run. Move it above the first [table]."
-        known = SourceTable.model_fields if field == "sources" else Settings.model_fields
-        return f"{place}: there is no such option. {_suggest(name, known)}"
-    if field == "notify_url":  # Its value may be a secret.
+        close = difflib.get_close_matches(
+            name, (SourceTable if field == "sources" else Settings).model_fields
+        )
+        advice = f"Did you mean {close[0]}?" if close else "See corpusmill run --help."
+        return f"{place}: there is no such option. {advice}"
+    if field in options_with(Trait.SECRET):
         return f"{place}: give a URL that starts with http:// or https://."
     shown = repr(fault["input"])
     if ":/" in shown:  # A URL may hold credentials.
@@ -187,6 +221,8 @@ def _explain(fault: ErrorDetails, layers: dict[str, dict[str, Any]]) -> str:
     return f"{place}: {shown} will not do: {cause[0].lower()}{cause[1:]}."
 
 
-def _suggest(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, known, n=1)
-    return f"Did you mean {close[0]}?" if close else "See corpusmill run --help."
+def _as_it_was_set(fault: Diagnostic, layers: list[_Layer]) -> str:
+    """With its option spelled as a key or a variable, if that is how the user wrote it."""
+    key = (fault.option or "").removeprefix("no_")
+    spell = next((layer.spell for layer in layers if key in layer.values), _flag)
+    return fault if spell is _flag or fault.source else fault.spelling(spell(key))

@@ -187,3 +187,16 @@ def test_a_flag_that_removes_data_adds_to_the_configs_list(tmp_path):
     flags = {"input": "in", "tokenizer": "binaryllm", "output": "out", "exclude": ["c"]}
     settings = load_settings(flags, config=config, environ={})
     assert [its.exclude for its in (settings, *settings.sources.values())] == [["a", "c"], ["b", "c"], []]
+
+
+def test_an_option_without_effect_is_named_as_it_was_set(tmp_path):
+    for message, load in {
+        "^--no-chat-check has no effect": lambda: load_settings(PLACES | {"chat_check": False}, environ={}),
+        "^CORPUSMILL_OVERLAP has no effect": lambda: load_settings(
+            PLACES, environ={"CORPUSMILL_OVERLAP": "20"}
+        ),
+        "c.toml: similarity has no effect": lambda: from_file(tmp_path, "similarity = 0.9"),
+        "^web: --train-on has no effect": lambda: from_file(tmp_path, 'sources.web.train_on = "last"'),
+    }.items():
+        with pytest.raises(SettingsError, match=message):
+            load()

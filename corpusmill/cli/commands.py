@@ -11,7 +11,7 @@ from corpusmill import __version__
 from corpusmill.cli.exits import exit_status
 from corpusmill.cli.flags import Parser, add_settings_flags
 from corpusmill.process import take_over
-from corpusmill.settings.model import LAYOUT_OF_MIX, Export, MixOptions
+from corpusmill.settings.model import Export, MixOptions, Trait, options_with
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     mix.add_argument("output", metavar="OUT", help="The --output of a run. A URL needs --cache-dir.")
     mix.add_argument("--dry-run", action="store_true", help="Show the plan, and write nothing.")
     mix.add_argument("--json", action="store_true", help="Print the outcome alone on standard output.")
-    add_settings_flags(mix, only={*MixOptions.model_fields, *LAYOUT_OF_MIX, "workers", "force", "cache_dir"})
+    add_settings_flags(mix, only={*MixOptions.model_fields, *options_with(Trait.OF_MIX)})
 
     merge = command("merge", "Join token files into one, with an index and a manifest.")
     merge.add_argument("files", type=Path, nargs="+", metavar="FILE.bin")

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Collection
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
 
@@ -22,37 +22,6 @@ _GROUPS = (
     model.MixOptions,
     model.RunOptions,
 )
-_PLACEHOLDERS = {
-    "tokenizer": "T",
-    "output": "OUT",
-    "only": "NAME",
-    "prefer": "NAME",
-    "max_repetition": "SHARE",
-    "decontaminate": "PATH",
-    "similarity": "S",
-    "name": "PATTERN",
-    "train_file": "FILE",
-    "text_column": "FIELD",
-    "records": "PATH",
-    "separator": "TEXT",
-    "encoding": "NAME",
-    "include": "GLOB",
-    "exclude": "GLOB",
-    "where": "SQL",
-    "keep_script": "NAME=SHARE",
-    "chat_template": "T",
-    "chat_field": "ROLE=FIELD",
-    "chat_system": "TEXT",
-    "chat_arg": "KEY=VALUE",
-    "eos_token": "TOKEN",
-    "bos_token": "TOKEN",
-    "mix": "NAME=WEIGHT",
-    "mix_name": "NAME",
-    "mix_after": "NAME",
-    "dask": "ADDRESS",
-    "cache_dir": "DIR",
-    "notify_url": "URL",
-}
 
 
 class Parser(argparse.ArgumentParser):
@@ -71,7 +40,7 @@ def add_settings_flags(parser: argparse.ArgumentParser, only: Collection[str] = 
             if name == "input":
                 group.add_argument(name, nargs="?", metavar="INPUT", help=field.description)
             elif not (options is model.ReadOptions and name in model.ChatOptions.model_fields):
-                group.add_argument(flag_of(name), **flag_options(name, field))
+                group.add_argument(flag_of(name), **flag_options(field))
     files = parser.add_argument_group(
         "Settings from files (flags beat CORPUSMILL_* variables, which beat these)"
     )
@@ -81,28 +50,22 @@ def add_settings_flags(parser: argparse.ArgumentParser, only: Collection[str] = 
     files.add_argument("--preset", metavar="NAME", help=f"{', '.join(preset_names())}, or a TOML file.")
 
 
-def flag_options(name: str, field: FieldInfo) -> dict[str, Any]:
+def flag_options(field: FieldInfo) -> dict[str, Any]:
     """What argparse needs for a field. Values stay text, for the model to check; None means not given."""
-    text = field.description or ""
+    text, option = field.description or "", model.Option.of(field)
     if field.annotation is bool:
         return {"action": argparse.BooleanOptionalAction, "help": text + (" On by default." * field.default)}
-    repeatable = get_origin(field.annotation) in (list, dict) or name == "where"
+    repeatable = model.takes_several(field) or model.Trait.CUMULATIVE in option.traits
     if repeatable:
         text += " Repeatable."
     elif not field.is_required() and field.default is not None:
         text += f" Default: {field.default}."
-    choices = _choices(field.annotation)
+    choices = model.choices_of(field.annotation)
     return {
         "action": "append" if repeatable else "store",
-        "metavar": f"{{{','.join(choices)}}}" if choices else _PLACEHOLDERS.get(name, "N"),
+        "metavar": f"{{{','.join(choices)}}}" if choices else option.placeholder,
         "help": text.replace("%", "%%"),
     }
-
-
-def _choices(annotation: Any) -> Collection[str]:
-    if get_origin(annotation) is Literal:
-        return get_args(annotation)
-    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
 
 
 def settings_from(arguments: argparse.Namespace) -> model.Settings:

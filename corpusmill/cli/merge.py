@@ -1,19 +1,17 @@
 """`corpusmill merge`."""
 
 import argparse
-import re
 
 from corpusmill.assemble.merge import merge
 from corpusmill.cli.exits import say
 from corpusmill.errors import SettingsError
 from corpusmill.exports import trainer_lines
+from corpusmill.settings.values import resembles_url
 from corpusmill.text import printable
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if re.match(
-        r"[A-Za-z][\w+.:-]+:/", str(arguments.output)
-    ):  # A Path has made s3://bucket into s3:/bucket.
+    if resembles_url(arguments.output):
         raise SettingsError(
             "--output: merge cannot write to a URL. Give a local file, and upload the set afterwards."
         )

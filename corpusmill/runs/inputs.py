@@ -9,7 +9,7 @@ from corpusmill.errors import Diagnostic
 from corpusmill.readers import types as readers
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.trust import EngineTrust
-from corpusmill.settings.model import LayoutOptions, Settings
+from corpusmill.settings.model import LayoutOptions, Settings, Trait, options_with
 from corpusmill.sources.listing import list_files
 from corpusmill.sources.locations import public_location
 from corpusmill.sources.types import Listing
@@ -19,8 +19,7 @@ from corpusmill.store.manifest import Manifest, SplitRule, TokenizerRecord
 from corpusmill.store.status import Build, changed_settings
 from corpusmill.text import storable
 
-# These act through a listing, or not at all, so they are no part of the key.
-_IMMATERIAL = {"include", "exclude", "chunk_mb", "single", "loose_files", "decontaminate"}
+_UNKEYED = options_with(Trait.INDIRECT | Trait.IMMATERIAL)
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ def list_inputs(job: Job, plan: RunPlan, trust: EngineTrust) -> Inputs:
         [__version__, readers.READER_VERSION, parts.PART_VERSION],
         job.label,
         job.token_files,
-        {name: value for name, value in settings.items() if name not in _IMMATERIAL},
+        {name: value for name, value in settings.items() if name not in _UNKEYED},
         [tokenizer.fingerprint, tokenizer.versions, plan.specials_of(job), trust.key],
         job.chat and astuple(job.chat),
         [(file.path, file.size, file.version) for file in listing.files],
@@ -54,9 +53,10 @@ def list_inputs(job: Job, plan: RunPlan, trust: EngineTrust) -> Inputs:
 
 def recorded_settings(job: Job, settings: Settings) -> dict[str, Any]:
     """The settings that a manifest keeps: none that says how the run went, none that can hold a secret."""
-    shared = settings.model_dump(mode="json", include={*LayoutOptions.model_fields, "single", "loose_files"})
+    shared = settings.model_dump(
+        mode="json", include={*LayoutOptions.model_fields, *options_with(Trait.RECORDED)}
+    )
     shared |= job.packing._asdict()
-    shared["limit"] = settings.limit
     shared["similarity"] = settings.similarity if job.options.near_dedup else None
     shared["decontaminate"] = job.benchmarks.locations if job.benchmarks else []
     shared["benchmarks_key"] = job.benchmarks and job.benchmarks.key

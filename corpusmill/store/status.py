@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from corpusmill.errors import OutputError, flag_of
-from corpusmill.settings import Settings
+from corpusmill.settings.model import Settings, Trait, options_with
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.destinations import Destination
 from corpusmill.store.manifest import Manifest, TokenizerRecord
 from corpusmill.store.publish import STATE_FOLDER
 
-# These change no dataset, or are no options.
-_UNTOLD = {"chunk_mb", "single", "loose_files", "benchmarks_key"}
+_TOLD = Settings.model_fields.keys() - options_with(Trait.IMMATERIAL)
 
 
 class Content(NamedTuple):
@@ -87,7 +86,7 @@ def changed_settings(manifest: Manifest, build: Build) -> Iterator[str]:
         both = (f"{its.name} ({its.fingerprint[:12]})" for its in (manifest.tokenizer, build.tokenizer))
         yield f"--tokenizer from {' to '.join(both)}"
     for key, value in build.settings.items():
-        if key not in _UNTOLD and (old := _shown(manifest.settings.get(key, _default(key)))) != _shown(value):
+        if key in _TOLD and (old := _shown(manifest.settings.get(key, _default(key)))) != _shown(value):
             yield f"{flag_of(key)} from {old} to {_shown(value)}"
 
 
