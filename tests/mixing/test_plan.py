@@ -150,7 +150,7 @@ def test_a_config_and_variables(tmp_path):
         ({"mix": ["a=0"]}, "--mix: '0' will not do: input should be greater than 0"),
         ({"mix": ["a=nan"]}, "finite"),
         ({"mix": ["a"]}, "write NAME=WEIGHT"),
-        ({"mix": ["a=1", "a=2"]}, "a is named twice"),
+        ({"mix": ["a=1", "a=2"]}, "'a' is named twice"),
         ({"mix": {"wiki": {"ko": 1}}}, '"wiki.ko" = 10'),
         ({"mix": {"a": 1, "mix_tokens": "1B"}}, "move it above the first"),
         ({"mix": ["a=1"], "mix_tokens": "1,5B"}, "write a whole number"),
