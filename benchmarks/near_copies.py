@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import Bench, Figure, Usage, peak, run
-from corpusmill.curation.near import SKETCH_BYTES, SketchPage, find_near_copies
+from corpusmill.curation.minhash import SKETCH_BYTES, SketchPage
+from corpusmill.curation.near_duplicates import find_near_duplicates
 
 MILLION = 1_000_000
 _PAGE = 20_000
@@ -78,9 +79,9 @@ def _main(path: Path) -> None:
         while file.read(1 << 20):
             pass
     with ThreadPoolExecutor(2) as pool:
-        find_near_copies([pages[0]] * 2, 0.8, path.parent, pool.map)  # Loads every kernel.
+        find_near_duplicates([pages[0]] * 2, 0.8, path.parent, pool.map)  # Loads every kernel.
         started = time.perf_counter()
-        copies = find_near_copies(pages, 0.8, path.parent, pool.map)
+        copies = find_near_duplicates(pages, 0.8, path.parent, pool.map)
     print(time.perf_counter() - started, len(copies.dropped))
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
-from corpusmill.curation.duplicates import Copies
+from corpusmill.curation.duplicates import Duplicates
 from corpusmill.curation.leaks import Leaks, Validation, published_validation
 from corpusmill.runs.choosing import output_name
 from corpusmill.runs.dependencies import ValidationSources, dependency_keys, validation_sources
@@ -25,7 +25,7 @@ class Losses(NamedTuple):
     """What one source loses to the others."""
 
     leaks: Leaks | None
-    duplicates: Copies | None  # None also if it is deduplicated by itself.
+    duplicates: Duplicates | None  # None also if it is deduplicated by itself.
     dependencies: str  # A digest of the other sources that decided these.
 
 
@@ -99,7 +99,7 @@ def _find_leaks(
 
 def _find_duplicates(
     plan: RunPlan, ranked: dict[str, EncodedSource], workers: Workers
-) -> dict[str, Copies | None]:
+) -> dict[str, Duplicates | None]:
     filtered = [source.filtered for source in ranked.values()]
     given = {
         its.filtered.records.source: its.given_files
@@ -111,7 +111,7 @@ def _find_duplicates(
     )
 
 
-def _ranked(job: Job, source: EncodedSource, duplicates: Copies | None) -> _Ranked:
+def _ranked(job: Job, source: EncodedSource, duplicates: Duplicates | None) -> _Ranked:
     originals, files = duplicates.by_source if duplicates else {}, source.filtered.records.inputs
     return _Ranked(job, source.inputs.build.key, files, originals, source.copies_digest(duplicates))
 

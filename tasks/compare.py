@@ -14,7 +14,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from corpusmill.assemble.splits import Splitting
-from corpusmill.curation.duplicates import ENTRY, EXAMPLES, Copies, Entries, Original, find_exact_duplicates
+from corpusmill.curation.duplicates import (
+    ENTRY,
+    EXAMPLES,
+    Duplicates,
+    Entries,
+    Original,
+    find_exact_duplicates,
+)
 from corpusmill.curation.leaks import Leaks, Validation
 from corpusmill.process import return_freed_memory
 from corpusmill.store.parts import Rows, SourcePage
@@ -83,7 +90,7 @@ class _RankedPage(NamedTuple):
 
 def compare(
     sources: list[Filtered], similarity: float, scratch: Path, workers: Workers, given: GivenFiles
-) -> list[Copies | None]:
+) -> list[Duplicates | None]:
     """The duplicates in each source; None for one that keeps them. Sources come best first.
 
     Records are numbered through all sources, and of equal documents the one with the lowest number stays.
@@ -122,7 +129,8 @@ def _add_near_duplicates(
     given: GivenFiles,
 ) -> NDArray[np.float32]:
     """Add them to `originals`, which has the exact ones. Returns each one's similarity, and 0 for other records."""
-    from corpusmill.curation.near import SketchPage, find_near_copies
+    from corpusmill.curation.minhash import SketchPage
+    from corpusmill.curation.near_duplicates import find_near_duplicates
 
     def sketch_page(ranked: _RankedPage, chosen: NDArray[np.bool_] | bool) -> SketchPage:
         stored = ranked.page.stored
@@ -136,7 +144,9 @@ def _add_near_duplicates(
 
     return_freed_memory()
     ordered = _validation_first(pages, given)
-    found = find_near_copies([sketch_page(*each) for each in ordered], similarity, scratch, workers.gather)
+    found = find_near_duplicates(
+        [sketch_page(*each) for each in ordered], similarity, scratch, workers.gather
+    )
     return_freed_memory()
     starts = np.cumsum([0, *(ranked.page.stored.records for ranked, _ in ordered)])[:-1]
     shifts = np.array([ranked.first_record for ranked, _ in ordered]) - starts
@@ -197,7 +207,7 @@ class _Places:
             rows["row"],
         )
 
-    def duplicates(self, originals: NDArray[Any], near: NDArray[np.float32] | None) -> Copies:
+    def duplicates(self, originals: NDArray[Any], near: NDArray[np.float32] | None) -> Duplicates:
         """Of one source, with nothing in it that grows with the others."""
         records = np.flatnonzero(originals != _NO_ORIGINAL).astype(originals.dtype)
         originals, near = originals[records], None if near is None else near[records]
@@ -215,7 +225,7 @@ class _Places:
             for kind in (is_near, ~is_near)
             for at in np.flatnonzero(kind)[:EXAMPLES]
         }
-        return Copies(records, places, near, shown)
+        return Duplicates(records, places, near, shown)
 
     def _original(self, number: int, similarity: float) -> Original:
         ranked = self._pages[bisect_right(self._pages, number, key=lambda page: page.first_record) - 1]

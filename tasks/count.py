@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from corpusmill.curation.benchmarks import LoadedBenchmarks
-from corpusmill.curation.duplicates import Copies
+from corpusmill.curation.duplicates import Duplicates
 from corpusmill.curation.leaks import Leaks
 from corpusmill.curation.rules import Verdicts, rules_for
 from corpusmill.readers.types import Status
@@ -43,7 +43,7 @@ class Decided(NamedTuple):
 
     records: SourceRecords
     verdicts: Verdicts
-    duplicates: Copies | None
+    duplicates: Duplicates | None
     options: SourceOptions
     benchmarks: LoadedBenchmarks | None
     leaks: Leaks | None

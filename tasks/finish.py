@@ -11,7 +11,6 @@ from corpusmill.report import render_report
 from corpusmill.report.notify import notify, now
 from corpusmill.runs.attempt import part_cache
 from corpusmill.runs.choosing import output_name
-from corpusmill.runs.copied_share import with_copied_shares
 from corpusmill.runs.other_datasets import mark_orphans, other_sets
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.run import Run
@@ -21,6 +20,7 @@ from corpusmill.store.mixes import MIXES_FOLDER, MixSummary
 from corpusmill.store.stale import CopyReview
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.store.tokenizers import keep_templates, tokenizers_of, warn_of_several
+from corpusmill.tasks.overlap import with_duplicated_shares
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ def finish(
             _give_up_parts(plan, plan.consulted if is_joint else done)
         orphans = mark_orphans(plan, built.survey.listed)
         with run.workers() as workers:
-            outcomes = with_copied_shares(outcomes, plan, workers)
+            outcomes = with_duplicated_shares(outcomes, plan, workers)
         copies = CopyReview(output, {output_name(label, plan.settings) for label in plan.present}).mark(
             built=manifests
         )

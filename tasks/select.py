@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from corpusmill.assemble.parts import DOCUMENT, Documents
 from corpusmill.assemble.splits import split_hashes
-from corpusmill.curation.duplicates import Copies
+from corpusmill.curation.duplicates import Duplicates
 from corpusmill.curation.rules import Verdicts
 from corpusmill.store.manifest import SpecialIds
 from corpusmill.store.parts import SourcePage, SourceRecords
@@ -45,6 +45,6 @@ class Selection:
         return documents, split_hashes(rows)[kept]
 
 
-def select(filtered: Filtered, duplicates: Copies | None, specials: SpecialIds) -> Selection:
+def select(filtered: Filtered, duplicates: Duplicates | None, specials: SpecialIds) -> Selection:
     verdicts = duplicates.add_to(filtered.verdicts) if duplicates else filtered.verdicts
     return Selection(filtered.records, verdicts, filtered.options.max_doc_tokens, specials)

@@ -10,7 +10,7 @@ from corpusmill.assemble.finish import add_exports
 from corpusmill.assemble.parts import Parts
 from corpusmill.assemble.splits import Splitting
 from corpusmill.assemble.write import Target, Written, write
-from corpusmill.curation.duplicates import Copies
+from corpusmill.curation.duplicates import Duplicates
 from corpusmill.curation.leaks import Leaks
 from corpusmill.curation.signals import choose_signals
 from corpusmill.readers.types import ReadPlan
@@ -59,11 +59,11 @@ class EncodedSource:
         filtered = self.filtered._replace(verdicts=leaks.add_to(self.filtered.verdicts))
         return replace(self, filtered=filtered, leaks=leaks)
 
-    def copies_digest(self, copies: Copies | None) -> str:
+    def copies_digest(self, copies: Duplicates | None) -> str:
         return "".join(found.digest for found in (copies, self.leaks) if found)
 
 
-def own_duplicates(attempt: Attempt, encoded: EncodedSource) -> Copies | None:
+def own_duplicates(attempt: Attempt, encoded: EncodedSource) -> Duplicates | None:
     """The duplicates of a source that is deduplicated by itself."""
     plan = attempt.plan
     return compare([encoded.filtered], plan.settings.similarity, plan.cache, attempt.workers, {})[0]
@@ -90,7 +90,7 @@ def encode(attempt: Attempt) -> EncodedSource:
     return EncodedSource(inputs, reading, filtered, splitting, attempt.seconds)
 
 
-def _make_set(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, staged: Path) -> Manifest:
+def _make_set(attempt: Attempt, encoded: EncodedSource, copies: Duplicates | None, staged: Path) -> Manifest:
     """The second half: select, split, pack, write, validate."""
     job, plan, workers = attempt.job, attempt.plan, attempt.workers
     selection = select(encoded.filtered, copies, plan.specials_of(job))
@@ -113,7 +113,7 @@ def _make_set(attempt: Attempt, encoded: EncodedSource, copies: Copies | None, s
 
 
 def write_dataset(
-    attempt: Attempt, encoded: EncodedSource, copies: Copies | None, dependencies: str = ""
+    attempt: Attempt, encoded: EncodedSource, copies: Duplicates | None, dependencies: str = ""
 ) -> SourceSummary:
     """Make and publish a new set, unless the present one has the same text and the same verdicts.
 
@@ -156,7 +156,7 @@ def _target(attempt: Attempt, staged: Path) -> Target:
 
 
 def _account_for(
-    attempt: Attempt, selection: Selection, copies: Copies | None, leaks: Leaks | None, staged: Path
+    attempt: Attempt, selection: Selection, copies: Duplicates | None, leaks: Leaks | None, staged: Path
 ) -> tuple[Decided, Tally]:
     """Count the records, list the dropped ones in a file, and check that the disk has room for the others."""
     job, plan = attempt.job, attempt.plan

@@ -18,7 +18,7 @@ from corpusmill.encoders.unknown import UnknownCharacters
 from corpusmill.native.slices import hash_slices
 from corpusmill.readers import types as readers
 from corpusmill.readers.types import Chunk, Span, TextBatch
-from corpusmill.runs.trust import EngineCaught, EngineTrust, SpotCheck
+from corpusmill.runs.trust import EngineTrust, SpotCheck, TokenizerMismatch
 from corpusmill.sources.locations import is_url
 from corpusmill.store import parts
 from corpusmill.store.cache import PartCache, read_chunk_list, write_chunk_list
@@ -166,14 +166,14 @@ def _encode_batch(
 
 
 def _checked(trust: EngineTrust) -> Encode:
-    """For one chunk. It raises `EngineCaught` if the reference gives other ids for a sample."""
+    """For one chunk. It raises `TokenizerMismatch` if the reference gives other ids for a sample."""
     if trust.needs_reference:
         return lambda encoder, texts: encoder.encode_reference(texts)
     spot_checks = cache(SpotCheck)
 
     def encode(encoder: Encoder, texts: pa.Array) -> Encoded:
         if not spot_checks(encoder).passes(texts, string_buffers(texts)[1], encoded := encoder.encode(texts)):
-            raise EngineCaught
+            raise TokenizerMismatch
         return encoded
 
     return encode

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from corpusmill.assemble.finish import read_segment, validate_staged
 from corpusmill.chat.options import Chat
 from corpusmill.encoders.base import Encoder, Ids
-from corpusmill.runs.trust import EngineCaught
+from corpusmill.runs.trust import TokenizerMismatch
 from corpusmill.store.manifest import Manifest, TokenSet
 from corpusmill.store.parts import SourcePage
 from corpusmill.store.tables import describe_place
@@ -109,7 +109,7 @@ def _is_encoded(text: bytes, tokens: Ids, selection: Selection, encoder: Encoder
     if np.array_equal(encoder.encode_reference([text.decode()])[0][: selection.max_doc_tokens], ids):
         return True
     if np.array_equal(encoder.encode([text.decode()])[0][: selection.max_doc_tokens], ids):
-        raise EngineCaught  # The ids were written as the engine gave them.
+        raise TokenizerMismatch  # The ids were written as the engine gave them.
     return False
 
 

@@ -184,7 +184,7 @@ def test_results_come_first_and_like_warnings_are_grouped(page, tmp_path):
     error, malformed, copies = texts(page, "#attention .alert")
     assert error.startswith("'none' failed: ")
     assert malformed == "s0: malformed records dropped: 1, first at 0.jsonl line 201. And 8 more like it."
-    assert "of its tokens are copies" in copies and copies.endswith("And 8 more like it.")
+    assert "of its tokens are duplicates" in copies and copies.endswith("And 8 more like it.")
     page.click("#attention strong")
     assert "s8: malformed records dropped: 1, first at 8.jsonl line 209." in page.inner_text("#attention")
     assert "Dropped 11 9 malformed, 2 empty" in texts(page, ".tiles > div")

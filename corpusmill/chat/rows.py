@@ -27,7 +27,7 @@ def encode_conversations(
     chats = chat_encoder(chat, encoder).encode(batch, encode, fold=sketches)
     columns, (ids, mask, offsets) = columns | chats.columns, chats.tokens
     if sketches:
-        from corpusmill.curation.near import SKETCH_BYTES
+        from corpusmill.curation.minhash import SKETCH_BYTES
 
         # One word can make another question. So in the place of a MinHash, which measures shared text,
         # the sketch is a long hash: equal for conversations that are equal when folded, otherwise unrelated.

@@ -1,1 +1,1 @@
-"""What is measured on a text, and which documents are copies of others."""
+"""Signals, the rules that drop records by them, and the searches for duplicates, leaks and benchmarks."""

@@ -94,7 +94,7 @@ class Original(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Copies(Matches):
+class Duplicates(Matches):
     """The duplicates and near-duplicates among one source's records."""
 
     similarity: NDArray[np.float32] | None  # That of a near-duplicate, or 0. None if none were sought.

@@ -313,3 +313,13 @@ def hash_shingles(data: Bytes, start: int, count: int, hashes: NDArray[np.uint64
             hashes[u64(offset * rounds + k)] = _hash_shingle(data, start + offset + 8 * k)
     for k in range(8 * rounds, count):
         hashes[u64(k)] = _hash_shingle(data, start + k)
+
+
+@inline
+def last_at_most(ascending: Positions, value: int) -> int:
+    """The index of the last element that is at most `value`, found without a branch on the data. The first must be."""
+    low, size = 0, len(ascending)
+    while size > 1:
+        low += (size >> 1) * (ascending[low + (size >> 1)] <= value)
+        size -= size >> 1
+    return low

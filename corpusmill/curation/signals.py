@@ -108,7 +108,7 @@ def _repetition(batch: EncodedBatch) -> Columns:
 
 
 def _sketches(batch: EncodedBatch) -> Columns:
-    from corpusmill.curation.near import sketch
+    from corpusmill.curation.minhash import sketch
 
     return {"sketches": sketch(batch.letters())}
 

@@ -16,7 +16,7 @@ from corpusmill.runs.other_datasets import refuse_to_replace_whole
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.run import Run
 from corpusmill.runs.survey import SourceStatus
-from corpusmill.runs.trust import EngineCaught, EngineTrust
+from corpusmill.runs.trust import EngineTrust, TokenizerMismatch
 from corpusmill.sources.locations import public_location
 from corpusmill.store.cache import PartCache, parts_folder
 from corpusmill.store.checksums import fingerprint
@@ -66,7 +66,7 @@ class Attempt:
     def raise_if_stopped(self) -> None:
         self.workers.raise_if_stopped()
         if self.run.mismatch.is_set() and not self.trust.needs_reference:
-            raise EngineCaught
+            raise TokenizerMismatch
 
     def draft(self, **facts: Any) -> Manifest:
         """The manifest of a new set, from what the stages found."""
@@ -159,8 +159,8 @@ def attempt_at(
             refuse_to_replace_whole(plan, [job])
         try:
             yield attempt
-        except EngineCaught:
-            source.trust.withdraw()
+        except TokenizerMismatch:
+            source.trust.disable_fast_path()
             run.mismatch.set()
             raise
 

@@ -1,4 +1,4 @@
-"""Checking a fast engine against the reference library, and doing without it once it is caught."""
+"""Checking a fast engine against the reference library, and doing without it once they disagree."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,19 +17,18 @@ from corpusmill.store.publish import write_atomically
 from corpusmill.text import storable
 
 _FIRST_BYTES = 8192
-_CHECKED_SHARE = (
-    1 / 4096
-)  # The slowest reference, at a hundredth of the speed, then costs under 3% of the time.
+# The slowest reference, at a hundredth of the speed, then costs under 3% of the time.
+_CHECKED_SHARE = 1 / 4096
 
 
-class EngineCaught(CorpusmillError):
+class TokenizerMismatch(CorpusmillError):
     def __str__(self) -> str:
         return "The fast engine disagreed with the reference tokenizer, which now encodes every source again."
 
 
 @dataclass(frozen=True)
 class EngineTrust:
-    """Whether a tokenizer's fast engine has been caught, as a note in the cache remembers.
+    """Whether a tokenizer's fast engine has disagreed with the reference, as a note in the cache remembers.
 
     The note is in the key of every part and output, so nothing that the engine made before is used again.
     A later release may use its own engine.
@@ -60,7 +59,7 @@ class EngineTrust:
         )
         return [storable(warning)] if self.needs_reference else []
 
-    def withdraw(self) -> None:
+    def disable_fast_path(self) -> None:
         self.note.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self.note, __version__)
 

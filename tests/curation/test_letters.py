@@ -11,7 +11,7 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.curation.near import sketch
+from corpusmill.curation.minhash import sketch
 from corpusmill.curation.repetition import EXACT_SHINGLES, measure_repetition
 from corpusmill.store.parts import PART_VERSION
 

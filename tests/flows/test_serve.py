@@ -204,7 +204,7 @@ def test_a_failed_run_from_the_older_form_keeps_text_as_text_in_both_uis(served,
     assert (tmp_path / "*out*/my___raw___train.bin").stat().st_size == 20 * 4
     assert [body["ok"] for _, body in served.site.posts[posted:]] == [False]
     problems = api.problems(run)
-    assert {level for level, line in problems if "of its tokens are copies" in line} == {"WARNING"}
+    assert {level for level, line in problems if "of its tokens are duplicates" in line} == {"WARNING"}
     errors = [line for level, line in problems if level == "ERROR"]
     assert len(errors) == 2  # The task's, and the run's.
     assert all("with --text-column" in line and "\n" not in line for line in errors)

@@ -8,10 +8,10 @@ import pytest
 from pydantic import ValidationError
 
 from corpusmill import CorpusmillError, build
-from corpusmill.curation import copied_share
 from corpusmill.estimate.dry_run import estimate
 from corpusmill.loader import TokenFile
 from corpusmill.store.cache import remove_parts
+from corpusmill.tasks import overlap
 from corpusmill.tasks.across_sources import compare_all
 from support.building import contents, prose, settings_in, verify_folder, write_jsonl
 from support.copies import ACROSS, dropped_rows, expected_drops, found_drops, plant_copies
@@ -238,7 +238,7 @@ def test_the_overlap_of_small_sources_is_what_deduplication_would_drop(tmp_path,
         left = (after.train_tokens - after.padding_tokens) / (before.train_tokens - before.padding_tokens)
         assert before.copied_share == pytest.approx(1 - left, abs=1e-4)
     assert (
-        "copies, mostly of documents in b. --dedup --dedup-scope corpus drops them"
+        "duplicates, mostly of documents in 'b'. --dedup --dedup-scope corpus drops them"
         in apart.sources[2].warnings[0]
     )
     assert "Copied" in (tmp_path / "out/report.html").read_text()
@@ -254,6 +254,6 @@ def test_a_sample_finds_a_small_source_inside_a_large_one_and_is_kept(tmp_path, 
     a, b, c = first = build(settings_in(tmp_path)).sources
     assert (a.copied_share, a.warnings, b.copied_share) == (0, [], 1)
     assert c.copied_share == pytest.approx(0.25, abs=0.02)
-    monkeypatch.delattr(copied_share, "estimate_copied_shares")
+    monkeypatch.delattr(overlap, "estimate_duplicated_shares")
     again = build(settings_in(tmp_path)).sources
     assert [(s.copied_share, s.warnings) for s in again] == [(s.copied_share, s.warnings) for s in first]

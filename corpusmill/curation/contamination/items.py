@@ -4,11 +4,14 @@ A long string matches alone, unless it is boilerplate. Short strings that stand 
 match if they have the question and `overlap` letters between them, or if they are the whole item. The
 question is needed because a few of an item's choices, such as diseases, are also listed in ordinary text.
 
-Records that differ only in their answers and metadata pose the same problem, and count once when
-strings are shared.
+Each string has a role, which the name of its field and its text tell. Records that differ only in their
+answers and metadata pose the same problem, and count once when strings are shared.
 """
 
+import re
 from collections import Counter, defaultdict
+from enum import Enum, auto
+from functools import cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -16,13 +19,110 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill.arrow import Positions
-from corpusmill.curation.contamination.fields import Role, String, assign_roles, split_questions
-from corpusmill.curation.contamination.runs import Lengths
 
 TEMPLATE_ITEMS = 10  # A run that more problems than this share is their template.
 NEIGHBOURS = 31  # The strings on each side of an anchor that can count with it. Each takes a bit of a word.
 _MOST_QUESTIONS = 100  # On one passage. What more problems share is an instruction.
 _MOST_SHARERS = 256  # Of an anchor, each of which is checked wherever it occurs.
+
+
+class Lengths(NamedTuple):
+    overlap: int
+    shortest: int  # The least that an item needs in order to match whole, and the widest gap in a match.
+    opening: int  # The least that an anchor needs.
+    seed: int
+    stride: int
+
+
+def choose_lengths(overlap: int) -> Lengths:
+    seed = -(-2 * overlap // 5)
+    return Lengths(overlap, -(-2 * overlap // 3), min(-(-overlap // 3), 8), seed, overlap - seed + 1)
+
+
+class String(NamedTuple):
+    number: int
+    benchmark: int
+    item: int
+    field: str
+    text: str
+    letters: bytes
+
+
+class _Role(Enum):
+    QUESTION = auto()
+    PASSAGE = auto()
+    CHOICE = auto()
+    ANSWER = auto()
+    METADATA = auto()  # What a leaked page lacks.
+    NOTICE = auto()  # A field of metadata that may be long.
+    OTHER = auto()
+
+
+_NAMES = {
+    _Role.QUESTION: "question q problem query stem ctx",
+    _Role.PASSAGE: "passage context paragraph article story",
+    _Role.CHOICE: "choice option ending distractor",
+    _Role.ANSWER: "answer aliase solution target output response completion generation prediction sample reply",
+    _Role.METADATA: "id idx index uid uuid qid key label subject category subcategory topic domain task type "
+    "split subset dataset level difficulty grade language lang url tag role model",
+    _Role.NOTICE: "license licence copyright canary",
+}
+
+
+@cache
+def _named_role(field: str) -> _Role:
+    """The last word decides, as in `question_id`, `answerKey` and `answers.text`."""
+    words = [word.lower().removesuffix("s") for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", field)]
+    if words[:1] in (["meta"], ["metadata"]):
+        return _Role.METADATA
+    if len(field) == 1 and field in "ABCDE":
+        return _Role.CHOICE
+    last = next((word for word in reversed(words) if word not in ("text", "value", "content")), "")
+    return next((role for role, names in _NAMES.items() if last in names.split()), _Role.OTHER)
+
+
+def _split_questions(record: list[String]) -> list[list[String]]:
+    """A record with a list of questions, as in SQuAD, is an item for each. Their answers may precede them."""
+    question = next((string.field for string in record if _named_role(string.field) is _Role.QUESTION), None)
+    if question is None:
+        return [record]
+    element = f"{question.rpartition('.')[0] or question}."
+    opener = next(string.field for string in record if f"{string.field}.".startswith(element))
+    items: list[list[String]] = [[]]
+    has_question = False
+    for string in record:
+        if has_question and string.field in (opener, question):
+            items.append([])
+            has_question = False
+        items[-1].append(string)
+        has_question |= string.field == question
+    return items
+
+
+def _role(string: String, lengths: Lengths, *, is_first: bool) -> _Role:
+    role, size = _named_role(string.field), len(string.letters)
+    is_option_letter = role is _Role.ANSWER and size == 1
+    is_row_number = role is _Role.OTHER and is_first and string.text.isdecimal()
+    if not size or role is _Role.NOTICE or is_option_letter or is_row_number:
+        return _Role.METADATA
+    if role is _Role.METADATA and size >= lengths.shortest and not re.fullmatch(r"[!-~]+", string.text):
+        return _Role.OTHER  # Prose, whatever its field is called.
+    return role
+
+
+def _assign_roles(item: list[String], lengths: Lengths) -> list[_Role]:
+    """Where no field is named as the question, it is the only input, or the one that ends in a question mark."""
+    roles = [_role(string, lengths, is_first=string is item[0] and len(item) > 1) for string in item]
+    if all(role is _Role.METADATA for role in roles):
+        roles = [_Role.OTHER if string.letters else _Role.METADATA for string in item]
+    if _Role.QUESTION not in roles:
+        inputs = [at for at, role in enumerate(roles) if role is _Role.OTHER]
+        asking = [
+            at for at in inputs if len(inputs) == 1 or item[at].text.rstrip().endswith(("?", "？", "؟"))
+        ]
+        if asking:
+            roles[asking[0]] = _Role.QUESTION
+    return roles
 
 
 class Evidence(NamedTuple):
@@ -42,7 +142,7 @@ class Plan(NamedTuple):
 
 
 class _Item(NamedTuple):
-    content: list[tuple[String, Role]]  # Without metadata.
+    content: list[tuple[String, _Role]]  # Without metadata.
     problem: int
 
 
@@ -62,7 +162,7 @@ def plan_search(strings: list[String], lengths: Lengths) -> Plan:
     problems: dict[frozenset[bytes], int] = {}
     for _, its_strings in groupby(strings, lambda string: string.benchmark):
         records = groupby(its_strings, lambda string: string.item)
-        items = [item for _, record in records for item in split_questions(list(record))]
+        items = [item for _, record in records for item in _split_questions(list(record))]
         for item in items:
             evidence.item[item[0].number : item[-1].number + 1] = item[0].number
         _plan_benchmark([_describe(item, problems, lengths) for item in items], plan, lengths)
@@ -70,9 +170,9 @@ def plan_search(strings: list[String], lengths: Lengths) -> Plan:
 
 
 def _describe(item: list[String], problems: dict[frozenset[bytes], int], lengths: Lengths) -> _Item:
-    roles = assign_roles(item, lengths)
-    content = [pair for pair in zip(item, roles, strict=True) if pair[1] != Role.METADATA]
-    inputs = frozenset(string.letters for string, role in content if role is not Role.ANSWER)
+    roles = _assign_roles(item, lengths)
+    content = [pair for pair in zip(item, roles, strict=True) if pair[1] != _Role.METADATA]
+    inputs = frozenset(string.letters for string, role in content if role is not _Role.ANSWER)
     posed = inputs or frozenset(string.letters for string, _ in content)
     return _Item(content, problems.setdefault(posed, len(problems)))
 
@@ -86,19 +186,21 @@ def _plan_benchmark(items: list[_Item], plan: Plan, lengths: Lengths) -> None:
     for item in items:
         short: dict[bytes, int] = {}
         question, has_long = None, False
-        has_choices = any(role is Role.CHOICE for _, role in item.content)
+        has_choices = any(role is _Role.CHOICE for _, role in item.content)
         for string, role in item.content:
-            letters, is_posed = string.letters, role in (Role.QUESTION, Role.PASSAGE)
+            letters, is_posed = string.letters, role in (_Role.QUESTION, _Role.PASSAGE)
             is_long, is_common = len(letters) >= lengths.overlap, sharers[letters] > most
-            is_stem = role is Role.QUESTION and has_choices and is_common  # Counts as a short string.
+            is_stem = role is _Role.QUESTION and has_choices and is_common  # Counts as a short string.
             if is_stem or (not is_long and (is_posed or string.field not in categorical)):
                 short.setdefault(letters, string.number)
-                question = question or (letters if role is Role.QUESTION else None)
+                question = question or (letters if role is _Role.QUESTION else None)
             elif is_long and (is_posed or not is_common):
                 original = plan.original[string.number] = originals.setdefault(letters, string.number)
                 plan.owners[string.number] = item.problem
                 plan.listed[original] = has_long = True
-        answers = {string.letters for string, role in item.content if role is Role.ANSWER and not has_choices}
+        answers = {
+            string.letters for string, role in item.content if role is _Role.ANSWER and not has_choices
+        }
         group = groups.setdefault((has_long, frozenset(short)), _Group(short, question, has_long, answers))
         for letters, number in short.items():
             plan.original[number] = group.numbers[letters]
@@ -118,7 +220,7 @@ def _categorical_fields(items: list[_Item]) -> set[str]:
         for string, role in item.content:
             values[string.field].add(string.letters)
             problems[string.field].add(item.problem)
-            if string.field in seen or role is Role.CHOICE:
+            if string.field in seen or role is _Role.CHOICE:
                 lists.add(string.field)
             seen.add(string.field)
     counts = {field: len(problems[field]) for field in values.keys() - lists}

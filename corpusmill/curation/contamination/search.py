@@ -1,4 +1,7 @@
-"""Searching a batch of documents for the strings of an index. Every match is confirmed letter by letter."""
+"""Searching a batch of documents for the strings of an index. Every match is confirmed letter by letter.
+
+A match is grown into its passage: as far as a long string agrees, or over the short strings around an anchor.
+"""
 
 from bisect import bisect_left
 from typing import NamedTuple
@@ -8,12 +11,9 @@ import pyarrow as pa
 from numpy import uint64 as u64
 
 from corpusmill.arrow import Bytes, Positions, string_buffers
-from corpusmill.curation.contamination.index import BenchmarkIndex
-from corpusmill.curation.contamination.items import Evidence
-from corpusmill.curation.contamination.passages import extend_run, gather_item
-from corpusmill.curation.contamination.runs import (
+from corpusmill.curation.contamination.index import (
+    BenchmarkIndex,
     Hashes,
-    Lengths,
     Runs,
     hash_run,
     opening_slot,
@@ -22,12 +22,94 @@ from corpusmill.curation.contamination.runs import (
     scale,
     seed_bits,
 )
-from corpusmill.curation.letters import POINT, Words, fold_words
-from corpusmill.curation.sorted_arrays import last_at_most
+from corpusmill.curation.contamination.items import NEIGHBOURS, Evidence, Lengths
+from corpusmill.curation.letters import POINT, Words, fold_words, last_at_most
 from corpusmill.native.intrinsics import LANES, bytes_below, prefetch, trailing_zeros
 from corpusmill.native.jit import inline, kernel, step
 
+_ZERO, _NINE = b"09"
 _SEEDS_AT_ONCE = 64  # Their words of the filter are on the way from memory while the rest are hashed.
+
+
+@inline
+def _extend_run(words: Words, doc: int, at: int, runs: Runs, string: int, position: int) -> tuple[int, int]:
+    """The bounds of the letters around `at` that equal those around a position in a string."""
+    shift, start, end = position - at, at, at
+    low = max(words.bounds[doc], runs.bounds[string] - shift)
+    high = min(words.bounds[doc + 1], runs.bounds[string + 1] - shift)
+    while start > low and words.data[start - 1] == runs.letters[start - 1 + shift]:
+        start -= 1
+    while end < high and words.data[end] == runs.letters[end + shift]:
+        end += 1
+    return start, end
+
+
+@inline
+def _is_within_number(words: Words, at: int) -> bool:
+    """As after the 7 of 7.5 or 7,000."""
+    if words.breaks[at] != POINT:
+        return False
+    return bool(_ZERO <= words.data[at - 1] <= _NINE and _ZERO <= words.data[at] <= _NINE)
+
+
+@inline
+def _counts(evidence: Evidence, string: int) -> bool:
+    """Metadata does not, though it may equal a choice, as the number of the right answer can."""
+    return bool(evidence.letters[string] or evidence.points[string])
+
+
+@inline
+def _longest_at(
+    words: Words, doc: int, edge: int, way: int, runs: Runs, evidence: Evidence, first: int, unused: int
+) -> tuple[int, int]:
+    """The longest unused string, and its size, that reaches from this word break to another."""
+    best, best_size = -1, 0
+    while unused:
+        string = first + trailing_zeros(unused)
+        unused &= unused - 1
+        size = runs.bounds[string + 1] - runs.bounds[string]
+        other = edge + way * size
+        if (
+            (size > best_size or (size == best_size and _counts(evidence, string)))
+            and words.bounds[doc] <= other <= words.bounds[doc + 1]
+            and words.breaks[other]
+            and same_run(words.data, min(edge, other), runs.letters, runs.bounds[string], size)
+        ):
+            best, best_size = string, size
+    return best, best_size
+
+
+@step
+def _gather_item(
+    words: Words, doc: int, at: int, anchor: int, runs: Runs, lengths: Lengths, evidence: Evidence
+) -> tuple[int, int]:
+    """The bounds of the passage in which an anchor's item stands, or twice the same place if it does not.
+
+    The item's other strings may follow or precede in any order, with labels between them. Each counts
+    once. Metadata counts for nothing, but bridges a gap.
+    """
+    first, unused = max(anchor - NEIGHBOURS, evidence.item[anchor]), 0
+    for string in range(first, min(anchor + NEIGHBOURS + 1, len(evidence.item))):
+        unused |= (evidence.item[string] == evidence.item[anchor] and string != anchor) << (string - first)
+    start = at
+    end = anchor_end = at + runs.bounds[anchor + 1] - runs.bounds[anchor]
+    letters, points = evidence.letters[anchor], evidence.points[anchor]
+    for way in (1, -1):
+        edge, gap = end if way > 0 else start, 0
+        while unused and gap <= lengths.shortest and words.bounds[doc] <= edge <= words.bounds[doc + 1]:
+            string, size = _longest_at(
+                words, doc, edge, way, runs, evidence, first, unused if words.breaks[edge] else 0
+            )
+            if not size:
+                edge, gap = edge + way, gap + 1
+                continue
+            edge, gap, unused = edge + way * size, 0, unused ^ 1 << (string - first)
+            if _counts(evidence, string):
+                letters, points = letters + evidence.letters[string], points + evidence.points[string]
+                start, end = min(start, edge), max(end, edge)
+    if end == anchor_end and _is_within_number(words, end):  # In a CSV line, the next string would follow.
+        return at, at
+    return (start, end) if letters >= lengths.overlap or 0 < evidence.needed[anchor] <= points else (at, at)
 
 
 class Matches(NamedTuple):
@@ -109,9 +191,9 @@ def _look_up(words: Words, doc: int, at: int, size: int, search: _Search, count:
         if not same_run(words.data, at, runs.letters, position, size):
             continue
         if size == lengths.overlap:
-            start, end = extend_run(words, doc, at, runs, string, position)
+            start, end = _extend_run(words, doc, at, runs, string, position)
         else:
-            start, end = gather_item(words, doc, at, string, runs, lengths, evidence)
+            start, end = _gather_item(words, doc, at, string, runs, lengths, evidence)
         if start < end:
             last_holder[string] = doc + 1
             if count < len(found):

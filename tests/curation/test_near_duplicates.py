@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from corpusmill.curation.near import SketchPage, find_near_copies, links, search, sketch
+from corpusmill.curation import near_duplicates
+from corpusmill.curation.minhash import SketchPage, sketch
+from corpusmill.curation.near_duplicates import WorkShape, find_near_duplicates
 from corpusmill.errors import DataError
 
 
@@ -16,10 +18,10 @@ from corpusmill.errors import DataError
 def find(request, tmp_path, monkeypatch):
     """Sketches to {dropped: match}. On disk, every way of cutting up the work is met by a few documents."""
     if request.param == "on disk":
-        monkeypatch.setattr(search, "HEAD_RECORDS", 1)
-        monkeypatch.setattr(search, "RUN_RECORDS", 70)
-        shape = links.WorkShape(number_bits=21, piece_bits=3, portion=900, window=50)
-        monkeypatch.setattr(search, "choose_shape", lambda *_: shape)
+        monkeypatch.setattr(near_duplicates, "HEAD_RECORDS", 1)
+        monkeypatch.setattr(near_duplicates, "RUN_RECORDS", 70)
+        shape = WorkShape(number_bits=21, piece_bits=3, portion=900, window=50)
+        monkeypatch.setattr(near_duplicates, "choose_shape", lambda *_: shape)
 
     def find(sketches, similarity=0.8, *, cuts=(), mask=None, protected=()):
         sketches, folder = np.asarray(sketches, np.uint8), Path(tempfile.mkdtemp(dir=tmp_path))
@@ -31,7 +33,7 @@ def find(request, tmp_path, monkeypatch):
             for number, (start, stop) in enumerate(pairwise([0, *cuts, len(sketches)]))
         ]
         with ThreadPoolExecutor(2) as pool:
-            copies = find_near_copies(pages, similarity, folder / "scratch", pool.map)
+            copies = find_near_duplicates(pages, similarity, folder / "scratch", pool.map)
         assert not list((folder / "scratch").iterdir())
         agreed = (sketches[copies.dropped] == sketches[copies.match]).sum(axis=1)
         assert copies.similarity == pytest.approx((agreed - 1) / 255)
@@ -131,7 +133,7 @@ def test_more_documents_than_one_run_or_window_holds(tmp_path):
     (tmp_path / "part").write_bytes(originals.tobytes())
     masks = np.ones(20_000, bool), np.arange(20_000) % 50 == 0, np.ones(20_000, bool)
     pages = [SketchPage(tmp_path / "part", 0, 20_000, mask.copy) for mask in masks]
-    copies = find_near_copies(pages, 0.8, tmp_path, map)
+    copies = find_near_duplicates(pages, 0.8, tmp_path, map)
     assert copies.dropped.tolist() == [*range(20_000, 40_000, 50), *range(40_000, 60_000)]
     assert np.array_equal(copies.match, copies.dropped % 20_000)
 
@@ -139,9 +141,9 @@ def test_more_documents_than_one_run_or_window_holds(tmp_path):
 def test_what_cannot_be_searched_is_refused(tmp_path):
     (tmp_path / "part").write_bytes(bytes(300))
     with pytest.raises(OSError, match="part: this file ends before its sketches"):
-        find_near_copies([SketchPage(tmp_path / "part", 0, 2, np.ones(2, bool).copy)], 0.8, tmp_path, map)
+        find_near_duplicates([SketchPage(tmp_path / "part", 0, 2, np.ones(2, bool).copy)], 0.8, tmp_path, map)
     with pytest.raises(DataError, match="4,294,967,295 records at most"):
-        find_near_copies([SketchPage(tmp_path / "part", 0, 2**32, None)], 0.8, tmp_path, map)
+        find_near_duplicates([SketchPage(tmp_path / "part", 0, 2**32, None)], 0.8, tmp_path, map)
 
 
 def edited(text, rng):
