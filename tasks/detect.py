@@ -1,15 +1,15 @@
 """Detect: look into each file to learn how to read it, and cut the source into spans for the workers."""
 
+from corpusmill.curation.sql import Condition
 from corpusmill.errors import DataError
-from corpusmill.readers.first_records import plan_first_records
 from corpusmill.readers.plan import plan_reading
-from corpusmill.readers.text.units import refuse_other_guess
+from corpusmill.readers.sample import plan_first_records
+from corpusmill.readers.text import refuse_other_guess
 from corpusmill.readers.types import ReadPlan
-from corpusmill.readers.where.missing import find_missing_field
-from corpusmill.readers.where.types import Where
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources.types import Listing
 from corpusmill.store.manifest import InputRecord, Manifest
+from corpusmill.tasks.where import find_missing_field
 from corpusmill.text import storable
 from corpusmill.workers.threads import Workers
 
@@ -17,22 +17,21 @@ from corpusmill.workers.threads import Workers
 def detect(
     listing: Listing,
     options: ReadOptions,
-    where: Where | None,
+    where: Condition | None,
     limit: int | None,
     workers: Workers,
     previous: Manifest | None = None,
 ) -> tuple[ReadPlan, list[InputRecord]]:
     """How the source will be read, and the files that turned out to hold data. `previous` is its output now."""
+    columns, check_stop = where.paths if where else (), workers.raise_if_stopped
     if limit is None:
-        plan = plan_reading(listing, options, where, map=workers.map)
-        if where and (
-            missing := find_missing_field(
-                plan.spans, where, map=workers.map, check_stop=workers.raise_if_stopped
-            )
-        ):
-            raise DataError(missing, source=storable(listing.source.name))
+        plan = plan_reading(listing, options, columns, map=workers.map)
+        spans, is_whole = plan.spans, True
     else:
-        plan = plan_first_records(listing, options, where, limit, lambda *_: workers.raise_if_stopped())
+        plan, spans, is_whole = plan_first_records(listing, options, columns, limit, check_stop)
+    if where and (missing := find_missing_field(spans, where, map=workers.map, check_stop=check_stop)):
+        scope = "" if is_whole else "in what --limit reads, "
+        raise DataError(f"{scope}{missing}", source=storable(listing.source.name))
     if previous and not previous.partial and not options.text_unit:
         refuse_other_guess(previous.source, plan.text_unit, previous.findings.text_unit)
     return plan, [

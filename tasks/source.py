@@ -145,7 +145,7 @@ def write_dataset(
 def _recipe(attempt: Attempt) -> Recipe:
     job, plan = attempt.job, attempt.plan
     signals = choose_signals(job.options, job.benchmarks, sketches=plan.needs_sketches(job))
-    return Recipe(part_cache(job, plan), signals, attempt.trust, plan.settings.force, job.chat)
+    return Recipe(part_cache(job, plan), signals, attempt.trust, plan.settings.force, job.chat, job.condition)
 
 
 def _target(attempt: Attempt, staged: Path) -> Target:

@@ -13,6 +13,7 @@ import xxhash
 from corpusmill.arrow import string_buffers
 from corpusmill.chat.options import Chat
 from corpusmill.curation.signals import EncodedBatch, Signal, measure
+from corpusmill.curation.sql import Condition
 from corpusmill.encoders.base import Encoded, Encoder
 from corpusmill.encoders.unknown import UnknownCharacters
 from corpusmill.native.slices import hash_slices
@@ -24,6 +25,7 @@ from corpusmill.store import parts
 from corpusmill.store.cache import PartCache, read_chunk_list, write_chunk_list
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.parts import Columns, Part, PartWriter, open_part, restamp
+from corpusmill.tasks.where import apply_where
 from corpusmill.workers.threads import Advance, Workers, completed
 
 Encode = Callable[[Encoder, pa.Array], Encoded]
@@ -38,16 +40,15 @@ class Recipe:
     trust: EngineTrust
     force: bool  # Use no cached part.
     chat: Chat | None
+    where: Condition | None
 
     def key(self, span: Span, encoder: Encoder) -> str:
         """A digest of the settings and of the files' names, sizes and times. The text is checked separately."""
         tokenizer = encoder.info.fingerprint, encoder.info.versions, self.trust.key
-        signals, chat = (
-            [(signal.name, signal.key) for signal in self.signals],
-            self.chat and astuple(self.chat),
-        )
+        signals = [(signal.name, signal.key) for signal in self.signals]
+        chat, where = self.chat and astuple(self.chat), self.where and self.where.identity
         return fingerprint(
-            parts.PART_VERSION, readers.READER_VERSION, span.identity, tokenizer, signals, chat
+            parts.PART_VERSION, readers.READER_VERSION, span.identity, tokenizer, signals, chat, where
         )
 
 
@@ -82,7 +83,8 @@ def _start_span(
         part = cached(name)
         # Other files of the same names, sizes and times may have made it. Then only their text can tell.
         if part and part.stamp != stamp:
-            part = restamp(part, stamp) if _read_digest(chunk, encoder, workers) == part.text_digest else None
+            is_same = _read_digest(chunk, recipe, encoder, workers) == part.text_digest
+            part = restamp(part, stamp) if is_same else None
         if not part:
             path = folder / f"{key}.{name}.part"
             part = encode_chunk(chunk, path, stamp, recipe, encoder, _checked(recipe.trust), workers)
@@ -110,7 +112,7 @@ def encode_chunk(
     """Read, encode, measure and store each batch. Signals come last, since some are of the ids or of a chat's text."""
     digest, unknowns, causes, next_row = xxhash.xxh3_128(), UnknownCharacters(encoder), dict[str, str](), 0
     with PartWriter(path) as writer:
-        for batch, columns in read_chunk(chunk, encoder, digest, workers):
+        for batch, columns in read_chunk(chunk, recipe, encoder, digest, workers):
             next_row = batch.next_row
             if len(batch.texts):
                 encoded = _encode_batch(batch, columns, recipe, encoder, encode)
@@ -129,12 +131,13 @@ def encode_chunk(
 
 
 def read_chunk(
-    chunk: Chunk, encoder: Encoder, digest: xxhash.xxh3_128, workers: Workers
+    chunk: Chunk, recipe: Recipe, encoder: Encoder, digest: xxhash.xxh3_128, workers: Workers
 ) -> Iterator[tuple[TextBatch, Columns]]:
     """Each batch, with the columns that identify its records. Those are added to the digest."""
     # A large vocabulary takes up to 300 MB in the reference library. Smaller batches make up for that.
     for batch in chunk.batches(readers.BATCH_BYTES // min(max(round(encoder.info.vocab_size / 2**16), 1), 4)):
         workers.raise_if_stopped()
+        batch = apply_where(batch, recipe.where, recipe.chat)
         hashes = hash_slices(*string_buffers(batch.texts))
         columns: Columns = {"status": batch.status, "file": batch.file, "row": batch.row, "hash": hashes}
         # Record by record, so that it does not depend on where batches end.
@@ -144,9 +147,9 @@ def read_chunk(
         yield batch, columns
 
 
-def _read_digest(chunk: Chunk, encoder: Encoder, workers: Workers) -> str:
+def _read_digest(chunk: Chunk, recipe: Recipe, encoder: Encoder, workers: Workers) -> str:
     digest = xxhash.xxh3_128()
-    for _ in read_chunk(chunk, encoder, digest, workers):
+    for _ in read_chunk(chunk, recipe, encoder, digest, workers):
         pass
     return digest.hexdigest()
 

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill.chat.encoder import ChatEncoder
+from corpusmill.chat.messages import Conversation, is_trained
 from corpusmill.chat.tokens import BREAK
 from corpusmill.chat.turns import turns_not_found
 from corpusmill.encoders.base import Ids
-from corpusmill.readers.messages import Conversation, is_trained
 
 _COMPARED = 200  # Characters at the end of each answer.
 

@@ -16,7 +16,9 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest, xxh64_intdigest
 
 from corpusmill.arrow import bounds_of, cut_points
 from corpusmill.chat.losses import find_loss, is_switch
+from corpusmill.chat.messages import Ambiguous, Conversation, Malformed
 from corpusmill.chat.options import Chat
+from corpusmill.chat.shapes import NOT_PARSED, Shapes, parse_record
 from corpusmill.chat.shortening import Shortening
 from corpusmill.chat.template import Rejected
 from corpusmill.chat.tokens import BREAK, Encode, Masked, Tokens
@@ -24,8 +26,6 @@ from corpusmill.chat.turns import Renderer, Stretches
 from corpusmill.encoders.base import Encoded, Encoder
 from corpusmill.errors import DataError
 from corpusmill.native.slices import gathered
-from corpusmill.readers.conversations import NOT_PARSED, Shapes, parse_record
-from corpusmill.readers.messages import Ambiguous, Conversation, Malformed
 from corpusmill.readers.types import Status, TextBatch
 from corpusmill.store.parts import faulty
 from corpusmill.text import storable

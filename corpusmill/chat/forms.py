@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from corpusmill.chat.messages import Conversation, Message
 from corpusmill.chat.template import Rejected
-from corpusmill.readers.messages import Conversation, Message
 
 _ARGUMENTS = {"KEY": "VALUE"}
 _PARAMETERS = {"type": "object", "properties": {"KEY": {"type": "string", "description": ""}}}

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from corpusmill.chat.forms import with_functions
+from corpusmill.chat.messages import Conversation, Message, is_trained
 from corpusmill.chat.turns import Renderer, Stretches
-from corpusmill.readers.conversations import VARIABLES
-from corpusmill.readers.messages import REASONING, Conversation, Message, is_trained
+from corpusmill.readers.chat_fields import REASONING, VARIABLES
 
 Visit = Callable[[str, str], str]  # Takes what a text is, and the text. Gives what to put in its place.
 _TAG = "7305918264"  # Digits pass through any escaping and any change of case.

@@ -1,6 +1,7 @@
 """Finding the last answer after which a conversation can be cut so that it fits."""
 
-from corpusmill.readers.messages import REASONING, Conversation, is_trained
+from corpusmill.chat.messages import Conversation, is_trained
+from corpusmill.readers.chat_fields import REASONING
 
 _TRIED_IN_TURN = 2  # Among so few cuts, bisection would save no rendering.
 

@@ -13,10 +13,10 @@ from typing import Any
 
 from corpusmill.chat.blanks import BLANK, Inspected, as_format, blank
 from corpusmill.chat.forms import TRIAL_TOOLS, Forms, trial_calls
+from corpusmill.chat.messages import Conversation, Message, is_trained
 from corpusmill.chat.options import WAY_OUT
 from corpusmill.chat.template import ANSWER, CONTEXT, MARK, PASS, Rejected, Template
 from corpusmill.errors import DataError
-from corpusmill.readers.messages import Conversation, Message, is_trained
 from corpusmill.settings.model import TrainOn
 
 Stretches = list[str]  # A rendered conversation, cut so that every second stretch is trained on.

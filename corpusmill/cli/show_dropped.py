@@ -10,10 +10,10 @@ from typing import Any
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from corpusmill.chat.shapes import Shapes
 from corpusmill.curation.benchmarks import strings_of
 from corpusmill.errors import CorpusmillError, OutputError, SettingsError, explain
-from corpusmill.readers.conversations import Shapes
-from corpusmill.report.rereading import Place, list_used_benchmarks, read_items, read_records
+from corpusmill.report.rereading import Place, describe_items, list_used_benchmarks, read_records
 from corpusmill.store.destinations import open_destination
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.tables import DROPPED_SUFFIX, describe_place
@@ -91,7 +91,7 @@ def _read_matches(
         its = None if is_benchmark else by_source.get(name)
         try:
             if is_benchmark:
-                texts = read_items(name, manifest, places)
+                texts = describe_items(name, manifest, places)
             elif its:
                 texts = read_records(its, places)
             else:

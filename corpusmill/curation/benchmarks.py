@@ -1,4 +1,4 @@
-"""The benchmarks that `--decontaminate` names: their files, and the strings of their items."""
+"""The benchmarks that `--decontaminate` names: their files, their items, and the strings of those."""
 
 import re
 import threading
@@ -6,10 +6,15 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from corpusmill.errors import CorpusmillError, DataError, SettingsError, explain
+from corpusmill.readers.encoding import repair
+from corpusmill.readers.fields import Record, flat, text_sizes
+from corpusmill.readers.types import Status
 from corpusmill.settings.model import ReadOptions
+from corpusmill.sources import names
 from corpusmill.sources.find import find_sources
 from corpusmill.sources.listing import list_files
 from corpusmill.sources.locations import absolute, location_parts, public_location
@@ -20,8 +25,12 @@ from corpusmill.text import storable
 
 if TYPE_CHECKING:
     from corpusmill.curation.contamination import BenchmarkIndex
+    from corpusmill.readers.spans import FileSpan
 
 _SHOWN = 400  # The characters of each string that are kept for the report.
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_LIST_SHARE = 0.9  # An object only wraps its lists if they hold this much of its text.
+_LONGEST_TITLE = 100  # Characters. A longer string beside an inner list is a passage that belongs to it.
 _loading = threading.Lock()
 
 
@@ -119,33 +128,23 @@ def _load(benchmarks: Benchmarks) -> LoadedBenchmarks:
         for number, benchmark in enumerate(benchmarks.listed)
         for item, path, string in _read_strings(benchmark, benchmarks.encoding, items[number])
     ]
-    names, openings = (
-        [each.name for each in benchmarks.listed],
-        [storable(each[3][:_SHOWN]) for each in strings],
-    )
-    warnings = [
-        storable(
-            f"--decontaminate {each.location}: nothing is searched for from {some_of(unused)}. Check their fields."
-        )
-        for each, its in zip(benchmarks.listed, items, strict=True)
-        if (
-            unused := sorted(
-                {storable(file.path) for file in each.listing.files} - {item.file for item in its}
-            )
-        )
-    ]
-    return LoadedBenchmarks(build_index(strings, benchmarks.overlap), names, items, openings, warnings)
+    index = build_index(strings, benchmarks.overlap)
+    openings = [storable(string[:_SHOWN]) for *_, string in strings]
+    warnings = []
+    for each, its in zip(benchmarks.listed, items, strict=True):
+        if unused := {storable(file.path) for file in each.listing.files} - {item.file for item in its}:
+            cause = f"nothing is searched for from {some_of(sorted(unused))}. Check their fields."
+            warnings.append(storable(f"--decontaminate {each.location}: {cause}"))
+    return LoadedBenchmarks(index, [each.name for each in benchmarks.listed], items, openings, warnings)
 
 
 def _read_strings(
     benchmark: Benchmark, encoding: str | None, items: list[Item]
 ) -> Iterator[tuple[int, str, str]]:
     """Each string that is to be searched for, with its item's number and its field. Fills `items`."""
-    from corpusmill.readers.whole_records import read_whole_records
-
     fields: dict[str, None] = {}
     try:
-        for file, row, record in read_whole_records(benchmark.listing, ReadOptions(encoding=encoding)):
+        for file, row, record in read_items(benchmark.listing, ReadOptions(encoding=encoding)):
             strings = list(strings_of(record))
             fields |= dict.fromkeys(path for path, _ in strings)
             if wanted := [pair for pair in strings if is_within(pair[0], benchmark.only_field)]:
@@ -178,3 +177,73 @@ def strings_of(record: Any) -> Iterator[tuple[str, str]]:
             ]
         elif isinstance(value, list | tuple):
             pending += [(path, item) for item in reversed(value)]
+
+
+def read_items(listing: Listing, options: ReadOptions) -> Iterator[tuple[str, int, Any]]:
+    """Each item's file, row and value. A benchmark must be read whole, so a faulty record is an error."""
+    from corpusmill.readers.plan import plan_whole_records
+
+    for span in plan_whole_records(listing, options):
+        (file,), (layout,) = span.files, span.layouts
+        records = _values(span)
+        first = list(islice(records, 2))
+        is_json = span.reader.is_ragged and not options.records
+        may_wrap = is_json and (
+            layout.format == "json" or names.FORMATS.get(names.suffix(file.path)) != "jsonl"
+        )
+        if may_wrap and len(first) == 1 and isinstance(first[0][1], dict):
+            first = list(enumerate(_unwrapped([first[0][1]], is_outermost=True)))
+        yield from ((file.path, row, value) for row, value in chain(first, records))
+
+
+def _values(span: "FileSpan") -> Iterator[tuple[int, Any]]:
+    from corpusmill.readers.spans import single_records
+
+    place, layout = span.storage.place(span.files[0].path), span.layouts[0]
+    for row, status, text, value in single_records(span):
+        is_malformed = status == Status.MALFORMED
+        if is_encoded := isinstance(value, bytes):
+            value, status = repair(value)
+        if status == Status.GARBLED:
+            raise DataError(f"{place}: line {row + 1} is not valid UTF-8. Convert the file to UTF-8.")
+        try:
+            if is_encoded:
+                value = span.reader.decode(value, layout, is_malformed=is_malformed)
+            yield row, _plain(value) if span.reader.has_fields else text
+        except (ValueError, RecursionError) as error:
+            cause = "is nested too deeply" if isinstance(error, RecursionError) else error
+            noun = "line" if layout.format in ("jsonl", "csv") else "record"
+            raise DataError(
+                f"{place}: {noun} {row + 1} {cause}. Mend it, or download the file again."
+            ) from None
+
+
+def _unwrapped(objects: list[Record], *, is_outermost: bool) -> list[Record]:
+    """The elements of the innermost lists that can be taken out of the objects with no passage lost, as in SQuAD."""
+    inner: list[Record] = []
+    beside: list[str] = []
+    pending: list[Any] = list(reversed(objects))
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            pending += reversed(value.values())
+        elif isinstance(value, list) and all(isinstance(item, dict) for item in flat(value)):
+            inner += flat(value)
+        else:
+            beside += [item for item in flat(value) if isinstance(item, str)]
+    inside, outside = text_sizes(inner).total(), text_sizes(objects).total()
+    has_passage = not is_outermost and any(len(text) > _LONGEST_TITLE for text in beside)
+    if not inside or inside < _LIST_SHARE * outside or has_passage:
+        return objects
+    return _unwrapped(inner, is_outermost=False)
+
+
+def _plain(value: Any) -> Any:
+    """The value with lists for tuples, and with valid text for strings and for bytes that are text."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes) and b"\0" not in value:  # Images and sound have NULs.
+        return value.decode(errors="replace")
+    return _SURROGATE.sub("\ufffd", value) if isinstance(value, str) else value

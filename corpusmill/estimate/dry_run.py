@@ -13,9 +13,8 @@ from corpusmill.estimate.mix import estimate_mix
 from corpusmill.estimate.sample import SampleDocument, bundle, describe_counts, estimate_from
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.sample import Spot, choose_files, choose_spots
-from corpusmill.readers.text.units import refuse_other_guess
+from corpusmill.readers.text import refuse_other_guess
 from corpusmill.readers.types import ReadPlan
-from corpusmill.readers.where.missing import find_missing_field
 from corpusmill.runs.inputs import list_inputs, refreshed, warn_of_other_settings
 from corpusmill.runs.other_datasets import checked_plan
 from corpusmill.runs.plan import Job, RunPlan
@@ -28,6 +27,7 @@ from corpusmill.store.mixes import MixSummary
 from corpusmill.store.summary import SourceSummary
 from corpusmill.store.tokenizers import tokenizers_of, warn_of_several
 from corpusmill.tasks.detect import detect
+from corpusmill.tasks.where import find_missing_field
 from corpusmill.text import format_bytes, storable
 from corpusmill.workers.threads import ThreadPool, Workers, usable_cores
 
@@ -223,7 +223,8 @@ def _choose_spots(
     chosen = sides[0] | sides[1]
     # Chunks never change the output. At this size, a file that can be read whole is one span.
     options = job.options.model_copy(update={"chunk_mb": 64})
-    reading = plan_reading(replace(listing, files=list(chosen)), options, job.condition, map=workers.map)
+    columns = job.condition.paths if job.condition else ()
+    reading = plan_reading(replace(listing, files=list(chosen)), options, columns, map=workers.map)
     facts |= _describe(reading, listing)
     if unopened := len(listing.files) - len(chosen):
         facts["files"] += unopened

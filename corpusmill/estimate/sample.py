@@ -90,7 +90,7 @@ def estimate_from(
         try:
             signals = choose_signals(job.options, job.benchmarks, sketches=plan.needs_sketches(job))
             trust = EngineTrust.read(folder, plan.encoder.info)
-            recipe = Recipe(PartCache(folder, ""), signals, trust, True, job.chat)
+            recipe = Recipe(PartCache(folder, ""), signals, trust, True, job.chat, job.condition)
             records, seconds = _tokenize(spans, inputs, job.label, recipe, plan.encoder, workers)
             return _run_stages(records, listing, job, plan, folder, workers) | {
                 "core_seconds": round(seconds, 3)

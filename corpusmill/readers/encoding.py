@@ -87,7 +87,7 @@ def choose_encoding(sample: bytes, given: str | None, place: str) -> str:
 
 
 def is_all_utf8(data: Bytes, bounds: Positions) -> bool:
-    from corpusmill.readers.text.kernels import is_utf8
+    from corpusmill.readers.kernels import is_utf8
 
     first_bytes = data[bounds[: np.searchsorted(bounds, len(data))]]
     return is_utf8(data) and not np.any(first_bytes & 0xC0 == 0x80)  # No text may start inside a character.

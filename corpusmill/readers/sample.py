@@ -1,27 +1,30 @@
-"""Reading a little of a source, spread over all of it, and knowing how much each reading stands for."""
+"""Reading a part of a source: spots spread over all of it for an estimate, or its first records for --limit."""
 
 import io
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, BinaryIO, NamedTuple, cast
+from itertools import islice
+from typing import BinaryIO, NamedTuple, cast
 
 import numpy as np
-import pyarrow.parquet as pq
 
-from corpusmill.readers.batches import assemble
-from corpusmill.readers.layout import Excerpt, Extent, Layout, Records
-from corpusmill.readers.spans import FileSpan, read_excerpts
-from corpusmill.readers.tables.columns import column_names
-from corpusmill.readers.types import BATCH_BYTES, Span, TextBatch
-from corpusmill.sources.types import InputFile
+from corpusmill.readers.columns import FieldPath
+from corpusmill.readers.formats import probe_file
+from corpusmill.readers.plan import Probed, plan_probed
+from corpusmill.readers.reader import MB, Excerpt, Sampled, Window
+from corpusmill.readers.spans import FileSpan, assemble, single_files
+from corpusmill.readers.text import choose_unit, needs_unit
+from corpusmill.readers.types import BATCH_BYTES, Chunk, ReadPlan, Span, TextBatch
+from corpusmill.settings.model import ReadOptions
+from corpusmill.sources import names
+from corpusmill.sources.locations import Storage
+from corpusmill.sources.types import InputFile, Listing
 
 SPOT_BYTES = 256 << 10  # Of text at a spot, unless files are smaller: less would not be worth the seek.
 _FEWEST_SPOTS, _MOST_SPOTS = 2, 512
 _SWELLING = 8  # A source that is stored within the budget is read whole, unless it grows by more than this.
-_READS = 64  # Reads per spot. More reads give a better estimate of the compression ratio.
-_INDEX_BYTES = 4  # At most, for a value that Parquet keeps in a dictionary.
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,6 @@ class Sample:
         return assemble((e._replace(file=n) for n, its in numbered for e in its.excerpts), batch_bytes)
 
 
-def read_spots(spots: Iterable[Spot]) -> Sample:
-    readings = list(map(read_spot, spots))
-    return Sample(readings, sum(reading.size for reading in readings))
-
-
 def choose_files(files: Sequence[InputFile], count: int) -> dict[InputFile, float]:
     """The large files and `count` evenly spaced small ones, each with how many files it stands for."""
     if len(files) <= count:
@@ -83,12 +81,7 @@ def choose_spots(spans: Sequence[Span], factors: Mapping[InputFile, float], budg
 
     Only the files in `factors` count.
     """
-    units = [
-        replace(span, files=(file,), layouts=(layout,))
-        for span in cast(Sequence[FileSpan], spans)
-        for file, layout in zip(span.files, span.layouts, strict=True)
-        if file in factors
-    ]
+    units = [unit for unit in single_files(spans) if unit.files[0] in factors]
     weights = np.array([unit.size * factors[unit.files[0]] for unit in units])
     if (stored := sum(unit.size for unit in units)) <= budget:
         return [
@@ -100,14 +93,41 @@ def choose_spots(spans: Sequence[Span], factors: Mapping[InputFile, float], budg
     points = (np.arange(count) + 0.5) * ends[-1] / count
     hits: Counter[tuple[int, float]] = Counter()
     for point, index in zip(points.tolist(), ends.searchsorted(points).tolist(), strict=True):
-        layout = units[index].layouts[0]
-        can_seek = layout.splits_by_bytes or (layout.format == "parquet" and not layout.compression)
+        can_seek = units[index].reader.can_seek(units[index].layouts[0])
         is_large = units[index].size > budget // count
         hits[index, 1 - (ends[index] - point) / weights[index] if can_seek and is_large else 0] += 1
     return [
         Spot(units[index], at, budget * times // count, float(ends[-1]) * times / count)
         for (index, at), times in hits.items()
     ]
+
+
+def read_spots(spots: Iterable[Spot]) -> Sample:
+    readings = list(map(_read_spot, spots))
+    return Sample(readings, sum(reading.size for reading in readings))
+
+
+def _read_spot(spot: Spot) -> Reading:
+    """Read whole records at a spot. Both factors are exactly 1 if they are all that it stands for."""
+    span, started = spot.span, time.perf_counter()
+    (file,), (layout,) = span.files, span.layouts
+    window, place = (
+        Window(span.extent, span.size, file.size, spot.at, spot.limit),
+        span.storage.place(file.path),
+    )
+    with span.storage.open(file) as opened:
+        counted = _Counting(opened)
+        stream = cast(BinaryIO, counted)
+        if span.reader.can_seek(layout):
+            excerpts, records_share, bytes_share = span.reader.read_window(stream, layout, window, place)
+        else:
+            everything = span.reader.read(stream, layout, span.extent, window.excerpt_size, place)
+            excerpts, records_share, bytes_share = _take_start(everything, counted, window)
+    factor = spot.weight / span.size if span.size else 1
+    # A few records can cost a whole page, so time goes by what was fetched if that is more.
+    fetched = min(counted.count / max(span.size, 1), 1)
+    seconds = (time.perf_counter() - started) * factor / max(bytes_share, fetched)
+    return Reading(excerpts, factor / records_share, factor / bytes_share, seconds)
 
 
 class _Counting(io.RawIOBase):
@@ -131,107 +151,124 @@ class _Counting(io.RawIOBase):
         return data
 
 
-def read_spot(spot: Spot) -> Reading:
-    """Read whole records at a spot. Both factors are exactly 1 if they are all that it stands for."""
-    span, started = spot.span, time.perf_counter()
-    layout, place = span.layouts[0], span.storage.place(span.files[0].path)
-    with span.storage.open(span.files[0]) as stream:
-        if layout.splits_by_bytes:
-            read = _read_range
-        else:
-            read = _read_row_groups if layout.format == "parquet" and not layout.compression else _read_start
-        counted = _Counting(stream)
-        excerpts, records_share, bytes_share = read(cast(BinaryIO, counted), spot, layout, place)
-    factor = spot.weight / span.size if span.size else 1
-    # A few records can cost a whole page, so time goes by what was fetched if that is more.
-    fetched = min(counted.count / max(span.size, 1), 1)
-    seconds = (time.perf_counter() - started) * factor / max(bytes_share, fetched)
-    return Reading(excerpts, factor / records_share, factor / bytes_share, seconds)
-
-
-Taken = tuple[list[Excerpt], float, float]  # And their share of the span's records, and of its bytes.
-
-
-def _excerpt_size(spot: Spot) -> int:
-    return min(max(spot.limit // _READS, 1024), 64 << 10)
-
-
-def _take(excerpts: Iterable[Excerpt], limit: int) -> tuple[list[Excerpt], bool]:
-    """The first excerpts, up to the limit, and whether there were no more."""
-    taken: list[Excerpt] = []
-    size = 0
-    for excerpt in excerpts:
-        if size >= limit:
-            return taken, False
-        taken.append(excerpt)
-        size += excerpt.size
-    return taken, True
-
-
-def _read_range(stream: BinaryIO, spot: Spot, layout: Layout, place: str) -> Taken:
-    """Plain lines, from the first record that begins after the spot; from the file's start if none does."""
-    span, end = spot.span, spot.span.files[0].size
-    start = (span.extent.start if span.extent else 0) + int(spot.at * span.size)
-    for first in (start, 0):
-        extent = Extent(first, end, end - first)
-        excerpts, ended = _take(read_excerpts(stream, layout, extent, _excerpt_size(spot), place), spot.limit)
-        if excerpts:
-            break
-    stored = end if ended and not first else sum(excerpt.size for excerpt in excerpts)
-    share = stored / span.size if span.size else 1
-    return excerpts, share, share
-
-
-def _read_row_groups(stream: BinaryIO, spot: Spot, layout: Layout, place: str) -> Taken:
-    """Parquet, from the start of the row group at the spot. The footer gives the rows and the text's size."""
-    file, extent = pq.ParquetFile(stream), spot.span.extent
-    numbers = range(extent.start, extent.stop) if extent else range(file.num_row_groups)
-    names = column_names(file.schema_arrow, layout.fields)
-    rows, sizes, is_coded = [], [], False
-    for group in map(file.metadata.row_group, numbers):
-        columns = [
-            column
-            for column in map(group.column, range(group.num_columns))
-            if any(f"{column.path_in_schema}.".startswith(f"{name}.") for name in names)
-        ]
-        rows.append(group.num_rows)
-        sizes.append(sum(column.total_uncompressed_size for column in columns))
-        is_coded |= any(map(_is_mostly_dictionary, columns))
-    if not sum(rows):
-        return [], 1, 1
-    chosen = slice(0, len(numbers))
-    if spot.at:
-        index = int(np.cumsum(sizes).searchsorted(spot.at * sum(sizes)))
-        chosen = slice(index, index + 1)
-    extent = Extent(numbers[chosen].start, numbers[chosen].stop, 0)
-    excerpts, ended = _take(read_excerpts(stream, layout, extent, _excerpt_size(spot), place), spot.limit)
-    share = sum(sizes[chosen]) / sum(sizes)
-    if ended:
-        return excerpts, share, share
-    records = sum(cast(Records, excerpt.content).rows for excerpt in excerpts)
-    by_rows = share * records / sum(rows[chosen])
-    # The first rows may be much longer or shorter than the others, so the size is the better guide to text.
-    by_size = (sum(excerpt.size for excerpt in excerpts) + 4 * records) / sum(sizes)
-    return excerpts, by_rows, by_rows if is_coded or by_size >= share else by_size
-
-
-def _is_mostly_dictionary(column: Any) -> bool:
-    """Whether repeated values are stored once, so that the column's size says little about its text."""
-    if not column.has_dictionary_page:
-        return False
-    dictionary = column.data_page_offset - column.dictionary_page_offset
-    return bool(column.total_compressed_size - dictionary <= _INDEX_BYTES * column.num_values)
-
-
-def _read_start(stream: BinaryIO, spot: Spot, layout: Layout, place: str) -> Taken:
-    """Anything else, from its start. Stopping just as more input is needed gives the true expansion."""
-    counted = cast(_Counting, stream)
+def _take_start(everything: Iterable[Excerpt], counted: _Counting, window: Window) -> Sampled:
+    """Stopping just as more input is needed gives the true compression ratio."""
     excerpts: list[Excerpt] = []
     size = stored = 0
-    for excerpt in read_excerpts(stream, layout, spot.span.extent, _excerpt_size(spot), place):
-        if size >= spot.limit and counted.count > stored:
-            share = stored / spot.span.size
-            return excerpts, share, share
+    for excerpt in everything:
+        if size >= window.limit and counted.count > stored:
+            return excerpts, stored / window.span_size, stored / window.span_size
         excerpts.append(excerpt)
         size, stored = size + excerpt.size, counted.count
     return excerpts, 1, 1
+
+
+class FirstRecords(NamedTuple):
+    plan: ReadPlan
+    uncut: list[Span]  # The plan's spans, with the whole of the last one.
+    is_whole: bool  # The source has fewer records than the limit.
+
+
+def plan_first_records(
+    listing: Listing,
+    options: ReadOptions,
+    columns: tuple[FieldPath, ...],
+    limit: int,
+    check_stop: Callable[[], None],
+) -> FirstRecords:
+    """As `plan_reading`. Files are opened in turn and their records counted, until there are enough."""
+    storage = Storage.of(listing)
+    probed: list[Probed] = []
+    counts, wanted, unit = Counter[InputFile](), limit, options.text_unit
+    for file in listing.files:
+        probed.append((file, probe := probe_file(storage, file, options)))
+        if probe.no_data:
+            continue
+        if needs_unit(layout := probe.layout):
+            unit = unit or choose_unit(storage, [(file, layout)], among=_count_text_files(listing, file))
+            layout = layout._replace(unit=unit, unit_is_guessed=not options.text_unit)
+        whole = FileSpan(storage, (file,), (layout,))
+        is_counted = file.path not in listing.validation  # A given validation split is read whole.
+        for batch in (_ChunkStart(whole, wanted) if is_counted else whole).batches(MB):
+            check_stop()
+            counts[file] += len(batch.texts)
+        if is_counted and not (wanted := wanted - counts[file]):
+            break
+    plan = plan_probed(storage, listing, probed, options, unit, columns)
+    spans = plan.spans if wanted else list(_cut(plan.spans, counts, probed[-1][0]))
+    return FirstRecords(replace(plan, spans=spans), plan.spans[: len(spans)], is_whole=wanted > 0)
+
+
+def _count_text_files(listing: Listing, first: InputFile) -> int:
+    return sum(names.suffix(file.path) == names.suffix(first.path) for file in listing.files)
+
+
+def _cut(spans: list[Span], counts: Counter[InputFile], last: InputFile) -> Iterator[Span]:
+    """The spans up to the last wanted record. All but the last are a whole run's too, which reuses their parts."""
+    tail = [span for span in spans if span.files[-1] == last]
+    yield from spans[: -len(tail)]
+    wanted = sum(counts[file] for file in tail[0].files)
+    for span in tail:
+        for number, chunk in enumerate(span.chunks()):
+            found = sum(len(batch.texts) for batch in _ChunkStart(chunk, wanted).batches(MB))
+            if not (wanted := wanted - found):
+                yield _SpanStart(span, number, found)
+                return
+        yield span
+
+
+@dataclass(frozen=True)
+class _ChunkStart:
+    """At most so many of a chunk's records."""
+
+    chunk: Chunk
+    records: int
+
+    @property
+    def size(self) -> int:
+        return self.chunk.size
+
+    @property
+    def digest(self) -> str:
+        return self.chunk.digest
+
+    def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]:
+        wanted = self.records
+        for batch in self.chunk.batches(batch_bytes):
+            if len(batch.texts) >= wanted:
+                yield replace(batch.slice(0, wanted), next_row=int(batch.row[wanted - 1]) + 1)
+                return
+            wanted -= len(batch.texts)
+            yield batch
+
+
+@dataclass(frozen=True)
+class _SpanStart:
+    """A span's first whole chunks, and so many records of the next."""
+
+    span: Span
+    whole_chunks: int
+    records: int
+
+    @property
+    def files(self) -> tuple[InputFile, ...]:
+        return self.span.files
+
+    @property
+    def size(self) -> int:
+        return self.span.size
+
+    @property
+    def identity(self) -> str:
+        return f"{self.span.identity} {self.whole_chunks} {self.records}"
+
+    @property
+    def sequential(self) -> bool:
+        return self.span.sequential
+
+    def count_invalid_bytes(self, path: str) -> int:
+        return self.span.count_invalid_bytes(path)
+
+    def chunks(self) -> Iterator[Chunk]:
+        for number, chunk in enumerate(islice(self.span.chunks(), self.whole_chunks + 1)):
+            yield chunk if number < self.whole_chunks else _ChunkStart(chunk, self.records)

@@ -1,25 +1,26 @@
-"""Spans and their chunks: the same two ways of reading for every format."""
+"""Spans, their chunks, and the batches that a reader's excerpts become. This is the same for every format."""
 
 import io
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import BinaryIO
+from itertools import accumulate, groupby, pairwise
+from typing import Any, BinaryIO, NamedTuple, cast
 
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 from xxhash import xxh3_64
 
-from corpusmill.arrow import string_buffers
-from corpusmill.readers.batches import assemble
-from corpusmill.readers.csv.rows import read_rows
-from corpusmill.readers.encoding import count_invalid_bytes
-from corpusmill.readers.json.elements import json_pieces
-from corpusmill.readers.layout import MB, Excerpt, Extent, Layout, Records
-from corpusmill.readers.tables.files import read_table
-from corpusmill.readers.text.lines import range_pieces, text_pieces, whole_records
-from corpusmill.readers.text.records import read_separated
-from corpusmill.readers.tiny_files import read_tiny
-from corpusmill.readers.types import BATCH_BYTES, READER_VERSION, Chunk, TextBatch
+from corpusmill.arrow import Bytes, Positions, cut_points, string_buffers
+from corpusmill.readers.columns import WHOLE_RECORD, concatenate
+from corpusmill.readers.encoding import count_invalid_bytes, is_all_utf8, repair
+from corpusmill.readers.formats import READERS
+from corpusmill.readers.lines import LineReader, split_lines, text_pieces
+from corpusmill.readers.reader import MB, Excerpt, Extent, Layout, Reader, Records
+from corpusmill.readers.streams import read_tiny
+from corpusmill.readers.types import BATCH_BYTES, READER_VERSION, Chunk, Span, Status, TextBatch
 from corpusmill.sources.locations import Storage
 from corpusmill.sources.types import InputFile
 
@@ -38,6 +39,11 @@ class FileSpan:
     digest = ""
 
     @property
+    def reader(self) -> Reader:
+        """That of its first file."""
+        return READERS[self.layouts[0].format]
+
+    @property
     def size(self) -> int:
         return self.extent.size if self.extent else sum(file.size for file in self.files)
 
@@ -52,8 +58,9 @@ class FileSpan:
             (file.path, file.size, file.version, numbers[layout])
             for file, layout in zip(self.files, self.layouts, strict=True)
         ]
-        layouts = [[*layout[:-1], *([layout.where.identity] if layout.where else [])] for layout in numbers]
-        return json.dumps([READER_VERSION, files, layouts, self.extent and self.extent[:2], self.chunk_bytes])
+        return json.dumps(
+            [READER_VERSION, files, [*numbers], self.extent and self.extent[:2], self.chunk_bytes]
+        )
 
     def chunks(self) -> Iterator[Chunk]:
         return iter([self]) if self.chunk_bytes is None else self._held_chunks(self.chunk_bytes)
@@ -65,7 +72,7 @@ class FileSpan:
         file, layout = next(
             each for each in zip(self.files, self.layouts, strict=True) if each[0].path == path
         )
-        if layout.encoding != "utf-8" or layout.format in ("parquet", "arrow"):
+        if layout.encoding != "utf-8" or not READERS[layout.format].is_text:
             return 0
         with self.storage.open(file) as stream:
             return count_invalid_bytes(text_pieces(stream, layout, MB, self.storage.place(path)))
@@ -99,32 +106,16 @@ class FileSpan:
 
     def _excerpts(self, stream: BinaryIO, index: int, size: int) -> Iterator[Excerpt]:
         layout, place = self.layouts[index], self.storage.place(self.files[index].path)
-        size = max(size, _SMALLEST_READ)
-        if layout.compression is None and layout.format not in ("parquet", "arrow"):
+        reader, size = READERS[layout.format], max(size, _SMALLEST_READ)
+        if layout.compression is None and reader.is_text:
             size = min(size, max(self.files[index].size, _SMALLEST_READ))  # A read allocates all it asks for.
-        return read_excerpts(stream, layout, self.extent, size, place)
+        return reader.read(stream, layout, self.extent, size, place)
 
 
 def _is_plain(layout: Layout) -> bool:
     """Whether a file's bytes are its lines, just as they are."""
-    return layout.encoding == "utf-8" and layout._replace(unit="line").splits_by_bytes
-
-
-def read_excerpts(
-    stream: BinaryIO, layout: Layout, extent: Extent | None, size: int, place: str
-) -> Iterator[Excerpt]:
-    """A file of any format, or an extent of it, in excerpts of about `size` bytes."""
-    if layout.format in ("parquet", "arrow"):
-        return read_table(stream, layout, extent, size, place)
-    if extent is not None:
-        pieces = range_pieces(stream, layout, extent, size, place)
-    else:
-        pieces = (json_pieces if layout.format == "json" else text_pieces)(stream, layout, size, place)
-    if layout.format == "csv":
-        return read_rows(pieces, layout, place)
-    if layout.separator:
-        return read_separated(pieces, layout, place)
-    return (Excerpt(lines, len(lines), layout, place) for lines in whole_records(pieces, layout, place))
+    reader, by_line = READERS[layout.format], layout._replace(unit="line")
+    return isinstance(reader, LineReader) and layout.encoding == "utf-8" and reader.can_seek(by_line)
 
 
 @dataclass(frozen=True)
@@ -138,9 +129,133 @@ class _HeldChunk:
         for content in (excerpt.content for excerpt in self.excerpts):
             for array in string_buffers(content.texts) if isinstance(content, Records) else [content]:
                 state.update(array if isinstance(array, bytes) else array.data)
-            for group in content.groups if isinstance(content, Records) else ():
-                state.update(group.serialized())
+            for column in content.columns.values() if isinstance(content, Records) else ():
+                for values in column:
+                    state.update(pa.record_batch([values.records, values.array], ["", ""]).serialize())
         return state.hexdigest()
 
     def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]:
         return assemble(self.excerpts, batch_bytes)
+
+
+def single_files(spans: Iterable[Span]) -> Iterator[FileSpan]:
+    """The spans of a plan, with each bundle taken apart."""
+    for span in cast(Iterable[FileSpan], spans):
+        for file, layout in zip(span.files, span.layouts, strict=True):
+            yield replace(span, files=(file,), layouts=(layout,))
+
+
+class SingleRecord(NamedTuple):
+    row: int
+    status: Status
+    text: str
+    whole: Any  # Its value in the column `WHOLE_RECORD`, if that was read: a dict or bytes.
+
+
+def single_records(span: FileSpan, rows: Collection[int] | None = None) -> Iterator[SingleRecord]:
+    """The records of a span of one file as Python values, or only those in some rows."""
+    for batch in span.batches():
+        chosen = np.full(len(batch.row), True) if rows is None else np.isin(batch.row, list(rows))
+        whole: dict[int, Any] = {}
+        for values in batch.columns.get(WHOLE_RECORD, ()):
+            values = values.only(chosen[values.records])
+            whole.update(zip(values.records.tolist(), values.array.to_pylist(), strict=True))
+        for at in np.flatnonzero(chosen).tolist():
+            yield SingleRecord(
+                int(batch.row[at]), Status(batch.status[at]), batch.texts[at].as_py(), whole.get(at)
+            )
+
+
+def assemble(excerpts: Iterable[Excerpt], batch_bytes: int) -> Iterator[TextBatch]:
+    """One chunk's batches: at least one, and each across as many files as it takes to fill it."""
+    file = passed = 0
+    for group in _groups(excerpts, batch_bytes):
+        records, counts, rows = _parse(group)
+        files, places = (
+            [excerpt.file for excerpt in group],
+            {excerpt.file: excerpt.place for excerpt in group},
+        )
+        group.clear()  # Frees the unparsed lines, which are as large as their texts.
+        first_rows = []
+        for number, count in zip(files, rows, strict=True):
+            if number != file:
+                file, passed = number, 0
+            first_rows.append(passed)
+            passed += count
+        row = records.row + np.repeat(np.array(first_rows, np.int64), counts)
+        file_of = np.repeat(np.array(files, np.int32), counts)
+        whole = TextBatch(*_checked(records), file_of, row, passed, records.columns, places)
+        batches = [whole.slice(*bounds) for bounds in pairwise(cut_points(whole.texts, batch_bytes))]
+        del records, whole  # So a stage that replaces a batch's text frees the old one.
+        while batches:
+            yield batches.pop(0)
+
+
+def parse_lines(excerpts: Sequence[Excerpt]) -> tuple[Records, list[int], list[int]]:
+    """Parse excerpts of one layout together. Also gives each one's count of records, and of rows."""
+    lines, layout = split_lines(excerpts), excerpts[0].layout
+    records = cast(LineReader, READERS[layout.format]).parse(lines, layout)
+    counts = np.diff(np.searchsorted(records.row, lines.excerpt_bounds))
+    records = records._replace(row=records.row - np.repeat(lines.excerpt_bounds[:-1], counts))
+    return records, counts.tolist(), np.diff(lines.excerpt_bounds).tolist()
+
+
+def _groups(excerpts: Iterable[Excerpt], batch_bytes: int) -> Iterator[list[Excerpt]]:
+    group: list[Excerpt] = []
+    size, any_given = 0, False
+    for excerpt in excerpts:
+        group.append(excerpt)
+        size += excerpt.held_bytes
+        if size >= batch_bytes * 0.75:  # An excerpt cut to `batch_bytes` falls a little short of it.
+            yield group
+            group, size, any_given = [], 0, True
+    if group or not any_given:
+        yield group
+
+
+def _parse(group: Sequence[Excerpt]) -> tuple[Records, list[int], list[int]]:
+    """As `parse_lines`, for excerpts of any kind. Rows are counted from the start of each excerpt."""
+    parsed = []
+    for _, run in groupby(group, key=lambda excerpt: excerpt.layout):
+        alike = list(run)
+        if isinstance(alike[0].content, Records):
+            contents = (cast(Records, excerpt.content) for excerpt in alike)
+            parsed += [(records, [len(records.row)], [records.rows]) for records in contents]
+        else:
+            parsed.append(parse_lines(alike))
+    if len(parsed) == 1:
+        return parsed[0]
+    rows = [count for _, _, counts in parsed for count in counts]
+    firsts = accumulate((len(records.row) for records, _, _ in parsed), initial=0)
+    whole = Records(
+        pa.concat_arrays([records.texts for records, _, _ in parsed] or [pa.nulls(0, pa.large_binary())]),
+        np.concatenate([np.zeros(0, np.bool_), *(records.malformed for records, _, _ in parsed)]),
+        np.concatenate([np.zeros(0, np.int64), *(records.row for records, _, _ in parsed)]),
+        sum(rows),
+        concatenate(zip(firsts, (records.columns for records, _, _ in parsed), strict=False)),
+    )
+    return whole, [count for _, counts, _ in parsed for count in counts], rows
+
+
+def _checked(records: Records) -> tuple[pa.Array, NDArray[np.uint8]]:
+    """The texts as valid UTF-8, with U+FFFD for what was not, and each record's status."""
+    data, bounds = string_buffers(records.texts)
+    status = np.zeros(len(records.texts), np.uint8)
+    status[bounds[1:] == bounds[:-1]] = Status.EMPTY
+    status[records.malformed] = Status.MALFORMED
+    if is_all_utf8(data, bounds):
+        return records.texts.view(pa.large_string()), status
+    values = records.texts.to_pylist()
+    for index in _invalid_records(data, bounds, 0, len(values)):
+        values[index], status[index] = repair(values[index])
+    return pa.array(values, pa.large_binary()).view(pa.large_string()), status
+
+
+def _invalid_records(data: Bytes, bounds: Positions, start: int, stop: int) -> Iterator[int]:
+    """The records that may not be UTF-8, found by halving so that a few cost little."""
+    if stop - start <= 16:
+        yield from (index for index in range(start, stop) if bounds[index] < bounds[index + 1])
+        return
+    for low, high in pairwise([start, (start + stop) // 2, stop]):
+        if not is_all_utf8(data[bounds[low] : bounds[high]], bounds[low : high + 1] - bounds[low]):
+            yield from _invalid_records(data, bounds, low, high)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Protocol, cast
@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from numpy.typing import NDArray
 
+    from corpusmill.readers.columns import FieldColumns
     from corpusmill.settings.model import TextUnit
-from corpusmill.sources.types import InputFile
+    from corpusmill.sources.types import InputFile
 
 READER_VERSION = 3  # Raise it when the same files and options would give other records or chunks.
 BATCH_BYTES = 16 << 20  # Each batch costs a millisecond or two under the GIL, whatever its size.
@@ -47,13 +48,24 @@ def is_garbled(status: NDArray[np.uint8]) -> NDArray[np.bool_]:
 class TextBatch:
     """Consecutive records, including those that gave no text."""
 
-    texts: (
-        pa.Array
-    )  # large_string, valid UTF-8, no nulls; "" exactly where it is empty, malformed or unwanted.
+    # large_string, valid UTF-8, no nulls; "" exactly where the record is empty, malformed or unwanted.
+    texts: pa.Array
     status: NDArray[np.uint8]
     file: NDArray[np.int32]  # An index into the span's files.
     row: NDArray[np.int64]  # The line or row, from 0, counted from where this chunk enters the file.
     next_row: int  # Rows of the last file that the chunk has passed so far, blank lines included.
+    columns: FieldColumns = field(default_factory=dict)  # The fields that were asked for.
+    places: Mapping[int, str] = field(default_factory=dict)  # The location of each file, for messages.
+
+    def slice(self, start: int, stop: int) -> TextBatch:
+        cut = slice(start, stop)
+        next_row = self.next_row if stop == len(self.texts) else int(self.row[stop - 1]) + 1
+        columns = {
+            path: [each.slice(start, stop) for each in column] for path, column in self.columns.items()
+        }
+        return TextBatch(
+            self.texts[cut], self.status[cut], self.file[cut], self.row[cut], next_row, columns, self.places
+        )
 
 
 class Chunk(Protocol):
@@ -102,7 +114,7 @@ class ReadPlan:
     """How a source will be read."""
 
     spans: list[Span]  # In reading order.
-    formats: dict[str, str]  # By file path: parquet, arrow, jsonl, json, csv or text.
+    formats: dict[str, str]  # By file path.
     text_fields: list[str]  # The distinct fields chosen.
     left_out: list[tuple[str, str]]  # The listing's, and files whose content showed that they are no data.
     text_unit: TextUnit | None = None  # If some file needs one.

@@ -18,8 +18,8 @@ from corpusmill.assemble.mixing.mix import earlier_positions
 from corpusmill.assemble.mixing.plan import match_sources
 from corpusmill.chat.options import Chat, resolve_chat
 from corpusmill.curation.benchmarks import Benchmarks, list_benchmarks, split_field
-from corpusmill.curation.conditions import Condition, checked_condition
 from corpusmill.curation.rules import script_ranges
+from corpusmill.curation.sql import Condition, checked_condition
 from corpusmill.encoders import Encoder, load_encoder
 from corpusmill.errors import SettingsError, require
 from corpusmill.runs.choosing import choose_sources, composed, output_name, token_files

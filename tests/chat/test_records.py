@@ -2,8 +2,8 @@
 
 import pytest
 
-from corpusmill.readers.conversations import Shapes
-from corpusmill.readers.messages import Ambiguous, Malformed
+from corpusmill.chat.messages import Ambiguous, Malformed
+from corpusmill.chat.shapes import Shapes
 from support.chatting import say
 
 Q, R, S, T = say("user", "q"), say("assistant", "r"), say("user", "s"), say("assistant", "t")

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from corpusmill.curation.conditions import Condition
+from corpusmill.curation.sql import Condition
 from corpusmill.errors import DataError, SettingsError
 
 RECORDS = pa.table(
@@ -44,8 +44,8 @@ RECORDS = pa.table(
 def test_fields_and_verdicts(sql, fields, expected):
     condition = pickle.loads(pickle.dumps(Condition(sql)))
     assert list(condition.fields) == fields
-    assert condition.keeps(RECORDS, "a.jsonl").tolist() == expected
-    assert condition.keeps(RECORDS[:0], "a.jsonl").tolist() == []
+    assert condition.evaluate(RECORDS, "a.jsonl").to_pylist() == expected
+    assert condition.evaluate(RECORDS[:0], "a.jsonl").to_pylist() == []
 
 
 @pytest.mark.parametrize(
@@ -94,30 +94,30 @@ def test_what_is_more_or_less_than_a_steady_expression_is_refused(sql, cause):
 )
 def test_records_that_it_does_not_fit(sql, cause):
     with pytest.raises(DataError, match=f"^a.jsonl: --where .*{cause}"):
-        Condition(sql).keeps(RECORDS, "a.jsonl")
+        Condition(sql).evaluate(RECORDS, "a.jsonl")
 
 
 def test_fields_that_differ_only_in_case_are_not_guessed_at():
     table = pa.table({"ID": [1], "id": [2]})
-    assert [Condition(sql).keeps(table, "a").item() for sql in ("ID = 1", "id = 2")] == [True, True]
+    assert [Condition(sql).evaluate(table, "a")[0].as_py() for sql in ("ID = 1", "id = 2")] == [True, True]
     for sql in ("Id = 1", "ID < id"):
         with pytest.raises(DataError, match="cannot tell the fields ID and id apart"):
-            Condition(sql).keeps(table, "a")
+            Condition(sql).evaluate(table, "a")
 
 
 def test_rows_keep_their_order_on_any_thread():
     condition, numbers = Condition("n % 7 = 0"), np.random.default_rng(0).integers(0, 99, (6, 300_000))
     tables = [pa.table({"n": pa.chunked_array(np.split(row, 10))}) for row in numbers]
     with ThreadPoolExecutor(3) as pool:
-        assert np.array_equal(list(pool.map(condition.keeps, tables, "abcdef")), numbers % 7 == 0)
+        assert np.array_equal(list(pool.map(condition.evaluate, tables, "abcdef")), numbers % 7 == 0)
 
 
 def test_duckdb_is_imported_late_and_ignores_the_machines_time_zone():
     program = """
 import sys, pyarrow as pa
-from corpusmill.curation.conditions import Condition
+from corpusmill.curation.sql import Condition
 print("duckdb" in sys.modules)
-print(Condition("hour(to_timestamp(0)) = 0").keeps(pa.table([pa.nulls(1)], ["a"]), "a").item())
+print(Condition("hour(to_timestamp(0)) = 0").evaluate(pa.table([pa.nulls(1)], ["a"]), "a")[0].as_py())
 """
     output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"TZ": "Asia/Seoul"})
     assert output.split() == [b"False", b"True"]

@@ -14,12 +14,13 @@ import pytest
 
 from corpusmill import build
 from corpusmill.cli import main
-from corpusmill.curation.conditions import checked_condition
+from corpusmill.curation.sql import checked_condition
 from corpusmill.errors import DataError, SettingsError
 from corpusmill.estimate.dry_run import estimate
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.types import Status
 from corpusmill.settings.model import ReadOptions
+from corpusmill.tasks.where import apply_where
 from support.building import EOS, ROOT, built, contents, documents, pairs, settings_in
 from support.reading import arrow, listing, parquet, write
 
@@ -48,9 +49,13 @@ def as_csv(rows):
 
 def kept(folder, sql, batch_bytes=1 << 20, **options):
     """The numbers of the records that keep their text."""
-    plan = plan_reading(listing(folder), ReadOptions(**options), checked_condition(sql))
+    condition = checked_condition(sql)
+    plan = plan_reading(listing(folder), ReadOptions(**options), condition.paths)
     batches = [
-        batch for span in plan.spans for chunk in span.chunks() for batch in chunk.batches(batch_bytes)
+        apply_where(batch, condition, None)
+        for span in plan.spans
+        for chunk in span.chunks()
+        for batch in chunk.batches(batch_bytes)
     ]
     texts = [text for batch in batches for text in batch.texts.to_pylist()]
     statuses = [status for batch in batches for status in batch.status]

@@ -1,6 +1,7 @@
 """The compiled loops against plain Python."""
 
 import csv
+import io
 import json
 import os
 import random
@@ -11,15 +12,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from corpusmill.readers.batches import parse_lines
-from corpusmill.readers.csv import kernels as csv_kernels
-from corpusmill.readers.csv.rows import read_rows
+from corpusmill.readers import json_kernels, json_values, kernels
+from corpusmill.readers.csv import CsvReader
 from corpusmill.readers.fields import USUAL, Fields
-from corpusmill.readers.json import kernels as json_kernels
-from corpusmill.readers.json import values as json_records
-from corpusmill.readers.json.elements import array_lines
-from corpusmill.readers.layout import Dialect, Excerpt, Layout
-from corpusmill.readers.text import kernels as text_kernels
+from corpusmill.readers.json_arrays import array_lines
+from corpusmill.readers.reader import Dialect, Excerpt, Layout
+from corpusmill.readers.spans import parse_lines
 from support.reading import jsonl, texts, write
 
 KEYS = ["text", "text", "content", "body", "Text", "id", "글", "", "tex", "texts", "text.body", "text.text"]
@@ -87,11 +85,9 @@ def test_json_fast_path_equals_the_slow_path(fields):
     for _ in range(100):
         lines = [random_line(rng) for _ in range(rng.choice([1, 90]))]
         found = parsed(b"\n".join([*lines, b""]), Layout("jsonl", 10**6, fields=fields))
-        values = enumerate(map(json_records.parse, lines))
+        values = enumerate(map(json_values.parse, lines))
         expected = {
-            row: json_records.text_of(value, fields)
-            for row, value in values
-            if value is not json_records.BLANK
+            row: json_values.text_of(value, fields) for row, value in values if value is not json_values.BLANK
         }
         assert found.row.tolist() == list(expected)
         assert found.malformed.tolist() == [text is None for text in expected.values()]
@@ -100,17 +96,17 @@ def test_json_fast_path_equals_the_slow_path(fields):
 
 
 def test_only_an_odd_line_takes_the_slow_path(monkeypatch):
-    rng, slow, parse = random.Random(0), [], json_records.parse
+    rng, slow, parse = random.Random(0), [], json_values.parse
     docs = ["a" + "".join(rng.choices(PIECES, k=5)).replace("\ud83d", "") for _ in range(500)]
     clean = "".join(json.dumps({"x": random_value(rng), "text": doc}) + "\n" for doc in docs) + jsonl(*docs)
-    monkeypatch.setattr(json_records, "parse", lambda line: slow.append(line) or parse(line))
+    monkeypatch.setattr(json_values, "parse", lambda line: slow.append(line) or parse(line))
     found = parsed(f"{clean}odd\n".encode(), Layout("jsonl", 10**6, fields=Fields(USUAL, False)))
     assert found.texts.to_pylist() == [doc.encode() for doc in docs * 2] + [b""]
     assert slow == [b"odd"]
 
 
 def test_paths_lists_and_several_fields_take_the_fast_path(monkeypatch):
-    monkeypatch.delattr(json_records, "parse")
+    monkeypatch.delattr(json_values, "parse")
     line = b'{"c": 1, "a": [{"b": {"c": ["x", null, "y"]}}, 7, {"b.c": "z"}], "b": {"c": "no"}, "d": "w"}\n'
     found = parsed(line, Layout("jsonl", 10**6, fields=Fields(("d", "a.b.c"))))
     assert found.texts.to_pylist() == [b"w\nx\ny\nz"]
@@ -137,10 +133,8 @@ def test_csv_rows_equal_pythons_wherever_the_pieces_end():
         text, spaced = "a,b,c\n" + "".join(rng.choices(signs, k=rng.randrange(60))), rng.random() < 0.3
         dialect = Dialect(",", spaced=spaced, header=("a", "b", "c"))
         data, size, found, passed = text.encode(), rng.choice([9, 1000]), [], 0
-        pieces = (data[at : at + size] for at in range(0, len(data), size))
-        for excerpt in read_rows(
-            pieces, Layout("csv", 10**6, fields=Fields(("b",)), dialect=dialect), "place"
-        ):
+        layout = Layout("csv", 10**6, fields=Fields(("b",)), dialect=dialect)
+        for excerpt in CsvReader().read(io.BytesIO(data), layout, None, size, "place"):
             cells, malformed, row, rows, _ = excerpt.content
             for cell, is_bad, line in zip(cells.to_pylist(), malformed, row, strict=True):
                 found.append((passed + line, None if is_bad else cell.decode()))
@@ -173,7 +167,7 @@ def test_utf8_check_equals_python():
         odd = bytes([rng.choice(edges), *rng.choices(edges[1:9], k=rng.randrange(4))])
         data = "가".encode() * rng.choice([0, 1, 50]) + odd + b"a" * rng.choice([0, 1, 150])
         verdicts.add(valid := data.decode(errors="ignore").encode() == data)
-        assert text_kernels.is_utf8(np.frombuffer(data, np.uint8)) == valid, data
+        assert kernels.is_utf8(np.frombuffer(data, np.uint8)) == valid, data
     assert verdicts == {True, False}
 
 
@@ -184,14 +178,14 @@ def test_each_kernel_is_compiled_for_one_signature(tmp_path):
         assert "b" in texts(tmp_path, text_unit=unit) and "a" in texts(
             tmp_path, text_unit=unit, chunk_mb=1e-5
         )
-    kernels = [json_kernels.extract_texts, json_kernels.elements_to_lines, csv_kernels.find_rows]
-    kernels += [
-        text_kernels._follows_on,
-        text_kernels.find_line_feeds,
-        text_kernels.mark_blank,
-        text_kernels.copy_texts,
+    compiled = [json_kernels.extract_texts, json_kernels.elements_to_lines, kernels.find_rows]
+    compiled += [
+        kernels._follows_on,
+        kernels.find_line_feeds,
+        kernels.mark_blank,
+        kernels.copy_texts,
     ]
-    assert [len(kernel.signatures) for kernel in kernels] == [1] * 7
+    assert [len(kernel.signatures) for kernel in compiled] == [1] * 7
 
 
 def test_kernels_stay_in_bounds(tmp_path):

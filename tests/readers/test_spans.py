@@ -18,8 +18,7 @@ from hypothesis import strategies as st
 
 from corpusmill.errors import DataError
 from corpusmill.readers.plan import plan_reading
-from corpusmill.readers.streams import zstd
-from corpusmill.readers.tiny_files import read_tiny
+from corpusmill.readers.streams import read_tiny, zstd
 from corpusmill.readers.types import BATCH_BYTES
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources.locations import Storage
@@ -285,7 +284,7 @@ def test_an_io_fault_stays_an_os_error(tmp_path, name, monkeypatch):
 
     spans = plan(write(tmp_path, {name: LARGE[name][0]})).spans
     # The kernel that reads tiny files leaves any that it cannot read to the usual way.
-    monkeypatch.setattr("corpusmill.readers.tiny_files._read_files", lambda *_: None)
+    monkeypatch.setattr("corpusmill.readers.streams._read_files", lambda *_: None)
     monkeypatch.setattr(
         "corpusmill.sources.locations.open", lambda path, *_: Failing(io.FileIO(path)), raising=False
     )

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
+from corpusmill.curation.benchmarks import read_items
 from corpusmill.errors import DataError
-from corpusmill.readers.whole_records import read_whole_records
 from corpusmill.settings.model import ReadOptions
 from support.reading import arrow, listing, parquet, write
 
@@ -19,7 +19,7 @@ LINES = "".join(json.dumps(item) + "\n" for item in ITEMS)
 
 
 def read(folder, name, content, **options):
-    found = list(read_whole_records(listing(write(folder, {name: content})), ReadOptions(**options)))
+    found = list(read_items(listing(write(folder, {name: content})), ReadOptions(**options)))
     assert {path for path, _, _ in found} == {name}
     return [(row, value) for _, row, value in found]
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from corpusmill.readers.chat_fields import CONTENT_KEYS, REASONING, ROLE_KEYS, without_nulls
 from corpusmill.readers.fields import flat
 
 Message = dict[str, Any]
-REASONING = ("reasoning_content", "thinking", "reasoning")  # In transformers' order of precedence.
 ROLES = {
     name: role
     for role, others in {
@@ -22,7 +22,6 @@ ROLES = {
     }.items()
     for name in (role, *others)
 }
-ROLE_KEYS, CONTENT_KEYS = ("role", "from"), ("content", "value", "text", "parts")
 _TRAINING_FLAGS = ("weight", "loss", "train", "training", "loss_mask", "step_loss_mask")
 _IDENTIFYING = ("role", "name", "content", "reasoning_content", "tool_calls", "weight")
 _STRING = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
@@ -176,15 +175,6 @@ def _text_of(part: Any, other_kinds: tuple[str, ...] = ()) -> str:
             if isinstance(text := part.get(key), str) and (kind.endswith("text") or kind in other_kinds):
                 return text
     raise Malformed(f"the part {str(part)[:40]} of a content is not text")
-
-
-def without_nulls(value: Any) -> Any:
-    """A table gives every object the keys of all the others, as nulls."""
-    if isinstance(value, list):
-        return list(map(without_nulls, value))
-    if isinstance(value, dict):
-        return {k: v if type(v) is bytes else without_nulls(v) for k, v in value.items() if v is not None}
-    return value
 
 
 def parsed(value: Any, what: str) -> Any:

@@ -3,8 +3,11 @@
 `extract_texts` checks each line's grammar and unescapes its text straight into an Arrow buffer.
 Strings are copied 64 bytes at a time up to the next quote or backslash. Every string is copied,
 and only the wanted ones are kept: one routine then serves keys, texts and the rest. It answers only
-where it finds text and nothing odd, and is exactly as lenient as `values.parse`, which gets every
+where it finds text and nothing odd, and is exactly as lenient as `json_values.parse`, which gets every
 other line. The line feed that ends each line stops every loop.
+
+`extract_fields` is the same scan, which also notes where the values of some keys lie. Numba compiles it
+apart, so reading text alone pays nothing for it.
 """
 
 from typing import NamedTuple
@@ -23,6 +26,9 @@ DAMAGE = 0xFF
 # A value's place is the count of the path's bytes that lead to it, or one of these.
 ASIDE, WANTED = -1, -2
 _TAKEN = 1 << 32  # Added to an object's place once one of its keys has led along the path.
+ROOT, NOWHERE = -1, -2  # In place of a key's parent, or of a position.
+MISSING, STRING, LITERAL, STRINGS, NESTED = range(5)  # The kinds of a field's values.
+_CAPITAL_A, _CAPITAL_Z = b"AZ"
 
 _ESCAPED = np.zeros(256, np.uint8)
 _ESCAPED[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
@@ -44,8 +50,21 @@ class Search(NamedTuple):
     places: Positions
 
 
+class Keys(NamedTuple):
+    """The keys whose values are wanted, each followed by those inside it, and what one line has of them."""
+
+    names: Bytes  # End to end.
+    name_bounds: Positions
+    parents: Positions
+    stops: Positions  # For each key, the first later one that is not inside it.
+    starts: Positions  # Of each key's value.
+    ends: Positions  # Only of objects and arrays.
+    likeness: Bytes  # Of the key that gave each value.
+    opened: Positions  # The start of each object or array that is open.
+
+
 @inline
-def past_space(data: Bytes, at: int) -> int:
+def _past_space(data: Bytes, at: int) -> int:
     while data[at] == SPACE or data[at] == TAB or data[at] == CR:
         at += 1
     return at
@@ -101,7 +120,7 @@ def _put_character(out: Bytes, to: int, code: int) -> int:
 
 
 @step
-def copy_string(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
+def _copy_string(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
     """Unescape the string that opens at `at`. Gives the positions past it, in the data and the output."""
     at += 1
     while True:
@@ -159,13 +178,57 @@ def _follow(out: Bytes, start: int, stop: int, path: Bytes, place: int) -> int:
     return WANTED if end == len(path) else end + 1 if is_one_step else ASIDE
 
 
+@inline
+def _lower(byte: int) -> int:
+    return byte | 0x20 if _CAPITAL_A <= byte <= _CAPITAL_Z else byte
+
+
+@inline
+def _likeness(out: Bytes, start: int, stop: int, keys: Keys, key: int) -> int:
+    """2 if `out[start:stop]` is the key's name, 1 if it is but for case, else 0."""
+    name, likeness = keys.name_bounds[key], 2
+    if keys.name_bounds[key + 1] - name != stop - start:
+        return 0
+    for at in range(stop - start):
+        if out[start + at] != keys.names[name + at]:
+            if _lower(out[start + at]) != _lower(keys.names[name + at]):
+                return 0
+            likeness = 1
+    return likeness
+
+
+@inline
+def _forget(keys: Keys, first: int, stop: int) -> None:
+    for key in range(first, stop):
+        keys.starts[key], keys.ends[key], keys.likeness[key] = NOWHERE, NOWHERE, 1
+
+
+@inline
+def _note_start(out: Bytes, start: int, stop: int, keys: Keys, depth: int, value: int) -> None:
+    """Note where the value starts, if the key `out[start:stop]` is a wanted one. Of equal keys, the last wins."""
+    for key in range(len(keys.parents)):
+        parent = keys.parents[key]
+        if depth == 1 if parent == ROOT else keys.starts[parent] == keys.opened[depth - 1]:
+            likeness = _likeness(out, start, stop, keys, key)
+            if likeness >= keys.likeness[key]:
+                _forget(keys, key, keys.stops[key])
+                keys.starts[key], keys.likeness[key] = value, likeness
+
+
+@inline
+def _note_end(keys: Keys, depth: int, end: int) -> None:
+    for key in range(len(keys.parents)):
+        if keys.starts[key] == keys.opened[depth]:
+            keys.ends[key] = end
+
+
 @step
-def _copy_text(data: Bytes, at: int, search: Search, out: Bytes, start: int) -> int:
+def _copy_text(data: Bytes, at: int, search: Search, out: Bytes, start: int, keys: Keys | None) -> int:
     """Copy one line's text to `out[start:]` and give its end; `start` if it is not sure of the line."""
     closers, places = search.closers, search.places
     stop, depth, best, strings, is_odd = start, 0, len(search.name_bounds), 0, False
     while True:
-        at = past_space(data, at)
+        at = _past_space(data, at)
         if depth == 0:
             is_document = data[at] == QUOTE and search.takes_strings
             place = WANTED if is_document else 0 if data[at] == OPEN_OBJECT else ASIDE
@@ -174,7 +237,8 @@ def _copy_text(data: Bytes, at: int, search: Search, out: Bytes, start: int) -> 
         else:
             if data[at] != QUOTE:
                 return start
-            at, key_stop = copy_string(data, at, out, stop)
+            key_start = stop
+            at, key_stop = _copy_string(data, at, out, key_start)
             if at == UNSURE:
                 return start
             place, parent = ASIDE, places[depth - 1]
@@ -187,14 +251,16 @@ def _copy_text(data: Bytes, at: int, search: Search, out: Bytes, start: int) -> 
                 rank = _rank(out, stop, key_stop, search.names, search.name_bounds)
                 if rank != UNSURE and rank <= best:  # Of equal keys, the last wins.
                     place, best, stop, strings, is_odd = WANTED, rank, start, 0, False
-            at = past_space(data, at)
+            at = _past_space(data, at)
             if data[at] != COLON:
                 return start
-            at = past_space(data, at + 1)
+            at = _past_space(data, at + 1)
+            if keys is not None:
+                _note_start(out, key_start, key_stop, keys, depth, at)
 
         if data[at] == QUOTE:
             out[stop] = LF  # It stays if a wanted string came before.
-            at, copied = copy_string(data, at, out, stop + (1 if strings else 0))
+            at, copied = _copy_string(data, at, out, stop + (1 if strings else 0))
             if place == WANTED:
                 stop, strings = copied, strings + 1
         elif data[at] == OPEN_OBJECT or data[at] == OPEN_ARRAY:
@@ -202,8 +268,10 @@ def _copy_text(data: Bytes, at: int, search: Search, out: Bytes, start: int) -> 
                 return start
             is_odd |= place == WANTED and data[at] == OPEN_OBJECT
             closers[depth], places[depth] = data[at] + 2, place
+            if keys is not None:
+                keys.opened[depth] = at
             depth += 1
-            at = past_space(data, at + 1)
+            at = _past_space(data, at + 1)
             if data[at] != closers[depth - 1]:
                 continue
         else:
@@ -212,10 +280,12 @@ def _copy_text(data: Bytes, at: int, search: Search, out: Bytes, start: int) -> 
         if at == UNSURE:
             return start
 
-        at = past_space(data, at)
+        at = _past_space(data, at)
         while depth > 0 and data[at] == closers[depth - 1]:
             depth -= 1
-            at = past_space(data, at + 1)
+            if keys is not None:
+                _note_end(keys, depth, at + 1)
+            at = _past_space(data, at + 1)
         if depth == 0 or data[at] != COMMA:
             has_text = stop - start >= strings  # More than the line feeds between empty strings.
             return stop if depth == 0 and data[at] == LF and has_text and not is_odd else start
@@ -226,7 +296,70 @@ def _copy_text(data: Bytes, at: int, search: Search, out: Bytes, start: int) -> 
 def extract_texts(data: Bytes, starts: Positions, search: Search, out: Bytes, bounds: Positions) -> None:
     """Copy the text under the first of the names that each line has. An empty one means: not sure."""
     for line in range(len(starts)):
-        bounds[line + 1] = _copy_text(data, starts[line], search, out, bounds[line])
+        bounds[line + 1] = _copy_text(data, starts[line], search, out, bounds[line], None)
+
+
+@kernel
+def extract_fields(
+    data: Bytes,
+    starts: Positions,
+    search: Search,
+    out: Bytes,
+    bounds: Positions,
+    keys: Keys,
+    found: Positions,
+) -> None:
+    """As `extract_texts`. Also notes the start and end of each key's value in `found[key, :, line]`."""
+    for line in range(len(starts)):
+        at = first = _past_space(data, starts[line])
+        while data[at] != LF and not SPACE < data[at] < 0x80:  # The slow path skips a byte order mark.
+            at += 1
+        _forget(keys, 0, len(keys.parents))
+        stop = _copy_text(data, at, search, out, bounds[line], keys)
+        bounds[line + 1] = stop if at == first else bounds[line]
+        for key in range(len(keys.parents)):
+            found[key, 0, line], found[key, 1, line] = keys.starts[key], keys.ends[key]
+
+
+@step
+def _copy_strings(data: Bytes, at: int, out: Bytes, bounds: Positions, first: int) -> int:
+    """Unescape a string or a list of strings, as items from `first` on. Gives their count, or 0 for other values."""
+    is_list, count = data[at] == OPEN_ARRAY, 0
+    at = _past_space(data, at + 1) if is_list else at
+    while data[at] == QUOTE:
+        at, bounds[first + count + 1] = _copy_string(data, at, out, bounds[first + count])
+        if at == UNSURE:
+            break
+        at, count = _past_space(data, at), count + 1
+        if not is_list or data[at] == CLOSE_ARRAY:
+            return count
+        if data[at] != COMMA:
+            break
+        at = _past_space(data, at + 1)
+    return 0
+
+
+@kernel
+def copy_values(
+    data: Bytes, found: Positions, out: Bytes, bounds: Positions, firsts: Positions, kinds: Bytes
+) -> None:
+    """Copy the values that were found for one key: each as an item, or a list of strings as an item each.
+
+    `bounds` parts the items in `out`, and `firsts` gives each value's first item.
+    """
+    for line in range(len(kinds)):
+        start, end, first = found[0, line], found[1, line], firsts[line]
+        kind, count = MISSING, 0 if start == NOWHERE else _copy_strings(data, start, out, bounds, first)
+        if count:
+            kind = STRING if data[start] == QUOTE else STRINGS
+        elif start != NOWHERE:
+            size = (_past_scalar(data, start) if end == NOWHERE else end) - start
+            if size > 0:  # Otherwise the line is malformed.
+                for at in range(size):
+                    out[bounds[first] + at] = data[start + at]
+                kind, count = LITERAL if end == NOWHERE else NESTED, 1
+                bounds[first + 1] = bounds[first] + size
+        kinds[line], firsts[line + 1] = kind, first + count
 
 
 @kernel

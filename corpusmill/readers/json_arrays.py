@@ -11,11 +11,12 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from corpusmill.errors import DataError
+from corpusmill.readers import json_values
 from corpusmill.readers.encoding import to_text
-from corpusmill.readers.json import values
-from corpusmill.readers.layout import Layout
+from corpusmill.readers.json_kernels import elements_to_lines
+from corpusmill.readers.lines import text_pieces
+from corpusmill.readers.reader import Layout
 from corpusmill.readers.streams import damaged
-from corpusmill.readers.text.lines import text_pieces
 
 # ijson refuses a file for one stray byte, and silently alters lone surrogates. So it gets each byte as a
 # character of Latin-1, and \u escapes in a disguise that no such text can hold.
@@ -34,8 +35,6 @@ def json_pieces(stream: BinaryIO, layout: Layout, size: int, place: str) -> Iter
 
 
 def array_lines(pieces: Iterable[bytes], place: str) -> Iterator[bytes]:
-    from corpusmill.readers.json.kernels import elements_to_lines
-
     state = np.zeros(5, np.int64)
     for piece in pieces:
         out = np.empty(2 * len(piece) + 64, np.uint8)
@@ -51,7 +50,7 @@ def find_records(stream: BinaryIO, layout: Layout, path: str, place: str) -> str
     for events in _parse(text_pieces(stream, layout, _STEP, place), layout, place, prefix=None):
         for prefix, event, value in events:
             if event == "map_key":
-                keys[-1] = values.parse(_revealed(_ENCODER.encode(value)))
+                keys[-1] = json_values.parse(_revealed(_ENCODER.encode(value)))
             elif event in ("start_map", "start_array"):
                 if event == "start_array":
                     found = ".".join(key for key in keys if key is not None)

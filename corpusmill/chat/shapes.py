@@ -1,24 +1,15 @@
-"""The shapes of conversations: which fields of a file hold them, and any record as OpenAI's messages.
-
-With --chat, readers pass each record on as JSON, in the place of its text.
-"""
+"""The shapes of conversations: any record, given as JSON, as OpenAI's messages."""
 
 import json
 import re
 import shlex
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import orjson
 
-from corpusmill.readers.encoding import repair, to_text, to_utf8
-from corpusmill.readers.fields import LISTS, PAIRS, Fields, Kind, NoTextField, flat, list_fields, values_at
-from corpusmill.readers.layout import Layout, Probe
-from corpusmill.readers.messages import (
-    CONTENT_KEYS,
-    REASONING,
-    ROLE_KEYS,
+from corpusmill.chat.messages import (
     ROLES,
     Ambiguous,
     Conversation,
@@ -30,92 +21,34 @@ from corpusmill.readers.messages import (
     read_message,
     rival_replies,
     untrained,
-    without_nulls,
 )
-from corpusmill.readers.unread_fields import is_tag, unread_content, words_for_content
+from corpusmill.readers.chat_fields import (
+    ANSWER_KEYS,
+    CHAT_PAIRS,
+    EXTRA_KEYS,
+    LABEL_KEYS,
+    OPTION_NAME,
+    PROMPT_KEYS,
+    REASONING,
+    ROLE_KEYS,
+    SYSTEM_KEYS,
+    TAG_OR_TEXT,
+    TOOL_KEYS,
+    VARIABLES,
+    fields_by_role,
+    words_for_content,
+)
+from corpusmill.readers.encoding import repair, to_utf8
+from corpusmill.readers.fields import LISTS, flat, list_fields, values_at
 
 NOT_PARSED = "it cannot be parsed"
-VARIABLES = "chat_template_kwargs"  # As TRL names them.
-_PAIRS = (*PAIRS, ("input", "output"), ("human", "assistant"), ("user", "assistant"))
-_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
-_TOOLS, _LABELS = ("tools", "functions"), ("label", "kto_tag")
-# These are read beside a shape's own fields.
-_BESIDE = dict.fromkeys([*_SYSTEM, *_TOOLS, *_LABELS, "history", *REASONING, VARIABLES])
-_SIDES = ("chosen", "rejected", "completion")  # Under messages=, these continue one of the `_PROMPTS`.
-_PROMPTS = ("prompt", "question", "instruction", *LISTS, "input")
 _OBJECTS = re.compile(r"\[\s*\{")  # How a list of them begins, also where a table holds it as text.
 _LIST = re.compile(r"""\[\s*([][{'"]|array\()""")
-
-
-def probe_conversations(seen: Collection[str], layout: Layout, roles: Sequence[str], place: str) -> Probe:
-    """Choose the fields that a table must give. `roles` is --chat-field."""
-    by_role = _by_role(roles)
-    ignored = by_role.pop("ignore", [])
-    named = [field for fields in by_role.values() for field in fields]
-    if missing := [name for name in named if name not in seen]:
-        raise NoTextField(
-            f"{place}: there is no field {missing[0]!r}. Its fields are: {list_fields(seen)}. Change --chat-field."
-        )
-    usable = [name for name in seen if name not in ignored]
-    beside = [name for name in usable if _may_hold_content(name, seen)]
-    if any(name in _SIDES for name in by_role.get("messages", ())):
-        named += [*_PROMPTS, *beside]
-    elif "user" in by_role:
-        named += beside
-    elif "messages" not in by_role:
-        if "chosen" in usable and "rejected" in usable:
-            is_transcript = isinstance(seen, Mapping) and seen["chosen"] == Kind.STRING
-            way_out = "To train on the prompt and its better answer, pass --chat-field messages=chosen."
-            if is_transcript and not any(key in usable for key in _PROMPTS):
-                way_out = "Each is one text, so write the side that you want as a list of messages."
-            raise NoTextField(
-                f"{place}: these are preference pairs (chosen, rejected), which a loss mask cannot express. {way_out}"
-            )
-        lists = [key for key in LISTS if key in usable]
-        pairs = [key for pair in _PAIRS if pair[0] in usable and pair[1] in usable for key in pair]
-        if layout.format == "json" and layout.records is None and _are_keys_of_messages(seen):
-            layout = layout._replace(records="")  # The file's list is one conversation.
-        elif not lists and not pairs:
-            raise NoTextField(
-                f"{place}: no known shape of conversation has these fields: {list_fields(seen)}. Name them with "
-                "--chat-field user=FIELD --chat-field assistant=FIELD, or leave out --chat for this source."
-            )
-        named += lists + pairs + (beside if pairs else [])
-    names = tuple(name for name in dict.fromkeys([*named, *_BESIDE]) if name in usable)
-    return Probe(layout._replace(fields=Fields(names, chat=tuple(roles))))
-
-
-def _are_keys_of_messages(seen: Collection[str]) -> bool:
-    """Without any, such as an id, by which the messages could belong to several conversations."""
-    known = {*ROLE_KEYS, *CONTENT_KEYS, *REASONING, "name", "weight", "loss", "tool_calls", "tool_call_id"}
-    return any(key in seen for key in ROLE_KEYS) and {name.partition(".")[0] for name in seen} <= known
-
-
-def _may_hold_content(name: str, seen: Collection[str]) -> bool:
-    """Columns of numbers, images and the like are not read."""
-    kind = seen[name] if isinstance(seen, Mapping) else Kind.STRING
-    words = words_for_content(name)
-    return words == 0 or (words is not None and kind in (Kind.STRING, Kind.LIST))
-
-
-def _by_role(roles: Sequence[str]) -> dict[str, list[str]]:
-    fields: dict[str, list[str]] = {}
-    for role, _, field in (pair.partition("=") for pair in roles):
-        fields.setdefault(role, []).append(field)
-    return fields
-
-
-def as_json(row: Mapping[str, Any]) -> bytes:
-    """A table's row, whose strings are bytes. Those that are not UTF-8 stay so, to be repaired and counted."""
-    try:
-        return orjson.dumps(without_nulls(row), default=bytes.decode)
-    except orjson.JSONEncodeError:
-        text = json.dumps(
-            without_nulls(row),
-            ensure_ascii=False,
-            default=lambda v: to_text(v) if type(v) is bytes else str(v),
-        )
-        return to_utf8(text)
+_LABEL = re.compile(r"\(?[A-Ja-j][).]?")  # An answer that picks an option.
+_SENTENCE = 60  # Characters.
+_WORD = re.compile(
+    r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]+"
+)  # Some have no spaces.
 
 
 def parse_record(record: bytes) -> tuple[Any, bool]:
@@ -139,20 +72,20 @@ class Shapes:
     """Makes any record a `Conversation`. Its keys tell its shape, unless --chat-field names the fields."""
 
     def __init__(self, roles: Sequence[str]) -> None:
-        self._fields, self._exchanges = _by_role(roles), _exchanges(roles)
+        self._fields, self._exchanges = fields_by_role(roles), _exchanges(roles)
         self._taken = {pair.partition("=")[2] for pair in roles}
 
     def conversation(self, record: Any) -> Conversation:
         """Raises `Malformed`, or `Ambiguous` if the user must decide."""
         is_object = type(record) is dict
-        if is_object and not self._taken and _BESIDE.keys().isdisjoint(record):
+        if is_object and not self._taken and EXTRA_KEYS.keys().isdisjoint(record):
             # The usual case, in few steps.
             for key in LISTS:
                 if (listed := record.get(key)) is not None:
                     return Conversation(self._listed(listed))
             return Conversation(self._pair(self._usable(record), ""))
         conversation = self._read(record)
-        for key in _LABELS:
+        for key in LABEL_KEYS:
             if is_object and key in record and key not in self._taken and _is_bad(record, key, conversation):
                 test = key if str(record[key]).isalpha() else f"'{key} > 0'"
                 raise Ambiguous(
@@ -184,7 +117,7 @@ class Shapes:
         if not isinstance(record, dict):
             raise Malformed("it is neither an object nor a list")
         rest = self._usable(record)
-        keys = _TOOLS if _OBJECTS.match(str(rest.get("functions"))) else _TOOLS[:1]
+        keys = TOOL_KEYS if _OBJECTS.match(str(rest.get("functions"))) else TOOL_KEYS[:1]
         tools = parsed(_take(rest, keys) or None, "'tools'") or None
         if not isinstance(variables := parsed(rest.pop(VARIABLES, None) or {}, repr(VARIABLES)), dict):
             raise Malformed(f"{VARIABLES!r} is not an object")
@@ -195,14 +128,14 @@ class Shapes:
     def _messages(self, record: Message, rest: Message) -> list[Message]:
         system = self._joined(record, self._fields["system"]) if "system" in self._fields else ""
         (side,) = self._fields.get("messages", [""])
-        if side in _SIDES and (asking := next((key for key in _PROMPTS if key in rest), None)):
+        if side in ANSWER_KEYS and (asking := next((key for key in PROMPT_KEYS if key in rest), None)):
             value = _prompt(rest.pop(asking), asking, rest)
             prompt = self._listed(value) if asking in LISTS else self._turn("user", value)
             is_listed = _holds_messages(answer := record.get(side))
             messages = self._continued(prompt, parsed(answer, side) if is_listed else answer)
             if is_listed:  # As beside any list, but the prompt may lie in several fields.
                 rest = {
-                    key: its for key, its in rest.items() if key in _BESIDE or words_for_content(key) == 0
+                    key: its for key, its in rest.items() if key in EXTRA_KEYS or words_for_content(key) == 0
                 }
             return self._completed(messages, rest, system, None)
         if "user" in self._fields:
@@ -216,14 +149,14 @@ class Shapes:
         else:
             return self._pair(rest, system)
         messages = _with_reasoning(messages, rest, REASONING[:1])
-        return _with_system(messages, system or _take(rest, _SYSTEM))
+        return _with_system(messages, system or _take(rest, SYSTEM_KEYS))
 
     def _usable(self, record: Message) -> Message:
         """The fields that are still to be read, without ids and tags."""
         return {
             key: value
             for key, value in record.items()
-            if value is not None and key not in self._taken and not is_tag(key, value)
+            if value is not None and key not in self._taken and not _is_tag(key, value)
         }
 
     def _listed(self, value: Any) -> list[Message]:
@@ -279,7 +212,7 @@ class Shapes:
         return [*map(untrained, prompt), *reply]
 
     def _pair(self, rest: Message, system: str) -> list[Message]:
-        for asking, answering in _PAIRS:
+        for asking, answering in CHAT_PAIRS:
             if asking in rest and answering in rest:
                 break
         else:
@@ -302,8 +235,8 @@ class Shapes:
     ) -> list[Message]:
         """With what lies beside a pair. `joining` is the pair's fields, if more could be joined to them."""
         messages = self._with_history(_with_reasoning(messages, rest, REASONING), rest)
-        messages = _with_system(messages, system or _take(rest, _SYSTEM))
-        if paths := [path for path in unread_content(rest, messages) if path not in self._taken]:
+        messages = _with_system(messages, system or _take(rest, SYSTEM_KEYS))
+        if paths := [path for path in _unread_content(rest, messages) if path not in self._taken]:
             raise _unread(paths, joining and self._fields | joining)
         return messages
 
@@ -356,9 +289,9 @@ def _exchanges(roles: Sequence[str]) -> list[dict[str, list[str]]]:
         if not before or (before.startswith("assistant=") and pair.startswith("user=")):
             in_order.append([])
         in_order[-1].append(pair)
-    groupings = (list(map(_by_role, groups)) for groups in (numbered.values(), in_order))
+    groupings = (list(map(fields_by_role, groups)) for groups in (numbered.values(), in_order))
     whole = (groups for groups in groupings if all(len(group) == 2 for group in groups))
-    return max(whole, key=len, default=[_by_role(pairs)])
+    return max(whole, key=len, default=[fields_by_role(pairs)])
 
 
 def _number(field: str) -> str:
@@ -452,3 +385,49 @@ def _unread(paths: list[str], joining: dict[str, list[str]] | None) -> Ambiguous
     return Ambiguous(
         f"the text in {list_fields(paths)} would be lost. {way_in} To leave it out, add {flags('ignore', paths)}."
     )
+
+
+def _is_tag(name: str, value: Any) -> bool:
+    if name in TAG_OR_TEXT:
+        return len(str(value)) < _SENTENCE
+    return words_for_content(name) is None
+
+
+def _unread_content(fields: dict[str, Any], messages: list[Message]) -> list[str]:
+    """The paths of the content that the messages lack, as opposed to ids, tags and repetitions.
+
+    A name decides where it is a usual one. Otherwise a value of a few words counts as content.
+    """
+    if not (found := dict(_leaves(fields))):
+        return []
+    asked = next((m["content"] for m in reversed(messages) if m["role"] == "user"), "")
+    question, read = asked.strip().partition("\n\n")[0], Conversation(messages).text
+    is_choice = _LABEL.fullmatch(read[-9:].rpartition("\n")[2])
+    unread = set[str]()
+    for path, (needed, items) in found.items():
+        if all(str(item).strip() in read for item in items):
+            continue
+        whole = " ".join(item for item in items if isinstance(item, str))
+        is_text = len(_WORD.findall(whole[:400])) >= needed
+        is_list = len(items) > 1 or re.match(r"\[[^]]", whole)
+        # Alpaca's `text` is the question in a prompt of its own.
+        if not needed or (is_choice and is_list) or (is_text and not (question and question in whole)):
+            unread.add(path)
+    if any(
+        map(OPTION_NAME.search, unread)
+    ):  # The advice names all, in order, though the question may spell one.
+        unread.update(filter(OPTION_NAME.search, found))
+    return [path for path in found if path in unread]
+
+
+def _leaves(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, tuple[int, list[Any]]]]:
+    """Each path that may be content, with the words that would make it so, and its texts and numbers."""
+    for name, value in fields.items():
+        if _is_tag(name, value) or (needed := words_for_content(prefix + name)) is None:
+            continue
+        items = list(flat(value))
+        if objects := [item for item in items if isinstance(item, dict)]:
+            keys = dict.fromkeys(key for item in objects for key in item)
+            yield from _leaves({key: [item.get(key) for item in objects] for key in keys}, f"{prefix}{name}.")
+        if items := [item for item in items if type(item) in (str, int, float) and item != ""]:
+            yield prefix + name, (needed, items)

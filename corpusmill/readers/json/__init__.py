@@ -1,1 +1,0 @@
-"""JSON lines, JSON arrays, and lists of records within a JSON document."""
