@@ -1,9 +1,10 @@
 """What a run's log in Prefect holds: corpusmill's own lines, and each fault once, without a traceback."""
 
 import logging
+import multiprocessing
 
 from prefect.context import FlowRunContext, TaskRunContext
-from prefect.logging.handlers import APILogHandler
+from prefect.logging.handlers import APILogHandler, set_api_log_sink
 from prefect.runtime import deployment
 
 from corpusmill.errors import CorpusmillError
@@ -18,6 +19,9 @@ class _Printable(logging.Formatter):
 
 def forward_logs() -> None:
     """Send what corpusmill logs within a flow or task to that one's page."""
+    if multiprocessing.parent_process():
+        # The process runner would relay each line through a thread that does not know our server or its password.
+        set_api_log_sink(None)
     logger, handler = logging.getLogger("corpusmill"), APILogHandler()
     handler.addFilter(lambda _: bool(TaskRunContext.get() or FlowRunContext.get()))
     handler.setFormatter(_Printable())

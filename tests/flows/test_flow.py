@@ -90,7 +90,14 @@ def test_the_manifest_decides_what_is_cached(served, tmp_path):
 
     assert states() == {"same": "Cached", "gone": "Completed", "damaged": "Completed", "grown": "Completed"}
     assert (out / "gone_train.bin").read_bytes() == (out / "damaged_train.bin").read_bytes() == right
-    assert set(states("--force").values()) == {"Completed"}
+    assert served.api.tasks(served.api.latest_run(), 4)["same"]["state"]["message"] == "20 tokens"
+    assert set(states().values()) == {"Cached"}
+    # Prefect replayed them all: a task that runs leaves a message.
+    assert not any(task["state"]["message"] for task in served.api.tasks(served.api.latest_run(), 4).values())
+    assert {its["status"] for its in json.loads((out / "summary.json").read_text())["sources"]} == {"cached"}
+    (out / "same_train.bin").unlink()  # Prefect's cache still has its outcome.
+    assert states() == {"same": "Completed", "gone": "Cached", "damaged": "Cached", "grown": "Cached"}
+    assert (out / "same_train.bin").read_bytes() == right
 
 
 def test_a_passing_fault_is_retried_and_bad_data_is_not(served, site, tmp_path):

@@ -1,5 +1,7 @@
 """Sources that are compared with each other, as Prefect's server records them."""
 
+from itertools import chain
+
 from support.copies import expected_drops, found_drops, plant_copies
 from support.prefect import Command, run_arguments, write_bad_source
 
@@ -17,7 +19,7 @@ def test_encoding_comparing_and_writing_are_a_graph_of_tasks(served, tmp_path):
     graph = {
         name: (
             task["state_name"],
-            sorted(names[edge["id"]] for edge in task["task_inputs"].get("wait_for", [])),
+            sorted(names[edge["id"]] for edge in chain(*task["task_inputs"].values())),
         )
         for name, task in tasks.items()
     }
@@ -26,7 +28,7 @@ def test_encoding_comparing_and_writing_are_a_graph_of_tasks(served, tmp_path):
         "encode b": ("Completed", []),
         "encode bad": ("Failed", []),
         "compare": ("Completed", ["encode a", "encode b", "encode bad"]),
-        "write a": ("Completed", ["compare"]),
-        "write b": ("Completed", ["compare"]),
-        "write bad": ("Failed", ["compare"]),
+        "write a": ("Completed", ["compare", "encode a"]),
+        "write b": ("Completed", ["compare", "encode b", "write a"]),
+        "write bad": ("Failed", ["compare", "encode bad"]),
     }

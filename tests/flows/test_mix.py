@@ -9,7 +9,7 @@ def test_the_mix_is_the_last_task_and_its_plan_an_artifact(served, tmp_path):
     run = api.trigger(output=tmp_path, settings=lines)
     assert "Mix: built. The token files and report.html are in " in api.final_state(run)["message"]
     tasks = api.tasks(run, 3)
-    waited_for = {edge["id"] for edge in tasks["mix"]["task_inputs"]["wait_for"]}
+    waited_for = {edge["id"] for edge in tasks["mix"]["task_inputs"]["sources"]}
     assert waited_for == {tasks["news"]["id"], tasks["wiki"]["id"]}
     (plan,) = [table for table in api.artifacts(run, "table") if table["key"] == "corpusmill-mix"]
     assert json.loads(plan["data"]) == [

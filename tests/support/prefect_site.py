@@ -39,7 +39,10 @@ class _Handler(BaseHTTPRequestHandler):
             return
         self.server.reads += int(first) > 0
         self.server.authorization = self.headers["Authorization"]
+        self.server.waiting.append(self.path)
+        self.server.most_at_once = max(self.server.most_at_once, len(self.server.waiting))
         time.sleep(self.server.delay)
+        self.server.waiting.pop()
         body = _CONTENT[int(first) : int(last) + 1 if last else None]
         with suppress(ConnectionError):
             self._answer(206 if "Range" in self.headers else 200, len(body))
@@ -59,7 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
 def running_site():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as site:
         site.posts, site.reads, site.faults, site.delay = [], 0, 0, 0
-        site.refuses = False
+        site.refuses, site.waiting, site.most_at_once = False, [], 0
         site.source = f"http://reader:hunter2@127.0.0.1:{site.server_port}/remote.jsonl"
         site.webhook = f"http://127.0.0.1:{site.server_port}/hook/sesame"
         threading.Thread(target=site.serve_forever, args=[0.05], daemon=True).start()
