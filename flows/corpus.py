@@ -18,10 +18,11 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Failed
 
 from corpusmill.errors import CorpusmillError, OutputError, Stopped, explain
-from corpusmill.flows.artifacts import headline, publish_summary, whereabouts
+from corpusmill.flows.artifacts import publish_summary, whereabouts
 from corpusmill.flows.connection import is_temporary, probe
 from corpusmill.flows.recording import RecordedFlow, RunFailed, current_account
 from corpusmill.flows.watch import watched
+from corpusmill.report.wording import headline, list_warnings
 from corpusmill.runs.other_datasets import checked_plan
 from corpusmill.runs.plan import RunPlan
 from corpusmill.runs.run import Run, open_run
@@ -84,10 +85,8 @@ def _report(summary: Summary) -> None:
     for source in summary.sources:
         for note in source.notes:
             stage_log.info("%s: %s", source.source, note)
-        for warning in source.warnings:
-            stage_log.warning("%s: %s", source.source, warning)
-    for warning in [*summary.warnings, *(summary.mix.warnings if summary.mix else [])]:
-        stage_log.warning("%s", warning)
+    for warning in list_warnings(summary):
+        stage_log.warning("%s", str(warning))
     if probe(patience_s=0 if is_temporary() else 60 if is_deployed() else 5):
         raise Abort("The server is gone.")
     publish_summary(summary)

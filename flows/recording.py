@@ -31,6 +31,7 @@ from corpusmill.flows.connection import (
 )
 from corpusmill.flows.credentials import masked
 from corpusmill.report.notify import notify_failure
+from corpusmill.report.wording import list_errors
 from corpusmill.settings import Settings
 from corpusmill.settings.layers import stored_settings
 from corpusmill.store.summary import Summary
@@ -46,11 +47,10 @@ class RunFailed(CorpusmillError):
         self.summary = summary
 
     def __str__(self) -> str:
-        failed = [source for source in self.summary.sources if source.status == "failed"]
-        if not failed:
-            return str(self.summary.error or (self.summary.mix and self.summary.mix.error))
-        first = f"{failed[0].source}: {failed[0].cause}"
-        return f"{len(failed)} of {len(self.summary.sources)} sources failed. {first}"
+        failed, first = sum(bool(its.error) for its in self.summary.sources), list_errors(self.summary)[0]
+        return (
+            f"{failed} of {len(self.summary.sources)} sources failed. {first}" if failed else str(first.text)
+        )
 
 
 @dataclass

@@ -7,7 +7,6 @@ The stages are imported late, since they load Numba, which a run with nothing to
 import logging
 from typing import TYPE_CHECKING
 
-from corpusmill.assemble.mixing.describe import cells, remarks
 from corpusmill.assemble.mixing.mix import prepare_mix
 from corpusmill.assemble.mixing.plan import match_sources
 from corpusmill.errors import DataError, OutputError, explain, is_transient
@@ -109,9 +108,9 @@ def make_mix(run: Run, mix: str, sources: Outcomes) -> MixSummary:
     prepared = prepare_mix(plan.output, manifests, plan.settings, others=others)
 
     def show_plan() -> None:
-        for row in map(cells, prepared.plan.sources):
-            log.info("%s: %s", mix, ", ".join(f"{title} {cell}" for title, cell in row.items()))
-        for remark in remarks(prepared.plan):
+        for row in prepared.plan.sources:
+            log.info("%s: %s", mix, ", ".join(f"{title} {cell}" for title, cell in row.cells.items()))
+        for remark in prepared.plan.remarks:
             log.info("%s: %s", mix, remark)
 
     with run.workers() as workers:

@@ -63,7 +63,7 @@ def test_the_filters_work_is_shown(page, tmp_path):
         for pair in pairs
     )
     assert any(pair.startswith("contaminated") and pair.endswith(QUESTION) for pair in pairs)
-    assert {"Documents by repetition", "Near copies by similarity"} <= set(texts(page, "h3"))
+    assert {"Documents by repetition", "Near-duplicates by similarity"} <= set(texts(page, "h3"))
     assert page.locator("details b:text-is('the end')").count() == 0
 
 
@@ -82,7 +82,7 @@ def test_every_record_and_file_is_accounted_for(page, messy):
         "Validation tokens 0",
         "Unknown tokens 0 (0%)",
         "Bytes per token 2.00",
-        "Tokens that are copies about 16.1%",
+        "Tokens in duplicates about 16.1%",
         "Padding 1 (3.12%)",
         "Documents cut 1",
     ]

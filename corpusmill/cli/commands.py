@@ -1,17 +1,41 @@
-"""The commands and their arguments. Each runs as `main(arguments)` of the module named after it."""
+"""The commands and their arguments. The flags of settings are made from the model's fields."""
 
 import argparse
 import sys
-from collections.abc import Sequence
-from importlib import import_module
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import get_args
+from pkgutil import resolve_name
+from typing import Any, NoReturn, get_args
+
+from pydantic.fields import FieldInfo
 
 from corpusmill import __version__
 from corpusmill.cli.exits import exit_status
-from corpusmill.cli.flags import Parser, add_settings_flags
+from corpusmill.errors import SettingsError, flag_of
 from corpusmill.process import take_over
-from corpusmill.settings.model import Export, MixOptions, Trait, options_with
+from corpusmill.settings import model
+from corpusmill.settings.files import preset_names
+from corpusmill.settings.layers import load_settings
+from corpusmill.settings.model import Export, Option, Settings, Trait, choices_of, options_with, takes_several
+
+_GROUPS = (
+    model.Locations,
+    model.ReadOptions,
+    model.ChatOptions,
+    model.FilterOptions,
+    model.CompareOptions,
+    model.SplitOptions,
+    model.LayoutOptions,
+    model.MixOptions,
+    model.RunOptions,
+)
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a bad command line in one line, like any other bad setting."""
+
+    def error(self, message: str) -> NoReturn:
+        raise SettingsError(f"{message}. See {self.prog} --help.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command is None:
             parser.print_help(sys.stderr)
             return 2
-        status: int = import_module(f"corpusmill.cli.{arguments.command}").main(arguments)
+        status: int = resolve_name(arguments.function)(arguments)
         return status
 
     if argv is None:
@@ -34,19 +58,22 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"corpusmill {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
-    def command(name: str, purpose: str, usage: str | None = None) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=purpose, description=purpose, usage=usage, allow_abbrev=False)
+    def command(function: str, purpose: str, usage: str | None = None) -> argparse.ArgumentParser:
+        name = function.partition(":")[2]
+        added = commands.add_parser(name, help=purpose, description=purpose, usage=usage, allow_abbrev=False)
+        added.set_defaults(function=f"corpusmill.cli.{function}")
+        return added
 
-    run = command("run", "Build token files.", "%(prog)s INPUT --tokenizer T --output OUT [options]")
+    run = command("run:run", "Build token files.", "%(prog)s INPUT --tokenizer T --output OUT [options]")
     run.add_argument("--dry-run", action="store_true", help="Show sources and estimates, and write nothing.")
     run.add_argument(
         "--no-prefect", action="store_true", help="Run in this process, with no server or history."
     )
     run.add_argument("--json", action="store_true", help="Print the summary alone on standard output.")
-    add_settings_flags(run)
+    _add_settings_flags(run)
 
     serve = command(
-        "serve",
+        "run:serve",
         "Start Prefect's server and UI, and run on demand or by cron.",
         "%(prog)s --config FILE [options]",
     )
@@ -57,13 +84,13 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument(
         "--port", type=int, default=4200, metavar="N", help="On 127.0.0.1. Default: %(default)s."
     )
-    add_settings_flags(serve)
+    _add_settings_flags(serve)
 
-    verify = command("verify", "Check token files against their manifests.")
+    verify = command("datasets:verify", "Check token files against their manifests.")
     verify.add_argument("output", metavar="OUT", help="A folder or a URL.")
 
     show = command(
-        "show", "Print a document with the file and row that it came from, or some dropped records."
+        "show:show", "Print a document with the file and row that it came from, or some dropped records."
     )
     show.add_argument("file", type=Path, metavar="FILE", help="A token file, or NAME.dropped.parquet.")
     where = show.add_mutually_exclusive_group()
@@ -77,13 +104,15 @@ def _parser() -> argparse.ArgumentParser:
         "--count", type=int, default=5, metavar="N", help="Dropped records for each reason. Default: 5."
     )
 
-    mix = command("mix", "Mix finished token files by weights.", "%(prog)s OUT --mix NAME=WEIGHT [options]")
+    mix = command(
+        "datasets:mix", "Mix finished token files by weights.", "%(prog)s OUT --mix NAME=WEIGHT [options]"
+    )
     mix.add_argument("output", metavar="OUT", help="The --output of a run. A URL needs --cache-dir.")
     mix.add_argument("--dry-run", action="store_true", help="Show the plan, and write nothing.")
     mix.add_argument("--json", action="store_true", help="Print the outcome alone on standard output.")
-    add_settings_flags(mix, only={*MixOptions.model_fields, *options_with(Trait.OF_MIX)})
+    _add_settings_flags(mix, only={*model.MixOptions.model_fields, *options_with(Trait.OF_MIX)})
 
-    merge = command("merge", "Join token files into one, with an index and a manifest.")
+    merge = command("datasets:merge", "Join token files into one, with an index and a manifest.")
     merge.add_argument("files", type=Path, nargs="+", metavar="FILE.bin")
     merge.add_argument("--output", type=Path, required=True, metavar="FILE.bin")
     merge.add_argument("--dtype", choices=["uint16", "uint32"], help="Of files that have no manifest.")
@@ -92,7 +121,50 @@ def _parser() -> argparse.ArgumentParser:
     )
     merge.add_argument("--export", action="append", default=[], choices=get_args(Export), help="Repeatable.")
 
-    clean = command("clean", "Remove the cache of encoded parts.")
+    clean = command("datasets:clean", "Remove the cache of encoded parts.")
     clean.add_argument("output", metavar="OUT", help="A folder, or a URL with --cache-dir.")
     clean.add_argument("--cache-dir", type=Path, metavar="DIR", help="If the runs were given one.")
     return parser
+
+
+def _add_settings_flags(parser: argparse.ArgumentParser, only: Collection[str] = ()) -> None:
+    for options in _GROUPS:
+        group = parser.add_argument_group(options.__doc__)
+        for name, field in options.model_fields.items():
+            if only and name not in only:
+                continue
+            if name == "input":
+                group.add_argument(name, nargs="?", metavar="INPUT", help=field.description)
+            elif not (options is model.ReadOptions and name in model.ChatOptions.model_fields):
+                group.add_argument(flag_of(name), **_flag_options(field))
+    files = parser.add_argument_group(
+        "Settings from files (flags beat CORPUSMILL_* variables, which beat these)"
+    )
+    files.add_argument(
+        "--config", metavar="FILE", help="A TOML file with keys as the flags. Beats the preset."
+    )
+    files.add_argument("--preset", metavar="NAME", help=f"{', '.join(preset_names())}, or a TOML file.")
+
+
+def _flag_options(field: FieldInfo) -> dict[str, Any]:
+    """What argparse needs for a field. Values stay text, for the model to check; None means not given."""
+    text, option = field.description or "", Option.of(field)
+    if field.annotation is bool:
+        return {"action": argparse.BooleanOptionalAction, "help": text + (" On by default." * field.default)}
+    repeatable = takes_several(field) or Trait.CUMULATIVE in option.traits
+    if repeatable:
+        text += " Repeatable."
+    elif not field.is_required() and field.default is not None:
+        text += f" Default: {field.default}."
+    choices = choices_of(field.annotation)
+    return {
+        "action": "append" if repeatable else "store",
+        "metavar": f"{{{','.join(choices)}}}" if choices else option.placeholder,
+        "help": text.replace("%", "%%"),
+    }
+
+
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    given = {name: getattr(arguments, name, None) for name in Settings.model_fields}
+    flags = {name: value for name, value in given.items() if value is not None}
+    return load_settings(flags, config=arguments.config, preset=arguments.preset)

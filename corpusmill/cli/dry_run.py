@@ -1,14 +1,10 @@
 """`corpusmill run --dry-run`."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from rich import box
-from rich.table import Table
-from rich.text import Text
-
-from corpusmill.cli.display import plain_console, say_problems
-from corpusmill.cli.mix import print_plan
+from corpusmill.cli.display import print_plan, print_table, say_problems
+from corpusmill.cli.exits import print_lines
 from corpusmill.estimate.dry_run import Estimate, SourceEstimate, estimate
 from corpusmill.estimate.sample import PERCENTILES
 from corpusmill.report.figures import (
@@ -20,7 +16,7 @@ from corpusmill.report.figures import (
     group_left_out,
 )
 from corpusmill.settings import Settings
-from corpusmill.text import format_bytes, printable
+from corpusmill.text import format_bytes
 
 _REASONS, _EXAMPLES, _CHARACTERS = 8, 3, 8
 
@@ -30,15 +26,20 @@ def dry_run(settings: Settings, *, as_json: bool) -> int:
     if as_json:
         print(found.model_dump_json(indent=1, ensure_ascii=True))
     else:
-        plain_console().print(_table(found.sources))
+        rows = [
+            {"source": its.source, "status": its.status, "format": its.format or ""} | _sizes([its])
+            for its in found.sources
+        ]
+        print_table(rows, {"source": "total"} | _sizes(found.sources), labels=3)
         if usable := [source for source in found.sources if not source.error]:
-            plain_console().print("", _fit_table(usable))
+            print()
+            print_table(list(map(_fit, usable)), collapse_padding=True)
         details = (line for source in found.sources for line in _details(source))
-        print("\n".join(map(printable, ["", *details, ""])))
+        print_lines("", *details, "")
         if found.mix and found.mix.sources:
             print_plan(found.mix, is_estimate=any(source.status != "current" for source in found.sources))
             print()
-        print("\n".join(map(printable, _totals(found))))
+        print_lines(*_totals(found))
     sys.stdout.flush()
     say_problems(found, "would fail")
     return 1 if any(source.error for source in found.sources) or (found.mix and found.mix.error) else 0
@@ -48,53 +49,28 @@ def _count(count: int, *, exact: bool) -> str:
     return f"{count:,}" if exact else f"~{format_count(count)}"
 
 
-def _table(sources: list[SourceEstimate]) -> Table:
-    def total(figure: Callable[[SourceEstimate], int], some: list[SourceEstimate]) -> str:
-        known = [source for source in some if not source.error]
-        return _count(sum(map(figure, known)), exact=all(source.exact for source in known)) if known else ""
-
-    columns: dict[str, Callable[[list[SourceEstimate]], str]] = {
-        "input": lambda some: format_bytes(sum(source.input_bytes for source in some)),
-        "documents": lambda some: total(lambda source: source.documents, some),
-        "tokens": lambda some: total(lambda source: source.tokens, some),
+def _sizes(sources: list[SourceEstimate]) -> dict[str, str]:
+    known = [source for source in sources if not source.error]
+    exact = all(source.exact for source in known)
+    return {
+        "input": format_bytes(sum(source.input_bytes for source in sources)),
+        "documents": _count(sum(source.documents for source in known), exact=exact) if known else "",
+        "tokens": _count(sum(source.tokens for source in known), exact=exact) if known else "",
     }
-    table = Table(box=box.SIMPLE, show_footer=len(sources) > 1, show_edge=False, pad_edge=False)
-    table.add_column("source", "total", overflow="fold")
-    table.add_column("status", no_wrap=True)
-    table.add_column("format", overflow="fold")
-    for name, cell in columns.items():
-        table.add_column(name, cell(sources), justify="right", no_wrap=True)
-    for source in sources:
-        status = Text(source.status, style="red" if source.error else "")
-        cells = (cell([source]) for cell in columns.values())
-        table.add_row(Text(printable(source.source)), status, source.format, *cells)
-    return table
 
 
-def _fit_table(sources: list[SourceEstimate]) -> Table:
-    """How the tokenizer and the split suit each source."""
-    table = Table(box=box.SIMPLE, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("source", overflow="fold")
-    percentiles = [f"p{percent}" for percent in PERCENTILES]
-    for name in (
-        "bytes/token",
-        "unknown",
-        f"length {percentiles[0]}",
-        *percentiles[1:],
-        "val docs",
-        "val tokens",
-    ):
-        table.add_column(name.replace(" ", "\n").replace("/", "/\n"), justify="right", no_wrap=True)
-    for source in sources:
-        about = "" if source.exact else "~"
-        table.add_row(
-            Text(printable(source.source)),
-            f"{about}{source.bytes_per_token:.2f}",
-            about + format_share(source.unknown_rate, 1),
-            *(format_count(source.lengths[name]) if source.lengths else "" for name in percentiles),
-            *(_count(count, exact=source.exact) for count in (source.val_documents, source.val_tokens)),
-        )
-    return table
+def _fit(source: SourceEstimate) -> dict[str, str]:
+    """How the tokenizer and the split suit a source."""
+    about, names = "" if source.exact else "~", [f"p{percent}" for percent in PERCENTILES]
+    lengths = [format_count(source.lengths[name]) if source.lengths else "" for name in names]
+    return {
+        "source": source.source,
+        "bytes/\ntoken": f"{about}{source.bytes_per_token:.2f}",
+        "unknown": about + format_share(source.unknown_rate, 1),
+        **dict(zip([f"length\n{names[0]}", *names[1:]], lengths, strict=True)),
+        "val\ndocs": _count(source.val_documents, exact=source.exact),
+        "val\ntokens": _count(source.val_tokens, exact=source.exact),
+    }
 
 
 def _details(source: SourceEstimate) -> Iterator[str]:

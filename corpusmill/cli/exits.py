@@ -1,4 +1,4 @@
-"""How a command ends: its exit status, its last line, and stopping on a signal."""
+"""What every command needs, with no slow import: printing lines, its exit status, and stopping on a signal."""
 
 import atexit
 import os
@@ -11,8 +11,14 @@ from types import FrameType
 from corpusmill.errors import CorpusmillError, SettingsError, Stopped
 from corpusmill.text import printable
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _GRACE_S = 1.2
 _said_stopped = threading.Event()
+
+
+def print_lines(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), flush=True)
 
 
 def say(message: str) -> None:
@@ -63,5 +69,19 @@ def stop_on_signals(stop: Callable[[], None]) -> None:
         raise KeyboardInterrupt(number)
 
     if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in _SIGNALS:
             signal.signal(number, handle)
+
+
+def flag_on_signals() -> threading.Event:
+    """A flag, since libraries can swallow an exception. A second signal ends the process and its server."""
+    stop = threading.Event()
+
+    def handle(_number: int, _frame: FrameType | None) -> None:
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        stop.set()
+
+    for number in _SIGNALS:
+        signal.signal(number, handle)
+    return stop

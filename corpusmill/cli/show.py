@@ -23,7 +23,7 @@ _OPEN, _CLOSE = "⟦", "⟧"
 _CONTEXT = 200  # Tokens on each side of a position.
 
 
-def main(arguments: argparse.Namespace) -> int:
+def show(arguments: argparse.Namespace) -> int:
     if arguments.file.name.endswith(DROPPED_SUFFIX):
         if arguments.doc is not None or arguments.token is not None:
             raise SettingsError("--doc and --token are for a token file. For dropped records, pass --reason.")
@@ -96,7 +96,7 @@ def _token(file: TokenFile, position: int, encoder: Encoder) -> Iterator[str]:
 def _check_range(file: TokenFile, flag: str, number: int, count: int, unit: str) -> None:
     if not count:
         raise SettingsError(
-            f"{file.path} is empty: no document fell on this side of the split, or all were copies."
+            f"{file.path} is empty: no document fell into this split, or all were duplicates."
         )
     if not 0 <= number < count:
         raise SettingsError(f"{file.path} has no {unit} {number}. Pass {flag} 0 to {count - 1}.")

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from corpusmill.cli.commands import Parser
 from corpusmill.cli.exits import exit_status
-from corpusmill.cli.flags import Parser
 from corpusmill.errors import SettingsError
 from corpusmill.process import take_over
 from corpusmill.settings.layers import load_settings

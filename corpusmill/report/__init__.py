@@ -1,4 +1,4 @@
-"""report.html: the last run and the other sets in its folder, for people."""
+"""report.html: the last run and the other datasets in its folder, for people."""
 
 from corpusmill.report.page import render_report
 

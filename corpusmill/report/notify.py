@@ -6,6 +6,7 @@ from datetime import datetime
 from urllib.parse import urlsplit
 
 from corpusmill.errors import explain
+from corpusmill.report.wording import headline, list_errors
 from corpusmill.settings import Settings
 from corpusmill.sources.locations import public_location
 from corpusmill.store.summary import Summary
@@ -20,8 +21,10 @@ def notify(url: str | None, summary: Summary) -> None:
         return
     import httpx
 
+    text = " ".join([headline(summary), *map(str, list_errors(summary)[:1])])
+    text = f"the run failed: {summary.error}" if summary.error else text
     # `text` is what chat services show; `ok` is what a monitor tests.
-    body = summary.model_dump(mode="json") | {"ok": summary.ok, "text": _headline(summary)}
+    body = summary.model_dump(mode="json") | {"ok": summary.ok, "text": f"corpusmill: {text}"}
     for delay in _DELAYS:
         try:
             response = httpx.post(url, json=body, timeout=5)
@@ -48,14 +51,3 @@ def notify_failure(settings: Settings, error: BaseException) -> None:
 
 def now() -> str:
     return datetime.now().astimezone().isoformat(timespec="seconds")
-
-
-def _headline(summary: Summary) -> str:
-    if summary.error:
-        return f"corpusmill failed: {summary.error}"
-    if summary.mix and summary.mix.error:
-        return f"corpusmill: the mix failed: {summary.mix.error}"
-    statuses = [source.status for source in summary.sources]
-    counts = ", ".join(f"{statuses.count(status)} {status}" for status in ("built", "cached", "failed"))
-    counts += " (partial)" * summary.partial
-    return f"corpusmill: {counts}; {sum(source.train_tokens for source in summary.sources):,} training tokens"

@@ -6,13 +6,13 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from corpusmill import __version__
-from corpusmill.assemble.mixing import describe
 from corpusmill.curation.rules import REASONS
 from corpusmill.errors import Diagnostic
 from corpusmill.report import figures
+from corpusmill.report.wording import Alert, describe_drops, list_errors, list_warnings, main_losses
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.summary import SourceSummary, Summary
-from corpusmill.text import format_bytes, printable, quoted
+from corpusmill.text import format_bytes, printable
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -49,14 +49,8 @@ class Section(NamedTuple):
     left_out: list[figures.LeftOut]
 
 
-class Alert(NamedTuple):
-    anchor: str  # Of the source's section.
-    source: str
-    text: str
-
-
 def render_report(summary: Summary, manifests: dict[str, Manifest], others: Sequence[Manifest] = ()) -> str:
-    """The page. `manifests` are the run's, by output name, and `others` are the other sets in its folder."""
+    """The page. `manifests` are the run's, by output name, and `others` are the other datasets in its folder."""
     ours = {source.name for source in summary.sources}
     others = [its for its in others if its.name not in ours]  # A source that failed is shown as failed.
     sources = summary.sources + [
@@ -78,12 +72,9 @@ def render_report(summary: Summary, manifests: dict[str, Manifest], others: Sequ
     return _template().render(
         summary=summary,
         sections=sections,
-        errors=_by_kind(
-            Alert(anchor, source.source, source.cause) for anchor, source, *_ in sections if source.error
-        ),
-        warnings=_by_kind(
-            Alert(anchor, source.source, text) for anchor, source, *_ in sections for text in source.warnings
-        ),
+        losses=main_losses(summary),
+        errors=_by_kind(list_errors(summary)),
+        warnings=_by_kind(list_warnings(summary.model_copy(update={"sources": sources}))),
         totals=_totals(sources, list(manifests.values())),
         benchmarks=figures.join_benchmarks(
             field for m in manifests.values() for field in m.findings.benchmarks
@@ -98,7 +89,7 @@ def _by_kind(alerts: Iterable[Alert]) -> list[list[Alert]]:
     """The largest group first."""
     groups: dict[str, list[Alert]] = {}
     for alert in alerts:
-        groups.setdefault(Diagnostic.of(alert.text).code, []).append(alert)
+        groups.setdefault(alert.code, []).append(alert)
     return sorted(groups.values(), key=len, reverse=True)
 
 
@@ -148,9 +139,7 @@ def _template() -> "Template":
         bytes=format_bytes,
         character=figures.describe_character,
         counted=figures.counted,
-        mix_cells=describe.cells,
-        mix_remarks=describe.remarks,
-        quoted=quoted,
+        drops=describe_drops,
         of=figures.format_share,
         share_bins=figures.share_bins,
         seconds=figures.format_seconds,

@@ -4,19 +4,32 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
+from corpusmill.text import format_bytes, quoted
+
 MIXES_FOLDER = "mixes"  # In the output, so that OUT/*_train.bin never counts a document twice.
 
 
 class MixShare(BaseModel, frozen=True, defer_build=True):
-    """A row of the plan. Tokens are those of the training side, with delimiters and without padding."""
+    """A row of the plan. Tokens are those of the training split, with delimiters and without padding."""
 
     source: str
-    name: str  # Of its set.
+    name: str  # Of its dataset.
     available: int
     taken: int
     share: float
     epochs: float  # With what earlier phases took.
-    too_long: int = 0  # Conversations of both sides that are left out, since they are longer than a block.
+    too_long: int = 0  # Conversations of both splits that are left out, since they are longer than a block.
+
+    @property
+    def cells(self) -> dict[str, str]:
+        """By the title of each column."""
+        return {
+            "source": self.source,
+            "available": f"{self.available:,}",
+            "taken": f"{self.taken:,}",
+            "share": f"{self.share * 100:.4g}%",
+            "epochs": f"{self.epochs:.3g}" if self.epochs < 100 else f"{self.epochs:,.0f}",
+        }
 
 
 class MixPosition(BaseModel, frozen=True, defer_build=True):
@@ -42,6 +55,20 @@ class MixRecord(BaseModel, frozen=True, defer_build=True):
     bytes_needed: int = 0
     positions: dict[str, MixPosition] = {}  # By source, also for those that only earlier phases took from.
 
+    @property
+    def remarks(self) -> list[str]:
+        """The sentences below the plan's table."""
+        after = (
+            f" after {MIXES_FOLDER}/{self.after}, whose documents count in the epochs" if self.after else ""
+        )
+        disk = format_bytes(self.bytes_needed)
+        return [
+            f"{self.tokens:,} tokens{after}. With validation and the index, about {disk} of disk.",
+            f"The source {self.limited_by!r} limits the budget: "
+            f"it reaches --max-epochs {self.max_epochs:g} at {self.largest_budget:,} tokens.",
+            *([f"Not in the mix: {quoted(self.left_out)}."] if self.left_out else []),
+        ]
+
     def with_taken(self, taken: list[int]) -> Self:
         """With what each source really gave. Conversations are never cut, so they can fall short."""
         rows = [
@@ -61,6 +88,6 @@ class MixSummary(MixRecord, frozen=True):
     file: str | None = None  # The training file.
     val_tokens: int = 0
     padding_tokens: int = 0
-    trained_tokens: int | None = None  # Of both sides, if it has a mask.
+    trained_tokens: int | None = None  # Of both splits, if it has a mask.
     warnings: list[str] = []
     trainer_lines: list[str] = []

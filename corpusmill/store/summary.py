@@ -22,7 +22,7 @@ class SourceSummary(Record):
     status: Literal["built", "cached", "failed"]
     error: Message | None = None
     reason: str | None = None  # Why its earlier output was replaced.
-    partial: bool = False  # Its set was made with --limit.
+    partial: bool = False  # Its dataset was made with --limit.
     format: str | None = None  # Several are joined by "+".
     records: int = 0
     documents: int = 0
@@ -32,7 +32,7 @@ class SourceSummary(Record):
     text_bytes: int = 0
     train_tokens: int = 0
     val_tokens: int = 0
-    trained_tokens: int | None = None  # Of both sides, by their masks. None for text, which has no mask.
+    trained_tokens: int | None = None  # Of both splits, by their masks. None for text, which has no mask.
     unknown_tokens: int = 0
     padding_tokens: int = 0
     documents_cut: int = 0
@@ -40,14 +40,9 @@ class SourceSummary(Record):
     chunks: int = 0
     chunks_reused: int = 0
     elapsed_s: float = 0
-    conversation: list[str] = []  # An example, cut so that every second stretch is trained on.
+    conversation: list[str] = []  # An example, cut so that every second span is trained on.
     notes: list[str] = []
     warnings: list[Message] = []
-
-    @property
-    def cause(self) -> Diagnostic:
-        """Its error, for a sentence that names the source already."""
-        return Diagnostic.of(self.error or "").about(self.source)
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
@@ -84,12 +79,6 @@ class Summary(Record):
     warnings: list[str] = []
     delimiters: str = ""  # As in a manifest.
     trainer_lines: list[str] = []  # What to give each trainer that was exported to.
-
-    @property
-    def main_losses(self) -> list[tuple[str, str]]:
-        """What a summary says first: each source that lost most of its records for one reason, and the warning."""
-        built = (source for source in self.sources if not source.error)
-        return [(its.source, loss) for its in built for loss in main_loss(its.records, its.dropped)]
 
     @property
     def ok(self) -> bool:

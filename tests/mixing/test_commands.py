@@ -101,7 +101,7 @@ def test_a_mix_is_cached_until_it_would_differ_and_stays_when_a_source_fails(fol
     (folder / "in/<i>c/bad.jsonl").write_text('{"text": "a"}\n' + "{broken\n" * 50)
     assert run().mix.status == "cached"
     (folder / "in/<i>c/bad.jsonl").rename(folder / "in/b/bad.jsonl")
-    assert "its source b failed" in run().mix.error
+    assert "its source 'b' failed" in run().mix.error
     (folder / "in/b/bad.jsonl").unlink()
     refused = run(mix_tokens="1B")
     assert (refused.ok, refused.mix.status) == (False, "failed")
@@ -136,7 +136,7 @@ def test_the_plan_is_shown_everywhere(folder, cli):
     printed = cli(*run_flags(folder), *flags)
     assert row.search(printed.out)
     assert "taken 500, share 25%" in printed.err
-    assert "Not in the mix: b." in printed.out
+    assert "Not in the mix: 'b'." in printed.out
     assert f"--data-path 0.25 '{out}/<i>c_train' 0.75 {out}/a_train" in printed.out
     (call,) = re.findall(r"TokenLoader\(.*\)", printed.out)
     assert next(iter(eval(call, {"TokenLoader": TokenLoader, "seq_len": 8, "batch_size": 1})))

@@ -1,4 +1,4 @@
-"""A mix in words: its plan for the terminal, the report and Prefect, and what to give a trainer."""
+"""The outcome of a mix, with what to give a trainer."""
 
 import json
 import shlex
@@ -8,32 +8,8 @@ from typing import Literal
 from corpusmill.exports import trainer_lines
 from corpusmill.store.destinations import Destination
 from corpusmill.store.manifest import Manifest
-from corpusmill.store.mixes import MIXES_FOLDER, MixRecord, MixShare, MixSummary
-from corpusmill.text import format_bytes, storable
-
-
-def cells(row: MixShare) -> dict[str, str]:
-    """A row of the plan, by the title of each column."""
-    return {
-        "source": row.source,
-        "available": f"{row.available:,}",
-        "taken": f"{row.taken:,}",
-        "share": f"{row.share * 100:.4g}%",
-        "epochs": f"{row.epochs:.3g}" if row.epochs < 100 else f"{row.epochs:,.0f}",
-    }
-
-
-def remarks(plan: MixRecord) -> Iterator[str]:
-    """What stands below the plan's table."""
-    after = f" after {MIXES_FOLDER}/{plan.after}, whose documents count in the epochs" if plan.after else ""
-    disk = format_bytes(plan.bytes_needed)
-    yield f"{plan.tokens:,} tokens{after}. With validation and the index, about {disk} of disk."
-    yield (
-        f"The source {plan.limited_by} limits the budget: "
-        f"it reaches --max-epochs {plan.max_epochs:g} at {plan.largest_budget:,} tokens."
-    )
-    if plan.left_out:
-        yield f"Not in the mix: {', '.join(plan.left_out)}."
+from corpusmill.store.mixes import MIXES_FOLDER, MixRecord, MixSummary
+from corpusmill.text import storable
 
 
 def summarize(
