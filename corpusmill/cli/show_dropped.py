@@ -28,7 +28,7 @@ def show_dropped(path: Path, reason: str | None, count: int) -> Iterator[str]:
     manifest = open_destination(path.parent).published(path.name.removesuffix(DROPPED_SUFFIX))
     if manifest is None or path.name not in manifest.files or not path.is_file():
         raise OutputError(
-            f"{path}: no finished set beside it lists this file. Only a source that dropped records has one."
+            f"{path}: no finished dataset beside it lists this file. Only a source that dropped records has one."
         )
     totals = manifest.counts.dropped
     if reason is not None and reason not in totals:
@@ -83,9 +83,7 @@ def _read_matches(
     for drop in drops:
         if drop.get("match_source") is not None:
             wanted[_whose(drop)].add((drop["match_file"], drop["match_row"]))
-    output = open_destination(folder)
-    sets = map(output.published, output.names())
-    by_source = {made.source: made for made in (*sets, manifest) if made and made.key}
+    by_source = {its.source: its for its in (*open_destination(folder).manifests(), manifest) if its.key}
     found = {}
     for (name, is_benchmark), places in wanted.items():
         its = None if is_benchmark else by_source.get(name)
@@ -95,7 +93,7 @@ def _read_matches(
             elif its:
                 texts = read_records(its, places)
             else:
-                raise OutputError(f"The source {name} has no set in this folder, so its place is not known.")
+                raise OutputError(f"The source {name!r} has no dataset in this folder, so its place is not known.")
         except (CorpusmillError, OSError) as error:
             texts = dict.fromkeys(places, f"[{explain(error, name)}]")
         found[name, is_benchmark] = {place: (_describe(its, place), texts.get(place, "")) for place in places}
