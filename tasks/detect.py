@@ -25,12 +25,11 @@ def detect(
     """How the source will be read, and the files that turned out to hold data. `previous` is its output now."""
     columns, check_stop = where.paths if where else (), workers.raise_if_stopped
     if limit is None:
-        plan = plan_reading(listing, options, columns, map=workers.map)
-        spans, is_whole = plan.spans, True
+        plan, is_cut = plan_reading(listing, options, columns, map=workers.map), False
     else:
-        plan, spans, is_whole = plan_first_records(listing, options, columns, limit, check_stop)
-    if where and (missing := find_missing_field(spans, where, map=workers.map, check_stop=check_stop)):
-        scope = "" if is_whole else "in what --limit reads, "
+        plan, is_cut = plan_first_records(listing, options, columns, limit, check_stop)
+    if where and (missing := find_missing_field(plan.spans, where, map=workers.map, check_stop=check_stop)):
+        scope = "in what --limit reads, " if is_cut else ""
         raise DataError(f"{scope}{missing}", source=storable(listing.source.name))
     if previous and not previous.partial and not options.text_unit:
         refuse_other_guess(previous.source, plan.text_unit, previous.findings.text_unit)

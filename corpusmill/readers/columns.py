@@ -21,11 +21,15 @@ from corpusmill.readers.encoding import is_all_utf8, repair, to_utf8
 FieldPath = tuple[str, ...]  # A field, and the keys that lead into it.
 Use = Literal["text", "number", "any"]  # What an expression takes a field for.
 TEXT: FieldPath = ("text",)
-WHOLE_RECORD: FieldPath = ()  # Asks for all fields: a table's row as a struct, or the bytes of any other record.
+WHOLE_RECORD: FieldPath = ()  # All fields: a table's row as a struct, or the bytes of any other record.
 _DEPTH = 32  # What lies deeper inside a field is null.
-_NULLS = ("", "null", "nan", "na", "n/a", "#n/a", "none", "\\n")  # As pandas, R and databases write them.
-_BOOLEANS = ("true", "false")
-_INFINITIES = ("inf", "-inf", "infinity", "-infinity")
+_SPELLINGS = {  # The first that fits decides.
+    r"-?\d{1,18}": pa.int64(),
+    r"-?\d{19,38}": pa.decimal128(38),
+    r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|-?inf(inity)?": pa.float64(),
+    r"true|false": pa.bool_(),
+    r"|null|nan|na|#?n/a|none|\\n": pa.null(),  # As pandas, R and databases write them.
+}
 
 
 class Form(Enum):
@@ -45,9 +49,7 @@ class Values(NamedTuple):
     records: Positions  # Ascending.
     array: pa.Array
     form: Form = Form.TYPED
-    keys_left: int = (
-        0  # The path leads into a map or a JSON column, and so many of its keys are not followed.
-    )
+    keys_left: int = 0  # The path's last keys, where they lead into a map or a JSON column.
 
     def only(self, chosen: NDArray[np.bool_]) -> Self:
         if chosen.all():
@@ -70,9 +72,6 @@ class Values(NamedTuple):
 
     def as_nulls(self) -> "Values":
         return Values(self.records, pa.nulls(len(self.records)))
-
-    def as_type(self, kind: pa.DataType) -> "Values":
-        return Values(self.records, self.array.cast(kind))
 
 
 # A record that is in none of a column's values lacks the field.
@@ -150,30 +149,15 @@ def _by_spelling(strings: Values) -> Iterator[Values]:
     """The numbers, truth values and nulls among strings, each with its type, and the strings that remain."""
     import pyarrow.compute as pc
 
-    from corpusmill.readers import kernels
-
-    trimmed = Values(strings.records, pc.ascii_trim_whitespace(strings.array))
-    spellings = np.empty(len(trimmed.records), np.uint8)
-    kernels.tell_numbers(*string_buffers(trimmed.array), spellings)
-    types = {
-        kernels.INTEGER: pa.int64(),
-        kernels.LONG_INTEGER: pa.decimal128(38),
-        kernels.FLOAT: pa.float64(),
-    }
-    for spelling, kind in types.items():
-        if (chosen := spellings == spelling).any():
-            yield trimmed.only(chosen).as_type(kind)
-    if not (is_word := spellings == kernels.WORD).any():
-        return
-    words = Values(trimmed.records[is_word], pc.ascii_lower(trimmed.only(is_word).array))
-    is_null, is_boolean, is_infinite = (
-        np.asarray(pc.is_in(words.array, pa.array(known, pa.large_string())))
-        for known in (_NULLS, _BOOLEANS, _INFINITIES)
-    )
-    yield words.only(is_null).as_nulls()
-    yield words.only(is_boolean).as_type(pa.bool_())
-    yield words.only(is_infinite).as_type(pa.float64())
-    yield strings.only(is_word).only(~(is_null | is_boolean | is_infinite))
+    words = Values(strings.records, pc.ascii_lower(pc.ascii_trim_whitespace(strings.array)))
+    for spelling, kind in _SPELLINGS.items():
+        fits = np.asarray(pc.match_substring_regex(words.array, f"^({spelling})$"))
+        found = words.only(fits)
+        yield found.as_nulls() if kind == pa.null() else found._replace(array=found.array.cast(kind))
+        if fits.all():
+            return
+        words, strings = words.only(~fits), strings.only(~fits)
+    yield strings
 
 
 def _by_shape(spelled: Values, inner_keys: Sequence[str]) -> Iterator[Values]:
@@ -219,11 +203,9 @@ def _as_array(values: list[Any], inner_keys: Sequence[str], depth: int) -> pa.Ar
             _as_array([(value or {}).get(key) for value in values], inner_keys, depth + 1) for key in keys
         ]
         names = [to_utf8(key).decode(errors="replace") for key in keys]
-        return (
-            pa.StructArray.from_arrays(columns, names, mask=is_null)
-            if keys
-            else pa.array(values, pa.struct([]))
-        )
+        if not keys:
+            return pa.array(values, pa.struct([]))
+        return pa.StructArray.from_arrays(columns, names, mask=is_null)
     if types == {list}:
         items = _as_array([item for value in values for item in value or ()], inner_keys, depth + 1)
         offsets = np.cumsum([0, *(len(value or ()) for value in values)])

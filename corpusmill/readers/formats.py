@@ -22,20 +22,15 @@ from corpusmill.sources import names
 from corpusmill.sources.locations import Storage
 from corpusmill.sources.types import InputFile
 
-READERS: dict[str, Reader] = {
-    name: reader
-    for reader in (JsonReader(), TableReader(), CsvReader(), TextReader())
-    for name in reader.formats
-}
-_VARIANTS = {
-    "tsv": "csv",
-    "tsv-unquoted": "csv",
-    "wikiextractor": "text",
-}  # Values of --format, and their formats.
+_READERS = (JsonReader(), TableReader(), CsvReader(), TextReader())
+READERS: dict[str, Reader] = {name: reader for reader in _READERS for name in reader.formats}
+# Values of --format that are not the name of their format.
+_VARIANTS = {"tsv": "csv", "tsv-unquoted": "csv", "wikiextractor": "text"}
 
 _HEAD = 64 << 10
+_layout = lru_cache(64)(Layout)  # Files that are alike share one, which is quicker to find than to make.
 _CR = ord("\r")
-_MAGIC = {magic: name for reader in READERS.values() for magic, name in reader.magic.items()}
+_MAGIC = {magic: name for reader in _READERS for magic, name in reader.magic.items()}
 _REFUSED = {
     b"version https://git-lfs.github.com/spec/": "a Git LFS pointer. Fetch the data with `git lfs pull`",
     b"PK\x03\x04": "a ZIP archive or a spreadsheet. Unpack it, or save it as CSV",
@@ -62,9 +57,7 @@ def probe_file(storage: Storage, file: InputFile, options: ReadOptions, *, find_
 
 
 def probe_files(storage: Storage, options: ReadOptions, files: Sequence[InputFile]) -> list[Probe]:
-    shared: dict[
-        Layout, Probe
-    ] = {}  # Equal layouts and probes become one object, to keep plans and spans small.
+    shared: dict[Layout, Probe] = {}  # Equal ones become one object, to keep plans and spans small.
     probes = []
     for file, content in zip(files, streams.read_tiny(storage, files), strict=True):
         if content is None:
@@ -107,15 +100,10 @@ def _probe(
     if kind is None or (not given and kind in JsonReader.formats):
         kind = json_format(head, kind)
     if not given and kind == "text" and names.suffix(file.path) != "md":
-        kind, warning = _true_format(head, options, is_whole=is_whole)
+        kind, warning = _sniff_format(head, options, is_whole=is_whole)
     opened = Head(stream, place, storage.remote, find_text, head, later, is_whole)
     probe = READERS[kind].probe(opened, _layout(kind, max_record, compression, encoding, cr_lines), options)
     return probe._replace(warning=warning) if warning else probe
-
-
-_layout = lru_cache(64)(
-    Layout
-)  # Files that are alike share one object, which is quicker to find than to make.
 
 
 def _format_by_magic(head: bytes, place: str) -> str | None:
@@ -145,7 +133,7 @@ def _later_samples(stream: BinaryIO, size: int) -> bytes:
     return b"".join(piece for at in starts for piece in streams.read_range(stream, at, at + window, window))
 
 
-def _true_format(head: bytes, options: ReadOptions, *, is_whole: bool) -> tuple[str, str | None]:
+def _sniff_format(head: bytes, options: ReadOptions, *, is_whole: bool) -> tuple[str, str | None]:
     """The format of a file that is named as text, and a doubt about it if that is `text`.
 
     JSON, and a table with a usual text column, are read as such unless the user says what a text's documents are.
@@ -155,10 +143,8 @@ def _true_format(head: bytes, options: ReadOptions, *, is_whole: bool) -> tuple[
     is_text = bool(options.text_unit or options.separator)
     if _is_json(head, is_whole):
         if is_text and not (options.text_column or options.records or options.chat):
-            return (
-                "text",
-                "it looks like JSON but is read as plain text. Pass --format jsonl, or --format text.",
-            )
+            doubt = "it looks like JSON but is read as plain text. Pass --format jsonl, or --format text."
+            return "text", doubt
         return json_format(head, "jsonl"), None
     if not _MAY_BE_HEADER.match(head) and not options.text_column:
         return "text", None

@@ -149,9 +149,8 @@ def _scan(
     )
     found = np.empty((len(tree), 2, len(lines.starts)), np.int64)
     json_kernels.extract_fields(lines.data, lines.starts, search, out, bounds, keys, found)
-    return binary_array(out, bounds), {
-        path: list(_column(lines.data, found[tree.index(path)])) for path in paths
-    }
+    columns = {path: list(_column(lines.data, found[tree.index(path)])) for path in paths}
+    return binary_array(out, bounds), columns
 
 
 def _end_to_end(keys: Sequence[str]) -> tuple[Bytes, Positions]:

@@ -10,9 +10,7 @@ from corpusmill.native.intrinsics import LANES, bytes_equal, copy64, trailing_ze
 from corpusmill.native.jit import inline, kernel, step
 
 TAB, LF, CR, SPACE, QUOTE = b'\t\n\r "'
-PLUS, MINUS, DOT, ZERO, NINE, LETTER_E = b"+-.09e"
 BLANK, BAD_QUOTE, TOO_MANY, OPEN = 0, -1, -2, -3  # In place of a row's count of cells.
-WORD, INTEGER, LONG_INTEGER, FLOAT = range(4)  # How a value is spelled.
 _ONE, _TWO, _THREE = np.arange(1, 4, dtype=np.uint64)
 
 
@@ -175,37 +173,3 @@ def find_rows(
         count += 1
         bounds[count] = at = end + 1
     return count
-
-
-@inline
-def _count_digits(data: Bytes, at: int, stop: int) -> int:
-    count = 0
-    while at + count < stop and ZERO <= data[at + count] <= NINE:
-        count += 1
-    return count
-
-
-@inline
-def _past_sign(data: Bytes, at: int, stop: int) -> int:
-    return at + 1 if at < stop and (data[at] == MINUS or data[at] == PLUS) else at
-
-
-@kernel
-def tell_numbers(data: Bytes, bounds: Positions, spellings: Bytes) -> None:
-    """Note how each string is spelled. An integer is long if 64 bits may not hold it, but 128 do."""
-    for item in range(len(spellings)):
-        start, stop = bounds[item], bounds[item + 1]
-        at = _past_sign(data, start, stop)
-        digits = _count_digits(data, at, stop)
-        at += digits
-        if digits and at == stop and digits <= 38 and data[start] != PLUS:
-            spellings[item] = INTEGER if digits <= 18 else LONG_INTEGER
-            continue
-        if at < stop and data[at] == DOT:
-            decimals = _count_digits(data, at + 1, stop)
-            at, digits = at + 1 + decimals, digits + decimals
-        if digits and at < stop and data[at] | 0x20 == LETTER_E:
-            at = _past_sign(data, at + 1, stop)
-            digits = _count_digits(data, at, stop)
-            at += digits
-        spellings[item] = FLOAT if digits and at == stop else WORD

@@ -16,7 +16,7 @@ from corpusmill.readers.fields import MOST_PARTS
 from corpusmill.readers.formats import READERS, probe_file, probe_files
 from corpusmill.readers.reader import MB, Layout, Probe
 from corpusmill.readers.spans import FileSpan
-from corpusmill.readers.text import choose_unit, needs_unit
+from corpusmill.readers.text import choose_unit, needs_unit, with_unit
 from corpusmill.readers.types import ReadPlan, Span
 from corpusmill.settings.model import FilterOptions, ReadOptions, TextUnit
 from corpusmill.sources import names
@@ -82,11 +82,10 @@ def plan_probed(
             _refuse_tables(storage, listing, texts, unit)
         how = "" if options.text_unit else " (judged from a sample; --text-unit changes it)"
         notes.append(f"Text files give a document for each {unit}{how}.")
-        with_unit = {
-            layout: Probe(layout._replace(unit=unit, unit_is_guessed=not options.text_unit))
-            for layout in {probe.layout for _, probe in texts}
+        settled = {
+            layout: Probe(with_unit(layout, unit, options)) for layout in {its.layout for _, its in texts}
         }
-        data = [(file, with_unit.get(probe.layout, probe)) for file, probe in data]
+        data = [(file, settled.get(probe.layout, probe)) for file, probe in data]
     if listing.is_complete and not (isinstance(options, FilterOptions) and options.dedup):
         _refuse_duplicate_files(storage, listing, {file: probe.layout for file, probe in data})
     if columns:
@@ -111,9 +110,9 @@ def plan_whole_records(listing: Listing, options: ReadOptions) -> Iterator[FileS
     texts = [(file, layout) for file, layout in layouts if needs_unit(layout)]
     unit = options.text_unit or (choose_unit(storage, texts) if texts else "line")
     for file, layout in layouts:
-        if needs_unit(layout):
-            layout = layout._replace(unit=unit, unit_is_guessed=not options.text_unit)
-        yield FileSpan(storage, (file,), (layout._replace(columns=(WHOLE_RECORD,)),))
+        yield FileSpan(
+            storage, (file,), (with_unit(layout, unit, options)._replace(columns=(WHOLE_RECORD,)),)
+        )
 
 
 def _spans(storage: Storage, data: Iterable[Probed], chunk_bytes: int) -> Iterator[Span]:

@@ -4,9 +4,9 @@ The values are named tuples because a source can have a million files, and tuple
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from types import MappingProxyType
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -82,7 +82,7 @@ class Head(NamedTuple):
     stream: BinaryIO
     place: str
     is_remote: bool
-    find_text: bool  # Otherwise the records are wanted whole, and need have no text field.
+    find_text: bool  # Otherwise the records are wanted whole, and need no text field.
     start: bytes  # Decompressed. In a text format, it is UTF-8 with line feeds.
     later: bytes = b""  # In a text format, samples of the rest as they are stored.
     is_whole: bool = False  # The start is the whole file.
@@ -125,9 +125,7 @@ class Excerpt(NamedTuple):
         """Its size, with that of its columns."""
         if not self.layout.columns or not isinstance(self.content, Records):
             return self.size
-        return self.size + sum(
-            each.array.nbytes for column in self.content.columns.values() for each in column
-        )
+        return self.size + sum(each.array.nbytes for its in self.content.columns.values() for each in its)
 
 
 class Window(NamedTuple):
@@ -155,18 +153,15 @@ class Window(NamedTuple):
         return taken, True
 
 
-Sampled = tuple[
-    list[Excerpt], float, float
-]  # A window's excerpts, and their share of the span's records and bytes.
+# A window's excerpts, and their share of the span's records and of its bytes.
+Sampled = tuple[list[Excerpt], float, float]
 
 
 class Reader(ABC):
     """How the files of a format are read. A new one needs only `formats`, `probe` and `read`."""
 
     formats: tuple[str, ...]  # As manifests and `sources.names.FORMATS` name them.
-    magic: Mapping[bytes, str] = MappingProxyType(
-        {}
-    )  # First bytes that settle the format, whatever the name.
+    magic: ClassVar[dict[bytes, str]] = {}  # First bytes that settle the format, whatever the file's name.
     is_text = True  # Its files have an encoding.
     has_fields = True  # Its records have more than a text.
     is_ragged = False  # Any record may be the first to have a field.

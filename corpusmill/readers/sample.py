@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import BinaryIO, NamedTuple, cast
 
 import numpy as np
@@ -14,9 +13,9 @@ from corpusmill.readers.columns import FieldPath
 from corpusmill.readers.formats import probe_file
 from corpusmill.readers.plan import Probed, plan_probed
 from corpusmill.readers.reader import MB, Excerpt, Sampled, Window
-from corpusmill.readers.spans import FileSpan, assemble, single_files
-from corpusmill.readers.text import choose_unit, needs_unit
-from corpusmill.readers.types import BATCH_BYTES, Chunk, ReadPlan, Span, TextBatch
+from corpusmill.readers.spans import FileChunk, FileSpan, assemble, single_files
+from corpusmill.readers.text import choose_unit, needs_unit, with_unit
+from corpusmill.readers.types import BATCH_BYTES, ReadPlan, Span, TextBatch
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources import names
 from corpusmill.sources.locations import Storage
@@ -163,20 +162,22 @@ def _take_start(everything: Iterable[Excerpt], counted: _Counting, window: Windo
     return excerpts, 1, 1
 
 
-class FirstRecords(NamedTuple):
-    plan: ReadPlan
-    uncut: list[Span]  # The plan's spans, with the whole of the last one.
-    is_whole: bool  # The source has fewer records than the limit.
-
-
 def plan_first_records(
     listing: Listing,
     options: ReadOptions,
     columns: tuple[FieldPath, ...],
     limit: int,
     check_stop: Callable[[], None],
-) -> FirstRecords:
-    """As `plan_reading`. Files are opened in turn and their records counted, until there are enough."""
+) -> tuple[ReadPlan, bool]:
+    """As `plan_reading`, and whether the limit was reached. Files are opened in turn, until they hold enough."""
+
+    def count(chunk: FileChunk, most: int | None) -> int:
+        found = 0
+        for batch in replace(chunk, limit=most).batches(MB):
+            check_stop()
+            found += len(batch.texts)
+        return found
+
     storage = Storage.of(listing)
     probed: list[Probed] = []
     counts, wanted, unit = Counter[InputFile](), limit, options.text_unit
@@ -185,90 +186,24 @@ def plan_first_records(
         if probe.no_data:
             continue
         if needs_unit(layout := probe.layout):
-            unit = unit or choose_unit(storage, [(file, layout)], among=_count_text_files(listing, file))
-            layout = layout._replace(unit=unit, unit_is_guessed=not options.text_unit)
-        whole = FileSpan(storage, (file,), (layout,))
+            alike = (other for other in listing.files if names.suffix(other.path) == names.suffix(file.path))
+            unit = unit or choose_unit(storage, [(file, layout)], among=sum(1 for _ in alike))
+            layout = with_unit(layout, unit, options)
         is_counted = file.path not in listing.validation  # A given validation split is read whole.
-        for batch in (_ChunkStart(whole, wanted) if is_counted else whole).batches(MB):
-            check_stop()
-            counts[file] += len(batch.texts)
+        whole = FileChunk(FileSpan(storage, (file,), (layout,)), file.size)
+        counts[file] = count(whole, wanted if is_counted else None)
         if is_counted and not (wanted := wanted - counts[file]):
             break
     plan = plan_probed(storage, listing, probed, options, unit, columns)
-    spans = plan.spans if wanted else list(_cut(plan.spans, counts, probed[-1][0]))
-    return FirstRecords(replace(plan, spans=spans), plan.spans[: len(spans)], is_whole=wanted > 0)
+    if wanted:
+        return plan, False
 
-
-def _count_text_files(listing: Listing, first: InputFile) -> int:
-    return sum(names.suffix(file.path) == names.suffix(first.path) for file in listing.files)
-
-
-def _cut(spans: list[Span], counts: Counter[InputFile], last: InputFile) -> Iterator[Span]:
-    """The spans up to the last wanted record. All but the last are a whole run's too, which reuses their parts."""
-    tail = [span for span in spans if span.files[-1] == last]
-    yield from spans[: -len(tail)]
-    wanted = sum(counts[file] for file in tail[0].files)
+    # All spans but the last are a whole run's too, which reuses their parts.
+    tail = [cast(FileSpan, span) for span in plan.spans if span.files[-1] == probed[-1][0]]
+    spans, wanted = plan.spans[: -len(tail)], sum(counts[file] for file in tail[0].files)
     for span in tail:
         for number, chunk in enumerate(span.chunks()):
-            found = sum(len(batch.texts) for batch in _ChunkStart(chunk, wanted).batches(MB))
-            if not (wanted := wanted - found):
-                yield _SpanStart(span, number, found)
-                return
-        yield span
-
-
-@dataclass(frozen=True)
-class _ChunkStart:
-    """At most so many of a chunk's records."""
-
-    chunk: Chunk
-    records: int
-
-    @property
-    def size(self) -> int:
-        return self.chunk.size
-
-    @property
-    def digest(self) -> str:
-        return self.chunk.digest
-
-    def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]:
-        wanted = self.records
-        for batch in self.chunk.batches(batch_bytes):
-            if len(batch.texts) >= wanted:
-                yield replace(batch.slice(0, wanted), next_row=int(batch.row[wanted - 1]) + 1)
-                return
-            wanted -= len(batch.texts)
-            yield batch
-
-
-@dataclass(frozen=True)
-class _SpanStart:
-    """A span's first whole chunks, and so many records of the next."""
-
-    span: Span
-    whole_chunks: int
-    records: int
-
-    @property
-    def files(self) -> tuple[InputFile, ...]:
-        return self.span.files
-
-    @property
-    def size(self) -> int:
-        return self.span.size
-
-    @property
-    def identity(self) -> str:
-        return f"{self.span.identity} {self.whole_chunks} {self.records}"
-
-    @property
-    def sequential(self) -> bool:
-        return self.span.sequential
-
-    def count_invalid_bytes(self, path: str) -> int:
-        return self.span.count_invalid_bytes(path)
-
-    def chunks(self) -> Iterator[Chunk]:
-        for number, chunk in enumerate(islice(self.span.chunks(), self.whole_chunks + 1)):
-            yield chunk if number < self.whole_chunks else _ChunkStart(chunk, self.records)
+            if not (wanted := wanted - (found := count(chunk, wanted))):
+                return replace(plan, spans=[*spans, replace(span, limit=(number, found))]), True
+        spans.append(span)
+    return plan, True

@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, chain, groupby, pairwise
 from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
@@ -20,7 +20,7 @@ from corpusmill.readers.formats import READERS
 from corpusmill.readers.lines import LineReader, split_lines, text_pieces
 from corpusmill.readers.reader import MB, Excerpt, Extent, Layout, Reader, Records
 from corpusmill.readers.streams import read_tiny
-from corpusmill.readers.types import BATCH_BYTES, READER_VERSION, Chunk, Span, Status, TextBatch
+from corpusmill.readers.types import BATCH_BYTES, READER_VERSION, Span, Status, TextBatch
 from corpusmill.sources.locations import Storage
 from corpusmill.sources.types import InputFile
 
@@ -29,14 +29,14 @@ _SMALLEST_READ = 64
 
 @dataclass(frozen=True)
 class FileSpan:
-    """Whole files, or an extent of one. Unless it is sequential, it is its own only chunk."""
+    """Whole files, or an extent of one."""
 
     storage: Storage = field(repr=False, compare=False)
     files: tuple[InputFile, ...]
     layouts: tuple[Layout, ...]
     extent: Extent | None = None
     chunk_bytes: int | None = None  # Given if it is sequential.
-    digest = ""
+    limit: tuple[int, int] | None = None  # It ends after so many chunks, and so many records of the next.
 
     @property
     def reader(self) -> Reader:
@@ -58,14 +58,19 @@ class FileSpan:
             (file.path, file.size, file.version, numbers[layout])
             for file, layout in zip(self.files, self.layouts, strict=True)
         ]
-        return json.dumps(
-            [READER_VERSION, files, [*numbers], self.extent and self.extent[:2], self.chunk_bytes]
-        )
+        extent = self.extent and self.extent[:2]
+        return json.dumps([READER_VERSION, files, [*numbers], extent, self.chunk_bytes, self.limit])
 
-    def chunks(self) -> Iterator[Chunk]:
-        return iter([self]) if self.chunk_bytes is None else self._held_chunks(self.chunk_bytes)
+    def chunks(self) -> Iterator["FileChunk"]:
+        chunks = self._held_chunks(self.chunk_bytes) if self.chunk_bytes else [FileChunk(self, self.size)]
+        for number, chunk in enumerate(chunks):
+            if self.limit and number == self.limit[0]:
+                yield replace(chunk, limit=self.limit[1])
+                return
+            yield chunk
 
     def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]:
+        """All of its records as one stream, whatever its chunks and its limit."""
         return assemble(self._all_excerpts(batch_bytes), batch_bytes)
 
     def count_invalid_bytes(self, path: str) -> int:
@@ -89,7 +94,7 @@ class FileSpan:
                 for excerpt in self._excerpts(stream, index, size):
                     yield excerpt._replace(file=index) if index else excerpt
 
-    def _held_chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
+    def _held_chunks(self, chunk_bytes: int) -> Iterator["FileChunk"]:
         excerpts: list[Excerpt] = []
         held = reported = 0
         with self.storage.open(self.files[0]) as stream:
@@ -98,11 +103,11 @@ class FileSpan:
                 origin = stream.tell() if origin is None else origin
                 if held >= chunk_bytes:
                     passed = min(max(stream.tell() - origin, reported), self.size)
-                    yield _HeldChunk(excerpts, passed - reported)
+                    yield FileChunk(excerpts, passed - reported)
                     excerpts, held, reported = [], 0, passed
                 excerpts.append(excerpt)
                 held += excerpt.held_bytes
-        yield _HeldChunk(excerpts, self.size - reported)
+        yield FileChunk(excerpts, self.size - reported)
 
     def _excerpts(self, stream: BinaryIO, index: int, size: int) -> Iterator[Excerpt]:
         layout, place = self.layouts[index], self.storage.place(self.files[index].path)
@@ -119,23 +124,43 @@ def _is_plain(layout: Layout) -> bool:
 
 
 @dataclass(frozen=True)
-class _HeldChunk:
-    excerpts: list[Excerpt] = field(repr=False)
+class FileChunk:
+    records: FileSpan | list[Excerpt] = field(
+        repr=False
+    )  # A span that is still to be read, or what is held of one.
     size: int
+    limit: int | None = None  # It ends after so many records.
 
     @property
     def digest(self) -> str:
+        if isinstance(self.records, FileSpan):
+            return ""
         state = xxh3_64()
-        for content in (excerpt.content for excerpt in self.excerpts):
-            for array in string_buffers(content.texts) if isinstance(content, Records) else [content]:
-                state.update(array if isinstance(array, bytes) else array.data)
-            for column in content.columns.values() if isinstance(content, Records) else ():
-                for values in column:
-                    state.update(pa.record_batch([values.records, values.array], ["", ""]).serialize())
+        for content in (excerpt.content for excerpt in self.records):
+            if not isinstance(content, Records):
+                state.update(content if isinstance(content, bytes) else content.data)
+                continue
+            for array in string_buffers(content.texts):
+                state.update(array.data)
+            for values in chain.from_iterable(content.columns.values()):
+                state.update(pa.record_batch([values.records, values.array], ["", ""]).serialize())
         return state.hexdigest()
 
     def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]:
-        return assemble(self.excerpts, batch_bytes)
+        if isinstance(self.records, FileSpan):
+            batches = self.records.batches(batch_bytes)
+        else:
+            batches = assemble(self.records, batch_bytes)
+        return batches if self.limit is None else _first_records(batches, self.limit)
+
+
+def _first_records(batches: Iterable[TextBatch], wanted: int) -> Iterator[TextBatch]:
+    for batch in batches:
+        if len(batch.texts) >= wanted:
+            yield replace(batch.slice(0, wanted), next_row=int(batch.row[wanted - 1]) + 1)
+            return
+        wanted -= len(batch.texts)
+        yield batch
 
 
 def single_files(spans: Iterable[Span]) -> Iterator[FileSpan]:
@@ -153,7 +178,7 @@ class SingleRecord(NamedTuple):
 
 
 def single_records(span: FileSpan, rows: Collection[int] | None = None) -> Iterator[SingleRecord]:
-    """The records of a span of one file as Python values, or only those in some rows."""
+    """The records of a span of one whole file as Python values, or only those in some rows."""
     for batch in span.batches():
         chosen = np.full(len(batch.row), True) if rows is None else np.isin(batch.row, list(rows))
         whole: dict[int, Any] = {}

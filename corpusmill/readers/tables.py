@@ -3,11 +3,10 @@
 import errno
 import struct
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import islice, pairwise
-from types import MappingProxyType
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, ClassVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -47,12 +46,14 @@ _AS_BINARY = {
     pa.large_string(): pa.large_binary(),
     pa.string_view(): pa.binary_view(),
 }
+# Polars writes strings as views, from which Arrow cannot pick rows.
+_WITHOUT_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 _ROWS = 1 << 16  # Converted at a time.
 
 
 class TableReader(Reader):
     formats = ("parquet", "arrow")
-    magic = MappingProxyType({b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow"})
+    magic: ClassVar = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
     is_text = False
 
     def probe(self, head: Head, layout: Layout, options: ReadOptions) -> Probe:
@@ -428,43 +429,31 @@ def _field(batch: pa.RecordBatch, path: FieldPath) -> tuple[pa.Array, int] | Non
 
 def _checked(array: pa.Array) -> pa.Array:
     """DuckDB trusts what it is given, so offsets must be in bounds and strings valid."""
-    if array.type in (pa.string(), pa.large_string(), pa.string_view()):
+    if array.type in _AS_BINARY:
         return as_strings(_as_bytes(array).cast(pa.large_binary()))
     array.validate(full=True)
-    return array.cast(_without_views(array.type)) if "_view" in str(array.type) else array
-
-
-def _without_views(kind: pa.DataType) -> pa.DataType:
-    """Polars writes strings as views, from which Arrow cannot pick rows."""
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return pa.large_list(_without_views(kind.value_type))
-    if pa.types.is_dictionary(kind):
-        return pa.dictionary(kind.index_type, _without_views(kind.value_type))
-    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
+    return array.cast(_replaced(array.type, _WITHOUT_VIEWS)) if "_view" in str(array.type) else array
 
 
 def _as_bytes(column: pa.Array) -> pa.Array:
     """The column with its strings seen as bytes, which may be invalid UTF-8, and its offsets checked."""
     column.validate()
-    column = column.view(_binary_type(column.type))
+    column = column.view(_replaced(column.type, _AS_BINARY))
     column.validate(full=True)
     return column
 
 
-def _binary_type(kind: pa.DataType) -> pa.DataType:
+def _replaced(kind: pa.DataType, types: Mapping[pa.DataType, pa.DataType]) -> pa.DataType:
+    """The type with some of those within it replaced."""
     if isinstance(kind, pa.BaseExtensionType):
-        return _binary_type(kind.storage_type)
+        return _replaced(kind.storage_type, types)
     if pa.types.is_dictionary(kind):
-        return pa.dictionary(kind.index_type, _binary_type(kind.value_type))
+        return pa.dictionary(kind.index_type, _replaced(kind.value_type, types))
     if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_binary_type(field.type)) for field in kind])
-    if pa.types.is_list(kind):
-        return pa.list_(_binary_type(kind.value_type))
-    if pa.types.is_large_list(kind):
-        return pa.large_list(_binary_type(kind.value_type))
-    return _AS_BINARY.get(kind, kind)
+        return pa.struct([field.with_type(_replaced(field.type, types)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(_replaced(kind.value_type, types))
+    return types.get(kind, kind)
 
 
 def _item_type(kind: pa.DataType) -> tuple[pa.DataType, bool]:

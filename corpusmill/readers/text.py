@@ -147,6 +147,10 @@ def needs_unit(layout: Layout) -> bool:
     return layout.format == "text" and not layout.separator
 
 
+def with_unit(layout: Layout, unit: TextUnit, options: ReadOptions) -> Layout:
+    return layout._replace(unit=unit, unit_is_guessed=not options.text_unit) if needs_unit(layout) else layout
+
+
 def choose_unit(storage: Storage, files: Sequence[tuple[InputFile, Layout]], *, among: int = 0) -> TextUnit:
     """A file for a folder of books or articles, a paragraph where blank lines part documents, else a line.
 

@@ -29,7 +29,7 @@ def read_records(manifest: Manifest, places: Collection[Place]) -> dict[Place, s
     )
     spans = {span.files[0].path: span for span in single_files(plan_reading(listing, options).spans)}
     found = {}
-    for path in paths:
+    for path in paths & spans.keys():
         span, rows = spans[path], {row for file, row in places if file == path}
         layout = span.layouts[0]._replace(columns=(WHOLE_RECORD,) if span.reader.is_text else ())
         whole_file = replace(span, layouts=(layout,), extent=None)
