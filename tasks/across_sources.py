@@ -18,6 +18,7 @@ from corpusmill.runs.survey import Survey
 from corpusmill.store.manifest import InputRecord, Manifest
 from corpusmill.tasks.compare import compare, find_leaks, upcoming_validation
 from corpusmill.tasks.source import EncodedSource
+from corpusmill.text import quoted
 from corpusmill.workers.threads import Workers
 
 
@@ -113,17 +114,17 @@ def _find_duplicates(
 
 def _ranked(job: Job, source: EncodedSource, duplicates: Duplicates | None) -> _Ranked:
     originals, files = duplicates.by_source if duplicates else {}, source.filtered.records.inputs
-    return _Ranked(job, source.inputs.build.key, files, originals, source.copies_digest(duplicates))
+    return _Ranked(job, source.inputs.build.key, files, originals, source.matches_digest(duplicates))
 
 
 def _report_changed_datasets(ranked: list[_Ranked], plan: RunPlan) -> list[str]:
-    """Returns warnings, and marks as stale the sets that this run outdates and does not write."""
+    """Returns warnings, and marks as stale the datasets that this run outdates and does not write."""
     found = ((source.job.label, plan.output.published(source.job.name)) for source in ranked)
     finished = {label: manifest for label, manifest in found if manifest}
     return (
         _losses_to_new_sources(ranked, finished)
         + _mark_outdated(ranked, finished, plan)
-        + _skipped_sets(plan)
+        + _skipped_datasets(plan)
     )
 
 
@@ -138,7 +139,7 @@ def _losses_to_new_sources(ranked: list[_Ranked], finished: dict[str, Manifest])
             new |= its_new
     if not losers:
         return []
-    warning = f"The finished sets of {', '.join(losers)} lose documents to the new {', '.join(sorted(new))}."
+    warning = f"The finished datasets of {quoted(losers)} lose documents to the new {quoted(sorted(new))}."
     # The finished sources above them are named too, or their order would change.
     names = [
         source.job.label for source in ranked if source.job.options.dedup and source.job.label in finished
@@ -148,7 +149,7 @@ def _losses_to_new_sources(ranked: list[_Ranked], finished: dict[str, Manifest])
         source.job.label for source in ranked if source.job.label in new and not source.job.options.dedup
     ]:
         return [
-            f"{warning} To keep them as they were, switch deduplication on for {', '.join(first)}, and pass {flags}."
+            f"{warning} To keep them as they were, switch deduplication on for {quoted(first)}, and pass {flags}."
         ]
     return [f"{warning} To keep them as they were, pass {flags}."]
 
@@ -160,24 +161,26 @@ def _mark_outdated(ranked: list[_Ranked], finished: dict[str, Manifest], plan: R
         if plan.writes(source.job) or not (manifest := finished.get(source.job.label)):
             continue
         if manifest.key == source.key and manifest.copies_digest != source.digest:
-            cause = "other documents of it are now copies"
+            cause = "other documents of it are now duplicates"
         elif plan.is_trial:
             continue  # It lists only the files that it opened.
         elif source.job.label in relied_on and manifest.inputs != source.files:
-            cause = "its files have changed, and other sets have dropped copies of what they now hold"
+            cause = "its files have changed, and other datasets have dropped duplicates of what they now hold"
         else:
             continue
         warnings.append(
-            f"The set of {source.job.label} is no longer current: {cause}. Run without --only to write it again."
+            f"The dataset of {source.job.label!r} is no longer current: {cause}. "
+            "Run without --only to write it again."
         )
         plan.output.mark_stale(manifest, warnings[-1])
     return warnings
 
 
-def _skipped_sets(plan: RunPlan) -> list[str]:
+def _skipped_datasets(plan: RunPlan) -> list[str]:
     skipped = sorted(plan.present - {job.label for job in plan.ranked})
     return [
-        f"The set of {label} is in the output, but the source is skipped, so other sets keep their copies of it."
+        f"The dataset of {label!r} is in the output, but the source is skipped, "
+        "so other datasets keep their duplicates of it."
         for label in skipped
         if plan.output.published(output_name(label, plan.settings))
     ]

@@ -12,15 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from corpusmill.curation.benchmarks import LoadedBenchmarks
-from corpusmill.curation.duplicates import Duplicates
-from corpusmill.curation.leaks import Leaks
-from corpusmill.curation.rules import Verdicts, rules_for
+from corpusmill.curation.rules import rules_for
 from corpusmill.readers.types import Status
-from corpusmill.settings.model import SourceOptions
 from corpusmill.store.manifest import Accounts
-from corpusmill.store.parts import Rows, SourcePage, SourceRecords
+from corpusmill.store.parts import Rows, SourcePage
 from corpusmill.store.tables import DROPPED_SCHEMA, TableWriter
+from corpusmill.tasks.select import Selection
 from corpusmill.workers.threads import Workers
 
 _PLACES = 10  # Named for each reason.
@@ -36,17 +33,6 @@ _SUMS = {
     "typed_specials": "typed_specials",
     "trained_unknown": "trained_unknown",
 }
-
-
-class Decided(NamedTuple):
-    """A source's final verdicts, and what they rest on."""
-
-    records: SourceRecords
-    verdicts: Verdicts
-    duplicates: Duplicates | None
-    options: SourceOptions
-    benchmarks: LoadedBenchmarks | None
-    leaks: Leaks | None
 
 
 class Occurrence(NamedTuple):
@@ -82,26 +68,26 @@ class Tally:
         for what, occurrences in other.occurrences.items():
             self.occurrences[what] = (self.occurrences.get(what, []) + occurrences)[:_PLACES]
 
-    def accounts(self, decided: Decided) -> Accounts:
+    def accounts(self, selection: Selection) -> Accounts:
         by_reason = {
             name: dict(sorted(getattr(self, name).items())) for name in ("dropped", "dropped_tokens")
         }
-        matches = {"copies_of": decided.duplicates, "in_validation_of": decided.leaks}
+        matches = {"copies_of": selection.duplicates, "in_validation_of": selection.leaks}
         by_source = {name: found.by_source for name, found in matches.items() if found}
         return Accounts.model_validate({**self.sums, **by_reason, **by_source})
 
 
-def count_records(decided: Decided, dropped_file: Path, workers: Workers) -> Tally:
+def count_records(selection: Selection, dropped_file: Path, workers: Workers) -> Tally:
     """Count every record, and list the dropped ones in a file if there are any. A sample's counts are scaled up."""
-    paths = pa.array([file.path for file in decided.records.inputs], pa.string())
+    paths = pa.array([file.path for file in selection.records.inputs], pa.string())
 
     def count_page(page: SourcePage) -> tuple[Tally, pa.Table | None]:
         rows = page.read_rows()
-        return _tally(page, rows, decided), _list_dropped(page, rows, decided, paths)
+        return _tally(page, rows, selection), _list_dropped(page, rows, selection, paths)
 
     total, writer = Tally(), None
     with ExitStack() as stack:
-        for tally, table in workers.map(count_page, decided.records.pages):
+        for tally, table in workers.map(count_page, selection.records.pages):
             total.add(tally)
             if table is not None:
                 writer = writer or stack.enter_context(TableWriter(dropped_file, DROPPED_SCHEMA))
@@ -109,10 +95,10 @@ def count_records(decided: Decided, dropped_file: Path, workers: Workers) -> Tal
     return total
 
 
-def _list_dropped(page: SourcePage, rows: Rows, decided: Decided, paths: pa.Array) -> pa.Table | None:
-    if not len(dropped := np.flatnonzero(~decided.verdicts[page.records].kept)):
+def _list_dropped(page: SourcePage, rows: Rows, selection: Selection, paths: pa.Array) -> pa.Table | None:
+    if not len(dropped := np.flatnonzero(~selection.verdicts[page.records].kept)):
         return None
-    verdicts = decided.verdicts[page.records][dropped]
+    verdicts = selection.verdicts[page.records][dropped]
     columns = {column.name: pa.nulls(len(dropped), column.type) for column in DROPPED_SCHEMA}
     columns["reason"] = pa.array(verdicts.reasons).take(verdicts.codes)
     columns["file"], columns["row"] = paths.take(rows["file"][dropped]), pa.array(rows["row"][dropped])
@@ -123,18 +109,22 @@ def _list_dropped(page: SourcePage, rows: Rows, decided: Decided, paths: pa.Arra
                 columns[name], pa.array(where), values.cast(columns[name].type)
             )
 
-    for found in filter(None, (decided.duplicates, decided.leaks)):
+    for found in filter(None, (selection.duplicates, selection.leaks)):
         if len(records := found.records[chosen := found.within(page.records)]):
             fill(np.isin(page.records.start + dropped, records), found.columns(chosen))
-    if decided.benchmarks and (is_contaminated := verdicts.are("contaminated")).any():
-        items = map(decided.benchmarks.locate, rows["benchmark_string"][dropped[is_contaminated]].tolist())
+    if selection.benchmarks and (is_contaminated := verdicts.are("contaminated")).any():
+        items = map(selection.benchmarks.locate, rows["benchmark_string"][dropped[is_contaminated]].tolist())
         places = map(pa.array, zip(*items, strict=True))
         fill(is_contaminated, dict(zip(("match_source", "match_file", "match_row"), places, strict=True)))
     return pa.table(columns)
 
 
-def _tally(page: SourcePage, rows: Rows, decided: Decided) -> Tally:
-    verdicts, limit, lengths = decided.verdicts[page.records], decided.options.max_doc_tokens, rows["length"]
+def _tally(page: SourcePage, rows: Rows, selection: Selection) -> Tally:
+    verdicts, limit, lengths = (
+        selection.verdicts[page.records],
+        selection.options.max_doc_tokens,
+        rows["length"],
+    )
     kept, weights = verdicts.kept, rows[RECORD_WEIGHT] if BYTE_WEIGHT in rows else None
 
     def count(chosen: NDArray[np.bool_]) -> int:
@@ -150,7 +140,7 @@ def _tally(page: SourcePage, rows: Rows, decided: Decided) -> Tally:
         sums=Counter({name: total(column, kept) for column, name in _SUMS.items() if column in rows}),
         dropped=Counter(verdicts.count(weights)),
         dropped_tokens=Counter(verdicts.count(lengths if weights is None else lengths * rows[BYTE_WEIGHT])),
-        histograms={name: _histogram(shares) for name, shares in _shares(page, rows, decided)},
+        histograms={name: _histogram(shares) for name, shares in _shares(page, rows, selection)},
     )
     tally.histograms["length"] = np.bincount(np.frexp(lengths[kept])[1] - 1, minlength=64)
     changed = {"repaired": (rows["status"] == Status.REPAIRED) | (rows["status"] == Status.GARBLED)}
@@ -164,7 +154,7 @@ def _tally(page: SourcePage, rows: Rows, decided: Decided) -> Tally:
     tally.sums["records"] = tally.sums["documents"] + tally.dropped.total()
 
     marked = {reason: verdicts.are(reason) for reason in tally.dropped} | changed
-    if decided.benchmarks:
+    if selection.benchmarks:
         tally.benchmark_strings.update(rows.table["benchmark_strings"].flatten().unique().to_pylist())
         held = marked["contaminated"] = (rows["benchmark_string"] >= 0) & verdicts.reached("contaminated")
         for string, length in zip(
@@ -176,7 +166,7 @@ def _tally(page: SourcePage, rows: Rows, decided: Decided) -> Tally:
         if len(first := np.flatnonzero(chosen)[:_PLACES]):
             records, places = (
                 (page.records.start + first).tolist(),
-                decided.records.describe_places(rows, first),
+                selection.records.describe_places(rows, first),
             )
             tally.occurrences[what] = list(
                 map(Occurrence, records, places, rows.take(first).table.to_pylist())
@@ -184,12 +174,12 @@ def _tally(page: SourcePage, rows: Rows, decided: Decided) -> Tally:
     return tally
 
 
-def _shares(page: SourcePage, rows: Rows, decided: Decided) -> Iterator[tuple[str, NDArray[np.floating]]]:
+def _shares(page: SourcePage, rows: Rows, selection: Selection) -> Iterator[tuple[str, NDArray[np.floating]]]:
     """What rules have a threshold on, of the records that have text; and the similarity of near-duplicates."""
-    for rule in rules_for(decided.options):
+    for rule in rules_for(selection.options):
         for column in rule.test.shares if rule.test else ():
             yield column, rows[column][rows["bytes"] > 0]
-    if (duplicates := decided.duplicates) and duplicates.similarity is not None:
+    if (duplicates := selection.duplicates) and duplicates.similarity is not None:
         near = duplicates.similarity[duplicates.within(page.records)]
         yield "similarity", near[near > 0]
 

@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from corpusmill.chat.options import Chat
 from corpusmill.curation.duplicates import EXAMPLES
 from corpusmill.curation.rules import REASONS, Rule, rules_for
 from corpusmill.encoders.base import Encoder
 from corpusmill.encoders.unknown import commonest
 from corpusmill.errors import Diagnostic
 from corpusmill.readers.types import ReadPlan
+from corpusmill.runs.plan import Job
 from corpusmill.settings.model import FilterOptions, Pack
 from corpusmill.store.manifest import BenchmarkField, Example, Findings
 from corpusmill.store.parts import Page, SourceRecords
-from corpusmill.tasks.count import Decided, Occurrence, Tally
+from corpusmill.tasks.count import Occurrence, Tally
+from corpusmill.tasks.select import Selection
 from corpusmill.text import storable
 
 if TYPE_CHECKING:
@@ -31,58 +32,75 @@ _MARKER = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,30}\]")
 
 
 def gather_findings(
-    plan: ReadPlan, decided: Decided, tally: Tally, encoder: Encoder, more_warnings: list[str]
+    reading: ReadPlan,
+    selection: Selection,
+    tally: Tally,
+    job: Job,
+    encoder: Encoder,
+    more_warnings: list[str],
 ) -> Findings:
-    counts = (part.read_unknown_characters() for part in decided.records.parts)
+    counts = (part.read_unknown_characters() for part in selection.records.parts)
     unknown = commonest(counts) if tally.sums["unknown_tokens"] else []
-    warnings = [*map(storable, plan.warnings), *more_warnings]
-    if (rate := tally.sums["unknown_tokens"] / max(tally.sums["text_tokens"], 1)) > NOTABLE_UNKNOWN_RATE:
-        examples = " ".join(repr(character) for character, _ in unknown[:3])
-        warnings.append(
-            Diagnostic(
-                "unknown_tokens",
-                f"{rate:.1%} of tokens are unknown to the tokenizer{f', most often {examples}' if examples else ''}. "
-                "The report lists the characters.",
-            )
-        )
-    for reason, count, what in (
-        ("malformed", tally.dropped["malformed"], "malformed records dropped"),
-        ("repaired", tally.sums["repaired"], "records with invalid bytes, now U+FFFD"),
-    ):
-        if count:
-            warnings.append(
-                Diagnostic(reason, f"{what}: {count:,}, first at {tally.occurrences[reason][0].place}.")
-            )
-    if len({name.lower() for name in plan.text_fields}) > 1 and not decided.options.text_column:
-        warnings.append(
-            Diagnostic(
-                "text_fields",
-                f"its files give their text in different fields: {storable(', '.join(plan.text_fields))}. "
-                "If one of them is not text, pass --exclude or --text-column.",
-            )
-        )
-    if not tally.sums["documents"] and not tally.dropped["in_validation"]:
-        warnings.append("its dataset is empty: all its documents are duplicates. --prefer ranks it higher.")
-    benchmarks = _benchmark_fields(decided, tally)
-    notes, doubts = _tell_of_benchmarks(benchmarks, decided.options)
+    benchmarks = _benchmark_fields(selection, tally)
+    notes = [*reading.notes, *_benchmark_notes(benchmarks, job.options)]
+    warnings = [
+        *reading.warnings,
+        *more_warnings,
+        *_warnings(reading, selection, tally, unknown),
+        *_benchmark_warnings(benchmarks),
+        *(selection.benchmarks.warnings if selection.benchmarks else []),
+    ]
+    if job.chat:
+        from corpusmill.chat.encoder import chat_encoder
+
+        chats = chat_encoder(job.chat, encoder)
+        notes += _chat_notes(chats, tally, job.packing.pack)
+        warnings += _chat_warnings(chats, selection, tally)
     return Findings(
-        text_fields=[storable(name) for name in plan.text_fields],
-        text_unit=plan.text_unit,
-        notes=[storable(note) for note in plan.notes] + notes,
-        warnings=warnings + doubts + (decided.benchmarks.warnings if decided.benchmarks else []),
-        left_out=[(storable(path), storable(why)) for path, why in plan.left_out],
+        text_fields=list(map(storable, reading.text_fields)),
+        text_unit=reading.text_unit,
+        notes=list(map(storable, notes)),
+        warnings=list(map(storable, warnings)),
+        left_out=[(storable(path), storable(why)) for path, why in reading.left_out],
         places={
             what: [seen.place for seen in occurrences] for what, occurrences in tally.occurrences.items()
         },
         lengths=np.trim_zeros(tally.histograms["length"], "b").tolist(),
         unknown_characters=unknown,
         histograms={name: counts.tolist() for name, counts in tally.histograms.items() if name != "length"},
-        examples=_drop_examples(decided, tally, encoder),
+        examples=_drop_examples(selection, tally, encoder),
         benchmarks=benchmarks,
+        conversation=_first_conversation(selection, encoder) if job.chat else [],
     )
 
 
-def _drop_examples(decided: Decided, tally: Tally, encoder: Encoder) -> list[Example]:
+def _warnings(
+    reading: ReadPlan, selection: Selection, tally: Tally, unknown: list[tuple[str, int]]
+) -> Iterator[str]:
+    if (rate := tally.sums["unknown_tokens"] / max(tally.sums["text_tokens"], 1)) > NOTABLE_UNKNOWN_RATE:
+        examples = " ".join(repr(character) for character, _ in unknown[:3])
+        yield Diagnostic(
+            "unknown_tokens",
+            f"{rate:.1%} of tokens are unknown to the tokenizer{f', most often {examples}' if examples else ''}. "
+            "The report lists the characters.",
+        )
+    for reason, count, what in (
+        ("malformed", tally.dropped["malformed"], "malformed records dropped"),
+        ("repaired", tally.sums["repaired"], "records with invalid bytes, now U+FFFD"),
+    ):
+        if count:
+            yield Diagnostic(reason, f"{what}: {count:,}, first at {tally.occurrences[reason][0].place}.")
+    if len({name.lower() for name in reading.text_fields}) > 1 and not selection.options.text_column:
+        yield Diagnostic(
+            "text_fields",
+            f"its files give their text in different fields: {', '.join(reading.text_fields)}. "
+            "If one of them is not text, pass --exclude or --text-column.",
+        )
+    if not tally.sums["documents"] and not tally.dropped["in_validation"]:
+        yield "its dataset is empty: all its documents are duplicates. --prefer ranks it higher."
+
+
+def _drop_examples(selection: Selection, tally: Tally, encoder: Encoder) -> list[Example]:
     """The texts are decoded from the parts, since a compressed input cannot be read from the middle."""
 
     def opening(stored: SourceRecords | Page, record: int) -> str:
@@ -93,16 +111,16 @@ def _drop_examples(decided: Decided, tally: Tally, encoder: Encoder) -> list[Exa
     def example(rule: Rule, seen: Occurrence) -> Example:
         match_place = match_text = None
         measure = max((seen.row[column] for column in rule.test.shares), default=None) if rule.test else None
-        if rule.reason == "contaminated" and decided.benchmarks:
-            benchmark, file, row = decided.benchmarks.locate(string := seen.row["benchmark_string"])
-            match_place, match_text = f"{benchmark}: {file} row {row}", decided.benchmarks.openings[string]
-        elif decided.duplicates and (original := decided.duplicates.originals.get(seen.record)):
+        if rule.reason == "contaminated" and selection.benchmarks:
+            benchmark, file, row = selection.benchmarks.locate(string := seen.row["benchmark_string"])
+            match_place, match_text = f"{benchmark}: {file} row {row}", selection.benchmarks.openings[string]
+        elif selection.duplicates and (original := selection.duplicates.originals.get(seen.record)):
             match_place, match_text = original.place, opening(original.page, original.record)
             measure = original.similarity
         return Example(
             reason=rule.reason,
             place=seen.place,
-            text=opening(decided.records, seen.record),
+            text=opening(selection.records, seen.record),
             match_place=match_place,
             match_text=match_text,
             measure=measure and round(measure, 3),
@@ -110,15 +128,15 @@ def _drop_examples(decided: Decided, tally: Tally, encoder: Encoder) -> list[Exa
 
     return [
         example(rule, seen)
-        for rule in rules_for(decided.options)
+        for rule in rules_for(selection.options)
         for seen in tally.occurrences.get(rule.reason, [])[:EXAMPLES]
         if seen.row["length"]
     ]
 
 
-def _benchmark_fields(decided: Decided, tally: Tally) -> list[BenchmarkField]:
+def _benchmark_fields(selection: Selection, tally: Tally) -> list[BenchmarkField]:
     """A row for each field of each benchmark."""
-    if not (loaded := decided.benchmarks):
+    if not (loaded := selection.benchmarks):
         return []
     index, unsearched = loaded.index, loaded.index.count_unsearched_items()
     is_found = np.zeros(len(index.item), np.bool_)
@@ -148,52 +166,35 @@ def _benchmark_fields(decided: Decided, tally: Tally) -> list[BenchmarkField]:
     return rows
 
 
-def _tell_of_benchmarks(fields: list[BenchmarkField], options: FilterOptions) -> tuple[list[str], list[str]]:
-    """A note on the field that costs most, and a warning for each benchmark with items that cannot be found."""
-    notes = []
+def _benchmark_notes(fields: list[BenchmarkField], options: FilterOptions) -> Iterator[str]:
     if fields and (worst := max(fields, key=lambda field: field.tokens)).documents:
-        count, outcome = (
-            sum(field.documents for field in fields),
-            "dropped" if options.drop_contaminated else "kept",
-        )
-        notes.append(
+        count = sum(field.documents for field in fields)
+        outcome = "dropped" if options.drop_contaminated else "kept"
+        yield (
             f"Documents that hold a benchmark's item: {count:,}, {outcome}. The field {worst.field!r} of "
             f"{worst.benchmark} costs most, {worst.tokens:,} tokens. PATH::FIELD searches for one field alone."
         )
+
+
+def _benchmark_warnings(fields: list[BenchmarkField]) -> Iterator[str]:
     # A benchmark may be given twice, whole and by one field. The count of the one that finds more stands.
     ranked = sorted(fields, key=lambda field: -field.unsearched_items)
-    return notes, [
-        Diagnostic(
-            "unsearched_items",
-            f"{field.unsearched_items:,} of the {field.items:,} items of {name} cannot be found, so documents that "
-            "hold them stay. They are too short, or nothing but what many items share. A lower --overlap finds more.",
-        )
-        for name, field in {field.benchmark: field for field in ranked}.items()
-        if field.unsearched_items
-    ]
+    for name, field in {field.benchmark: field for field in ranked}.items():
+        if field.unsearched_items:
+            yield Diagnostic(
+                "unsearched_items",
+                f"{field.unsearched_items:,} of the {field.items:,} items of {name} cannot be found, so documents "
+                "that hold them stay. They are too short, or nothing but what many items share. "
+                "A lower --overlap finds more.",
+            )
 
 
-def with_conversations(
-    findings: Findings, chat: Chat, decided: Decided, tally: Tally, encoder: Encoder, pack: Pack
-) -> Findings:
-    from corpusmill.chat.encoder import chat_encoder
-
-    chats = chat_encoder(chat, encoder)
-    return findings.model_copy(
-        update={
-            "conversation": _first_conversation(decided, encoder),
-            "notes": [*findings.notes, *map(storable, _chat_notes(chats, tally, pack))],
-            "warnings": [*findings.warnings, *map(storable, _chat_warnings(chats, decided, tally))],
-        }
-    )
-
-
-def _first_conversation(decided: Decided, encoder: Encoder) -> list[str]:
+def _first_conversation(selection: Selection, encoder: Encoder) -> list[str]:
     """The first that is kept, cut so that every second stretch is trained on."""
     from corpusmill.chat.display import decode_stretches
 
-    for page in decided.records.pages:
-        if len(kept := np.flatnonzero(decided.verdicts[page.records].kept)):
+    for page in selection.records.pages:
+        if len(kept := np.flatnonzero(selection.verdicts[page.records].kept)):
             ids, mask = (page.stored.read_opening(kept[0], 1 << 14, array) for array in ("ids", "mask"))
             return [
                 text if len(text) <= 2 * _SHOWN else f"{text[:_SHOWN]} … {text[-_SHOWN:]}"
@@ -218,7 +219,7 @@ def _chat_notes(chats: "ChatEncoder", tally: Tally, pack: Pack) -> Iterator[str]
         )
 
 
-def _chat_warnings(chats: "ChatEncoder", decided: Decided, tally: Tally) -> Iterator[str]:
+def _chat_warnings(chats: "ChatEncoder", selection: Selection, tally: Tally) -> Iterator[str]:
     markers = dict.fromkeys(_MARKER.findall(chats.renderer.trial_text))
     if split := [marker for marker in markers if chats.encoder.token_id(marker) is None]:
         yield Diagnostic(
@@ -231,7 +232,7 @@ def _chat_warnings(chats: "ChatEncoder", decided: Decided, tally: Tally) -> Iter
             "trained_unknown",
             f"trained tokens that are unknown to the tokenizer: {unknown:,}. A model will learn to write them.",
         )
-    causes = decided.records.causes
+    causes = selection.records.causes
     if "malformed" in causes:
         yield Diagnostic(
             "malformed_chat",

@@ -7,8 +7,11 @@ from numpy.typing import NDArray
 
 from corpusmill.assemble.parts import DOCUMENT, Documents
 from corpusmill.assemble.splits import split_hashes
+from corpusmill.curation.benchmarks import Benchmarks, LoadedBenchmarks
 from corpusmill.curation.duplicates import Duplicates
+from corpusmill.curation.leaks import Leaks
 from corpusmill.curation.rules import Verdicts
+from corpusmill.settings.model import SourceOptions
 from corpusmill.store.manifest import SpecialIds
 from corpusmill.store.parts import SourcePage, SourceRecords
 from corpusmill.tasks.filter import Filtered
@@ -16,12 +19,15 @@ from corpusmill.tasks.filter import Filtered
 
 @dataclass(frozen=True)
 class Selection:
-    """A source's final verdicts, and the documents that they keep."""
+    """A source's final verdicts, what they rest on, and the documents that they keep."""
 
     records: SourceRecords
     verdicts: Verdicts
-    max_doc_tokens: int | None
+    options: SourceOptions
     specials: SpecialIds
+    duplicates: Duplicates | None
+    leaks: Leaks | None
+    benchmarks: LoadedBenchmarks | None
 
     def count(self, page: SourcePage) -> int:
         return int(np.count_nonzero(self.verdicts[page.records].kept))
@@ -29,22 +35,31 @@ class Selection:
     def documents(self, page: SourcePage) -> tuple[Documents, NDArray[np.uint64]]:
         """The page's documents in reading order, and the hash that decides the split of each."""
         rows, kept = page.read_rows(), np.flatnonzero(self.verdicts[page.records].kept)
+        limit = self.options.max_doc_tokens
         lengths, documents = rows["length"][kept], np.zeros(len(kept), DOCUMENT)
         documents["start"] = np.cumsum(rows["length"])[kept] - lengths
-        documents["length"] = (
-            lengths.clip(max=self.max_doc_tokens or np.iinfo(np.int64).max) + self.specials.per_document
-        )
+        documents["length"] = lengths.clip(max=limit or np.iinfo(np.int64).max) + self.specials.per_document
         documents["page"] = page.number
         for column in ("file", "row", "hash"):
             documents[column] = rows[column][kept]
         documents["text_bytes"] = rows["bytes"][kept]
-        if self.max_doc_tokens:  # How much of a truncated document's text is left is not known.
-            documents["text_bytes"][lengths > self.max_doc_tokens] = -1
+        if limit:  # How much of a truncated document's text is left is not known.
+            documents["text_bytes"][lengths > limit] = -1
         if "cut_tokens" in rows:
             documents["text_bytes"][rows["cut_tokens"][kept] > 0] = -1
         return documents, split_hashes(rows)[kept]
 
 
-def select(filtered: Filtered, duplicates: Duplicates | None, specials: SpecialIds) -> Selection:
-    verdicts = duplicates.add_to(filtered.verdicts) if duplicates else filtered.verdicts
-    return Selection(filtered.records, verdicts, filtered.options.max_doc_tokens, specials)
+def select(
+    filtered: Filtered,
+    duplicates: Duplicates | None,
+    leaks: Leaks | None,
+    benchmarks: Benchmarks | None,
+    specials: SpecialIds,
+) -> Selection:
+    """The verdicts in `filtered` already drop the leaks, since those are found before the duplicates."""
+    records, verdicts, options = filtered
+    verdicts = duplicates.add_to(verdicts) if duplicates else verdicts
+    return Selection(
+        records, verdicts, options, specials, duplicates, leaks, benchmarks.load() if benchmarks else None
+    )

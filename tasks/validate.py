@@ -106,9 +106,9 @@ def _is_encoded(text: bytes, tokens: Ids, selection: Selection, encoder: Encoder
         shared = min(len(opening) // 2, len(ids))
         if shared and np.array_equal(opening[:shared], ids[:shared]):
             return True
-    if np.array_equal(encoder.encode_reference([text.decode()])[0][: selection.max_doc_tokens], ids):
+    if np.array_equal(encoder.encode_reference([text.decode()])[0][: selection.options.max_doc_tokens], ids):
         return True
-    if np.array_equal(encoder.encode([text.decode()])[0][: selection.max_doc_tokens], ids):
+    if np.array_equal(encoder.encode([text.decode()])[0][: selection.options.max_doc_tokens], ids):
         raise TokenizerMismatch  # The ids were written as the engine gave them.
     return False
 

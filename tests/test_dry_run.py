@@ -22,7 +22,7 @@ from support.inspecting import EXAMPLES, TOKENIZER, build_files, jsonl, settings
 
 @pytest.fixture
 def small_sample(monkeypatch):
-    monkeypatch.setattr(estimating, "_SAMPLE_BYTES", (128 << 10,) * 3)
+    monkeypatch.setattr(estimating, "SAMPLE_BYTES", (128 << 10,) * 3)
     monkeypatch.setattr("corpusmill.readers.sample.SPOT_BYTES", 8 << 10)
 
 
@@ -153,7 +153,7 @@ def test_text_that_parquet_stores_once_is_counted_each_time(tmp_path, small_samp
 
 
 def test_of_many_files_the_large_and_some_small_ones_are_opened(tmp_path, small_sample, monkeypatch):
-    monkeypatch.setattr(estimating, "_FILES_OPENED", (50,) * 3)
+    monkeypatch.setattr(estimating, "FILES_OPENED", (50,) * 3)
     small, large = prose(400), prose(500)
     files = {f"{number}.jsonl": jsonl(text) for number, text in enumerate(small)}
     write_files(tmp_path / "in/s", files | {"77x.jsonl": jsonl(*large)})
@@ -180,6 +180,14 @@ def test_nothing_is_written_and_only_whole_outputs_are_current(tmp_path):
     assert sources[2].output_bytes == sources[2].cache_bytes == 0
     assert estimate(settings_for(tmp_path, force=True)).sources[2].status == "to build"
     assert snapshot(tmp_path) == before
+
+
+def test_the_sample_leaves_nothing_in_the_temporary_folder(tmp_path, monkeypatch):
+    write_files(tmp_path / "in", {"good/a.jsonl": jsonl("text", "text"), "bad/a.jsonl": jsonl("", "")})
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    bad, good = estimate(settings_for(tmp_path, dedup=True)).sources
+    assert (bad.status, good.dropped, list(scratch.iterdir())) == ("would fail", {"duplicate": 1}, [])
 
 
 def test_sources_that_would_fail_have_the_errors_of_the_run(tmp_path, capsys):

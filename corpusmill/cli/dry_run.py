@@ -38,7 +38,7 @@ def dry_run(settings: Settings, *, as_json: bool) -> int:
         print_lines("", *details, "")
         if found.mix and found.mix.sources:
             print_plan(found.mix, is_estimate=any(source.status != "current" for source in found.sources))
-            print()
+            print_lines(*([f"not current: {found.mix.reason}"] if found.mix.reason else []), "")
         print_lines(*_totals(found))
     sys.stdout.flush()
     say_problems(found, "would fail")

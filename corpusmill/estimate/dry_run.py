@@ -1,15 +1,16 @@
-"""What a run would do, judged from a sample of each source. Nothing is written."""
+"""What a run would do, judged from a sample of each source. The output and the cache are left as they are."""
 
 import shutil
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
+from corpusmill.assemble.mixing.mix import earlier_positions, prepare_mix, start_position
+from corpusmill.assemble.mixing.plan import Supply, match_sources, plan_mix, supply_of
 from corpusmill.errors import CorpusmillError, DataError, explain
-from corpusmill.estimate.mix import estimate_mix
 from corpusmill.estimate.sample import SampleDocument, bundle, describe_counts, estimate_from
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.sample import Spot, choose_files, choose_spots
@@ -23,19 +24,20 @@ from corpusmill.settings import Settings
 from corpusmill.sources.types import Listing
 from corpusmill.store.destinations import Destination
 from corpusmill.store.manifest import InputRecord, Manifest, Message, TokenizerRecord
-from corpusmill.store.mixes import MixSummary
+from corpusmill.store.mixes import MIXES_FOLDER, MixSummary
+from corpusmill.store.status import Build, status
 from corpusmill.store.summary import SourceSummary
 from corpusmill.store.tokenizers import tokenizers_of, warn_of_several
 from corpusmill.tasks.detect import detect
 from corpusmill.tasks.where import find_missing_field
-from corpusmill.text import format_bytes, storable
+from corpusmill.text import format_bytes, quoted, storable
 from corpusmill.workers.threads import ThreadPool, Workers, usable_cores
 
 # For all sources together, then the least and the most for one.
-_SAMPLE_BYTES = 24 << 20, 128 << 10, 4 << 20
-_FILES_OPENED = 4096, 16, 1024
+SAMPLE_BYTES = 24 << 20, 128 << 10, 4 << 20
+FILES_OPENED = 4096, 16, 1024
 _WHOLE_IN_DOUBT = 8  # A source of up to so many samples is read whole, if its validation may be too small.
-_COPY_BYTES_PER_S = 500e6  # Assumed for parts and output, since measuring it would mean writing.
+_COPY_BYTES_PER_S = 500e6  # Assumed for parts and output, since a sample stays in the page cache.
 
 
 class SourceEstimate(BaseModel, frozen=True):
@@ -51,7 +53,7 @@ class SourceEstimate(BaseModel, frozen=True):
     records: int = 0
     documents: int = 0
     dropped: dict[str, int] = {}
-    tokens: int = 0  # Of both sides, with BOS and EOS but without padding.
+    tokens: int = 0  # Of both splits, with BOS and EOS but without padding.
     val_documents: int = 0
     val_tokens: int = 0
     # These three describe the kept documents whole: before truncation, BOS and EOS.
@@ -85,22 +87,31 @@ class Estimate(BaseModel, frozen=True):
     mix: MixSummary | None = None
 
 
+class _Budget(NamedTuple):
+    """Of one source's sample."""
+
+    size: int  # In bytes.
+    files: int
+
+
 def estimate(settings: Settings) -> Estimate:
     """Raises `CorpusmillError` for bad settings. A source that would fail does not raise."""
     plan = checked_plan(settings)
-    budget, files = (
-        min(max(total // len(plan.jobs), least), most)
-        for total, least, most in (_SAMPLE_BYTES, _FILES_OPENED)
+    budget = _Budget(
+        *(
+            min(max(total // len(plan.jobs), least), most)
+            for total, least, most in (SAMPLE_BYTES, FILES_OPENED)
+        )
     )
     # More threads than cores would wait for each other, and the wait would be timed.
     with ThreadPool(min(settings.workers or usable_cores(), usable_cores())) as pool:
         survey = survey_sources(plan, partial(_is_there, plan.output))
-        sources = [_estimate_source(survey.sources[job.name], plan, pool, budget, files) for job in plan.jobs]
+        sources = [_estimate_source(survey.sources[job.name], plan, pool, budget) for job in plan.jobs]
     sources = [
         _with_note_on_leaks(its) if job.name in survey.validation else its
         for job, its in zip(plan.jobs, sources, strict=True)
     ]
-    mix = estimate_mix(plan, sources)
+    mix = _estimate_mix(plan, sources) if settings.mix and not settings.only else None
     disks = _disks(plan, sources, mix.bytes_needed if mix else 0)
     too_full = [
         f"{disk.folder}: the run needs about {format_bytes(disk.needed_bytes)} and "
@@ -136,59 +147,51 @@ def _warn_of_tokenizers(plan: RunPlan, sources: list[SourceEstimate]) -> list[st
 
 
 def _estimate_source(
-    source: SourceStatus, plan: RunPlan, pool: ThreadPool, budget: int, files: int
+    source: SourceStatus, plan: RunPlan, pool: ThreadPool, budget: _Budget
 ) -> SourceEstimate:
     job = source.job
-    facts: dict[str, Any] = {"source": job.label}  # What is learned before a fault is still shown.
+    facts: dict[str, Any] = {"source": job.label, "reason": source.reason}  # Shown even after a fault.
     try:
+        inputs = source.inputs or list_inputs(job, plan, source.trust)
+        listing, previous = inputs.listing, plan.output.published(job.name)
+        facts.update(files=len(listing.files), input_bytes=sum(file.size for file in listing.files))
+        facts["left_out"] = [(storable(path), storable(why)) for path, why in listing.left_out]
+        if source.current:
+            built = _describe_built(refreshed(source.current, inputs, plan.settings))
+            return SourceEstimate(status="current", **facts | built)
         with Workers(pool) as workers:
-            inputs, previous = (
-                source.inputs or list_inputs(job, plan, source.trust),
-                plan.output.published(job.name),
-            )
-            listing = inputs.listing
-            facts.update(files=len(listing.files), input_bytes=sum(file.size for file in listing.files))
-            facts["left_out"] = [(storable(path), storable(why)) for path, why in listing.left_out]
-            current, facts["reason"] = source.current, source.reason
-            if current:
-                return SourceEstimate(
-                    status="current", **facts | _built(refreshed(current, inputs, plan.settings))
-                )
-            counts = _sample(job, plan, listing, workers, budget, files, facts)
-            if previous and not previous.partial and not job.options.text_unit:
-                refuse_other_guess(job.label, facts["text_unit"], previous.findings.text_unit)
-            counts["warnings"] += facts["warnings"] + warn_of_other_settings(previous, inputs)
-            return SourceEstimate(status="to build", **facts | counts)
+            figures = _sample(replace(source, inputs=inputs), listing, plan, workers, budget, facts)
+        if previous and not previous.partial and not job.options.text_unit:
+            refuse_other_guess(job.label, facts["text_unit"], previous.findings.text_unit)
+        figures["warnings"] += facts["warnings"] + warn_of_other_settings(previous, inputs)
+        return SourceEstimate(status="to build", **facts | figures)
     except (CorpusmillError, OSError, MemoryError) as error:
         return SourceEstimate(status="would fail", error=explain(error, job.label), **facts)
 
 
 def _sample(
-    job: Job,
-    plan: RunPlan,
+    source: SourceStatus,
     listing: Listing,
+    plan: RunPlan,
     workers: Workers,
-    budget: int,
-    files: int,
+    budget: _Budget,
     facts: dict[str, Any],
 ) -> dict[str, Any]:
     """The figures of a sample. How the source would be read is added to `facts`."""
-    if (
-        limit := plan.settings.limit
-    ):  # Its first records are all that the run would read, so the counts are exact.
-        reading, inputs = detect(listing, job.options, job.condition, limit, workers)
+    job, size = source.job, facts["input_bytes"]
+    if plan.settings.limit:  # The sample is all that the run would read, so its counts are exact.
+        reading, inputs = detect(listing, job.options, job.condition, plan.settings.limit, workers)
         facts |= _describe(reading, listing)
-        return estimate_from(reading.spans, inputs, listing, job, plan, workers)
-    spots = _choose_spots(job, listing, workers, budget, files, facts)
-    formats = {spot.span.files[0]: spot.span.layouts[0].format for spot in spots}
+        return estimate_from(reading.spans, inputs, source, plan, workers)
+    spots = _choose_spots(job, listing, workers, budget, facts)
     inputs = [
-        InputRecord(path=storable(file.path), size=file.size, version=file.version, format=its)
-        for file, its in formats.items()
+        InputRecord(path=storable(file.path), size=file.size, version=file.version, format=layout.format)
+        for file, layout in {spot.span.files[0]: spot.span.layouts[0] for spot in spots}.items()
     ]
-    counts = estimate_from(list(bundle(spots)), inputs, listing, job, plan, workers)
-    if counts.get("is_validation_in_doubt") and budget < facts["input_bytes"] <= _WHOLE_IN_DOUBT * budget:
-        return _sample(job, plan, listing, workers, facts["input_bytes"], files, facts)
-    return counts
+    figures = estimate_from(list(bundle(spots)), inputs, source, plan, workers)
+    if figures.get("is_validation_in_doubt") and budget.size < size <= _WHOLE_IN_DOUBT * budget.size:
+        return _sample(source, listing, plan, workers, budget._replace(size=size), facts)
+    return figures
 
 
 def _is_there(output: Destination, manifest: Manifest) -> bool:
@@ -196,13 +199,13 @@ def _is_there(output: Destination, manifest: Manifest) -> bool:
     return all(output.size(file) == record.size for file, record in manifest.files.items())
 
 
-def _built(manifest: Manifest) -> dict[str, Any]:
+def _describe_built(manifest: Manifest) -> dict[str, Any]:
     val = manifest.sides.get("val")
     return {
         **describe_counts(manifest.counts),
         "format": SourceSummary.of(manifest).format,
         **manifest.findings.model_dump(include={"text_fields", "left_out", "notes", "warnings"}),
-        "tokens": sum(side.tokens - side.padding for side in manifest.sides.values()),
+        "tokens": sum(split.tokens - split.padding for split in manifest.sides.values()),
         "val_documents": val.documents if val else 0,
         "val_tokens": val.tokens - val.padding if val else 0,
         "unknown_characters": manifest.findings.unknown_characters,
@@ -212,15 +215,17 @@ def _built(manifest: Manifest) -> dict[str, Any]:
 
 
 def _choose_spots(
-    job: Job, listing: Listing, workers: Workers, budget: int, files: int, facts: dict[str, Any]
+    job: Job, listing: Listing, workers: Workers, budget: _Budget, facts: dict[str, Any]
 ) -> list[Spot]:
     """Choose where to read, and add to `facts` how the source would be read."""
     # A given validation split has a sample of its own, since it may be too small for the other to touch.
-    sides = [
-        choose_files([file for file in listing.files if (file.path in listing.validation) == is_val], files)
+    splits = [
+        choose_files(
+            [file for file in listing.files if (file.path in listing.validation) == is_val], budget.files
+        )
         for is_val in (True, False)
     ]
-    chosen = sides[0] | sides[1]
+    chosen = splits[0] | splits[1]
     # Chunks never change the output. At this size, a file that can be read whole is one span.
     options = job.options.model_copy(update={"chunk_mb": 64})
     columns = job.condition.paths if job.condition else ()
@@ -231,14 +236,14 @@ def _choose_spots(
         facts["notes"].append(
             f"{len(chosen):,} of {len(listing.files):,} files were opened; the others are unchecked."
         )
-    is_partial = bool(unopened) or facts["input_bytes"] > budget
+    is_partial = bool(unopened) or facts["input_bytes"] > budget.size
     if job.condition and (
         missing := find_missing_field(reading.spans, job.condition, only_starts=is_partial)
     ):
         if not (unopened or (is_partial and "json" in facts["format"])):
             raise DataError(missing, source=job.label)
         facts["warnings"].append(f"in a sample, {missing}")
-    return [spot for side in sides for spot in choose_spots(reading.spans, side, budget)]
+    return [spot for split in splits for spot in choose_spots(reading.spans, split, budget.size)]
 
 
 def _describe(reading: ReadPlan, listing: Listing) -> dict[str, Any]:
@@ -251,6 +256,40 @@ def _describe(reading: ReadPlan, listing: Listing) -> dict[str, Any]:
         "notes": [storable(note) for note in reading.notes + listing.notes],
         "warnings": [storable(text) for text in reading.warnings + listing.warnings],
     }
+
+
+def _estimate_mix(plan: RunPlan, sources: list[SourceEstimate]) -> MixSummary:
+    """If its sources are current, it is planned as the run would. Otherwise their estimates stand in for them."""
+    settings, output, mixes = plan.settings, plan.output, plan.output.below(MIXES_FOLDER)
+    by_name = {job.name: source for job, source in zip(plan.jobs, sources, strict=True)}
+    try:
+        matched = match_sources(settings.mix, {job.name: job.label for job in plan.jobs})
+        named = {name: by_name[name] for names in matched.values() for name in names}
+        if failed := [source.source for source in named.values() if source.error]:
+            raise DataError(f"its source {failed[0]!r} would fail.")
+        current = {name: output.read_manifest(name) for name, its in named.items() if its.status == "current"}
+        if not (unbuilt := [source.source for name, source in named.items() if name not in current]):
+            mix = prepare_mix(output, list(current.values()), settings, others=list(by_name.keys() - named))
+            reason = status(
+                mixes, Build.of(mix.draft), partial(_is_there, mixes), force=settings.force
+            ).reason
+            return MixSummary(**dict(mix.plan), status="planned", reason=reason)
+        positions = earlier_positions(output, settings)
+        supplies = {job.name: _estimated_supply(job, by_name[job.name]) for job in plan.jobs}
+        for name, manifest in current.items():
+            start_position(manifest, positions, settings)  # It refuses a source that has changed.
+            supplies[name] = supply_of(output, manifest, settings)
+        record = plan_mix(supplies, settings, positions, lambda _: plan.encoder.info.dtype.itemsize)
+    except (CorpusmillError, OSError) as error:
+        return MixSummary(name=settings.mix_name, status="failed", error=explain(error, settings.mix_name))
+    reason = f"it draws on {quoted(unbuilt)}, which the run builds" if mixes.published(record.name) else None
+    return MixSummary(**dict(record), status="planned", reason=reason)
+
+
+def _estimated_supply(job: Job, source: SourceEstimate) -> Supply:
+    tokens, documents = source.val_tokens, source.val_documents
+    training = source.tokens - tokens, source.documents - documents
+    return Supply(job.label, *training, tokens, documents, has_mask=bool(job.chat))
 
 
 def _disks(plan: RunPlan, sources: list[SourceEstimate], mix_bytes: int) -> list[Disk]:

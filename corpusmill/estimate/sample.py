@@ -18,24 +18,25 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from corpusmill.assemble.splits import FRACTIONS, Splitting
-from corpusmill.curation.signals import EncodedBatch, Signal, choose_signals
+from corpusmill.curation.signals import EncodedBatch, Signal
 from corpusmill.encoders.base import Encoder, Ids
 from corpusmill.encoders.unknown import UnknownCharacters, commonest
 from corpusmill.errors import DataError, explain
 from corpusmill.readers.sample import Sample, Spot, read_spots
 from corpusmill.readers.types import Span
 from corpusmill.runs.plan import Job, RunPlan
-from corpusmill.runs.trust import EngineTrust
+from corpusmill.runs.survey import SourceStatus
 from corpusmill.sources.types import InputFile, Listing
 from corpusmill.store.cache import PartCache
 from corpusmill.store.manifest import Accounts, InputRecord
 from corpusmill.store.parts import Columns, Part, Rows, SourceRecords, join_parts
 from corpusmill.store.summary import main_loss
 from corpusmill.tasks.compare import compare
-from corpusmill.tasks.count import BYTE_WEIGHT, RECORD_WEIGHT, Decided, count_records
+from corpusmill.tasks.count import BYTE_WEIGHT, RECORD_WEIGHT, count_records
 from corpusmill.tasks.filter import apply_filters
 from corpusmill.tasks.findings import NOTABLE_UNKNOWN_RATE
 from corpusmill.tasks.select import Selection, select
+from corpusmill.tasks.source import recipe_for
 from corpusmill.tasks.split import advise_fraction, split
 from corpusmill.tasks.tokenize import Recipe, encode_chunk
 from corpusmill.text import storable
@@ -79,24 +80,21 @@ def bundle(spots: list[Spot]) -> Iterator[Spots]:
 def estimate_from(
     spans: Sequence[Span | Spots],
     inputs: list[InputRecord],
-    listing: Listing,
-    job: Job,
+    source: SourceStatus,
     plan: RunPlan,
     workers: Workers,
 ) -> dict[str, Any]:
     """Fields of a `SourceEstimate`, and `is_validation_in_doubt`. Raises as a run would on these records."""
+    assert source.inputs
     with TemporaryDirectory(prefix="corpusmill-") as name:
-        folder = Path(name)
+        scratch = Path(name)
         try:
-            signals = choose_signals(job.options, job.benchmarks, sketches=plan.needs_sketches(job))
-            trust = EngineTrust.read(folder, plan.encoder.info)
-            recipe = Recipe(PartCache(folder, ""), signals, trust, True, job.chat, job.condition)
-            records, seconds = _tokenize(spans, inputs, job.label, recipe, plan.encoder, workers)
-            return _run_stages(records, listing, job, plan, folder, workers) | {
-                "core_seconds": round(seconds, 3)
-            }
+            recipe = replace(recipe_for(source.job, plan, source.trust), cache=PartCache(scratch, ""))
+            records, seconds = _tokenize(spans, inputs, source.label, recipe, plan.encoder, workers)
+            figures = _run_stages(records, source.inputs.listing, source.job, plan, scratch, workers)
         finally:
             workers.cancel_and_wait()  # No thread may write into a folder that is being removed.
+    return figures | {"core_seconds": round(seconds, 3)}
 
 
 class _Encoded(NamedTuple):
@@ -118,11 +116,9 @@ def _tokenize(
     def encode(span: Span | Spots) -> _Encoded:
         encoder.encode(["A thread sets up its engine on first use."])
         sample = read_spots(span.spots) if isinstance(span, Spots) else None
-        weights = (
-            np.array([(its.per_record, its.per_byte) for its in sample.readings])
-            if sample
-            else np.ones((len(span.files), 2))
-        )
+        weights = np.ones((len(span.files), 2))
+        if sample:
+            weights[:] = [(its.per_record, its.per_byte) for its in sample.readings]
         weighted = replace(recipe, signals=[*recipe.signals, Signal("weights", partial(_weights, weights))])
         started, parts = time.perf_counter(), []
         for chunk in [sample] if sample else cast(Span, span).chunks():
@@ -168,9 +164,8 @@ def _run_stages(
         ) from None
     exact = not records.is_sample and not (options.dedup and (plan.compares_sources or options.near_dedup))
     duplicates = compare([filtered], plan.settings.similarity, scratch, workers, {})[0] if exact else None
-    selection = select(filtered, duplicates, plan.specials_of(job))
-    decided = Decided(records, selection.verdicts, duplicates, options, None, None)
-    counts = count_records(decided, scratch / "dropped", workers).accounts(decided)
+    selection = select(filtered, duplicates, None, None, plan.specials_of(job))
+    counts = count_records(selection, scratch / "dropped", workers).accounts(selection)
     rows = Rows.concat(page.read_rows() for page in records.pages)
     kept = np.flatnonzero(selection.verdicts.kept)
     tokens = counts.text_tokens - counts.truncated_tokens + counts.documents * selection.specials.per_document

@@ -98,7 +98,7 @@ def test_only_outputs_whose_verdicts_changed_are_touched(tmp_path):
     assert statuses(summary) == {"0new": "built", "a": "cached", "b": "cached", "c": "built"}
     assert {name: times(tmp_path / "out", name) for name in "ab"} == before
     assert summary.warnings == [
-        "The finished sets of c lose documents to the new 0new. "
+        "The finished datasets of 'c' lose documents to the new '0new'. "
         "To keep them as they were, pass --prefer a --prefer b --prefer c."
     ]
     run(tmp_path, prefer=["a", "b", "c"])
@@ -130,7 +130,7 @@ def test_only_compares_all_and_writes_the_named(tmp_path):
     assert not (tmp_path / "out/b_train.bin").exists()
     plant_copies(tmp_path / "in", "a")
     warning = run(tmp_path, only="a").warnings[-1]
-    assert warning.startswith("The set of c is no longer current")
+    assert warning.startswith("The dataset of 'c' is no longer current")
     assert dict(verify_folder(tmp_path / "out")) == {"a": [], "c": [warning]}
     assert run(tmp_path).ok and dict(verify_folder(tmp_path / "out")) == {"a": [], "b": [], "c": []}
 
@@ -220,7 +220,7 @@ def test_options_without_effect_and_unknown_names_are_refused(tmp_path):
     plant_copies(tmp_path / "in")
     with pytest.raises(ValidationError, match="pass --dedup-scope corpus"):
         run(tmp_path, dedup_scope="source", prefer="a")
-    with pytest.raises(ValidationError, match="unless copies are dropped"):
+    with pytest.raises(ValidationError, match="unless duplicates are dropped"):
         run(tmp_path, dedup=False)
     with pytest.raises(CorpusmillError, match="--prefer x: there is no such source"):
         run(tmp_path, prefer="x")

@@ -81,6 +81,23 @@ def test_the_terminal_gives_each_reason_once_and_that_of_the_mix(folder, capsys)
     assert "Built again: 9.jsonl is new." in (folder / "out/report.html").read_text()
 
 
+def test_a_dry_run_says_why_a_mix_would_be_built_again(folder, capsys):
+    def foreseen(**options):
+        return estimate(settings_in(folder, **{"mix": {"a": 1}} | options)).mix.reason
+
+    assert foreseen() is None
+    assert build(settings_in(folder, mix={"a": 1})).ok
+    write_jsonl(folder / "in/b/9.jsonl", ["not in the mix"])
+    assert foreseen() is None
+    assert foreseen(mix_tokens=20) == build(settings_in(folder, mix={"a": 1}, mix_tokens=20)).mix.reason
+    (folder / "out/mixes/mix_train.bin").unlink()
+    assert foreseen(mix_tokens=20) == "a file of it is missing or damaged"
+    write_jsonl(folder / "in/a/9.jsonl", ["more"])
+    command = ["run", str(folder / "in"), "--tokenizer", "binaryllm", "--output", str(folder / "out")]
+    assert main([*command, "--val-fraction", "0", "--mix", "a=1", "--dry-run"]) == 0
+    assert "\nnot current: it draws on 'a', which the run builds\n" in capsys.readouterr().out
+
+
 def test_a_failed_mix_counts_at_the_top_of_the_report(folder):
     assert not build(settings_in(folder, mix={"a": 1}, mix_tokens="1B")).ok
     header = (folder / "out/report.html").read_text().partition("</header>")[0]
