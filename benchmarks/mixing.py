@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.harness import CORPUSMILL, Bench, Figure, Usage, peak, seconds
+from corpusmill.store.destinations import open_destination
 from corpusmill.store.manifest import Manifest, TokenizerRecord, manifest_path
-from corpusmill.store.publish import publish, staging
+from corpusmill.store.publish import staging
 from corpusmill.store.tables import INDEX_SCHEMA
-from corpusmill.store.verify import note_intact
 from corpusmill.store.writer import TokenFileWriter
 
 WEIGHTS = {"korean": 35, "english": 35, "wiki": 10, "code": 15, "books": 5}
@@ -76,5 +76,4 @@ def _publish_source(folder: Path, name: str, tokens: int) -> None:
             sides={"train": side},
             files=files,
         )
-        publish(staged, folder, manifest)
-    note_intact(folder, manifest)
+        open_destination(folder).publish(staged, manifest, lambda: None, force=False)

@@ -15,8 +15,8 @@ from corpusmill.runs.other_datasets import mark_orphans, other_sets
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.run import Run
 from corpusmill.runs.survey import Survey
-from corpusmill.store.lock import locked
 from corpusmill.store.mixes import MIXES_FOLDER, MixSummary
+from corpusmill.store.publish import locked
 from corpusmill.store.stale import CopyReview
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.store.tokenizers import keep_templates, tokenizers_of, warn_of_several

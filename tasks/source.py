@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.assemble.finish import add_exports
 from corpusmill.assemble.parts import Parts
 from corpusmill.assemble.splits import Splitting
-from corpusmill.assemble.write import Target, Written, write
+from corpusmill.assemble.write import Target, Written, add_exports, write
 from corpusmill.curation.duplicates import Duplicates
 from corpusmill.curation.leaks import Leaks
 from corpusmill.curation.signals import choose_signals
@@ -21,8 +20,7 @@ from corpusmill.runs.trust import EngineTrust
 from corpusmill.store.checksums import record_file
 from corpusmill.store.manifest import InputRecord, Manifest
 from corpusmill.store.parts import SourceRecords, join_parts
-from corpusmill.store.publish import staging
-from corpusmill.store.space import require_space
+from corpusmill.store.publish import require_space, staging
 from corpusmill.store.status import Content, status
 from corpusmill.store.summary import SourceSummary
 from corpusmill.store.tables import DROPPED_SUFFIX

@@ -18,7 +18,7 @@ from corpusmill import build
 from corpusmill.assemble.merge import merge
 from corpusmill.encoders import load_encoder
 from corpusmill.errors import OutputError, SettingsError, Stopped
-from corpusmill.exports import check_exports, export_bytes, formats, olmo, trainer_lines, write_exports
+from corpusmill.exports import add_exports, check_exports, export_bytes, formats, trainer_lines
 from corpusmill.store.checksums import record_file
 from corpusmill.store.manifest import TokenizerRecord, read_manifest
 from support import unavailable
@@ -111,8 +111,8 @@ def test_megatron_does_not_reuse_its_indices_after_a_rebuild(tmp_path, peers):
 
 
 def test_olmo_files_are_cut_between_documents(tmp_path, monkeypatch, peers):
-    assert np.iinfo(np.uint32).max == olmo.MAX_FILE_TOKENS
-    monkeypatch.setattr(olmo, "MAX_FILE_TOKENS", 7)
+    assert np.iinfo(np.uint32).max == formats.OLMO_FILE_TOKENS
+    monkeypatch.setattr(formats, "OLMO_FILE_TOKENS", 7)
     make_set(tmp_path, "wiki", DOCS, val=[DOCS[2]], exports=["olmo"])
     paths, _ = olmo_files(*trainer_lines(tmp_path, [manifest_of(tmp_path)]))
     assert paths == [f"{tmp_path}/olmo/part-0000{part}-wiki_train.npy" for part in (0, 1)]
@@ -150,7 +150,7 @@ def test_conversations_that_olmo_would_split_are_refused(tmp_path, monkeypatch, 
     advised = options | {"chat_template": str(tmp_path / "ending.jinja"), "eos_token": "</s>"}
     assert build(settings_in(tmp_path, export="olmo", **advised)).ok
     mix(out, mix={"talk": 1, "text": 1}, mix_tokens=24, pack="stream", export="olmo")
-    monkeypatch.setattr(olmo, "MAX_FILE_TOKENS", 10)
+    monkeypatch.setattr(formats, "OLMO_FILE_TOKENS", 10)
     merged = merge(files, tmp_path / "all.bin", export=["olmo"])
     found = peers("olmo_documents", *olmo_files(*trainer_lines(tmp_path, [merged])), 257)
     assert [ids for ids, _ in found] == documents(tmp_path / "all.bin")
@@ -229,7 +229,7 @@ def test_an_export_can_be_stopped(tmp_path):
 
     make_set(tmp_path, "wiki", DOCS)
     with pytest.raises(Stopped):
-        write_exports(tmp_path, manifest_of(tmp_path), ["llmc"], check_stop=stop)
+        add_exports(tmp_path, manifest_of(tmp_path), ["llmc"], check_stop=stop)
 
 
 @pytest.mark.parametrize(

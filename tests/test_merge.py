@@ -8,7 +8,7 @@ import pytest
 from corpusmill.assemble.merge import merge
 from corpusmill.errors import CorpusmillError, OutputError, SettingsError
 from corpusmill.loader import TokenFile, TokenLoader
-from corpusmill.store.lock import locked
+from corpusmill.store.publish import locked
 from support.token_sets import make_best_fit_set, make_set, numbered_documents
 
 KO, EN = [[10, 11, 2], [12, 2]], [[20, 2], [21, 22, 23, 2]]

@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 
 from corpusmill.curation.leaks import leaking_sets
 from corpusmill.errors import OutputError, SettingsError
-from corpusmill.exports import check_exports, check_masked_exports
-from corpusmill.settings.model import Export, Pack
 from corpusmill.store.destinations import open_destination
 from corpusmill.store.manifest import MERGED, Manifest, manifest_paths, read_manifest
 from corpusmill.store.opening import StoredFile
@@ -33,14 +31,6 @@ def check_alike(sets: Sequence[tuple[Path | str, Manifest]], aspects: Iterable[s
             names = " and ".join(f"{path} ({value})" for value, path in paths.items())
             same = "--pack and --seq-len" if what == "packing" else "settings"
             raise SettingsError(f"{names} have different {what}. Build them with the same {same}.")
-
-
-def check_exportable(
-    exports: Sequence[Export], dtype: str, pack: Pack, *, masked: bool, train_file: str | None = None
-) -> None:
-    check_exports(exports, dtype=dtype, pack=pack, train_file=train_file)
-    if masked:
-        check_masked_exports(exports)
 
 
 def check_compatible(inputs: Sequence[StoredFile]) -> None:

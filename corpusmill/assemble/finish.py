@@ -9,25 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill.errors import OutputError
-from corpusmill.exports import export_bytes, write_exports
+from corpusmill.exports import export_bytes
 from corpusmill.settings.model import Export
 from corpusmill.store.checksums import read_array
 from corpusmill.store.manifest import Manifest, TokenSet
-from corpusmill.store.space import BYTES_PER_SEGMENT
 from corpusmill.store.verify import find_faults
 from corpusmill.store.writer import Array
 from corpusmill.workers.threads import Workers
+
+_BYTES_PER_SEGMENT = 24  # In the offsets and the index, roughly.
 
 
 def dataset_bytes(tokens: int, segments: int, width: int, exports: Sequence[Export], *, masked: bool) -> int:
     """Roughly the disk that a dataset takes, with its mask, index and exports. An id has `width` bytes."""
     exported = export_bytes(exports, token_bytes=tokens * width, segments=segments)
-    return tokens * (width + masked) + segments * BYTES_PER_SEGMENT + exported
-
-
-def add_exports(staged: Path, manifest: Manifest, exports: Sequence[Export], workers: Workers) -> Manifest:
-    exported = write_exports(staged, manifest, exports, check_stop=workers.raise_if_stopped)
-    return manifest.model_copy(update={"files": manifest.files | exported})
+    return tokens * (width + masked) + segments * _BYTES_PER_SEGMENT + exported
 
 
 def validate_staged(staged: Path, manifest: Manifest, sample_faults: Iterable[str], workers: Workers) -> None:

@@ -15,16 +15,16 @@ from numpy.typing import NDArray
 
 from corpusmill.arrow import distinct
 from corpusmill.assemble import checks
-from corpusmill.assemble.finish import add_exports, dataset_bytes
+from corpusmill.assemble.finish import dataset_bytes
 from corpusmill.assemble.write import Batch, Index, Target, write
 from corpusmill.errors import OutputError, SettingsError
+from corpusmill.exports import add_exports, check_exports
 from corpusmill.settings.model import Export
 from corpusmill.store.checksums import RANGE_BYTES, checksum, read_array
 from corpusmill.store.destinations import open_destination
 from corpusmill.store.manifest import MERGED, SUFFIX, Accounts, Findings, InputRecord, Manifest
 from corpusmill.store.opening import StoredFile, describe, document_ends, mismatch
-from corpusmill.store.publish import publish, staging
-from corpusmill.store.space import require_space
+from corpusmill.store.publish import publish, require_space, staging
 from corpusmill.store.stale import version_of
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING
 from corpusmill.store.tokenizers import copy_tokenizer, find_copy
@@ -56,7 +56,7 @@ def merge(
     destination, draft = open_destination(output.parent), _draft(inputs, output)
     inputs = [replace(file, eos_id=draft.eos_id if eos_id is None else eos_id) for file in inputs]
     masked = any(file.has_mask for file in inputs)
-    checks.check_exportable(export, draft.dtype, draft.pack, masked=masked)
+    check_exports(export, dtype=draft.dtype, pack=draft.pack, masked=masked)
     checks.check_destination(output, [output.name, draft.name + SUFFIX], inputs)
     width = inputs[0].dtype.itemsize
     tokens = sum(record.size for record in draft.inputs) // width
@@ -69,9 +69,7 @@ def merge(
     ):
         require_space(output.parent, dataset_bytes(tokens, segments, width, export, masked=masked))
         manifest = _write(inputs, staged / output.name, draft, workers)
-        manifest = add_exports(staged, manifest, export, workers).model_copy(
-            update={"exports": sorted(set(export))}
-        )
+        manifest = add_exports(staged, manifest, export).model_copy(update={"exports": sorted(set(export))})
         checks.check_destination(output, [*manifest.files, draft.name + SUFFIX], inputs)
         publish(staged, output.parent, manifest)
     for file in inputs:

@@ -8,7 +8,7 @@ from corpusmill.exports.trainers import trainer_lines
 from corpusmill.settings.model import Export, Pack
 from corpusmill.store.manifest import FileRecord, Manifest
 
-__all__ = ["check_exports", "check_masked_exports", "export_bytes", "trainer_lines", "write_exports"]
+__all__ = ["add_exports", "check_exports", "export_bytes", "trainer_lines"]
 
 # The formats whose readers can be kept from the padding that ends `--pack blocks`.
 _SKIP_PADDING = ("megatron", "llmc")
@@ -16,7 +16,7 @@ _INDEX_BYTES_PER_SEGMENT = {"megatron": 20, "datatrove": 8, "nanotron": 8, "olmo
 
 
 def check_exports(
-    formats: Sequence[Export], *, dtype: str, pack: Pack, train_file: str | None = None
+    formats: Sequence[Export], *, dtype: str, pack: Pack, masked: bool = False, train_file: str | None = None
 ) -> None:
     """Refuse what a format cannot express. `dtype` is "uint16" or "uint32"."""
     for name in formats:
@@ -39,11 +39,7 @@ def check_exports(
         raise SettingsError(
             f"--export megatron writes its index to {train_file}. End the token file's name in .bin."
         )
-
-
-def check_masked_exports(formats: Sequence[Export]) -> None:
-    """Refuse what would lose the mask of conversations."""
-    if lossy := [name for name in formats if name != "olmo"]:
+    if masked and (lossy := [name for name in formats if name != "olmo"]):
         raise SettingsError(
             f"--export {lossy[0]} cannot carry a loss mask, so its reader would train on the prompts. "
             "Use --export olmo, or drop the export and read the files with corpusmill's loaders."
@@ -57,24 +53,22 @@ def export_bytes(formats: Sequence[Export], *, token_bytes: int, segments: int) 
     return indexes + token_bytes * (("llmc" in formats) + olmo_is_cut)
 
 
-def write_exports(
+def add_exports(
     folder: Path,
     manifest: Manifest,
     formats: Sequence[Export],
-    *,
     check_stop: Callable[[], object] = lambda: None,
-) -> dict[str, FileRecord]:
-    """Add synced export files to a staged set, and return their records by path from `folder`.
+) -> Manifest:
+    """Add synced export files to a staged dataset, and return its manifest with their records.
 
     `check_stop` is called between steps of a fraction of a second, and may raise.
     """
     if not formats:
-        return {}
-    from corpusmill.exports.exporter import Exporter
-    from corpusmill.exports.formats import WRITERS
+        return manifest
+    from corpusmill.exports.formats import WRITERS, Exporter
 
     records: dict[str, FileRecord] = {}
     for name in sorted(set(formats)):
-        for role in manifest.sides:
-            WRITERS[name](Exporter(folder, manifest, role, records, check_stop))
-    return records
+        for split_name in manifest.sides:
+            WRITERS[name](Exporter(folder, manifest, split_name, records, check_stop))
+    return manifest.model_copy(update={"files": manifest.files | records})

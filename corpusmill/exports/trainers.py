@@ -9,16 +9,16 @@ from corpusmill.settings.model import Export
 from corpusmill.sources.locations import absolute
 from corpusmill.store.manifest import Manifest, TokenizerRecord, TokenSet
 
-_ROLES = ("train", "val")
+_SPLITS = ("train", "val")
 
 
 def trainer_lines(place: Path | str, manifests: Sequence[Manifest]) -> list[str]:
     """What to give each trainer that the manifests were exported for. Empty token files are left out."""
     output = absolute(str(place)).rstrip("/")
 
-    def paths(name: Export, role: str, pattern: str) -> str:
-        sides = (_filled(manifest, name, role) for manifest in manifests)
-        return shlex.join(f"{output}/{pattern.format(side.stem)}" for side in sides if side)
+    def paths(name: Export, split_name: str, pattern: str) -> str:
+        splits = (_exported_split(manifest, name, split_name) for manifest in manifests)
+        return shlex.join(f"{output}/{pattern.format(split.stem)}" for split in splits if split)
 
     lines = []
     if train := paths("megatron", "train", "{}"):
@@ -54,39 +54,42 @@ def pretrained_name(tokenizer: TokenizerRecord | None) -> str | None:
         return None
     path = PurePosixPath(tokenizer.name)
     if not path.is_absolute():
-        is_class_name = re.fullmatch(
-            r"\w*Tokenizer\w*", tokenizer.name
-        )  # An object that was built in memory.
+        # A tokenizer that was built in memory is named after its class.
+        is_class_name = re.fullmatch(r"\w*Tokenizer\w*", tokenizer.name)
         return None if "@" in tokenizer.name or is_class_name else tokenizer.name
     if "transformers" in tokenizer.versions:
         return tokenizer.name
     return str(path.parent) if path.name in ("tokenizer.json", "tokenizer.model") else None
 
 
-def _filled(manifest: Manifest, name: Export, role: str) -> TokenSet | None:
-    side = manifest.sides.get(role)
-    return side if name in manifest.exports and side and side.tokens else None
+def _exported_split(manifest: Manifest, name: Export, split_name: str) -> TokenSet | None:
+    split = manifest.sides.get(split_name)
+    return split if name in manifest.exports and split and split.tokens else None
 
 
 def _olmo_paths(output: str, manifests: Iterable[Manifest], suffix: str) -> str:
     return shlex.join(
         f"{output}/{file}"
         for manifest in manifests
-        if (side := _filled(manifest, "olmo", "train"))
+        if (split := _exported_split(manifest, "olmo", "train"))
         for file in sorted(manifest.files)
-        if re.fullmatch(rf"olmo/(part-\d+-)?{re.escape(side.stem + suffix)}", file)
+        if re.fullmatch(rf"olmo/(part-\d+-)?{re.escape(split.stem + suffix)}", file)
     )
 
 
 def _nanogpt(output: str, manifest: Manifest) -> Iterator[str]:
-    if _filled(manifest, "nanogpt", "train"):
-        note = "" if _filled(manifest, "nanogpt", "val") else " (it also needs a val.bin with tokens there)"
+    if _exported_split(manifest, "nanogpt", "train"):
+        note = (
+            ""
+            if _exported_split(manifest, "nanogpt", "val")
+            else " (it also needs a val.bin with tokens there)"
+        )
         yield f"nanoGPT: --dataset={shlex.quote(f'{output}/{nanogpt_folder(manifest)}')}{note}"
 
 
 def _nanogpt_sampling(_: str, manifest: Manifest) -> Iterator[str]:
     """Given a meta.pkl, sample.py maps single characters to ids, which cannot express a subword tokenizer."""
-    if not _filled(manifest, "nanogpt", "train"):
+    if not _exported_split(manifest, "nanogpt", "train"):
         return
     code = _sampling_code(manifest.tokenizer) if manifest.tokenizer else "your tokenizer's encode and decode"
     yield f"nanoGPT, in sample.py replace the three lines that name stoi or itos with: {code}"
@@ -108,19 +111,19 @@ def _llmc(output: str, manifest: Manifest) -> Iterator[str]:
             ("--input_bin", "--input_val_bin"),
         )
     flags = [
-        f"{flag} {shlex.quote(f'{output}/llmc/{side.stem}_??????.bin')}"
-        for flag, role in zip(names, _ROLES, strict=True)
-        if (side := _filled(manifest, "llmc", role))
+        f"{flag} {shlex.quote(f'{output}/llmc/{split.stem}_??????.bin')}"
+        for flag, split_name in zip(names, _SPLITS, strict=True)
+        if (split := _exported_split(manifest, "llmc", split_name))
     ]
     if flags:
         yield f"{program}: {' '.join(flags)}"
 
 
 def _nanotron(output: str, manifest: Manifest) -> Iterator[str]:
-    roles = [role for role in _ROLES if _filled(manifest, "nanotron", role)]
-    for role in roles:
-        yield f"nanotron{', for validation' if role == 'val' else ''}: dataset_folder: {output}/nanotron/{role}"
-    if roles and not pretrained_name(manifest.tokenizer):
+    split_names = [split_name for split_name in _SPLITS if _exported_split(manifest, "nanotron", split_name)]
+    for split_name in split_names:
+        yield f"nanotron{', for validation' if split_name == 'val' else ''}: dataset_folder: {output}/nanotron/{split_name}"
+    if split_names and not pretrained_name(manifest.tokenizer):
         vocab_size = manifest.tokenizer.vocab_size if manifest.tokenizer else "N"
         yield (
             f"nanotron, beside dataset_folder: token_size_in_bytes: {2 if manifest.dtype == 'uint16' else 4}, "

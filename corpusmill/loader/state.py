@@ -1,6 +1,6 @@
 """Where a loader is in its training run, and the state that saves this.
 
-A run reads one endless sequence of samples. A pass is the stretch of it that one `for` loop over a
+A run reads one endless sequence of samples. A pass is the part of it that one `for` loop over a
 loader with `epochs` reads. Everything here is arithmetic, so any step is found in constant time.
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, model_validator
 
 from corpusmill.errors import OutputError, SettingsError
-from corpusmill.loader.order import Dealer, Numbers
+from corpusmill.loader.sampling import Numbers, WeightedSampler
 from corpusmill.loader.token_file import same_content
 
 
@@ -26,7 +26,7 @@ class _Frozen(BaseModel):
 
 
 class KnownFile(_Frozen):
-    """A file that the run has had at some time. Its index in `State.files` is its number for good.
+    """A file that the run has had at some time. Its index in `State.files` is its permanent number.
 
     The number seeds the file's shuffle, so its order survives when other files come and go.
     """
@@ -43,15 +43,17 @@ class Blend(_Frozen):
     since: int = 0
     used_before: list[int]  # By number, the samples that each known file had given until then.
 
-    def deal(self, samples: Numbers, mix: Dealer | None = None) -> tuple[Numbers, Numbers]:
+    def sample(self, samples: Numbers, sampler: WeightedSampler | None = None) -> tuple[Numbers, Numbers]:
         """The number of each sample's file, and how many samples that file has given before it."""
-        choices, turns = (mix or Dealer(self.weights)).deal(samples - self.since)
+        choices, ordinals = (sampler or WeightedSampler(self.weights)).sample(samples - self.since)
         numbers = np.array(self.files, np.int64)[choices]
-        return numbers, turns + np.array(self.used_before, np.int64)[numbers]
+        return numbers, ordinals + np.array(self.used_before, np.int64)[numbers]
 
     def used(self, samples: int) -> list[int]:
         """By number, how many of the run's first `samples` each known file has given."""
-        given = dict(zip(self.files, Dealer(self.weights).counts(samples - self.since), strict=False))
+        given = dict(
+            zip(self.files, WeightedSampler(self.weights).counts(samples - self.since), strict=False)
+        )
         return [before + given.get(number, 0) for number, before in enumerate(self.used_before)]
 
 
@@ -162,26 +164,26 @@ def resume(saved: Mapping[str, Any], fresh: State, *, remix: bool) -> State:
     old, new = state.position, fresh.position
     position = old.replace(pass_length=new.pass_length, step_size=new.step_size, drop_last=new.drop_last)
     files = [state.files[number] for number in old.blend.files]
-    changed = _absent(files, fresh.files) | _absent(fresh.files, files)
+    changed = _missing_from(files, fresh.files) | _missing_from(fresh.files, files)
     before, now = ([float(weight) for weight in at.blend.weights] for at in (old, new))
     if not changed and before == now:
         blend = old.blend.replace(weights=new.blend.weights)  # Version 1 saved them rounded.
         return state.replace(position=position.replace(blend=blend))
     if remix:
         return _remixed(state.replace(position=position), fresh)
-    way_out = "pass remix=True to go on with the new mix, or start without the state."
+    hint = "pass remix=True to go on with the new mix, or start without the state."
     if changed:
         raise OutputError(
             f"The files have changed since this state was saved: {', '.join(sorted(changed))}. "
-            f"Restore them, {way_out}"
+            f"Restore them, {hint}"
         )
     raise SettingsError(
-        f"The state was saved with weights={before}, and this loader has {now}. Use the same, {way_out}"
+        f"The state was saved with weights={before}, and this loader has {now}. Use the same, {hint}"
     )
 
 
 def _remixed(state: State, fresh: State) -> State:
-    """Deal the samples from here on by the files and weights of `fresh`."""
+    """Sample from here on by the files and weights of `fresh`."""
     position, known = state.position, list(state.files)
     numbers: list[int] = []
     for file in fresh.files:
@@ -190,7 +192,7 @@ def _remixed(state: State, fresh: State) -> State:
             for number, other in enumerate(state.files)
             if number not in numbers and same_content(file.identity, other.identity)
         ]
-        if matches:  # There are several only among copies of one file.
+        if matches:  # There are several only among duplicates of one file.
             numbers.append(min(matches, key=lambda number: known[number].name != file.name))
         else:
             numbers.append(len(known))
@@ -236,7 +238,7 @@ def _simplest_fraction(share: float) -> Fraction:
     return next((guess for guess in guesses if float(guess) == share), Fraction(share))
 
 
-def _absent(files: Iterable[KnownFile], others: Sequence[KnownFile]) -> set[str]:
+def _missing_from(files: Iterable[KnownFile], others: Sequence[KnownFile]) -> set[str]:
     """The names of the files whose content none of the others has."""
     return {
         file.name

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from corpusmill.errors import OutputError
-from corpusmill.loader.documents import DocumentMap, read_origin
 from corpusmill.store.checksums import checksum
 from corpusmill.store.opening import describe, document_ends
 
@@ -52,7 +51,7 @@ class TokenFile:
         self.seq_len = manifest.seq_len if manifest else None  # The length of a packed file's blocks.
         if tokenizer is not None:
             self.expect_tokenizer(tokenizer)
-        # All are mapped now, so that they stay one set when a later run replaces the files.
+        # All are mapped now, so that they stay consistent when a later run replaces the files.
         self.tokens = stored.map(self.path.name, self.dtype)
         self.fill: NDArray[np.uint32] | None = None  # For each block, the tokens before its padding.
         self.mask: NDArray[np.uint8] | None = None  # For conversations, 1 for each token that is predicted.
@@ -124,13 +123,13 @@ class TokenFile:
 
     def document_at(self, position: int) -> int | None:
         """The number of the document that holds this token, or None if it is padding."""
-        position = self._within(position, len(self), "token")
+        position = self._checked_index(position, len(self), "token")
         return self._documents.document_of(int(self._offsets.searchsorted(position, "right")) - 1)
 
     def origin(self, number: int) -> tuple[str, str, int]:
         """The source, the file within it and the row (from 0) that a document came from."""
         segment = self._segments(number)[0]
-        return read_origin(self._index, segment)
+        return _read_origin(self._index, segment)
 
     def segment_starts(self, windows: NDArray[np.int64], length: int) -> NDArray[np.int64]:
         """Where a new document, piece or padding begins inside the windows that start at `windows`.
@@ -163,11 +162,11 @@ class TokenFile:
         return self._stored.map(side.index_file, np.uint8)
 
     @cached_property
-    def _documents(self) -> DocumentMap:
+    def _documents(self) -> "_DocumentMap":
         side = self._stored.side
         if side is None or side.segments == side.documents:
-            return DocumentMap(None)
-        return DocumentMap(self._index)
+            return _DocumentMap(None)
+        return _DocumentMap(self._index)
 
     def _document_bounds(self, number: int) -> list[tuple[int, int]]:
         """The start and stop of each piece of a document, in its order. For use within corpusmill."""
@@ -181,9 +180,9 @@ class TokenFile:
         return [number for number in numbers if number is not None]
 
     def _segments(self, number: int) -> list[int]:
-        return self._documents.segments_of(self._within(number, self.num_documents, "document"))
+        return self._documents.segments_of(self._checked_index(number, self.num_documents, "document"))
 
-    def _within(self, index: int, count: int, unit: str) -> int:
+    def _checked_index(self, index: int, count: int, unit: str) -> int:
         if not -count <= index < count:
             raise IndexError(
                 f"{self.path} has {count:,} {unit}s, counted from 0; there is no {unit} {index}."
@@ -205,3 +204,52 @@ def tokenizer_fingerprint(tokenizer: Tokenizer) -> str:
     from corpusmill.encoders import load_encoder
 
     return load_encoder(name).info.fingerprint
+
+
+class _DocumentMap:
+    """Maps between document numbers and segment numbers.
+
+    Documents are numbered as they first appear, so only the other segments need to be kept:
+    padding, and the later pieces of a long document. Without an index there are none.
+    """
+
+    def __init__(self, index: NDArray[np.uint8] | None) -> None:
+        segments, docs = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        seen, highest = 0, -1
+        for batch in () if index is None else _parquet(index).iter_batches(columns=["doc"]):
+            doc = batch["doc"].to_numpy()
+            highest_before = np.maximum.accumulate(np.r_[highest, doc])
+            later = np.flatnonzero(doc <= highest_before[:-1])
+            segments.append(seen + later)
+            docs.append(doc[later])
+            seen, highest = seen + len(doc), highest_before[-1]
+        self._segments, self._docs = np.concatenate(segments), np.concatenate(docs)
+        self._documents_before = self._segments - np.arange(len(self._segments))
+        self._by_doc = np.argsort(self._docs, kind="stable")
+
+    def segments_of(self, document: int) -> list[int]:
+        first = document + int(self._documents_before.searchsorted(document, "right"))
+        low, high = self._docs.searchsorted([document, document + 1], sorter=self._by_doc)
+        return [first, *self._segments[self._by_doc[low:high]].tolist()]
+
+    def document_of(self, segment: int) -> int | None:
+        at = int(self._segments.searchsorted(segment))
+        if at == len(self._segments) or self._segments[at] != segment:
+            return segment - at
+        return None if self._docs[at] < 0 else int(self._docs[at])
+
+
+def _read_origin(index: NDArray[np.uint8], segment: int) -> tuple[str, str, int]:
+    """A segment's source, file and row. Reads one row group."""
+    table, group = _parquet(index), 0
+    while segment >= (rows := table.metadata.row_group(group).num_rows):
+        segment, group = segment - rows, group + 1
+    found = table.read_row_group(group, columns=["source", "file", "row"]).slice(segment, 1).to_pylist()[0]
+    return found["source"], found["file"], found["row"]
+
+
+def _parquet(data: NDArray[np.uint8]) -> Any:
+    import pyarrow as pa  # Training needs no index, so this is imported only here.
+    import pyarrow.parquet as pq
+
+    return pq.ParquetFile(pa.BufferReader(pa.py_buffer(data)), read_dictionary=["source", "file"])

@@ -15,19 +15,24 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from corpusmill.errors import SettingsError
-from corpusmill.loader.order import Dealer, Numbers, shuffled
-from corpusmill.loader.ranks import DEFAULT_RANK, DEFAULT_WORLD_SIZE, lacks_rank, refuse_if_distributed
+from corpusmill.loader.sampling import Numbers, WeightedSampler, shuffled_windows
 from corpusmill.loader.state import Blend, KnownFile, Position, State, resume
 from corpusmill.loader.token_file import Tokenizer
-from corpusmill.loader.weighted_files import Files, open_files
-from corpusmill.loader.windows import BLANK, EXTRAS, Arrays, BatchRows, window_stride
+from corpusmill.loader.windows import EXTRAS, FILLER, Arrays, BatchRows, Files, open_files, window_stride
 
 # Rows are prepared for many batches at once, up to whichever of these limits comes first.
 _PREPARED_ROWS, _PREPARED_TOKENS = 4096, 1 << 22
 
 
+class _Default(int):
+    """Tells an argument that was left out from the same number when it is given."""
+
+
+DEFAULT_RANK, DEFAULT_WORLD_SIZE = _Default(0), _Default(1)
+
+
 class Location(NamedTuple):
-    """Where a row of a batch came from. A blank row, which fills a last batch, has no path or start."""
+    """Where a row of a batch came from. A filler row, which fills a last batch, has no path or start."""
 
     path: Path | None
     start: int | None
@@ -109,11 +114,10 @@ class TokenLoader:
         self.samples_per_epoch = int(self._windows.sum())
         total = sum(each.weight for each in opened)
         weights = [each.weight / total for each in opened]
-        self._mix = Dealer(weights)
+        self._sampler = WeightedSampler(weights)
+        pass_length = None if epochs is None else whole_number("epochs", epochs, 1) * self.samples_per_epoch
         start = Position(
-            pass_length=None
-            if epochs is None
-            else whole_number("epochs", epochs, 1) * self.samples_per_epoch,
+            pass_length=pass_length,
             step_size=self.batch_size * self.world_size,
             drop_last=bool(drop_last),
             blend=Blend(files=list(range(len(opened))), weights=weights, used_before=[0] * len(opened)),
@@ -144,11 +148,11 @@ class TokenLoader:
             )
         # Of an empty pass, a DataLoader asks for nothing else.
         if not self._length and self._is_remainder and _called_from("torch.utils.data"):
-            raise self._short_pass()
+            raise self._short_pass_error()
         return self._length
 
     def __getitem__(self, number: int) -> Arrays:
-        self._follow_owner()
+        self._sync_with_main_process()
         if not 0 <= number < self._length:
             raise IndexError(f"There is no batch {number}: count from 0 to below len(loader).")
         if self._is_remainder:
@@ -159,9 +163,9 @@ class TokenLoader:
     def __iter__(self) -> Iterator[Arrays]:
         torch_data = sys.modules.get("torch.utils.data")
         if torch_data and (worker := torch_data.get_worker_info()):  # Wrapped in an IterableDataset.
-            self._follow_owner()
+            self._sync_with_main_process()
             if not self._length and self._is_remainder:
-                raise self._short_pass()
+                raise self._short_pass_error()
             yield from (self[n] for n in range(self._taken + worker.id, self._length, worker.num_workers))
             return
         if self._finished:
@@ -182,7 +186,7 @@ class TokenLoader:
         if epoch and self._start.pass_length is None:
             raise SettingsError(f"This loader is endless, so it has no pass {epoch}. Make it with epochs=1.")
         self._move_to_pass(epoch)
-        self._tell_workers()
+        self._notify_workers()
 
     def locate(self, step: int) -> list[Location]:
         """Where each row of this rank's batch comes from, at a step counted from 0 since training began.
@@ -195,10 +199,12 @@ class TokenLoader:
             raise IndexError(f"There is no step {step}: the files do not fill one.")
         samples = np.array_split(position.samples + np.arange(position.step_size), self.world_size)[self.rank]
         real = samples[samples < position.pass_end]
-        numbers, turns = position.blend.deal(real)
+        numbers, ordinals = position.blend.sample(real)
         choices = np.array([self._index_of(number, step) for number in numbers.tolist()], np.int64)
         rows = []
-        for choice, window in zip(choices, self._windows_at(choices, numbers, turns).tolist(), strict=True):
+        for choice, window in zip(
+            choices, self._windows_at(choices, numbers, ordinals).tolist(), strict=True
+        ):
             file = self.files[choice]
             start = window * window_stride(file, self.seq_len)
             rows.append(Location(file.path, start, file._documents_between(start, start + self.seq_len)))
@@ -226,7 +232,7 @@ class TokenLoader:
         torchdata's StatefulDataLoader keeps that count itself, and is given the point that it counts from.
         """
         if _called_from("torchdata."):
-            self._follow_owner()
+            self._sync_with_main_process()
             return self._state.moved_to(self._start).as_dict()
         return self._state.moved_to(self._position(batches, "state_dict")).as_dict()
 
@@ -240,7 +246,7 @@ class TokenLoader:
             return
         self._begin(resume(state, self._fresh, remix=remix))
         self._loads, self._epoch = self._loads + 1, -1
-        self._tell_workers()
+        self._notify_workers()
 
     def __getstate__(self) -> dict[str, Any]:
         # Only a process that is being started can share the memory. Any other copy is a loader of its own.
@@ -253,7 +259,7 @@ class TokenLoader:
     def _begin(self, state: State) -> None:
         at = state.position
         self._state = state
-        self._indexes = np.full(len(state.files), BLANK)  # In `self.files`, by a file's number.
+        self._indexes = np.full(len(state.files), FILLER)  # In `self.files`, by a file's number.
         self._indexes[at.blend.files] = np.arange(len(self.files))
         self._seek(at)
 
@@ -293,14 +299,14 @@ class TokenLoader:
         if any(
             first == number and last for first, last in zip(shared.first_read, shared.read_last, strict=True)
         ):
-            raise self._short_pass()
+            raise self._short_pass_error()
         reader = int(os.getpid() != shared.owner)
         if shared.first_read[reader] < 0:
             shared.first_read[reader] = number
         if number == self._length - 1:
             shared.read_last[reader] = True
 
-    def _short_pass(self) -> SettingsError:
+    def _short_pass_error(self) -> SettingsError:
         return SettingsError(
             f"This loader was resumed in pass {self._start.epoch}, and a DataLoader does not say when the next "
             f"begins, so every pass would have only the {self._length} batches that were left of that one. "
@@ -323,7 +329,7 @@ class TokenLoader:
         if origin.pass_length is None:
             self._begin(state)
             return
-        self._follow_owner()
+        self._sync_with_main_process()
         epoch = origin.epoch if self._epoch < 0 else self._epoch
         own, wanted = self._state.position.in_pass(epoch), origin.in_pass(epoch)
         if epoch not in (origin.epoch, origin.epoch + 1) or own.steps_left != self._length:
@@ -344,14 +350,14 @@ class TokenLoader:
         shared: _Shared = RawValue(_Shared, os.getpid(), self._loads, self._epoch, (-1, -1))
         return shared
 
-    def _tell_workers(self) -> None:
+    def _notify_workers(self) -> None:
         if self._shared.owner != os.getpid():  # A copy that is moved by its own process stops following.
             self._shared = self._new_shared()
         shared = self._shared
         shared.loads, shared.epoch = self._loads, self._epoch
         shared.first_read, shared.read_last, shared.read_by_index = (-1, -1), (False, False), False
 
-    def _follow_owner(self) -> None:
+    def _sync_with_main_process(self) -> None:
         shared = self._shared
         if (shared.loads, shared.epoch) == (self._loads, self._epoch):
             return
@@ -364,16 +370,16 @@ class TokenLoader:
 
     def _index_of(self, number: int, step: int) -> int:
         """Where a known file is in `self.files`."""
-        if (index := int(self._indexes[number])) == BLANK:
+        if (index := int(self._indexes[number])) == FILLER:
             raise SettingsError(
                 f"Step {step} read {self._state.files[number].name}, which a remix has removed since. "
                 "Ask a loader that has the files and a state of that time."
             )
         return index
 
-    def _windows_at(self, choices: Numbers, numbers: Numbers, turns: Numbers) -> Numbers:
+    def _windows_at(self, choices: Numbers, numbers: Numbers, ordinals: Numbers) -> Numbers:
         sizes = self._windows[choices]
-        return shuffled(turns, sizes, numbers, self.seed) if self.shuffle else turns % sizes
+        return shuffled_windows(ordinals, sizes, numbers, self.seed) if self.shuffle else ordinals % sizes
 
     def _batch(self, number: int) -> Arrays:
         prepared = self._prepared
@@ -389,10 +395,10 @@ class TokenLoader:
         start = self._start
         firsts = start.samples + np.arange(batches.start, batches.stop) * start.step_size
         samples = np.add.outer(firsts, self.rank * self.batch_size + np.arange(self.batch_size)).ravel()
-        numbers, turns = start.blend.deal(samples, self._mix)
+        numbers, ordinals = start.blend.sample(samples, self._sampler)
         choices = self._indexes[numbers]
-        windows = self._windows_at(choices, numbers, turns)
-        choices[samples >= start.pass_end] = BLANK
+        windows = self._windows_at(choices, numbers, ordinals)
+        choices[samples >= start.pass_end] = FILLER
         return BatchRows(self.files, choices, windows, (self.batch_size, self.seq_len))
 
 
@@ -410,3 +416,27 @@ def whole_number(name: str, value: object, lowest: int, highest: int | None = No
         allowed = f"of at least {lowest}" if highest is None else f"from {lowest} to {highest}"
         raise SettingsError(f"{name} is {value!r}. Give a whole number {allowed}.")
     return int(value)
+
+
+def lacks_rank(rank: int, world_size: int) -> bool:
+    return isinstance(world_size, _Default) or (isinstance(rank, _Default) and world_size > 1)
+
+
+def refuse_if_distributed(loader: str) -> None:
+    """Without its rank, a loader gives every process the same batches.
+
+    The rank is not guessed, since only some of a job's process groups divide the data.
+    """
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        processes = distributed.get_world_size()
+    else:  # torchrun, accelerate and DeepSpeed set this before the group exists.
+        launched = os.environ.get("WORLD_SIZE", "")
+        processes = int(launched) if launched.isdecimal() else 1
+    if processes > 1:
+        raise SettingsError(
+            f"This is one of {processes} processes, and without rank and world_size {loader} would give them "
+            "all the same batches. Pass those of the data-parallel group, as in rank=dist.get_rank(), "
+            "world_size=dist.get_world_size(). If the process is to read everything, or something else "
+            "divides the batches, pass rank=0, world_size=1."
+        )

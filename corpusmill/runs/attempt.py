@@ -20,9 +20,8 @@ from corpusmill.runs.trust import EngineTrust, TokenizerMismatch
 from corpusmill.sources.locations import public_location
 from corpusmill.store.cache import PartCache, parts_folder
 from corpusmill.store.checksums import fingerprint
-from corpusmill.store.lock import locked
 from corpusmill.store.manifest import Manifest
-from corpusmill.store.publish import STATE_FOLDER
+from corpusmill.store.publish import STATE_FOLDER, locked
 from corpusmill.store.status import note_comparison
 from corpusmill.store.summary import SourceSummary
 from corpusmill.workers.progress import Progress

@@ -14,9 +14,8 @@ from pydantic import BaseModel, ValidationError
 
 from corpusmill.errors import DataError
 from corpusmill.sources import names
-from corpusmill.sources.conventions import within
-from corpusmill.sources.locations import Storage
-from corpusmill.sources.splits import find_splits, names_validation, role_of
+from corpusmill.sources.locations import Storage, within
+from corpusmill.sources.splits import find_splits, is_validation_name, split_kind
 
 CARD_NAMES = (".huggingface.yaml", "README.md")  # The first overrides the second.
 _HEADER = re.compile(r"\s*---\r?\n(.*?)\n---[ \t]*(\r?\n|$)", re.DOTALL)
@@ -85,15 +84,15 @@ def choose(
         return None
     train = {config.config_name: _training_files(files[config.config_name]) for config in present}
     defaults = [config for config in present if config.default or config.config_name == "default"]
-    config, *rivals = defaults or present
-    if any(train[rival.config_name] != train[config.config_name] for rival in rivals):
-        raise _ask(card, [config, *rivals], files, all_paths)
+    config, *alternatives = defaults or present
+    if any(train[other.config_name] != train[config.config_name] for other in alternatives):
+        raise _ambiguous_config(card, [config, *alternatives], files, all_paths)
 
     splits, chosen = files[config.config_name], train[config.config_name]
     read = _training_splits(splits)
-    held_out_splits = [split for split in splits if role_of(split) == "held out"]
+    held_out_splits = [split for split in splits if split_kind(split) == "held out"]
     held_out = {path for split in held_out_splits for path in splits[split]} - chosen
-    tests = {path for split in held_out_splits if not names_validation(split) for path in splits[split]}
+    tests = {path for split in held_out_splits if not is_validation_name(split) for path in splits[split]}
     note = (
         f"By the dataset card {card.place}, config {config.config_name}, split {names.some_of(read)} is read."
     )
@@ -164,8 +163,8 @@ def _files_by_split(card: Card, config: _CardConfig, paths: Sequence[str]) -> di
         for split, patterns in _patterns(card, config).items()
     }
     if not config.data_files:
-        held_out, doubtful, validation = find_splits(splits["train"])
-        held_out |= doubtful  # The library takes a split's word anywhere in a name for that split.
+        held_out, ambiguous, validation = find_splits(splits["train"])
+        held_out |= ambiguous  # The library takes a split's word anywhere in a name for that split.
         splits = {
             "train": splits["train"] - held_out,
             "validation": validation,
@@ -178,7 +177,7 @@ def _training_splits(splits: Collection[str]) -> list[str]:
     """`train`; or else splits like `train_sft`; or else those not held out, such as languages; or else all."""
     if "train" in splits:
         return ["train"]
-    with_role = {role: [split for split in splits if role_of(split) == role] for role in ("train", None)}
+    with_role = {role: [split for split in splits if split_kind(split) == role] for role in ("train", None)}
     return with_role["train"] or with_role[None] or list(splits)
 
 
@@ -186,7 +185,7 @@ def _training_files(splits: dict[str, set[str]]) -> set[str]:
     return {path for split in _training_splits(splits) for path in splits[split]}
 
 
-def _ask(
+def _ambiguous_config(
     card: Card, configs: list[_CardConfig], files: dict[str, dict[str, set[str]]], all_paths: Sequence[str]
 ) -> DataError:
     offers = []

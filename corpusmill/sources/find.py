@@ -6,12 +6,22 @@ from pathlib import Path
 
 from corpusmill.errors import DataError, SettingsError
 from corpusmill.settings.model import ReadOptions
-from corpusmill.sources import cards, conventions, hub_cache, names, table_logs
+from corpusmill.sources import cards, names
 from corpusmill.sources.listing import list_files
 from corpusmill.sources.locations import Storage, absolute, child, location_parts, parent
 from corpusmill.sources.types import Entry, Source
 from corpusmill.sources.unread import UnreadFiles
-from corpusmill.sources.walk import ignored_files
+from corpusmill.sources.walk import (
+    current_snapshot,
+    hub_cache_files,
+    hub_dataset_name,
+    ignored_files,
+    is_hf_home,
+    own_output_files,
+    refuse_deleted_rows,
+    saved_shards,
+    table_log_folder,
+)
 
 _SPLIT_FOLDERS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
 _DOWNLOAD_MARKS = {"README.md", ".cache", ".gitattributes"}
@@ -20,7 +30,7 @@ _DOWNLOAD_MARKS = {"README.md", ".cache", ".gitattributes"}
 def find_sources(
     input: str, *, single: bool, ignore: Sequence[Path], options: ReadOptions | None = None
 ) -> list[Source]:
-    """The input's sources, by name. The paths in `ignore`, such as the output, are none.
+    """The input's sources, by name. The paths in `ignore`, such as the output, are skipped.
 
     With `options`, a file directly in the input makes a source also if only they make it data.
     """
@@ -48,33 +58,35 @@ def _sources(
         raise SettingsError(f"{storage.place()}: a pipe or device cannot be read twice. Save it as a file.")
     if root.kind == "file":
         return [Source(names.stem(name).lstrip(".") or "data", location)]
-    if above[-1:] == ["snapshots"] and len(above) > 1 and (cached := hub_cache.cached_name(above[-2])):
-        return [Source(cached, location)]
-    if name in ("snapshots", "blobs") and above and hub_cache.cached_name(above[-1]):
+    if above[-1:] == ["snapshots"] and len(above) > 1 and (dataset := hub_dataset_name(above[-2])):
+        return [Source(dataset, location)]
+    if name in ("snapshots", "blobs") and above and hub_dataset_name(above[-1]):
         return [_folder_source(above[-1], parent(location))]
-    if single or hub_cache.cached_name(name):
+    if single or hub_dataset_name(name):
         return [_folder_source(name, location)]
 
     entries = storage.entries(kinds_only=True)
     present = {entry.name for entry in entries}
-    ours = conventions.our_outputs(storage, "", present, is_output=storage.real_path() in ignore)
-    cache_parts = hub_cache.cache_parts(storage, "", present)
+    ours = own_output_files(storage, "", present, is_output=storage.real_path() in ignore)
+    cached = hub_cache_files(storage, "", present)
     ours.update(ignored_files(storage, "", entries, ignore))
-    entries = [entry for entry in entries if entry.name not in ours and entry.name not in cache_parts]
+    entries = [entry for entry in entries if entry.name not in ours and entry.name not in cached]
     folders = [entry.name for entry in entries if _is_source_folder(storage, entry, ignore)]
     if _is_one_dataset(storage, entries, folders):
         return [Source(name, location)]
     found = [_folder_source(folder, child(location, folder)) for folder in folders]
-    if hub_cache.holds_hub(storage, "", folders):
+    if is_hf_home(storage, "", folders):
         hub = child(location, "hub")
         found = [source for source in found if source.location != hub]
         found += _sources(Storage(hub), hub, False, ignore, options)
     if _has_loose_data(entries, options, alone=not folders):
         found.append(Source(name, location, loose=True))
-    elif found and _has_strays(stray := Source(name, location, loose=True, stray=True), options, ignore):
+    elif found and _has_unread_loose_files(
+        stray := Source(name, location, loose=True, stray=True), options, ignore
+    ):
         found.append(stray)
     if not found:
-        reasons = cache_parts | {entry.name: names.why_not_data(entry.name) or "" for entry in entries}
+        reasons = cached | {entry.name: names.why_not_data(entry.name) or "" for entry in entries}
         left_out = [f"{name} ({why})" for name, why in reasons.items() if why and name in present]
         raise SettingsError(
             f"{storage.place()}: there are no data files or folders here"
@@ -84,8 +96,11 @@ def _sources(
     return found
 
 
-def _has_strays(source: Source, options: ReadOptions, ignore: set[Path]) -> bool:
-    """Whether files beside the sources hold a real part of the input. They then fail as a source of their own."""
+def _has_unread_loose_files(source: Source, options: ReadOptions, ignore: set[Path]) -> bool:
+    """Whether files beside the sources hold a significant part of the input.
+
+    They then fail as a source of their own.
+    """
     try:
         list_files(source, options, ignore=list(ignore))
     except DataError as error:
@@ -94,8 +109,8 @@ def _has_strays(source: Source, options: ReadOptions, ignore: set[Path]) -> bool
 
 
 def _folder_source(name: str, location: str) -> Source:
-    cached = hub_cache.cached_name(name)
-    snapshot = hub_cache.current_snapshot(Storage(location), "") if cached else None
+    cached = hub_dataset_name(name)
+    snapshot = current_snapshot(Storage(location), "") if cached else None
     return Source(cached or name, child(location, snapshot) if snapshot else location)
 
 
@@ -131,12 +146,12 @@ def _is_one_dataset(storage: Storage, entries: list[Entry], folders: list[str]) 
     """Whether the folder is a saved dataset, a folder of splits, a Hugging Face download or an Iceberg table."""
     present = {entry.name for entry in entries}
     try:
-        if "dataset_dict.json" in present or conventions.saved_shards(storage, "", present) is not None:
+        if "dataset_dict.json" in present or saved_shards(storage, "", present) is not None:
             return True
         if cards.read_card(storage, "", [entry.name for entry in entries if entry.kind == "file"]):
             return True
-        if log := table_logs.log_folder(storage, "", present):
-            table_logs.refuse_deleted_rows(storage, "", log)
+        if log := table_log_folder(storage, "", present):
+            refuse_deleted_rows(storage, "", log)
             if log in folders:
                 return True
     except DataError:

@@ -1,6 +1,6 @@
 """Which files of a source are read, in which order, and why the others are not.
 
-What the user says comes first, then what the data declares, then conventions of naming.
+In order of precedence: --include and --exclude, what a dataset card or a saved dataset declares, and file names.
 """
 
 import os
@@ -10,12 +10,11 @@ from pathlib import Path
 
 from corpusmill.errors import DataError, Diagnostic
 from corpusmill.settings.model import ReadOptions, SplitOptions
-from corpusmill.sources import cards, names, shards, table_logs, unread
-from corpusmill.sources.locations import Storage, absolute, location_parts
-from corpusmill.sources.remote import RemoteFiles
+from corpusmill.sources import cards, names, unread
+from corpusmill.sources.locations import RemoteFiles, Storage, absolute, location_parts
 from corpusmill.sources.splits import find_splits
 from corpusmill.sources.types import InputFile, Listing, Source
-from corpusmill.sources.walk import HELD_OUT, Candidate, Walk
+from corpusmill.sources.walk import HELD_OUT, Candidate, Walk, refuse_deleted_rows, refuse_part_of_table
 
 
 def list_files(
@@ -25,7 +24,7 @@ def list_files(
 
     With `every_split`, as for a benchmark, no split and no config is left out.
     Under `--split given`, the validation files are listed too. They come first, so that deduplication
-    drops the copy in training and leaves validation as it was given.
+    drops the duplicate in training and leaves validation as it was given.
     """
     is_given = isinstance(options, SplitOptions) and options.split == "given"
     location = absolute(source.location)
@@ -39,12 +38,12 @@ def list_files(
         root = storage.entry() or root
     if root.kind == "file":
         files = [InputFile(location_parts(location)[-1], root.size, root.version, root.stamp)]
-        notes += _tell_of_split(options, frozenset()) + _tell_of_no_version(files)
+        notes += _split_notes(options, frozenset()) + _unversioned_notes(files)
         return Listing(source, files, [], is_file=True, notes=notes, is_complete=True, pinned=pinned)
     real = storage.real_path()
     if real and real in Path(location).parents:
         raise DataError(f"{storage.place()}: this link makes a loop, back to {real}. Remove it.")
-    table_logs.refuse_part_of_table(location)
+    refuse_part_of_table(location)
 
     ignored = {Path(os.path.realpath(path)) for path in ignore}
     walk = Walk(
@@ -66,7 +65,7 @@ def list_files(
     if source.stray:
         for item in rules.kept():
             item.excluded_because = names.BESIDE_SOURCES
-    suspects, doubtful = (set(), set()) if every_split else rules.apply_split_names(declared)
+    suspects, ambiguous = (set(), set()) if every_split else rules.apply_split_names(declared)
     if is_given:
         rules.take_validation(tuple(walk.saved_validation))
     rules.apply_exclude()
@@ -74,11 +73,11 @@ def list_files(
     validation = frozenset(item.path for item in rules.kept() if is_given and item.path in rules.validation)
     kept = sorted(rules.kept(), key=lambda item: (item.path not in validation, _reading_order(item)))
     _refuse_unreadable(storage, kept, walk.table_logs)
-    _refuse_doubtful(storage, [item.path for item in kept], doubtful - validation)
-    unread.refuse_real_part(walk, rules.found, rules.undeclared)
+    _refuse_ambiguous(storage, [item.path for item in kept], ambiguous - validation)
+    unread.check_unread_files(walk, rules.found, rules.undeclared)
     files = [item.file for item in kept]
     left_out = sorted((item.path, item.excluded_because) for item in rules.found if item.excluded_because)
-    rules.notes += _tell_of_split(options, validation) + _tell_of_no_version(files)
+    rules.notes += _split_notes(options, validation) + _unversioned_notes(files)
     if held_out := [path for path, why in left_out if why == HELD_OUT]:
         rules.notes.append(
             f"Left out as test or validation data: {names.some_of(held_out)}. --include reads them."
@@ -89,7 +88,7 @@ def list_files(
         *_warn_of_held_out_names(
             [file.path for file in files if file.path in suspects and file.path not in validation]
         ),
-        *shards.warn_of_missing((file.path for file in files), (item.path for item in rules.found)),
+        *names.warn_of_missing_shards((file.path for file in files), (item.path for item in rules.found)),
     ]
     return Listing(
         source,
@@ -223,7 +222,7 @@ class _Rules:
                 item.excluded_because = HELD_OUT
         # A card may declare any name to be training data, but --include only says what is read.
         self.validation |= splits.validation if self.options.include else splits.validation - declared
-        return splits.held_out | splits.doubtful, splits.doubtful - declared
+        return splits.held_out | splits.ambiguous, splits.ambiguous - declared
 
     def take_validation(self, saved_folders: tuple[str, ...]) -> None:
         """Read the validation split after all. What a saved dataset says of a folder beats its name."""
@@ -233,7 +232,7 @@ class _Rules:
                 item.excluded_because = None
 
 
-def _tell_of_split(options: ReadOptions, validation: frozenset[str]) -> list[str]:
+def _split_notes(options: ReadOptions, validation: frozenset[str]) -> list[str]:
     if validation:
         return [f"Validation is the source's own split: {names.some_of(validation)}."]
     if not isinstance(options, SplitOptions) or options.split != "given":
@@ -261,7 +260,7 @@ def _reading_order(item: Candidate) -> tuple[bool, list[str]]:
 def _refuse_unreadable(storage: Storage, kept: list[Candidate], logs: dict[str, str]) -> None:
     for folder, log in logs.items():
         if not folder or any(item.path.startswith(f"{folder}/") for item in kept):
-            table_logs.refuse_deleted_rows(storage, folder, log)
+            refuse_deleted_rows(storage, folder, log)
     for item in kept:
         if item.entry.kind == "broken link":
             raise DataError(
@@ -270,12 +269,12 @@ def _refuse_unreadable(storage: Storage, kept: list[Candidate], logs: dict[str, 
             )
 
 
-def _refuse_doubtful(storage: Storage, paths: list[str], doubtful: set[str]) -> None:
-    if doubtful := doubtful.intersection(paths):
+def _refuse_ambiguous(storage: Storage, paths: list[str], ambiguous: set[str]) -> None:
+    if ambiguous := ambiguous.intersection(paths):
         raise DataError(
-            f"{storage.place()}: by their names, these may be test or validation data: {names.some_of(doubtful)}. "
+            f"{storage.place()}: by their names, these may be test or validation data: {names.some_of(ambiguous)}. "
             "To train on them, name all the files to read with --include. To leave them out, pass "
-            f"{names.exclusion(storage.place(), doubtful, paths)}"
+            f"{names.exclusion(storage.place(), ambiguous, paths)}"
         )
 
 
@@ -290,7 +289,7 @@ def _warn_of_held_out_names(paths: list[str]) -> list[str]:
     ]
 
 
-def _tell_of_no_version(files: list[InputFile]) -> list[str]:
+def _unversioned_notes(files: list[InputFile]) -> list[str]:
     if not (paths := [file.path for file in files if not file.version]):
         return []
     return [f"The server gives neither an ETag nor a time for {names.some_of(paths)}, so every run reads it."]

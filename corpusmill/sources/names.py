@@ -1,4 +1,4 @@
-"""What a file's name says about it."""
+"""What a file's name says about it: its format, whether it is data, its shard number, and the globs that match it."""
 
 import fnmatch
 import glob
@@ -61,7 +61,7 @@ _METADATA = re.compile(
     r"(.*[._-])?(meta|metadata|info|config|stats|statistics|manifest|index|schema|state|summary|croissant)\.json"
 )
 # Unless they are in capitals, these names may as well be a document's title or a table's subject.
-_PLAIN_WORDS = (
+_PLAIN_WORDS = {
     "copying",
     "notice",
     "citation",
@@ -70,9 +70,15 @@ _PLAIN_WORDS = (
     "authors",
     "licenses",
     "licences",
-)
+}
 _LARGEST_DESCRIPTION = 1 << 20
 _MOST_GLOBS = 10
+# Shards, as in train-00001-of-00042.parquet and part-7.jsonl.
+_SHARD_OF_TOTAL = re.compile(
+    r"[._-]?(\d{1,7})-of-(\d{1,7})(?:-[0-9a-f]{8,})?"
+)  # Hugging Face once added a hash.
+_NUMBERED_SHARD = re.compile(r"(?:part|shard|chunk)[._-]?(\d{1,6})(?!\d)")
+_MOST_SHARD_WARNINGS = 10
 
 
 def is_compressed(name: str) -> bool:
@@ -95,7 +101,7 @@ def stem(name: str) -> str:
 
 
 def ending(path: str) -> str:
-    """What `stem` takes off."""
+    """The suffixes of the format and the compression, such as `.jsonl.gz`."""
     return path[len(stem(path)) :]
 
 
@@ -168,14 +174,14 @@ def matcher(globs: Sequence[str], root: str = "") -> Callable[[str], bool]:
 
     A glob that starts with `root`, the source's location, matches only from there.
     """
-    plain = {_folded(each).removeprefix("./").rstrip("/") for each in globs}
+    plain = {_casefolded(each).removeprefix("./").rstrip("/") for each in globs}
     plain |= {each.replace("**/", "") for each in plain}
     pattern = re.compile("|".join(map(fnmatch.translate, plain)))
-    start = _folded(root).rstrip("/") + "/"
+    start = _casefolded(root).rstrip("/") + "/"
     rooted = [re.compile(fnmatch.translate(each[len(start) :])) for each in plain if each.startswith(start)]
 
     def matches(path: str) -> bool:
-        names = _folded(path).split("/")
+        names = _casefolded(path).split("/")
         above = ["/".join(names[: n + 1]) for n in range(len(names))]
         return any(form in plain or pattern.match(form) for form in names + above[1:]) or any(
             each.match(form) for each in rooted for form in above
@@ -201,5 +207,39 @@ def exclusion(root: str, unwanted: Collection[str], paths: Iterable[str]) -> str
     return flags + (f" and the like for {more:,} more" if more > 0 else "")
 
 
-def _folded(text: str) -> str:
+def _casefolded(text: str) -> str:
     return unicodedata.normalize("NFC", text).lower()
+
+
+def split_total(path: str) -> tuple[str, int]:
+    """The path without its `-1-of-42`, and the 42. A file without one is a series of 1."""
+    found = "-of-" in path and _SHARD_OF_TOTAL.search(path)
+    return (path[: found.start()] + path[found.end() :], int(found[2])) if found else (path, 1)
+
+
+def warn_of_missing_shards(read: Iterable[str], present: Iterable[str]) -> list[str]:
+    """A warning for each series of shards that is read and has gaps.
+
+    A shard that is present and left out is not missing.
+    """
+    series: dict[tuple[str, str, int], dict[int, str]] = defaultdict(dict)
+    for path in present:
+        if found := ("-of-" in path and _SHARD_OF_TOTAL.search(path)) or _NUMBERED_SHARD.search(
+            path, path.rfind("/") + 1
+        ):
+            total = int(found[2]) if found.re is _SHARD_OF_TOTAL else 0
+            series[path[: found.start()], stem("_" + path[found.end() :]), total][int(found[1])] = path
+    is_read, warnings = set(read if series else ()), list[str]()
+    for (_, _, total), shards in series.items():
+        first = int(0 not in shards and total in shards) if total else min(shards)
+        count = total or max(shards) - first + 1
+        if len(shards) < count and not is_read.isdisjoint(shards.values()):
+            missing = next(number for number in range(first, first + count) if number not in shards)
+            warnings.append(
+                Diagnostic(
+                    "shards_missing",
+                    f"shards missing: {count - len(shards):,} of the {count:,} like {shards[min(shards)]}, first "
+                    f"number {missing}. The download may be incomplete.",
+                )
+            )
+    return warnings[:_MOST_SHARD_WARNINGS]

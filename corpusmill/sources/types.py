@@ -6,14 +6,13 @@ from typing import Literal, NamedTuple
 
 @dataclass(frozen=True)
 class Source:
-    """A body of text that becomes one set of token files."""
+    """A body of text that becomes one dataset."""
 
     name: str
     location: str = field(repr=False)  # An absolute path or a URL, which may hold credentials.
     loose: bool = False  # Only the files directly in `location`; its folders are other sources.
-    stray: bool = (
-        False  # Loose, and no file is plainly data. It is a source only so that they are asked about.
-    )
+    # Loose, and no file is plainly data. It is a source only so that its unread files are reported.
+    stray: bool = False
 
 
 class Entry(NamedTuple):

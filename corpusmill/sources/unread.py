@@ -1,4 +1,4 @@
-"""Whether the files that a source leaves out, such as archives and unknown formats, hold a real part of it."""
+"""Whether the files that a source leaves out, such as archives and unknown formats, hold much of its data."""
 
 import lzma
 import re
@@ -42,16 +42,16 @@ _NO_TEXT_NAME = re.compile(
     r"|slurm-.*\.out|wget-log.*|.*\.log[.-][\d._-]+(gz)?|events\.out\.tfevents.*|sitemap.*\.xml(\.gz)?"
     r"|(.*[._-])?(vocab|tokenizer|tokens|labels?|classes|map|mapping|package)\.json"
 )
-_PACKING = re.compile(r"\.(zip|tar|tgz|7z|rar)(\.\w+)?(?=/|$)", re.IGNORECASE)
-_FEW_DOCUMENTS, _LONG_DOCUMENT, _ALWAYS_REAL = 3, 100 << 10, 10 << 20
+_ARCHIVE_SUFFIX = re.compile(r"\.(zip|tar|tgz|7z|rar)(\.\w+)?(?=/|$)", re.IGNORECASE)
+_FEW_DOCUMENTS, _LONG_DOCUMENT, _SIGNIFICANT_BYTES = 3, 100 << 10, 10 << 20
 _TAR_BYTES = 16 << 20  # A tar file has no table of contents, and this much of it is looked through.
 
 
 class UnreadFiles(DataError):
-    """A real part of a source lies in files that are not read."""
+    """A significant part of a source lies in files that are not read."""
 
 
-def refuse_real_part(walk: Walk, found: Sequence[Candidate], undeclared: Collection[str]) -> None:
+def check_unread_files(walk: Walk, found: Sequence[Candidate], undeclared: Collection[str]) -> None:
     """Raises `UnreadFiles`. What a dataset card does not train on is `undeclared`, and no part of the source."""
     storage = walk.storage
     # Beside the sources, a broken link is a source itself.
@@ -63,14 +63,18 @@ def refuse_real_part(walk: Walk, found: Sequence[Candidate], undeclared: Collect
     ]
     if not suspects:
         return
-    beside = _Beside([*found, *(_in_folders(walk) if walk.loose else ())])
+    neighbours = _Neighbours([*found, *(_in_folders(walk) if walk.loose else ())])
     sizes, holders = dict[str, int](), dict[str, Candidate]()
     for item in suspects:
-        sizes |= (unread := _unread_in(item, storage, beside))
+        sizes |= (unread := _unread_in(item, storage, neighbours))
         holders |= dict.fromkeys(unread, item)
     lost: dict[str | None, set[str]] = defaultdict(set)
     for path in real_part(
-        sizes, beside.read, _is_document, with_validation=walk.with_validation, every_split=walk.every_split
+        sizes,
+        neighbours.read,
+        _is_document,
+        with_validation=walk.with_validation,
+        every_split=walk.every_split,
     ):
         lost[holders[path].excluded_because].add(holders[path].path)
     if not lost:
@@ -81,27 +85,29 @@ def refuse_real_part(walk: Walk, found: Sequence[Candidate], undeclared: Collect
             f"{storage.place()}: items may lie in {names.some_of(set().union(*lost.values()))}, which are not read. "
             "Unpack or convert them, move them away, or give the files to search for one by one."
         )
-    way_out = "move the folder away, or set skip = true in its table of the config."
-    if beside.read:
+    hint = "move the folder away, or set skip = true in its table of the config."
+    if neighbours.read:
         unwanted = set().union(*lost.values())
-        way_out = f"pass {names.exclusion(storage.place(), unwanted, (item.path for item in found))}"
+        hint = f"pass {names.exclusion(storage.place(), unwanted, (item.path for item in found))}"
     raise UnreadFiles(
         f"{storage.place()}: a real part of the data may lie in files that are not read: {listed}. "
-        f"With --include, name all the files to read. To go without these, {way_out}"
+        f"With --include, name all the files to read. To go without these, {hint}"
     )
 
 
 def _in_folders(walk: Walk) -> Iterator[Candidate]:
     """What lies in the folders beside loose files. A fault there is its own source's."""
-    trail = [real] if (real := walk.storage.real_path()) else []
+    ancestors = [real] if (real := walk.storage.real_path()) else []
     with suppress(DataError, OSError):
         yield from (
-            item for item in replace(walk, loose=False, enter_all=False).folder("", trail) if "/" in item.path
+            item
+            for item in replace(walk, loose=False, enter_all=False).folder("", ancestors)
+            if "/" in item.path
         )
 
 
-class _Beside:
-    """What lies beside the files that are not read."""
+class _Neighbours:
+    """The other files of the source, with which the unread ones are compared."""
 
     def __init__(self, found: Sequence[Candidate]) -> None:
         self.read = {item.path: item.entry.size for item in found if item.excluded_because is None}
@@ -114,11 +120,11 @@ class _Beside:
         }
 
 
-def _unread_in(item: Candidate, storage: Storage, beside: _Beside) -> dict[str, int]:
+def _unread_in(item: Candidate, storage: Storage, neighbours: _Neighbours) -> dict[str, int]:
     """A file's size by its path; for an archive, those of its members that are not unpacked."""
     if item.entry.kind != "file":  # Its size is unknown.
         is_data = item.entry.kind == "broken link" or names.suffix(item.path) in names.FORMATS
-        return {item.path: _ALWAYS_REAL} if is_data else {}
+        return {item.path: _SIGNIFICANT_BYTES} if is_data else {}
     if item.excluded_because != names.ARCHIVE:
         return {item.path: item.entry.size}
     members, are_all = _members(storage, item)
@@ -126,15 +132,17 @@ def _unread_in(item: Candidate, storage: Storage, beside: _Beside) -> dict[str, 
     unread = {
         f"{item.path}/{path}": size
         for path, size in texts.items()
-        if _identity(path, size) not in beside.identities
+        if _identity(path, size) not in neighbours.identities
     }
     if are_all and not unread:
         item.excluded_because = names.UNPACKED
     if are_all or (members and not texts):
         return unread
     # Its unseen members count as unpacked if its start or its name lies beside it, and there is enough data.
-    has_begun = bool(members) or names.stem(item.path).rpartition(".")[0] in beside.stems
-    return unread if has_begun and beside.size >= item.entry.size else {f"{item.path}/data": item.entry.size}
+    has_begun = bool(members) or names.stem(item.path).rpartition(".")[0] in neighbours.stems
+    return (
+        unread if has_begun and neighbours.size >= item.entry.size else {f"{item.path}/data": item.entry.size}
+    )
 
 
 def real_part(
@@ -145,18 +153,18 @@ def real_part(
     with_validation: bool = False,
     every_split: bool = False,
 ) -> list[str]:
-    """Those of the unread files that are too much to go without. Both are given as sizes by path.
+    """The unread files that hold a significant share of the data. Both kinds are given as sizes by path.
 
     With `every_split`, as for a benchmark, a test split counts, and so does data of any size.
     """
     stems = {*read, *map(names.stem, read)}
-    plain = {path: _PACKING.sub("", path) for path in unread}
+    plain = {path: _ARCHIVE_SUFFIX.sub("", path) for path in unread}
     splits = find_splits([] if every_split else [*read, *plain.values()])
     held_out = splits.held_out - splits.validation if with_validation else splits.held_out
     lost = [
         path
         for path in unread
-        if _may_hold_text(path) and plain[path] not in held_out and not _accompanies(path, stems)
+        if _may_hold_text(path) and plain[path] not in held_out and not _is_companion(path, stems)
     ]
     documents, data = ([path for path in lost if is_document(path) == kind] for kind in (True, False))
     if len(documents) <= _FEW_DOCUMENTS:
@@ -165,7 +173,7 @@ def real_part(
         ]
     total = sum(read.values())
     size = sum(unread[path] for path in data)
-    lost = data if every_split or size * 100 > total or size >= _ALWAYS_REAL else []
+    lost = data if every_split or size * 100 > total or size >= _SIGNIFICANT_BYTES else []
     return lost + documents if sum(unread[path] for path in documents) * 10 > total else lost
 
 
@@ -181,7 +189,7 @@ def _is_document(path: str) -> bool:
     return names.suffix(path) in _DOCUMENTS or why in (names.DESCRIPTION, names.LIKE_A_DESCRIPTION)
 
 
-def _accompanies(path: str, stems: set[str]) -> bool:
+def _is_companion(path: str, stems: set[str]) -> bool:
     return names.suffix(path) in _COMPANIONS | _UNFINISHED and path.rpartition(".")[0] in stems
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from corpusmill.store.checksums import fingerprint
-from corpusmill.store.lock import locked
+from corpusmill.store.publish import locked
 
 # Nothing else is ever deleted: the cache may be a folder that the user keeps other things in.
 _OUR_NAME = re.compile(r"[0-9a-f]{32}\.(.+\.)?(part|list|draft|beacon|claim)")

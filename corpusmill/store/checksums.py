@@ -1,4 +1,4 @@
-"""Checksums of files, a range at a time, so that threads can write and check one file together."""
+"""Hashes that are stored. A file has a checksum for each range, so that threads can write and check it together."""
 
 import json
 import os
@@ -23,8 +23,20 @@ def checksum(*pieces: bytes | NDArray[Any]) -> str:
 
 
 def fingerprint(*facts: Any) -> str:
-    """128 bits, in hex, that stand for values which JSON can hold."""
+    """A 128-bit hash, in hex, of values that JSON can hold."""
     return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
+
+
+def splitmix64(values: NDArray[np.uint64], seed: int = 0) -> NDArray[np.uint64]:
+    """SplitMix64's output function of `value + (seed + 1) * 0x9E3779B97F4A7C15`.
+
+    Stored splits, shuffles and loader states rest on this formula, so it can never change.
+    """
+    z: NDArray[np.uint64] = values + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    z ^= z >> np.uint64(31)
+    return z
 
 
 def record_file(path: Path) -> FileRecord:

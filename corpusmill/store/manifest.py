@@ -23,6 +23,7 @@ from corpusmill.store.mixes import MixRecord
 
 FORMAT_VERSION = 2  # The newest. Only a set with a mask has it, so that older loaders still open the others.
 SUFFIX = ".manifest.json"
+Array = Literal["ids", "mask"]  # The arrays that have a value for every token.
 MERGED = "merged_from"  # The key in a manifest's settings that marks a merge.
 # Stored as a string. Pydantic would make a plain one of a diagnostic at once.
 Message = Annotated[
@@ -270,6 +271,11 @@ class Manifest(Record):
     @property
     def trained_tokens(self) -> int | None:
         return sum(side.trained_tokens or 0 for side in self.sides.values()) if self.has_mask else None
+
+    def arrays(self, split: TokenSet) -> dict[Array, tuple[str, str]]:
+        """The file and the dtype of each array that has a value for every token of a split."""
+        mask: dict[Array, tuple[str, str]] = {"mask": (split.mask_file, "uint8")} if self.has_mask else {}
+        return {"ids": (split.file, self.dtype), **mask}
 
     def with_mask(self) -> "Manifest":
         """For a set that holds conversations. Their delimiters are a template's, so no BOS or EOS is promised."""

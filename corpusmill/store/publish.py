@@ -1,24 +1,70 @@
-"""Replacing a set of files so that no reader takes a mixed set for a whole one.
+"""Locking, staging and atomic publishing of a dataset's files in a local folder.
 
-A set is built in a staging folder. One rename of that folder commits it; its files are then moved
+A dataset is built in a staging folder. One rename of that folder commits it; its files are then moved
 to their final names, the manifest last. While the committed folder holds a manifest, readers refuse
-the set, and any later writer finishes the move.
+the dataset, and any later writer finishes the move.
 """
 
+import errno
+import logging
 import os
 import shutil
+import socket
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from corpusmill.errors import OutputError
-from corpusmill.store.lock import locked
-from corpusmill.store.manifest import Manifest, manifest_path, manifest_paths, read_manifest
+from filelock import FileLock, SoftFileLock, Timeout
 
+from corpusmill.errors import OutputError
+from corpusmill.store.manifest import Manifest, manifest_path, manifest_paths, read_manifest
+from corpusmill.text import format_bytes
+
+log = logging.getLogger(__name__)
 STATE_FOLDER = ".corpusmill"
 
 
-def _committed(output: Path, name: str) -> Path:
+@contextmanager
+def locked(state_folder: Path, name: str) -> Iterator[None]:
+    """Hold the lock on `name`, or raise at once and say who holds it. A killed holder blocks nobody."""
+    path = state_folder / "locks" / f"{name}.corpusmill-lock"
+    try:
+        held = _acquire(path)
+    except Timeout as error:
+        holder = path.exists() and path.read_text()
+        marker = error.lock_file
+        hint = ", or stop it" if marker == str(path) else f"; if it has died, delete {marker}"
+        raise OutputError(
+            f"{name} is locked by another run ({holder or 'just starting'}). Wait for it to end{hint}."
+        ) from None
+    with held:
+        path.write_text(f"process {os.getpid()} on {socket.gethostname()} since {time.strftime('%F %T')}")
+        yield
+
+
+def _acquire(path: Path) -> AbstractContextManager[object]:
+    try:
+        return FileLock(path, timeout=0, thread_local=False, fallback_to_soft=False).acquire()
+    except OSError as error:
+        # filelock would fall back by itself for ENOSYS only, but NFS mounts without flock give ENOLCK.
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+    log.warning("%s: this file system has no locks, so a marker file stands in.", path.parent)
+    # The first attempt only clears a dead holder's marker, so there must be time for a second.
+    return SoftFileLock(path.with_suffix(".marker"), timeout=0.2, thread_local=False).acquire()
+
+
+def require_space(folder: Path, needed_bytes: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed_bytes > free:
+        raise OutputError(
+            f"{folder}: the disk is too full: writing needs {format_bytes(needed_bytes)} and "
+            f"{format_bytes(free)} is free. Free some space, or move --output or --cache-dir."
+        )
+
+
+def _commit_folder(output: Path, name: str) -> Path:
     return output / STATE_FOLDER / "publishing" / name
 
 
@@ -29,7 +75,7 @@ def unfinished(output: Path) -> list[str]:
 
 
 def refuse_unfinished(output: Path, name: str) -> None:
-    if manifest_path(_committed(output, name), name).exists():
+    if manifest_path(_commit_folder(output, name), name).exists():
         raise OutputError(
             f"{manifest_path(output, name)}: publishing has not finished, so old and new files may be mixed. "
             "Wait for the running command, or run it again."
@@ -65,7 +111,7 @@ def publish(staged: Path, output: Path, manifest: Manifest) -> list[str]:
     for folder in {(staged / name).parent for name in manifest.files} | {staged}:
         _sync_folder(folder)
     finish_publishing(output, manifest.name)
-    committed = _committed(output, manifest.name)
+    committed = _commit_folder(output, manifest.name)
     committed.parent.mkdir(exist_ok=True)
     staged.rename(committed)
     _sync_folder(committed.parent)
@@ -82,11 +128,11 @@ def _check_folders(staged: Path, output: Path, manifest: Manifest) -> None:
             if (output / name).exists()
         )
     for folder in sorted({(output / name).parent for name in names} - {output}):
-        trial = staged / f".{os.urandom(4).hex()}.trial"
-        trial.touch()
+        probe = staged / f".{os.urandom(4).hex()}.trial"
+        probe.touch()
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            trial.rename(folder / trial.name).unlink()
+            probe.rename(folder / probe.name).unlink()
         except OSError as error:
             raise OutputError(
                 f"{folder}: files cannot be moved into this folder ({error.strerror}), so nothing was replaced. "
@@ -96,7 +142,7 @@ def _check_folders(staged: Path, output: Path, manifest: Manifest) -> None:
 
 def finish_publishing(output: Path, name: str, manifest: Manifest | None = None) -> list[str]:
     """Complete the move of a committed set, if there is one. Safe to repeat after a kill at any point."""
-    committed, removed = _committed(output, name), []
+    committed, removed = _commit_folder(output, name), []
     if manifest_path(committed, name).exists():
         files = (manifest or read_manifest(manifest_path(committed, name))).files
         _remove_megatron_caches(output, files)
@@ -104,9 +150,8 @@ def finish_publishing(output: Path, name: str, manifest: Manifest | None = None)
             if (committed / file).exists():
                 (output / file).parent.mkdir(parents=True, exist_ok=True)
                 (committed / file).replace(output / file)
-        with suppress(
-            FileNotFoundError, OutputError
-        ):  # Without a readable manifest, nothing is known as ours.
+        # Without a readable manifest, no old file is known to be ours.
+        with suppress(FileNotFoundError, OutputError):
             removed = [file for file in read_manifest(manifest_path(output, name)).files if file not in files]
         for file in removed:
             (output / file).unlink(missing_ok=True)

@@ -15,8 +15,8 @@ from corpusmill.encoders.files import (
     read_tokenizer_file,
 )
 from corpusmill.errors import SettingsError, explain
-from corpusmill.sources.conventions import tokenizer_folder
 from corpusmill.sources.names import some_of
+from corpusmill.sources.walk import tokenizer_folder
 from corpusmill.store.destinations import Destination
 from corpusmill.store.manifest import Manifest, TokenizerRecord
 from corpusmill.store.mixes import MIXES_FOLDER

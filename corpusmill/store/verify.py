@@ -1,17 +1,15 @@
-"""Checking a set of files against its manifest."""
+"""Checking a dataset's files against its manifest."""
 
 import builtins
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from corpusmill.store.checksums import RANGE_BYTES, checksum, fingerprint, read_array
+from corpusmill.store.checksums import RANGE_BYTES, checksum, read_array
 from corpusmill.store.manifest import FileRecord, Manifest, TokenSet
-from corpusmill.store.publish import STATE_FOLDER, write_atomically
 
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 _MASK_SEGMENTS = 1 << 20  # Checked at a time.
@@ -22,7 +20,7 @@ def find_faults(folder: Path, manifest: Manifest, *, map: Map = builtins.map) ->
     """What is wrong with a set: sizes, checksums, the range of ids and the documents' delimiters."""
     faults: list[str] = []
     token_files = {side.file: side for side in manifest.sides.values()}
-    checked: set[tuple[int, int]] = set()
+    checked: set[object] = set()
     # Token files come last, since reading them relies on their offsets.
     for name, record in sorted(manifest.files.items(), key=lambda item: item[0] in token_files):
         path = folder / name
@@ -30,10 +28,8 @@ def find_faults(folder: Path, manifest: Manifest, *, map: Map = builtins.map) ->
             faults.append(fault)
         elif name in token_files and not faults:
             faults += _token_faults(folder, manifest, token_files[name], map)
-        elif (
-            identity := (path.stat().st_ino, hash(tuple(record.blocks)))
-        ) not in checked or name in token_files:
-            checked.add(identity)  # Exports are often links to the same tokens.
+        elif name in token_files or (path.stat().st_ino, *record.blocks) not in checked:
+            checked.add((path.stat().st_ino, *record.blocks))  # Exports are often links to the same tokens.
             faults += [fault for fault in map(partial(_range_fault, path), record.ranges()) if fault][:1]
     masked = manifest.sides.values() if manifest.has_mask and not faults else ()
     return faults + [fault for side in masked if (fault := _mask_fault(folder, manifest, side))]
@@ -50,11 +46,7 @@ def _mask_fault(folder: Path, manifest: Manifest, side: TokenSet) -> str | None:
             low, high = starts.searchsorted(at, "right") - 1, starts.searchsorted(at + len(mask))
             any_trained[low:high] |= np.maximum.reduceat(mask, (starts[low:high] - at).clip(min=0)) > 0
             trained += int(np.count_nonzero(mask == 1))
-        is_real = np.ones_like(any_trained)
-        if manifest.seq_len:
-            fill = np.memmap(folder / side.fill_file, "<u4", "r")
-            is_real = starts % manifest.seq_len < fill[starts // manifest.seq_len]
-        covered += int(np.count_nonzero(any_trained == is_real))
+        covered += int(np.count_nonzero(any_trained != _is_padding(folder, manifest, side, starts)))
     if covered < side.segments:
         return f"{path}: {side.segments - covered:,} conversations have no trained token, or padding has. {REBUILD}"
     if trained != side.trained_tokens:
@@ -112,43 +104,18 @@ def _count_delimiters(
     bounds = np.memmap(folder / side.offsets_file, "<u8", "r")
     low, high = np.searchsorted(bounds, np.array([first, stop], "<u8"), side="right")
     near = np.array(bounds[low - 1 : high + 1], np.int64)
-    starts, lasts = near[:-1], near[1:] - 1
-    if manifest.seq_len:
-        fill = np.memmap(folder / side.fill_file, "<u4", "r")
-        real = starts % manifest.seq_len < fill[starts // manifest.seq_len]
-        starts, lasts = starts[real], lasts[real]
+    is_real = ~_is_padding(folder, manifest, side, near[:-1])
+    starts, lasts = near[:-1][is_real], near[1:][is_real] - 1
 
     def count(positions: Any, token: int | None) -> int:
-        if token is None:
-            return 0
-        return int(
-            np.count_nonzero(ids[positions[(positions >= first) & (positions < stop)] - first] == token)
-        )
+        within = positions[(positions >= first) & (positions < stop)]
+        return 0 if token is None else int(np.count_nonzero(ids[within - first] == token))
 
     return count(starts, manifest.bos_id), count(lasts, manifest.eos_id)
 
 
-def is_intact(output: Path, manifest: Manifest, *, map: Map = builtins.map) -> bool:
-    """Whether a set matches its manifest. Files untouched since `note_intact` are not read again."""
-    with suppress(FileNotFoundError):
-        if _stamp_path(output, manifest).read_bytes() == _stamp(output, manifest).encode():
-            return True
-    if find_faults(output, manifest, map=map):
-        return False
-    note_intact(output, manifest)
-    return True
-
-
-def note_intact(output: Path, manifest: Manifest) -> None:
-    with suppress(OSError):  # Without the stamp, the next run reads the files.
-        _stamp_path(output, manifest).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(_stamp_path(output, manifest), _stamp(output, manifest))
-
-
-def _stamp_path(output: Path, manifest: Manifest) -> Path:
-    return output / STATE_FOLDER / "intact" / manifest.name
-
-
-def _stamp(output: Path, manifest: Manifest) -> str:
-    found = [((output / name).stat(), record.blocks) for name, record in manifest.files.items()]
-    return fingerprint([(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns, blocks) for s, blocks in found])
+def _is_padding(folder: Path, manifest: Manifest, side: TokenSet, positions: Any) -> Any:
+    if not manifest.seq_len:
+        return np.zeros(len(positions), np.bool_)
+    fill = np.memmap(folder / side.fill_file, "<u4", "r")
+    return positions % manifest.seq_len >= fill[positions // manifest.seq_len]

@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from corpusmill.errors import OutputError
 from corpusmill.store.checksums import checksum, record_file
+from corpusmill.store.manifest import Array as Array
 from corpusmill.store.manifest import FileRecord, TokenSet
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING, TableWriter
 
-Array = Literal["ids", "mask"]  # What a token file has a value of for each token.
 _SYNC_FILE_RANGE_WRITE = 2
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux alone has it.
 

@@ -3,7 +3,7 @@ import sqlite3
 from contextlib import closing
 
 from corpusmill import Settings, build
-from corpusmill.sources.remote import RETRY_DELAYS
+from corpusmill.sources.locations import RETRY_DELAYS
 from support.prefect import Command, free_port, run_arguments, write_bad_source, write_source
 from support.prefect_site import DOCUMENTS
 

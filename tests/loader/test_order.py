@@ -4,12 +4,14 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.loader.order import Dealer, shuffled
+from corpusmill.loader.sampling import WeightedSampler, shuffled_windows
 
 
-def order(turns, size, *, file=0, seed=0):
-    turns = np.asarray(turns)
-    return shuffled(turns, np.full_like(turns, size), np.full_like(turns, file), seed).tolist()
+def order(ordinals, size, *, file=0, seed=0):
+    ordinals = np.asarray(ordinals)
+    return shuffled_windows(
+        ordinals, np.full_like(ordinals, size), np.full_like(ordinals, file), seed
+    ).tolist()
 
 
 @given(st.integers(1, 3000), st.integers(0, 10**9), st.integers(0, 2**64 - 1))
@@ -18,12 +20,12 @@ def test_every_epoch_is_a_permutation(size, epoch, seed):
 
 
 def test_seed_epoch_and_file_each_change_the_order():
-    turns = np.arange(100)
+    ordinals = np.arange(100)
     orders = [
-        order(turns, 100),
-        order(turns + 100, 100),
-        order(turns, 100, seed=1),
-        order(turns, 100, file=1),
+        order(ordinals, 100),
+        order(ordinals + 100, 100),
+        order(ordinals, 100, seed=1),
+        order(ordinals, 100, file=1),
     ]
     assert len({tuple(each) for each in orders}) == 4
 
@@ -50,9 +52,9 @@ def test_neighbours_are_scattered_over_a_large_file():
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=9))
 def test_a_mix_is_exact_in_each_period_and_close_at_every_point(weights):
     total = sum(weights)
-    files, turns = Dealer([Fraction(weight) for weight in weights]).deal(np.arange(2 * total))
+    files, ordinals = WeightedSampler([Fraction(weight) for weight in weights]).sample(np.arange(2 * total))
     for file, weight in enumerate(weights):
-        assert turns[files == file].tolist() == list(range(2 * weight))
+        assert ordinals[files == file].tolist() == list(range(2 * weight))
         due = np.arange(1, 2 * total + 1) * weight / total
         assert np.abs(np.cumsum(files == file) - due).max() < max((len(weights) - 1).bit_length(), 1)
 
@@ -60,5 +62,5 @@ def test_a_mix_is_exact_in_each_period_and_close_at_every_point(weights):
 @given(st.integers(1, 2**39), st.integers(1, 2**39), st.integers(0, 2**52))
 def test_a_mix_stays_exact_where_products_overflow(first, second, sample):
     before, after = (n * first // (first + second) for n in (sample, sample + 1))
-    files, turns = Dealer([Fraction(first), Fraction(second)]).deal(np.array([sample]))
-    assert (files[0], turns[0]) == ((0, before) if after > before else (1, sample - before))
+    files, ordinals = WeightedSampler([Fraction(first), Fraction(second)]).sample(np.array([sample]))
+    assert (files[0], ordinals[0]) == ((0, before) if after > before else (1, sample - before))

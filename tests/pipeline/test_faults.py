@@ -14,7 +14,7 @@ import pytest
 
 from corpusmill.errors import OutputError
 from corpusmill.loader import TokenFile
-from corpusmill.store.lock import locked
+from corpusmill.store.publish import locked
 from support import unavailable
 from support.building import built, command, contents, corpusmill, prose, verify_folder, write_jsonl
 from support.pausing import paused_at, resume

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from corpusmill import build
-from corpusmill.store.lock import locked
+from corpusmill.store.publish import locked
 from support.building import built, command, contents, prose, settings_in, verify_folder, write_jsonl
 from support.copies import ACROSS, plant_copies
 from support.pausing import paused_at, resume

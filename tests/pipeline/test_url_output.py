@@ -11,7 +11,7 @@ import pytest
 from corpusmill import CorpusmillError, build
 from corpusmill.cli import main
 from corpusmill.estimate.dry_run import estimate
-from corpusmill.sources.remote import RemoteFiles
+from corpusmill.sources.locations import RemoteFiles
 from support.building import built, contents, prose, settings_in, verify_folder, write_jsonl
 from support.copies import ACROSS, plant_copies
 from support.pausing import paused_at

@@ -15,7 +15,7 @@ import pytest
 from corpusmill.errors import DataError, SettingsError
 from corpusmill.readers.plan import plan_reading
 from corpusmill.settings.model import ReadOptions
-from corpusmill.sources import locations, remote
+from corpusmill.sources import locations
 from corpusmill.sources.find import find_sources
 from corpusmill.sources.locations import Storage
 from support.building import built, documents, pairs
@@ -89,7 +89,7 @@ class DoubleSlashes(Files):
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(remote, "RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr(locations, "RETRY_DELAYS", (0, 0, 0))
     servers = []
 
     def start(handler=Files):

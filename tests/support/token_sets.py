@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from corpusmill.exports import write_exports
+from corpusmill.exports import add_exports
 from corpusmill.store.manifest import Accounts, Manifest, TokenizerRecord
 from corpusmill.store.publish import publish, staging
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING
@@ -43,8 +43,8 @@ def make_set(folder, name, segments, *, docs=None, val=None, file=None, exports=
         documents = sum(side.documents for side in sides.values())
         counts = Accounts(records=documents, documents=documents)
         manifest = Manifest(name=name, source=name, sides=sides, files=files, counts=counts, **fields)
-        files = files | write_exports(staged, manifest, exports)
-        publish(staged, folder, manifest.model_copy(update={"files": files, "exports": list(exports)}))
+        manifest = add_exports(staged, manifest, exports)
+        publish(staged, folder, manifest.model_copy(update={"exports": list(exports)}))
     return folder / sides["train"].file
 
 

@@ -6,20 +6,20 @@ from functools import partial
 from pathlib import Path
 
 from corpusmill import __version__
-from corpusmill.assemble.checks import check_alike, check_exportable
-from corpusmill.assemble.finish import add_exports, validate_staged
+from corpusmill.assemble.checks import check_alike
+from corpusmill.assemble.finish import validate_staged
 from corpusmill.assemble.mixing.describe import summarize
 from corpusmill.assemble.mixing.plan import Supply, match_sources, plan_mix, supply_of
 from corpusmill.curation.leaks import leaking_sets
 from corpusmill.errors import OutputError, SettingsError
+from corpusmill.exports import add_exports, check_exports
 from corpusmill.settings import Settings
 from corpusmill.settings.model import LAYOUT_OF_MIX, MixOptions, Packing
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.destinations import Destination
 from corpusmill.store.manifest import SUFFIX, Findings, InputRecord, Manifest
 from corpusmill.store.mixes import MIXES_FOLDER, MixPosition, MixRecord, MixSummary
-from corpusmill.store.publish import staging
-from corpusmill.store.space import require_space
+from corpusmill.store.publish import require_space, staging
 from corpusmill.store.stale import CopyReview, version_of
 from corpusmill.store.status import Build, status
 from corpusmill.workers.threads import Workers
@@ -104,7 +104,7 @@ class Mix:
             manifest, faults = write_mix(folder, self.sets, self.plan, self.draft, staged, workers)
         for source in self.sets:
             self._check_not_replaced(source)
-        manifest = add_exports(staged, manifest, self.settings.export, workers)
+        manifest = add_exports(staged, manifest, self.settings.export, workers.raise_if_stopped)
         validate_staged(staged, manifest, faults, workers)
         return manifest
 
@@ -143,7 +143,9 @@ def prepare_mix(
         ("tokenizers", "dtypes", "special ids"),
     )
     packing = settings._packing(conversations=any(its.has_mask for its in named))
-    check_exportable(settings.export, named[0].dtype, packing.pack, masked=any(its.has_mask for its in named))
+    check_exports(
+        settings.export, dtype=named[0].dtype, pack=packing.pack, masked=any(its.has_mask for its in named)
+    )
     _check_destination(output.below(MIXES_FOLDER), settings, is_partial=any(its.partial for its in named))
     starts = {its.source: start_position(its, positions, settings) for its in named}
     earlier = output.below(MIXES_FOLDER).published(settings.mix_after) if settings.mix_after else None
