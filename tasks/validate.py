@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import xxhash
 from numpy.typing import NDArray
 
-from corpusmill.assemble.finish import read_segment, validate_staged
+from corpusmill.assemble.write import read_segment, validate_staged
 from corpusmill.chat.options import Chat
 from corpusmill.encoders.base import Encoder, Ids
 from corpusmill.runs.trust import TokenizerMismatch

@@ -7,8 +7,8 @@ The stages are imported late, since they load Numba, which a run with nothing to
 import logging
 from typing import TYPE_CHECKING
 
-from corpusmill.assemble.mixing.mix import prepare_mix
-from corpusmill.assemble.mixing.plan import match_sources
+from corpusmill.assemble.mix import prepare_mix
+from corpusmill.assemble.mix_plan import match_sources
 from corpusmill.errors import DataError, OutputError, explain, is_transient
 from corpusmill.runs.attempt import attempt_at, keep_current
 from corpusmill.runs.run import Run, Shared

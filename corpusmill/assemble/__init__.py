@@ -5,12 +5,10 @@ order        which documents a token file holds, as arrays of numbers
 packing      an order -> a layout of blocks and padding
 parts        a source of documents: the cached parts of a build
 token_files  a source of documents: published token files
-write        a source and an order -> token files, masks and indexes
+write        a source and an order -> token files, masks and indexes; and their validation
 reorder      how `write` copies when the order is not that of the source
-finish       exports, and the validation before publishing
-mixing/      an order drawn by weights
 merge        the identity order over whole files
-checks       what a mix or a merge refuses
+mix          an order drawn by weights. `mix_plan` gives each source's tokens, and `mix_draw` its documents
 
-`packing`, `reorder` and both sources load Numba. A merge and a mix's plan do without them.
+`packing`, `reorder`, `mix_draw` and both sources load Numba, so they are imported late.
 """

@@ -8,24 +8,25 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.store.writer import Array
+from corpusmill.store.checksums import splitmix64
+from corpusmill.store.manifest import Array
 
 Numbers = NDArray[np.int64]
-Narrow = NDArray[np.signedinteger[Any]]  # Of 32 bits, where its values allow.
+Integers = NDArray[np.signedinteger[Any]]  # Of 32 bits, where its values allow.
 ORIGIN = np.dtype([("row", "<i8"), ("hash", "<u8"), ("file", "<i4"), ("text_bytes", "<i4")])
 
 
 class Order(NamedTuple):
     """Documents, as they follow each other before packing."""
 
-    documents: Narrow
-    lengths: Narrow  # With BOS and EOS, and after any truncation.
+    documents: Integers
+    lengths: Integers  # With BOS and EOS, and after any truncation.
     is_truncated: NDArray[np.bool_]  # To meet a mix's budget. Its last token is to be replaced by EOS.
 
     @classmethod
-    def of(cls, documents: Narrow, lengths: Narrow) -> "Order":
+    def of(cls, documents: Integers, lengths: Integers) -> "Order":
         """Whole documents. `lengths` has those of all the source's."""
-        return cls(narrow(documents), narrow(lengths[documents]), np.zeros(len(documents), np.bool_))
+        return cls(downcast(documents), downcast(lengths[documents]), np.zeros(len(documents), np.bool_))
 
     def take(self, chosen: NDArray[Any]) -> "Order":
         return Order(self.documents[chosen], self.lengths[chosen], self.is_truncated[chosen])
@@ -35,11 +36,11 @@ class Order(NamedTuple):
 class Layout:
     """Segments, as they follow each other in the file. Each is a document, a piece of one, or padding."""
 
-    documents: Narrow  # Padding has the number of any.
-    lengths: Narrow
+    documents: Integers  # Padding has the number of any.
+    lengths: Integers
     is_truncated: NDArray[np.bool_]  # Of a document's pieces, only the last can be.
-    numbers: Narrow  # Of its document in the new file, or PADDING.
-    skipped: Narrow  # The tokens of its document that come before it.
+    numbers: Integers  # Of its document in the new file, or PADDING.
+    skipped: Integers  # The tokens of its document that come before it.
     documents_cut: int = 0  # Those that lie in more than one block.
 
     def take(self, chosen: Numbers | slice) -> "Layout":
@@ -70,30 +71,18 @@ class Source(Protocol):
         """The values of each layout's segments, end to end. All are of one group, and none is padding."""
 
 
-def scramble(values: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
-    """SplitMix64's output function of `value + (seed + 1) * 0x9E3779B97F4A7C15`.
-
-    Stored splits and orders rest on this formula, so it can never change.
-    """
-    z: NDArray[np.uint64] = values + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    z ^= z >> np.uint64(31)
-    return z
-
-
 def shuffled(count: int, seed: int) -> NDArray[np.intp]:
     """A permutation that no release of NumPy can change."""
-    return np.argsort(scramble(np.arange(count, dtype=np.uint64), seed))
+    return np.argsort(splitmix64(np.arange(count, dtype=np.uint64), seed))
 
 
-def type_for(highest: int) -> type[np.signedinteger[Any]]:
+def int_type_for(highest: int) -> type[np.signedinteger[Any]]:
     return np.int32 if highest < 2**31 else np.int64
 
 
-def narrow(numbers: Narrow) -> Narrow:
-    return numbers.astype(type_for(int(numbers.max(initial=0))), copy=False)
+def downcast(numbers: Integers) -> Integers:
+    return numbers.astype(int_type_for(int(numbers.max(initial=0))), copy=False)
 
 
-def count_up(count: int) -> Narrow:
-    return np.arange(count, dtype=type_for(count))
+def compact_arange(count: int) -> Integers:
+    return np.arange(count, dtype=int_type_for(count))

@@ -8,7 +8,7 @@ word of those bits, find the tightest fit in a few steps however many blocks the
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.assemble.order import Layout, Narrow, Numbers, Order, count_up, shuffled, type_for
+from corpusmill.assemble.order import Integers, Layout, Numbers, Order, compact_arange, int_type_for, shuffled
 from corpusmill.native.intrinsics import trailing_zeros
 from corpusmill.native.jit import inline, kernel
 from corpusmill.settings.model import Packing
@@ -36,10 +36,10 @@ def end_to_end(order: Order, position: int, seq_len: int | None) -> Layout:
     if seq_len:
         ends = position + np.cumsum(order.lengths)
         cut = int(np.count_nonzero((ends - order.lengths) // seq_len != (ends - 1) // seq_len))
-    return Layout(*order, count_up(count), _zeros(count), cut)
+    return Layout(*order, compact_arange(count), _zeros(count), cut)
 
 
-def _zeros(count: int) -> Narrow:
+def _zeros(count: int) -> Integers:
     """They take no memory."""
     return np.broadcast_to(np.int32(0), count)
 
@@ -78,7 +78,7 @@ def _in_best_fit_blocks(order: Order, seq_len: int, seed: int | None) -> Layout:
     full_at = np.arange(len(owner)) + (np.cumsum(members) - members + pads_before)[block[owner]]
     pad_at = (np.cumsum(members + leading) + pads - 1)[room > 0]
 
-    dtype = type_for(max(count, seq_len, int(lengths.max(initial=0))))
+    dtype = int_type_for(max(count, seq_len, int(lengths.max(initial=0))))
     doc, skipped, length = (np.zeros(count + len(owner) + len(pad_at), dtype) for _ in range(3))
     doc[last_at], doc[full_at], doc[pad_at] = np.arange(count), owner, PADDING
     skipped[last_at], skipped[full_at] = full * seq_len, piece * seq_len

@@ -12,9 +12,8 @@ from corpusmill.arrow import bounds_of
 from corpusmill.assemble.order import ORIGIN, Layout, Numbers, Origins
 from corpusmill.assemble.reorder import bucket_tokens, divide
 from corpusmill.native.slices import copy_runs
-from corpusmill.store.manifest import SpecialIds
+from corpusmill.store.manifest import Array, SpecialIds
 from corpusmill.store.parts import Page, SourceRecords
-from corpusmill.store.writer import Array
 
 Documents = NDArray[np.void]
 DOCUMENT = np.dtype(

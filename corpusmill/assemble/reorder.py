@@ -1,4 +1,4 @@
-"""Writing segments in an order other than the one they were read in, without random reads.
+"""An external shuffle: writing segments in another order than they are read in, without random reads.
 
 The token file is divided into buckets that fit in memory. The first pass reads the input in groups
 and appends their segments to the buckets where they belong. The second sorts each bucket in place.
@@ -17,8 +17,9 @@ from corpusmill.arrow import bounds_of
 from corpusmill.assemble.order import Layout, Numbers, Source
 from corpusmill.native.slices import copy_runs
 from corpusmill.store.checksums import RANGE_BYTES, read_array
+from corpusmill.store.manifest import Array
 from corpusmill.store.tables import PADDING
-from corpusmill.store.writer import Array, ArrayWriter, TokenFileWriter
+from corpusmill.store.writer import ArrayWriter, TokenFileWriter
 from corpusmill.workers.threads import Workers
 
 Ids = NDArray[Any]
@@ -42,35 +43,35 @@ def write_in_two_passes(
     count = 1 + max(int(its.max(initial=0)) for its in groups)
     for array in writers[0].arrays:
         files = zip((writer.arrays[array] for writer in writers), layouts, groups, strict=True)
-        _copy(source, array, [_Route(*file, count, size) for file in files], size, workers)
+        _copy(source, array, [_Buckets(*file, count, size) for file in files], size, workers)
 
 
-def _copy(source: Source, array: Array, routes: list["_Route"], size: int, workers: Workers) -> None:
+def _copy(source: Source, array: Array, targets: list["_Buckets"], size: int, workers: Workers) -> None:
     def scatter(group: int) -> dict[tuple[int, int], Ids]:
-        """What the group adds to each bucket, by the number of its route and of the bucket."""
-        members = [route.members(group) for route in routes]
-        segments = [route.layout.take(its) for route, its in zip(routes, members, strict=True)]
+        """What the group adds to each bucket, by the number of its file and of the bucket."""
+        members = [target.members(group) for target in targets]
+        segments = [target.layout.take(its) for target, its in zip(targets, members, strict=True)]
         return {
             (number, bucket): piece
             for number, tokens in enumerate(source.read(segments, array))
-            for bucket, piece in routes[number].by_bucket(members[number], tokens).items()
+            for bucket, piece in targets[number].by_bucket(members[number], tokens).items()
         }
 
     def append(held: list[dict[tuple[int, int], Ids]], place: tuple[int, int]) -> None:
         for pieces in held:
             if place in pieces:
-                routes[place[0]].append(place[1], pieces[place])
+                targets[place[0]].append(place[1], pieces[place])
 
-    tokens = np.sum([route.group_tokens for route in routes], axis=0)
+    tokens = np.sum([target.group_tokens for target in targets], axis=0)
     groups = 1 + np.flatnonzero(tokens[1:])
     at_once = max(workers.depth * size, int(tokens.sum()) // size * _WRITE_TOKENS)
     for low, high in pairwise(divide(bounds_of(tokens[groups]), at_once).tolist()):
         held = workers.gather(scatter, groups[low:high].tolist())
         workers.gather(partial(append, held), sorted({place for pieces in held for place in pieces}))
         del held
-    for route in routes:
-        for first, stop in workers.map(route.sort_bucket, range(len(route.buckets) - 1)):
-            route.writer.start_sync(first, stop)
+    for target in targets:
+        for first, stop in workers.map(target.sort_bucket, range(len(target.buckets) - 1)):
+            target.writer.start_sync(first, stop)
 
 
 def sum_by_group(groups: NDArray[Any], values: NDArray[Any], count: int) -> Numbers:
@@ -86,7 +87,7 @@ def divide(starts: Numbers, size: int) -> Numbers:
     return np.unique(np.append(starts[:-1].searchsorted(np.arange(0, starts[-1], size)), len(starts) - 1))
 
 
-class _Route:
+class _Buckets:
     """How one file's segments reach their places. Between the passes, a bucket has them group by group."""
 
     def __init__(

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.assemble.order import scramble
 from corpusmill.errors import Diagnostic
 from corpusmill.settings.model import LayoutOptions, SplitOptions
 from corpusmill.sources.types import Listing
+from corpusmill.store.checksums import splitmix64
 from corpusmill.store.parts import Rows
 from corpusmill.text import storable
 
@@ -66,7 +66,7 @@ class Splitting:
         and new files never move old documents across.
         """
         if self.options.split != "random":
-            return (scramble(hashes, self.layout.seed) >> np.uint64(11)) * 2.0**-53
+            return (splitmix64(hashes, self.layout.seed) >> np.uint64(11)) * 2.0**-53
         generator = np.random.Generator(np.random.PCG64(self.layout.seed).advance(first_document))
         return generator.random(len(hashes))
 

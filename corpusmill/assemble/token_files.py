@@ -14,16 +14,14 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from corpusmill.arrow import bounds_of
-from corpusmill.assemble.finish import locate_array
 from corpusmill.assemble.order import ORIGIN, Layout, Numbers, Origins
 from corpusmill.assemble.reorder import bucket_tokens, sum_by_group
 from corpusmill.native.slices import copy_runs
 from corpusmill.process import return_freed_memory
 from corpusmill.store.checksums import read_array
-from corpusmill.store.manifest import Manifest
+from corpusmill.store.manifest import Array, Manifest
 from corpusmill.store.opening import mismatch
 from corpusmill.store.tables import PADDING
-from corpusmill.store.writer import Array
 from corpusmill.workers.threads import Workers
 
 _ORIGIN_COLUMNS = ["doc", "file", "row", "hash", "text_bytes"]
@@ -34,18 +32,18 @@ _AT_ONCE = 1 << 17  # Segments that are worked on at a time.
 class TokenFiles:
     """A `Source`: one split of several datasets in a folder, with their documents numbered through."""
 
-    def __init__(self, folder: Path, datasets: Sequence[Manifest], split: str, workers: Workers) -> None:
+    def __init__(self, folder: Path, datasets: Sequence[Manifest], split_name: str, workers: Workers) -> None:
         self._workers = workers
-        having = [its for its in datasets if split in its.sides]
-        self.files = workers.gather(lambda its: SourceFile(folder, its, split), having)
-        self.first_documents = bounds_of(np.array([file.side.documents for file in self.files], np.int64))
+        with_split = [its for its in datasets if split_name in its.sides]
+        self.files = workers.gather(lambda its: SourceFile(folder, its, split_name), with_split)
+        self.first_documents = bounds_of(np.array([file.split.documents for file in self.files], np.int64))
 
     def origins(self) -> Origins:
         return_freed_memory()
         return _read_origins(self.files, self.first_documents, self._workers)
 
     def group(self, layouts: Sequence[Layout]) -> tuple[int, list[NDArray[Any]]]:
-        """A group is a range of one file. A range that is repeated often is dealt out to several groups."""
+        """A group is a range of one file. A range that is repeated often is spread over several groups."""
         (layout,) = layouts
         size = bucket_tokens(int(layout.lengths.sum()))
         firsts = [
@@ -79,13 +77,13 @@ class TokenFiles:
 class SourceFile:
     """One split of one dataset. Positions count as if its documents were whole, in order and unpadded."""
 
-    def __init__(self, folder: Path, manifest: Manifest, split: str) -> None:
-        self.folder, self.manifest, self.side = folder, manifest, manifest.sides[split]
-        self.index = folder / self.side.index_file
-        self.bounds: Numbers = np.fromfile(folder / self.side.offsets_file, "<i8")  # Of its documents.
-        # In a packed file: where each stretch without a gap begins, by position and in the file.
-        self._stretches: tuple[Numbers, Numbers] | None = None
-        if self.side.segments != self.side.documents:
+    def __init__(self, folder: Path, manifest: Manifest, split_name: str) -> None:
+        self.folder, self.manifest, self.split = folder, manifest, manifest.sides[split_name]
+        self.index = folder / self.split.index_file
+        self.bounds: Numbers = np.fromfile(folder / self.split.offsets_file, "<i8")  # Of its documents.
+        # In a packed file: where each contiguous extent begins, by position and in the file.
+        self._extents: tuple[Numbers, Numbers] | None = None
+        if self.split.segments != self.split.documents:
             self._join_pieces()
 
     def _join_pieces(self) -> None:
@@ -95,15 +93,15 @@ class SourceFile:
         places, joined = self.bounds[pieces], bounds_of(np.diff(self.bounds)[pieces])
         self.bounds = joined[np.flatnonzero(np.diff(docs[pieces], prepend=-1, append=-2))]
         gaps = np.flatnonzero(np.diff(pieces, prepend=-2) != 1)
-        self._stretches = np.append(joined[gaps], joined[-1]), places[gaps]
+        self._extents = np.append(joined[gaps], joined[-1]), places[gaps]
 
     def read(self, array: Array, starts: Numbers, lengths: Numbers) -> NDArray[Any]:
         """These runs, end to end."""
-        if array == "mask" and not self.manifest.has_mask:
-            return np.ones(lengths.sum(), np.uint8)  # Text is trained on whole.
-        path, dtype = locate_array(self.folder, self.manifest, self.side, array)
-        if self._stretches:
-            starts, lengths = _split_at_gaps(starts, lengths, *self._stretches)
+        if not (stored := self.manifest.arrays(self.split).get(array)):
+            return np.ones(lengths.sum(), np.uint8)  # The mask of plain text, all of which is trained on.
+        path, dtype = self.folder / stored[0], np.dtype(stored[1])
+        if self._extents:
+            starts, lengths = _split_at_gaps(starts, lengths, *self._extents)
         bounds, width = bounds_of(lengths), dtype.itemsize
         tokens, low, high = np.empty(bounds[-1], dtype), int(starts.min()), int((starts + lengths).max())
         if (high - low) * width <= len(starts) * _SEEK_BYTES:
@@ -123,18 +121,18 @@ class SourceFile:
 def _split_at_gaps(
     starts: Numbers, lengths: Numbers, bounds: Numbers, places: Numbers
 ) -> tuple[Numbers, Numbers]:
-    """The runs as they lie in a packed file, given the bounds of its stretches and their places there."""
+    """The runs as they lie in a packed file, given the bounds of its extents and their places there."""
     ends = starts + lengths
     first = bounds.searchsorted(starts, "right") - 1
     counts = bounds.searchsorted(ends) - first
     run = np.repeat(np.arange(len(starts)), counts)
-    stretch = np.arange(len(run)) + (first - bounds_of(counts)[:-1])[run]
-    low, high = np.maximum(starts[run], bounds[stretch]), np.minimum(ends[run], bounds[stretch + 1])
-    return places[stretch] + low - bounds[stretch], high - low
+    extent = np.arange(len(run)) + (first - bounds_of(counts)[:-1])[run]
+    low, high = np.maximum(starts[run], bounds[extent]), np.minimum(ends[run], bounds[extent + 1])
+    return places[extent] + low - bounds[extent], high - low
 
 
 def _read_origins(files: list[SourceFile], firsts: Numbers, workers: Workers) -> Origins:
-    rows, names, naming = np.zeros(firsts[-1], ORIGIN), dict[tuple[str, str], int](), threading.Lock()
+    rows, names, names_lock = np.zeros(firsts[-1], ORIGIN), dict[tuple[str, str], int](), threading.Lock()
 
     def read(file: SourceFile, its_rows: NDArray[np.void], metadata: Any, group: int) -> None:
         with pq.ParquetFile(file.index, metadata=metadata, read_dictionary=["file"]) as index:
@@ -144,7 +142,7 @@ def _read_origins(files: list[SourceFile], firsts: Numbers, workers: Workers) ->
         table = table.set_column(table.num_columns - 1, "text_bytes", table["text_bytes"].fill_null(-1))
         for batch in table.drop_null().to_batches():  # Padding has no file.
             docs, paths = batch["doc"].to_numpy(), batch["file"].dictionary.to_pylist()
-            with naming:
+            with names_lock:
                 codes = [names.setdefault((file.manifest.source, path), len(names)) for path in paths]
             its_rows["row"][docs], its_rows["hash"][docs] = batch["row"].to_numpy(), batch["hash"].to_numpy()
             its_rows["file"][docs] = np.array(codes, np.int32)[batch["file"].indices.to_numpy()]

@@ -1,13 +1,14 @@
-"""The one writer of datasets: token files with their offsets, indexes and masks.
+"""The one writer of datasets: token files with their offsets, indexes and masks, and the read-back check.
 
 Documents that keep their order stream through in batches, so nothing is held for all of them.
-Any other order is laid out whole, and copied in two passes. A mask takes the same way as its ids.
+Any other order is laid out whole, and copied in two passes. A mask is copied exactly as its ids are.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,14 +16,26 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.assemble.order import Layout, Narrow, Origins, Source
-from corpusmill.store.manifest import FileRecord, Manifest, TokenSet
+from corpusmill.assemble.order import Integers, Layout, Origins, Source
+from corpusmill.errors import OutputError, SettingsError
+from corpusmill.exports import export_bytes
+from corpusmill.settings.model import Export
+from corpusmill.store.checksums import read_array
+from corpusmill.store.manifest import Array, FileRecord, Manifest, TokenSet
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING
-from corpusmill.store.verify import Map
-from corpusmill.store.writer import Array, TokenFileWriter
+from corpusmill.store.verify import Map, find_faults
+from corpusmill.store.writer import TokenFileWriter
 from corpusmill.workers.threads import Workers
 
-_INDEX_ROWS = 1 << 17  # Made at a time.
+_INDEX_ROWS = 1 << 17  # Index rows that are made at a time.
+_BYTES_PER_SEGMENT = 24  # In the offsets and the index, roughly.
+_MUST_AGREE: dict[str, Callable[[Manifest], str | None]] = {
+    "tokenizers": lambda m: m.tokenizer.fingerprint if m.tokenizer else None,
+    "dtypes": lambda m: m.dtype,
+    "packing": lambda m: f"{m.pack} of {m.seq_len}" if m.seq_len else m.pack,
+    "special ids": lambda m: None if m.has_mask else f"BOS {m.bos_id}, EOS {m.eos_id}",
+    "special ids for padding": lambda m: f"pad {m.pad_id}" if m.seq_len else None,
+}
 
 
 class Reordered(NamedTuple):
@@ -47,7 +60,7 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, source: Source, layouts: dict[str, Layout]) -> "Batch":
-        indexes = {split: _index(layout, source.origins(), map) for split, layout in layouts.items()}
+        indexes = {split_name: _index(layout, source.origins(), map) for split_name, layout in layouts.items()}
         return cls(indexes, lambda array: [[values] for values in source.read([*layouts.values()], array)])
 
 
@@ -61,8 +74,8 @@ class Target(NamedTuple):
     masked: bool  # A loss mask lies beside each.
 
     @classmethod
-    def of(cls, draft: Manifest, split: str, path: Path) -> "Target":
-        return cls({split: path}, np.dtype(draft.dtype), draft.seq_len, draft.pad_id, draft.has_mask)
+    def of(cls, draft: Manifest, split_name: str, path: Path) -> "Target":
+        return cls({split_name: path}, np.dtype(draft.dtype), draft.seq_len, draft.pad_id, draft.has_mask)
 
 
 class Written(NamedTuple):
@@ -72,7 +85,7 @@ class Written(NamedTuple):
     @property
     def tokens(self) -> dict[str, int]:
         """By split, without padding."""
-        return {split: side.tokens - side.padding for split, side in self.sides.items()}
+        return {split_name: split.tokens - split.padding for split_name, split in self.sides.items()}
 
 
 def write(documents: Iterable[Batch] | Reordered, target: Target, workers: Workers) -> Written:
@@ -80,17 +93,19 @@ def write(documents: Iterable[Batch] | Reordered, target: Target, workers: Worke
     paths, dtype, seq_len, pad_id, masked = target
     with ExitStack() as stack:
         writers = {
-            split: stack.enter_context(TokenFileWriter(path, dtype, seq_len, pad_id, masked))
-            for split, path in paths.items()
+            split_name: stack.enter_context(TokenFileWriter(path, dtype, seq_len, pad_id, masked))
+            for split_name, path in paths.items()
         }
         stack.callback(workers.cancel_and_wait)  # No thread may write to a file that is closed.
         if isinstance(documents, Reordered):
             _write_reordered(*documents, writers, workers)
         else:
             _write_batches(documents, writers, workers)
-        finished = {split: writer.finish() for split, writer in writers.items()}
-    sides = {split: side for split, (side, _) in finished.items()}
-    return Written(sides, {name: record for _, files in finished.values() for name, record in files.items()})
+        written = Written({}, {})
+        for split_name, writer in writers.items():
+            written.sides[split_name], files = writer.finish()
+            written.files.update(files)
+    return written
 
 
 def _write_batches(batches: Iterable[Batch], writers: dict[str, TokenFileWriter], workers: Workers) -> None:
@@ -99,26 +114,27 @@ def _write_batches(batches: Iterable[Batch], writers: dict[str, TokenFileWriter]
     abandoned = threading.Event()  # A batch can be a whole file, which an interrupt must not wait for.
 
     def add_to_index(batch: Batch) -> tuple[Batch, dict[str, int]]:
-        starts = {split: _append(writers[split], index) for split, index in batch.indexes.items()}
+        starts = {split_name: _append(writers[split_name], index) for split_name, index in batch.indexes.items()}
         return batch._replace(indexes={}), starts
 
     def copy(placed: tuple[Batch, dict[str, int]]) -> None:
         batch, starts = placed
         for array in first_writer.arrays:
-            for (split, position), chunks in zip(starts.items(), batch.read(array), strict=True):
+            for (split_name, position), chunks in zip(starts.items(), batch.read(array), strict=True):
                 for values in chunks:
                     if abandoned.is_set():
                         return
-                    writers[split].arrays[array].write_final(position, values)
+                    writers[split_name].arrays[array].write_final(position, values)
                     position += len(values)
 
     try:
         for _ in workers.map(copy, map(add_to_index, batches)):
-            first_writer.start_sync()  # From this thread, since it can wait for the disk.
+            for writer in first_writer.arrays.values():
+                writer.start_sync()  # From this thread, since it can wait for the disk.
     finally:
         abandoned.set()
-    for writer in writers.values():
-        writer.pad_last_block()
+    for file in writers.values():
+        file.pad_last_block()
 
 
 def _write_reordered(
@@ -128,10 +144,10 @@ def _write_reordered(
 
     if not layouts:  # Every document was dropped.
         return
-    write_in_two_passes(source, list(layouts.values()), [writers[split] for split in layouts], workers)
+    write_in_two_passes(source, list(layouts.values()), [writers[split_name] for split_name in layouts], workers)
     origins = source.origins()  # The index comes second, so that it is made while the disk takes the tokens.
-    for split, layout in layouts.items():
-        _append(writers[split], _index(layout, origins, workers.map))
+    for split_name, layout in layouts.items():
+        _append(writers[split_name], _index(layout, origins, workers.map))
 
 
 def _append(writer: TokenFileWriter, index: Index) -> int:
@@ -149,8 +165,8 @@ def _index(layout: Layout, origins: Origins, map: Map) -> Index:
     return Index(map(rows, range(0, len(layout.numbers), _INDEX_ROWS)), layout.documents_cut)
 
 
-def _index_rows(layout: Layout, origins: Origins, truncated: Narrow, first: int) -> pa.Table:
-    """`truncated` has the numbers of the documents whose text bytes are therefore not known."""
+def _index_rows(layout: Layout, origins: Origins, truncated: Integers, first: int) -> pa.Table:
+    """`truncated` numbers the documents that a mix has cut short, whose size as text is not known."""
     segments = layout.take(slice(first, first + _INDEX_ROWS))
     rows, is_padding = np.take(origins.rows, segments.documents), segments.numbers == PADDING
     rows["row"][is_padding], rows["hash"][is_padding] = PADDING, 0
@@ -168,3 +184,53 @@ def _index_rows(layout: Layout, origins: Origins, truncated: Narrow, first: int)
         "text_bytes": pa.array(text_bytes, mask=text_bytes < 0),
     }
     return pa.table(columns, schema=INDEX_SCHEMA)
+
+
+def check_alike(
+    datasets: Sequence[tuple[Path | str, Manifest]], aspects: Iterable[str] = _MUST_AGREE
+) -> None:
+    """Refuse to join datasets that differ in these aspects. Each comes with its name in messages."""
+    for what in aspects:
+        paths = {value: path for path, manifest in datasets if (value := _MUST_AGREE[what](manifest))}
+        if len(paths) > 1:
+            names = " and ".join(f"{path} ({value})" for value, path in paths.items())
+            same = "--pack and --seq-len" if what == "packing" else "settings"
+            raise SettingsError(f"{names} have different {what}. Build them with the same {same}.")
+
+
+def dataset_bytes(tokens: int, segments: int, width: int, exports: Sequence[Export], *, masked: bool) -> int:
+    """Roughly the disk that a dataset takes, with its mask, index and exports. An id has `width` bytes."""
+    exported = export_bytes(exports, token_bytes=tokens * width, segments=segments)
+    return tokens * (width + masked) + segments * _BYTES_PER_SEGMENT + exported
+
+
+def validate_staged(staged: Path, manifest: Manifest, sample_faults: Iterable[str], workers: Workers) -> None:
+    """Read a staged dataset back, and raise `OutputError` unless it is fit to be published.
+
+    `sample_faults` compares some documents with their source. It is run only if all else is right.
+    """
+    faults = chain(_count_faults(manifest), find_faults(staged, manifest, map=workers.map), sample_faults)
+    if fault := next(faults, None):
+        raise OutputError(
+            f"validation failed, so nothing was published: {fault} "
+            "Try --force; if that fails too, check the disk and report a bug.",
+            source=manifest.source,
+        )
+
+
+def _count_faults(manifest: Manifest) -> Iterator[str]:
+    counts, sides = manifest.counts, manifest.sides.values()
+    documents = sum(split.documents for split in sides)
+    if counts.records != documents + sum(counts.dropped.values()):
+        yield f"{counts.records:,} records were read, but {documents:,} written and {counts.dropped} dropped."
+    expected = counts.text_tokens - counts.truncated_tokens + documents * manifest.specials.per_document
+    if expected != (written := sum(split.tokens - split.padding for split in sides)):
+        yield f"{expected:,} tokens were kept, but {written:,} written."
+
+
+def read_segment(
+    folder: Path, manifest: Manifest, split: TokenSet, segment: int, array: Array
+) -> NDArray[Any]:
+    file, dtype = manifest.arrays(split)[array]
+    start, end = read_array(folder / split.offsets_file, "<u8", segment * 8, 2).tolist()
+    return read_array(folder / file, dtype, start * np.dtype(dtype).itemsize, end - start)

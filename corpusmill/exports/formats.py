@@ -62,7 +62,7 @@ class Exporter:
         self.records[name] = record_file(path)
 
     def link(self, original: str, name: str) -> None:
-        """Give a file of the set another name, or copy it where the file system cannot."""
+        """Give a file of the dataset another name, or copy it where the file system cannot."""
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         try:
             os.link(self.folder / original, self.folder / name)

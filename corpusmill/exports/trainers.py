@@ -122,7 +122,8 @@ def _llmc(output: str, manifest: Manifest) -> Iterator[str]:
 def _nanotron(output: str, manifest: Manifest) -> Iterator[str]:
     split_names = [split_name for split_name in _SPLITS if _exported_split(manifest, "nanotron", split_name)]
     for split_name in split_names:
-        yield f"nanotron{', for validation' if split_name == 'val' else ''}: dataset_folder: {output}/nanotron/{split_name}"
+        purpose = ", for validation" if split_name == "val" else ""
+        yield f"nanotron{purpose}: dataset_folder: {output}/nanotron/{split_name}"
     if split_names and not pretrained_name(manifest.tokenizer):
         vocab_size = manifest.tokenizer.vocab_size if manifest.tokenizer else "N"
         yield (

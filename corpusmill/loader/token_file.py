@@ -55,10 +55,10 @@ class TokenFile:
         self.tokens = stored.map(self.path.name, self.dtype)
         self.fill: NDArray[np.uint32] | None = None  # For each block, the tokens before its padding.
         self.mask: NDArray[np.uint8] | None = None  # For conversations, 1 for each token that is predicted.
-        if stored.side:
-            self._offsets = stored.map(stored.side.offsets_file, "<i8")
-            self.fill = stored.map(stored.side.fill_file, "<u4") if self.seq_len else None
-            self.mask = stored.map(stored.side.mask_file, np.uint8) if stored.has_mask else None
+        if stored.split:
+            self._offsets = stored.map(stored.split.offsets_file, "<i8")
+            self.fill = stored.map(stored.split.fill_file, "<u4") if self.seq_len else None
+            self.mask = stored.map(stored.split.mask_file, np.uint8) if stored.has_mask else None
             with suppress(OutputError):  # Training needs no index, so a fault is raised only on its use.
                 self._index  # noqa: B018
         if manifest and manifest.stale:
@@ -91,14 +91,14 @@ class TokenFile:
         starts = range(0, len(self), max(len(self) // _SAMPLES, _SAMPLE_TOKENS))
         samples = [checksum(self.tokens[at:][:_SAMPLE_TOKENS]) for at in (*starts, -_SAMPLE_TOKENS)]
         facts: list[list[object]] = [[len(self), self.dtype.name, self.eos_id, self.seq_len, samples]]
-        if self.manifest and (side := self._stored.side):
+        if self.manifest and (split := self._stored.split):
             files, tokenizer = self.manifest.files, self.manifest.tokenizer
-            facts[0].append(files[side.offsets_file].blocks)
+            facts[0].append(files[split.offsets_file].blocks)
             if self.mask is not None:
-                facts[0].append(side.trained_tokens)
+                facts[0].append(split.trained_tokens)
             facts += [
-                [files[side.file].blocks],
-                [files[side.index_file].blocks, tokenizer and tokenizer.fingerprint],
+                [files[split.file].blocks],
+                [files[split.index_file].blocks, tokenizer and tokenizer.fingerprint],
             ]
         return [checksum(repr(fact).encode()) for fact in facts]
 
@@ -114,7 +114,7 @@ class TokenFile:
 
     @property
     def num_documents(self) -> int:
-        return self._stored.side.documents if self._stored.side else len(self._offsets) - 1
+        return self._stored.split.documents if self._stored.split else len(self._offsets) - 1
 
     def document(self, number: int) -> NDArray[Any]:
         """A document's ids with its BOS and EOS, joined again if best-fit cut it."""
@@ -136,7 +136,7 @@ class TokenFile:
 
         Each place is given as `window's index * length + distance from its start`.
         """
-        if not self._stored.side:
+        if not self._stored.split:
             if self.eos_id is None:
                 return np.empty(0, np.int64)
             follows_eos = np.zeros((len(windows), length), np.bool_)
@@ -157,14 +157,14 @@ class TokenFile:
 
     @cached_property
     def _index(self) -> NDArray[np.uint8]:
-        if not (side := self._stored.side):
+        if not (split := self._stored.split):
             raise OutputError(f"{self.path}: a bare file does not record where its documents came from.")
-        return self._stored.map(side.index_file, np.uint8)
+        return self._stored.map(split.index_file, np.uint8)
 
     @cached_property
     def _documents(self) -> "_DocumentMap":
-        side = self._stored.side
-        if side is None or side.segments == side.documents:
+        split = self._stored.split
+        if split is None or split.segments == split.documents:
             return _DocumentMap(None)
         return _DocumentMap(self._index)
 

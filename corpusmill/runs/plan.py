@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from corpusmill.assemble.checks import check_exportable
-from corpusmill.assemble.finish import dataset_bytes
-from corpusmill.assemble.mixing.mix import earlier_positions
-from corpusmill.assemble.mixing.plan import match_sources
+from corpusmill.assemble.merge import check_exportable
+from corpusmill.assemble.mix import earlier_positions
+from corpusmill.assemble.mix_plan import match_sources
+from corpusmill.assemble.write import dataset_bytes
 from corpusmill.chat.options import Chat, resolve_chat
 from corpusmill.curation.benchmarks import Benchmarks, list_benchmarks, split_field
 from corpusmill.curation.rules import script_ranges

@@ -220,7 +220,7 @@ def hub_dataset_name(folder_name: str) -> str | None:
 
 
 def _is_repository(storage: Storage, path: str = "") -> bool:
-    """Whether this is the cache's folder for one data set, model or the like."""
+    """Whether this is the cache's folder for one dataset, model or the like."""
     name = "".join(location_parts(storage.place(path))[-1:])
     return bool(_REPOSITORY.fullmatch(name)) and any(
         storage.entry(within(path, part)) for part in _IN_A_REPOSITORY

@@ -23,7 +23,7 @@ _RECEIPTS = f"{STATE_FOLDER}/receipts"
 
 
 class Destination(ABC):
-    """Files go by their path from here, and sets by their name. As text, it is its place without credentials."""
+    """Files go by their path from here, and datasets by their name. As text, it is its place without credentials."""
 
     @abstractmethod
     def __str__(self) -> str: ...
@@ -31,11 +31,11 @@ class Destination(ABC):
     @property
     @abstractmethod
     def folder(self) -> Path:
-        """The local folder in which its sets are staged and locked."""
+        """The local folder in which its datasets are staged and locked."""
 
     @abstractmethod
     def below(self, path: str) -> "Destination":
-        """A destination within this one, with sets of its own."""
+        """A destination within this one, with datasets of its own."""
 
     @abstractmethod
     def require_readable(self) -> None:
@@ -63,32 +63,32 @@ class Destination(ABC):
 
     @abstractmethod
     def read_manifest(self, name: str) -> Manifest:
-        """Raises `FileNotFoundError` if there is no such set, and `OutputError` if it is half published."""
+        """Raises `FileNotFoundError` if there is no such dataset, and `OutputError` if it is half published."""
 
     @abstractmethod
     def unfinished(self) -> list[str]:
-        """The names of the sets that are half published."""
+        """The names of the datasets that are half published."""
 
     @abstractmethod
     def writing(self, name: str) -> AbstractContextManager[None]:
-        """Hold a set's lock, and complete what a killed run left of its publishing if that needs no new build."""
+        """Hold a dataset's lock, and complete what a killed run left of its publishing if that needs no new build."""
 
     @abstractmethod
     def publish(
         self, staged: Path, manifest: Manifest, check_stop: Callable[[], object], *, force: bool
     ) -> list[str]:
-        """Replace a set with a staged and validated one. Returns the old files that were removed.
+        """Replace a dataset with a staged and validated one. Returns the old files that were removed.
 
         With `force`, no old file is trusted to be the same as a new one.
         """
 
     @abstractmethod
     def find_faults(self, manifest: Manifest, map: Map) -> list[str]:
-        """What is wrong with a set, by reading all of it."""
+        """What is wrong with a dataset, by reading all of it."""
 
     @abstractmethod
     def is_intact(self, manifest: Manifest, map: Map) -> bool:
-        """Whether a set matches its manifest. Files that are untouched since the last check are not read."""
+        """Whether a dataset matches its manifest. Files that are untouched since the last check are not read."""
 
     @abstractmethod
     def on_disk(self, files: dict[str, FileRecord], purpose: str, map: Map) -> AbstractContextManager[Path]:
@@ -102,22 +102,22 @@ class Destination(ABC):
         return locked(self.folder / STATE_FOLDER, name)
 
     def names(self) -> list[str]:
-        """Of its sets, whole or half published."""
+        """Of its datasets, whole or half published."""
         manifests = (file for file in self.files() if file.endswith(SUFFIX) and not file.startswith("."))
         return sorted({*(file.removesuffix(SUFFIX) for file in manifests), *self.unfinished()})
 
     def published(self, name: str) -> Manifest | None:
-        """None if there is no such set, or if it is damaged or half published."""
+        """None if there is no such dataset, or if it is damaged or half published."""
         with suppress(FileNotFoundError, NotADirectoryError, OutputError):
             return self.read_manifest(name)
         return None
 
     def write_manifest(self, manifest: Manifest) -> None:
-        """Hold the set's lock."""
+        """Hold the dataset's lock."""
         self.write(manifest.name + SUFFIX, manifest.model_dump_json(indent=1))
 
     def manifests(self, *, but: Collection[str] = ()) -> list[Manifest]:
-        """Of its sets that can be read. The others are for `verify` to name."""
+        """Of its datasets that can be read. The others are for `verify` to name."""
         found = []
         for name in self.names():
             with suppress(OutputError, OSError):
@@ -125,21 +125,21 @@ class Destination(ABC):
         return found
 
     def mark_stale(self, manifest: Manifest, why: str | None) -> None:
-        """Make `verify` fail on a set, until a run finds it current or replaces it."""
+        """Make `verify` fail on a dataset, until a run finds it current or replaces it."""
         if manifest.stale != why:
             with suppress(OutputError, OSError), self.locked(manifest.name):
                 if self.published(manifest.name) == manifest:
                     self.write_manifest(manifest.model_copy(update={"stale": why}))
 
     def owner(self, token_file: str) -> Manifest | None:
-        """The manifest of the set that has this token file, if the file is there."""
+        """The manifest of the dataset that has this token file, if the file is there."""
         if self.size(token_file) is None:
             return None
         return next((its for its in self.manifests() if token_file in its.files), None)
 
     def leftovers(self, manifest: Manifest) -> list[str]:
-        """Files that a trainer would take for part of this set, but that are from some earlier one."""
-        files = [f"{manifest.name}_val.bin", *(f"{side.stem}.idx" for side in manifest.sides.values())]
+        """Files that a trainer would take for part of this dataset, but that are from some earlier one."""
+        files = [f"{manifest.name}_val.bin", *(f"{split.stem}.idx" for split in manifest.sides.values())]
         return [
             Diagnostic(
                 "leftover",
@@ -151,7 +151,7 @@ class Destination(ABC):
         ]
 
     def verify(self, map: Map = builtins.map) -> Iterator[tuple[str, list[str]]]:
-        """Each set's name and its faults, then the token files that no manifest lists."""
+        """Each dataset's name and its faults, then the token files that no manifest lists."""
         names, listed = self.names(), set[str]()
         for name in names:
             try:
@@ -374,7 +374,7 @@ class UrlDestination(Destination):
             if not receipts[file] or receipts[file] != self._receipt(file, record):
                 raise OutputError(
                     f"{self.place(file)}: this is not the file that was uploaded. "
-                    "Run again when nothing else is writing this set."
+                    "Run again when nothing else is writing this dataset."
                 )
         self._write_receipts(name, {file: receipts[file] for file in manifest.files})
         self.write_manifest(manifest)
@@ -427,7 +427,7 @@ class UrlDestination(Destination):
 
     @contextmanager
     def on_disk(self, files: dict[str, FileRecord], purpose: str, map: Map) -> Iterator[Path]:
-        name = f".{purpose}"  # No set's name starts with a dot.
+        name = f".{purpose}"  # No dataset's name starts with a dot.
         with self.locked(name), staging(self.folder, name) as folder:
             require_space(folder, sum(record.size for record in files.values()))
             for file, record in files.items():

@@ -1,4 +1,4 @@
-"""The manifest: what a set of token files holds, and what it was made from. See docs/formats.md."""
+"""The manifest: what a dataset holds, and what it was made from. See docs/formats.md."""
 
 import json
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from corpusmill.errors import Diagnostic, OutputError
 from corpusmill.settings.model import Pack, TextUnit
 from corpusmill.store.mixes import MixRecord
 
-FORMAT_VERSION = 2  # The newest. Only a set with a mask has it, so that older loaders still open the others.
+FORMAT_VERSION = 2  # The newest. Only a dataset with a mask has it, so that older loaders still open the others.
 SUFFIX = ".manifest.json"
 Array = Literal["ids", "mask"]  # The arrays that have a value for every token.
 MERGED = "merged_from"  # The key in a manifest's settings that marks a merge.
@@ -223,7 +223,7 @@ class Manifest(Record):
     text_digest: str = ""  # Of every record's text and place.
     copies_digest: str = ""  # Of which records were dropped for the sake of other documents, and of which.
     stale: str | None = None  # Why it no longer stands for its source, if so.
-    partial: bool = False  # It was made with --limit, or from a set that was.
+    partial: bool = False  # It was made with --limit, or from a dataset that was.
     dtype: Literal["uint16", "uint32"]
     tokenizer: TokenizerRecord | None  # None when merged from bare files alone.
     bos_id: int | None = None  # The ids that were written, or None.
@@ -240,8 +240,8 @@ class Manifest(Record):
     findings: Findings = Findings()
     sides: dict[str, TokenSet]  # "train", and "val" unless the fraction was 0. A merge has one of them.
     exports: list[str] = []
-    mix: MixRecord | None = None  # Its plan, if the set is a mix.
-    files: dict[str, FileRecord]  # Every file of the set but the manifest, by path from its folder.
+    mix: MixRecord | None = None  # Its plan, if the dataset is a mix.
+    files: dict[str, FileRecord]  # Every file of the dataset but the manifest, by path from its folder.
 
     @model_serializer(mode="wrap", when_used="json")
     def _with_checksum(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -254,7 +254,7 @@ class Manifest(Record):
 
     @property
     def is_copy(self) -> bool:
-        """Whether it was mixed or merged from other sets."""
+        """Whether it was mixed or merged from other datasets."""
         return bool(self.mix) or MERGED in self.settings
 
     @property
@@ -270,7 +270,7 @@ class Manifest(Record):
 
     @property
     def trained_tokens(self) -> int | None:
-        return sum(side.trained_tokens or 0 for side in self.sides.values()) if self.has_mask else None
+        return sum(split.trained_tokens or 0 for split in self.sides.values()) if self.has_mask else None
 
     def arrays(self, split: TokenSet) -> dict[Array, tuple[str, str]]:
         """The file and the dtype of each array that has a value for every token of a split."""
@@ -278,7 +278,7 @@ class Manifest(Record):
         return {"ids": (split.file, self.dtype), **mask}
 
     def with_mask(self) -> "Manifest":
-        """For a set that holds conversations. Their delimiters are a template's, so no BOS or EOS is promised."""
+        """For a dataset that holds conversations. Their delimiters are a template's, so no BOS or EOS is promised."""
         return self.model_copy(update={"format_version": 2, "bos_id": None, "eos_id": None})
 
 
@@ -326,7 +326,7 @@ def _parse(text: bytes) -> Manifest:
         # The first release wrote neither a checksum nor a stamp, so only its keys can be checked.
         manifest = Manifest.model_validate(content, extra="forbid")
         is_whole = "stamp" not in content and all(
-            side.file in manifest.files for side in manifest.sides.values()
+            split.file in manifest.files for split in manifest.sides.values()
         )
     else:
         manifest, is_whole = Manifest.model_validate(content), stored == _checksum(content)
@@ -350,7 +350,7 @@ def find_manifest(token_file: Path) -> tuple[Manifest, TokenSet] | None:
             if path in likely:
                 raise
             continue  # Another source's damage must not block this one.
-        for side in manifest.sides.values():
-            if side.file == token_file.name:
-                return manifest, side
+        for split in manifest.sides.values():
+            if split.file == token_file.name:
+                return manifest, split
     return None

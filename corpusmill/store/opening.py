@@ -28,20 +28,25 @@ _SCAN_TOKENS = 1 << 20
 
 @dataclass(frozen=True)
 class StoredFile:
-    """What is known of a token file. A bare file has neither `manifest` nor `side`."""
+    """What is known of a token file. A bare file has neither `manifest` nor `split`."""
 
     path: Path
     dtype: np.dtype[Any]
     eos_id: int | None
     manifest: Manifest | None = None
-    side: TokenSet | None = None
+    split: TokenSet | None = None
 
     @property
     def has_mask(self) -> bool:
         return bool(self.manifest and self.manifest.has_mask)
 
+    @property
+    def split_name(self) -> str | None:
+        splits = self.manifest.sides if self.manifest else {}
+        return next((name for name, split in splits.items() if split == self.split), None)
+
     def map(self, name: str, dtype: DTypeLike) -> NDArray[Any]:
-        """Map a file of the set, after checking its size and its first and last range."""
+        """Map a file of the dataset, after checking its size and its first and last range."""
         path = self.path.with_name(name)
         try:
             with path.open("rb") as file:
@@ -83,7 +88,7 @@ def describe(
     given = None if dtype is None else _token_dtype(dtype)
     for place in dict.fromkeys((path.absolute(), path.resolve())):
         if found := find_manifest(place):
-            manifest, side = found
+            manifest, split = found
             refuse_unfinished(place.parent, manifest.name)
             if given is not None and given.name != manifest.dtype:
                 raise OutputError(
@@ -91,10 +96,10 @@ def describe(
                 )
             if eos_id not in (None, manifest.eos_id) and not (merging and manifest.has_mask):
                 raise OutputError(f"{path}: its EOS id is {manifest.eos_id}, not {eos_id}. Leave the id out.")
-            return StoredFile(place, _token_dtype(manifest.dtype), manifest.eos_id, manifest, side)
+            return StoredFile(place, _token_dtype(manifest.dtype), manifest.eos_id, manifest, split)
     if given is None:
         raise OutputError(
-            f"{path}: no manifest beside it lists this file. Copy the whole set with its manifest, "
+            f"{path}: no manifest beside it lists this file. Copy the whole dataset with its manifest, "
             "or, for a bare file from another tool, give its dtype (uint16 or uint32)."
         )
     _check_bare(path, given, eos_id)
@@ -102,7 +107,7 @@ def describe(
 
 
 def mismatch(path: Path, cause: str) -> OutputError:
-    return OutputError(f"{path} does not match its manifest: {cause}. Copy or build the set again.")
+    return OutputError(f"{path} does not match its manifest: {cause}. Copy or build the dataset again.")
 
 
 def document_ends(tokens: NDArray[Any], eos_id: int | None) -> Iterator[NDArray[np.int64]]:

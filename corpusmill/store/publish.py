@@ -69,7 +69,7 @@ def _commit_folder(output: Path, name: str) -> Path:
 
 
 def unfinished(output: Path) -> list[str]:
-    """The names of the sets that are half published."""
+    """The names of the datasets that are half published."""
     folders = (output / STATE_FOLDER / "publishing").glob("*")
     return sorted(folder.name for folder in folders if manifest_paths(folder))
 
@@ -84,7 +84,7 @@ def refuse_unfinished(output: Path, name: str) -> None:
 
 @contextmanager
 def staging(output: Path, name: str) -> Iterator[Path]:
-    """An empty folder on the output's file system, removed afterwards. Hold the set's lock."""
+    """An empty folder on the output's file system, removed afterwards. Hold the dataset's lock."""
     folder = output / STATE_FOLDER / "staging" / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -102,7 +102,7 @@ def remove_abandoned_staging(output: Path) -> None:
 
 
 def publish(staged: Path, output: Path, manifest: Manifest) -> list[str]:
-    """Move a staged set, whose files are synced, into place. Returns the old files that were removed."""
+    """Move a staged dataset, whose files are synced, into place. Returns the old files that were removed."""
     for name in manifest.files:
         if (output / name).is_dir():
             raise OutputError(f"{output / name}: a folder is in the way of this file. Move it away.")
@@ -119,7 +119,7 @@ def publish(staged: Path, output: Path, manifest: Manifest) -> list[str]:
 
 
 def _check_folders(staged: Path, output: Path, manifest: Manifest) -> None:
-    """Try a move into each subfolder that publishing will change, while the previous set is still whole."""
+    """Try a move into each subfolder that publishing will change, while the previous dataset is still whole."""
     names = set(manifest.files)
     with suppress(FileNotFoundError, OutputError):
         names.update(
@@ -141,7 +141,7 @@ def _check_folders(staged: Path, output: Path, manifest: Manifest) -> None:
 
 
 def finish_publishing(output: Path, name: str, manifest: Manifest | None = None) -> list[str]:
-    """Complete the move of a committed set, if there is one. Safe to repeat after a kill at any point."""
+    """Complete the move of a committed dataset, if there is one. Safe to repeat after a kill at any point."""
     committed, removed = _commit_folder(output, name), []
     if manifest_path(committed, name).exists():
         files = (manifest or read_manifest(manifest_path(committed, name))).files

@@ -57,9 +57,9 @@ def copy_tokenizer(name: str, fingerprint: str, output: Destination) -> list[str
 def keep_templates(
     output: Destination, encoder: Encoder, used: dict[str, tuple[str, str | None]]
 ) -> list[str]:
-    """Give the copy the chat templates that made these sets, by name: the default, and any for tools.
+    """Give the copy the chat templates that made these datasets, by name: the default, and any for tools.
 
-    Inference can then match training. Returns a warning if the folder's sets do not share one template.
+    Inference can then match training. Returns a warning if the folder's datasets do not share one template.
     """
     if not used or not isinstance(encoder, LibraryEncoder):
         return []
@@ -73,24 +73,24 @@ def keep_templates(
         if stored(file) != content:
             output.write(f"{folder}/{file}", content)
 
-    # A set that has no template under its own name was made with the default one.
-    previous, templates = stored(TEMPLATE_FILE), {name: its[0] for name, its in used.items()}
+    # A dataset that has no template under its own name was made with the default one.
+    previous, templates = stored(TEMPLATE_FILE), {name: value[0] for name, value in used.items()}
     for name in sorted({*output.names()} - used.keys()):
         other = output.published(name)
         made_with = other.tokenizer if other and other.settings.get("chat") else None
         if made_with and made_with.fingerprint == encoder.info.fingerprint:
             templates[name] = stored(_NAMED_TEMPLATE.format(name)) or previous or template
-    for name, its in templates.items():
-        if its != template or stored(_NAMED_TEMPLATE.format(name)):
-            store(_NAMED_TEMPLATE.format(name), its)
+    for name, value in templates.items():
+        if value != template or stored(_NAMED_TEMPLATE.format(name)):
+            store(_NAMED_TEMPLATE.format(name), value)
     store(TEMPLATE_FILE, template)
     if for_tools or stored(TOOL_TEMPLATE_FILE):
         store(TOOL_TEMPLATE_FILE, for_tools or template)
-    if not (others := [name for name, its in templates.items() if its != template]):
+    if not (others := [name for name, value in templates.items() if value != template]):
         return []
     return [
-        f"The sets in this folder were made with several chat templates. {folder} has that of {next(iter(used))} "
-        f"as its default, and those of {some_of(others)} under their sets' names."
+        f"The datasets in this folder were made with several chat templates. {folder} has that of {next(iter(used))} "
+        f"as its default, and those of {some_of(others)} under their datasets' names."
     ]
 
 
@@ -105,19 +105,19 @@ def find_copy(token_file: Path, tokenizer: TokenizerRecord) -> str | None:
 
 
 def tokenizers_of(manifests: Iterable[Manifest | None]) -> dict[str, TokenizerRecord]:
-    """By the name of the set."""
-    return {its.name: its.tokenizer for its in manifests if its and its.tokenizer}
+    """By the name of the dataset."""
+    return {value.name: value.tokenizer for value in manifests if value and value.tokenizer}
 
 
-def warn_of_several(by_set: dict[str, TokenizerRecord]) -> list[str]:
-    """A warning if these sets of one folder were not all made with the same tokenizer."""
+def warn_of_several(by_dataset: dict[str, TokenizerRecord]) -> list[str]:
+    """A warning if these datasets of one folder were not all made with the same tokenizer."""
     groups = defaultdict[str, list[str]](list)
-    for name, tokenizer in sorted(by_set.items()):
+    for name, tokenizer in sorted(by_dataset.items()):
         groups[tokenizer.fingerprint].append(name)
     if len(groups) < 2:
         return []
-    told = (f"{some_of(sets)} by {by_set[sets[0]].name} ({digest[:12]})" for digest, sets in groups.items())
+    descriptions = (f"{some_of(names)} by {by_dataset[names[0]].name} ({digest[:12]})" for digest, names in groups.items())
     return [
-        f"The sets in this folder were made by {len(groups)} tokenizers, so no model can train on them all: "
-        f"{'; '.join(told)}. Build them all with one, or give each tokenizer its own --output."
+        f"The datasets in this folder were made by {len(groups)} tokenizers, so no model can train on them all: "
+        f"{'; '.join(descriptions)}. Build them all with one, or give each tokenizer its own --output."
     ]

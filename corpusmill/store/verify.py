@@ -17,9 +17,9 @@ REBUILD = "Run the build again to replace it."
 
 
 def find_faults(folder: Path, manifest: Manifest, *, map: Map = builtins.map) -> list[str]:
-    """What is wrong with a set: sizes, checksums, the range of ids and the documents' delimiters."""
+    """What is wrong with a dataset: sizes, checksums, the range of ids and the documents' delimiters."""
     faults: list[str] = []
-    token_files = {side.file: side for side in manifest.sides.values()}
+    token_files = {split.file: split for split in manifest.sides.values()}
     checked: set[object] = set()
     # Token files come last, since reading them relies on their offsets.
     for name, record in sorted(manifest.files.items(), key=lambda item: item[0] in token_files):
@@ -32,25 +32,25 @@ def find_faults(folder: Path, manifest: Manifest, *, map: Map = builtins.map) ->
             checked.add((path.stat().st_ino, *record.blocks))  # Exports are often links to the same tokens.
             faults += [fault for fault in map(partial(_range_fault, path), record.ranges()) if fault][:1]
     masked = manifest.sides.values() if manifest.has_mask and not faults else ()
-    return faults + [fault for side in masked if (fault := _mask_fault(folder, manifest, side))]
+    return faults + [fault for split in masked if (fault := _mask_fault(folder, manifest, split))]
 
 
-def _mask_fault(folder: Path, manifest: Manifest, side: TokenSet) -> str | None:
+def _mask_fault(folder: Path, manifest: Manifest, split: TokenSet) -> str | None:
     """Every conversation has a trained token, as has every piece of a text, and no padding has one."""
-    path, trained, covered = folder / side.mask_file, 0, 0
-    for first in range(0, side.segments, _MASK_SEGMENTS):
-        bounds = read_array(folder / side.offsets_file, "<i8", first * 8, _MASK_SEGMENTS + 1)
+    path, trained, covered = folder / split.mask_file, 0, 0
+    for first in range(0, split.segments, _MASK_SEGMENTS):
+        bounds = read_array(folder / split.offsets_file, "<i8", first * 8, _MASK_SEGMENTS + 1)
         starts, any_trained = bounds[:-1], np.zeros(len(bounds) - 1, np.bool_)
         for at in range(bounds[0], bounds[-1], RANGE_BYTES):
             mask = read_array(path, "u1", at, min(RANGE_BYTES, bounds[-1] - at))
             low, high = starts.searchsorted(at, "right") - 1, starts.searchsorted(at + len(mask))
             any_trained[low:high] |= np.maximum.reduceat(mask, (starts[low:high] - at).clip(min=0)) > 0
             trained += int(np.count_nonzero(mask == 1))
-        covered += int(np.count_nonzero(any_trained != _is_padding(folder, manifest, side, starts)))
-    if covered < side.segments:
-        return f"{path}: {side.segments - covered:,} conversations have no trained token, or padding has. {REBUILD}"
-    if trained != side.trained_tokens:
-        return f"{path}: {trained:,} tokens are trained on, but the manifest says {side.trained_tokens}. {REBUILD}"
+        covered += int(np.count_nonzero(any_trained != _is_padding(folder, manifest, split, starts)))
+    if covered < split.segments:
+        return f"{path}: {split.segments - covered:,} conversations have no trained token, or padding has. {REBUILD}"
+    if trained != split.trained_tokens:
+        return f"{path}: {trained:,} tokens are trained on, but the manifest says {split.trained_tokens}. {REBUILD}"
     return None
 
 
@@ -73,8 +73,8 @@ def _range_fault(path: Path, its_range: tuple[int, int, str]) -> str | None:
     return checksum_fault(path, its_range, read_array(path, "u1", *its_range[:2]))
 
 
-def _token_faults(folder: Path, manifest: Manifest, side: TokenSet, map: Map) -> list[str]:
-    path, width = folder / side.file, np.dtype(manifest.dtype).itemsize
+def _token_faults(folder: Path, manifest: Manifest, split: TokenSet, map: Map) -> list[str]:
+    path, width = folder / split.file, np.dtype(manifest.dtype).itemsize
 
     def check(byte_range: tuple[int, int, str]) -> str | tuple[int, int]:
         ids = read_array(path, manifest.dtype, byte_range[0], byte_range[1] // width)
@@ -82,29 +82,29 @@ def _token_faults(folder: Path, manifest: Manifest, side: TokenSet, map: Map) ->
             return fault
         if manifest.tokenizer and ids.max(initial=0) >= manifest.tokenizer.vocab_size:
             return f"{path}: id {ids.max()} is outside the vocabulary. {REBUILD}"
-        return _count_delimiters(folder, manifest, side, ids, byte_range[0] // width)
+        return _count_delimiters(folder, manifest, split, ids, byte_range[0] // width)
 
     begun = ended = 0
-    for result in map(check, manifest.files[side.file].ranges()):
+    for result in map(check, manifest.files[split.file].ranges()):
         if isinstance(result, str):
             return [result]
         begun, ended = begun + result[0], ended + result[1]
     # Only a build, which has a key, vouches for delimiters: bare files that were merged may lack some.
     for label, token, count in (("BOS", manifest.bos_id, begun), ("EOS", manifest.eos_id, ended)):
-        if manifest.key and token is not None and count < side.documents:
-            return [f"{path}: {side.documents - count:,} documents lack their {label}. {REBUILD}"]
+        if manifest.key and token is not None and count < split.documents:
+            return [f"{path}: {split.documents - count:,} documents lack their {label}. {REBUILD}"]
     return []
 
 
 def _count_delimiters(
-    folder: Path, manifest: Manifest, side: TokenSet, ids: Any, first: int
+    folder: Path, manifest: Manifest, split: TokenSet, ids: Any, first: int
 ) -> tuple[int, int]:
     """How many segments begin with BOS, and end with EOS, within these ids. Padding does not count."""
     stop = first + len(ids)
-    bounds = np.memmap(folder / side.offsets_file, "<u8", "r")
-    low, high = np.searchsorted(bounds, np.array([first, stop], "<u8"), side="right")
+    bounds = np.memmap(folder / split.offsets_file, "<u8", "r")
+    low, high = np.searchsorted(bounds, np.array([first, stop], "<u8"), split="right")
     near = np.array(bounds[low - 1 : high + 1], np.int64)
-    is_real = ~_is_padding(folder, manifest, side, near[:-1])
+    is_real = ~_is_padding(folder, manifest, split, near[:-1])
     starts, lasts = near[:-1][is_real], near[1:][is_real] - 1
 
     def count(positions: Any, token: int | None) -> int:
@@ -114,8 +114,8 @@ def _count_delimiters(
     return count(starts, manifest.bos_id), count(lasts, manifest.eos_id)
 
 
-def _is_padding(folder: Path, manifest: Manifest, side: TokenSet, positions: Any) -> Any:
+def _is_padding(folder: Path, manifest: Manifest, split: TokenSet, positions: Any) -> Any:
     if not manifest.seq_len:
         return np.zeros(len(positions), np.bool_)
-    fill = np.memmap(folder / side.fill_file, "<u4", "r")
+    fill = np.memmap(folder / split.fill_file, "<u4", "r")
     return positions % manifest.seq_len >= fill[positions // manifest.seq_len]

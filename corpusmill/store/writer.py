@@ -150,7 +150,7 @@ class TokenFileWriter(ArrayWriter):
         self._open.close()
         names = [self._names.offsets_file, self._names.index_file]
         names += [self._names.fill_file] if self.seq_len else []
-        side = TokenSet(
+        split = TokenSet(
             file=self.path.name,
             tokens=self.tokens,
             documents=self.documents,
@@ -160,7 +160,7 @@ class TokenFileWriter(ArrayWriter):
             trained_tokens=sum(self._mask.trained) if self._mask else None,
             text_bytes=self._text_bytes,
         )
-        return side, files | {name: record_file(self.path.with_name(name)) for name in names}
+        return split, files | {name: record_file(self.path.with_name(name)) for name in names}
 
     def __enter__(self) -> Self:
         return self

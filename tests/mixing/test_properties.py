@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corpusmill.assemble import reorder, token_files
-from corpusmill.assemble.mixing.draw import draw
+from corpusmill.assemble.mix_draw import draw
 from support.mixing import mix, mixed_documents
 from support.token_sets import EOS, make_set, numbered_documents
 

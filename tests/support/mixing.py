@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from corpusmill import Settings
-from corpusmill.assemble.mixing.mix import finished_sets, prepare_mix
+from corpusmill.assemble.mix import finished_sets, prepare_mix
 from corpusmill.store.destinations import open_destination
 from corpusmill.workers.threads import ThreadPool, Workers
 from support.building import segments

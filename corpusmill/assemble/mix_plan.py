@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from corpusmill.assemble.finish import dataset_bytes
+from corpusmill.assemble.write import dataset_bytes
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.settings.model import Packing, Settings
 from corpusmill.store.destinations import Destination
@@ -34,12 +34,12 @@ def match_sources(patterns: Iterable[str], sources: Mapping[str, str]) -> dict[s
             other_pattern, other = seen.setdefault(sources[name], (pattern, name))
             if other != name:
                 raise SettingsError(
-                    f"--mix {pattern}: the sets {other} and {name} were both built from the source "
-                    f"{sources[name]}. Name just one of the sets."
+                    f"--mix {pattern}: the datasets {other} and {name} were both built from the source "
+                    f"{sources[name]!r}. Name just one of the datasets."
                 )
             if other_pattern != pattern:
                 raise SettingsError(
-                    f"--mix: the source {sources[name]} is matched twice, by {other_pattern} and by {pattern}. "
+                    f"--mix: the source {sources[name]!r} is matched twice, by {other_pattern} and by {pattern}. "
                     "Change one of them."
                 )
     return matched
@@ -47,19 +47,19 @@ def match_sources(patterns: Iterable[str], sources: Mapping[str, str]) -> dict[s
 
 def _match(pattern: str, sources: Mapping[str, str]) -> list[str]:
     """A name is tried as it stands before it is taken for a pattern, and a source's name before a dataset's."""
-    pattern = _composed(pattern)
-    labels = {name: _composed(source) for name, source in sorted(sources.items())}
+    pattern = _nfc(pattern)
+    labels = {name: _nfc(source) for name, source in sorted(sources.items())}
     exact = [name for name, label in labels.items() if label == pattern]
     return (
         (exact if len(exact) == 1 else [])
-        or [name for name in labels if _composed(name) == pattern]
+        or [name for name in labels if _nfc(name) == pattern]
         or exact
         or [name for name, label in labels.items() if fnmatchcase(label, pattern)]
-        or [name for name in labels if fnmatchcase(_composed(name), pattern)]
+        or [name for name in labels if fnmatchcase(_nfc(name), pattern)]
     )
 
 
-def _composed(name: str) -> str:
+def _nfc(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
@@ -97,18 +97,18 @@ def supply_of(output: Destination, manifest: Manifest, settings: Settings) -> Su
     supply = Supply.of(manifest)
     if not manifest.has_mask or not (longest := longest_conversation(settings._packing(conversations=True))):
         return supply
-    for split, side in manifest.sides.items():
+    for split_name, split in manifest.sides.items():
         try:
-            with pq.ParquetFile(pa.BufferReader(output.read(side.index_file))) as file:
+            with pq.ParquetFile(pa.BufferReader(output.read(split.index_file))) as file:
                 index = file.read(["length", "doc"], use_threads=False)
         except (OSError, pa.ArrowInvalid) as error:
             raise OutputError(
-                f"{manifest.source} cannot be mixed: {side.index_file} is missing or damaged. Build it again."
+                f"{manifest.source!r} cannot be mixed: {split.index_file} is missing or damaged. Build it again."
             ) from error
         lengths = index["length"].to_numpy()[index["doc"].to_numpy() != PADDING]
         fitting = lengths[lengths <= longest]
         supply = supply._replace(too_long=supply.too_long + len(lengths) - len(fitting))
-        if split == "train":
+        if split_name == "train":
             supply = supply._replace(tokens=int(fitting.sum()), documents=len(fitting))
         else:
             supply = supply._replace(val_tokens=int(fitting.sum()), val_documents=len(fitting))
@@ -136,11 +136,11 @@ def plan_mix(
         )
         return floor(budget), source
 
-    max_epochs = _as_written(settings.max_epochs)
+    max_epochs = _exact_decimal(settings.max_epochs)
     largest, limited_by = limit(max_epochs)
     budget = settings.mix_tokens or limit(min(max_epochs, Fraction(1)))[0]
     if not 0 < budget <= largest:
-        raise _refusal(settings, largest, limited_by, limit(Fraction(1))[1])
+        raise _budget_error(settings, largest, limited_by, limit(Fraction(1))[1])
     taken = _apportion(budget, groups)
     rows = [
         MixShare(
@@ -172,7 +172,7 @@ def plan_mix(
     )
 
 
-def _as_written(number: float) -> Fraction:
+def _exact_decimal(number: float) -> Fraction:
     """So that 0.35 is 35/100, and weights on any scale give the same mix."""
     return Fraction(str(number))
 
@@ -183,23 +183,23 @@ def _shares(
     """One weight's share of the mix, divided among its sources by their tokens."""
     if not (tokens := sum(supplies[name].tokens for name in names)):
         raise SettingsError(f"--mix {pattern}: this has no training tokens. Leave it out of the mix.")
-    share = _as_written(settings.mix[pattern]) / sum(map(_as_written, settings.mix.values()))
+    share = _exact_decimal(settings.mix[pattern]) / sum(map(_exact_decimal, settings.mix.values()))
     return {name: share * supplies[name].tokens / tokens for name in names}
 
 
 def _apportion(budget: int, groups: list[dict[str, Fraction]]) -> dict[str, int]:
     """Whole numbers that add up to the budget. Each source and each pattern is within a token of its share."""
-    totals = _round([budget * sum(group.values(), Fraction()) for group in groups], budget)
+    totals = _largest_remainder([budget * sum(group.values(), Fraction()) for group in groups], budget)
     return {
         name: tokens
         for group, total in zip(groups, totals, strict=True)
         for name, tokens in zip(
-            group, _round([budget * share for share in group.values()], total), strict=True
+            group, _largest_remainder([budget * share for share in group.values()], total), strict=True
         )
     }
 
 
-def _round(exact: list[Fraction], total: int) -> list[int]:
+def _largest_remainder(exact: list[Fraction], total: int) -> list[int]:
     """Round down, and give what is left of the total to the largest remainders."""
     whole = [floor(number) for number in exact]
     for at in sorted(range(len(exact)), key=lambda at: whole[at] - exact[at])[: total - sum(whole)]:
@@ -207,22 +207,22 @@ def _round(exact: list[Fraction], total: int) -> list[int]:
     return whole
 
 
-def _refusal(settings: Settings, largest: int, limited_by: str, used_up: str) -> SettingsError:
+def _budget_error(settings: Settings, largest: int, limited_by: str, used_up: str) -> SettingsError:
     epochs = f"--max-epochs {settings.max_epochs:g}"
     if settings.mix_after:
         epochs += f", with what {settings.mix_after} took"
     if not largest:
         return SettingsError(
-            f"--mix: the source {limited_by} has no tokens left within {epochs}. "
+            f"--mix: the source {limited_by!r} has no tokens left within {epochs}. "
             "Raise --max-epochs, or leave it out of the mix."
         )
     if not settings.mix_tokens:
         return SettingsError(
-            f"--mix-after {settings.mix_after}: that mix used up the source {used_up}, so more would repeat it. "
+            f"--mix-after {settings.mix_after}: that mix used up the source {used_up!r}, so more would repeat it. "
             f"Allow that with --mix-tokens; the largest budget that fits is {largest:,}."
         )
     return SettingsError(
-        f"--mix-tokens {settings.mix_tokens:,}: the source {limited_by} would pass {epochs}. "
+        f"--mix-tokens {settings.mix_tokens:,}: the source {limited_by!r} would pass {epochs}. "
         f"The largest budget that fits is {largest:,}. Pass --mix-tokens {largest}, "
         "lower that source's weight, or raise --max-epochs."
     )

@@ -6,10 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from corpusmill import __version__
-from corpusmill.assemble.checks import check_alike
-from corpusmill.assemble.finish import validate_staged
+from corpusmill.assemble.mix_plan import Supply, match_sources, plan_mix, supply_of
 from corpusmill.assemble.mixing.describe import summarize
-from corpusmill.assemble.mixing.plan import Supply, match_sources, plan_mix, supply_of
+from corpusmill.assemble.write import check_alike, validate_staged
 from corpusmill.curation.leaks import leaking_sets
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.exports import add_exports, check_exports
@@ -22,16 +21,17 @@ from corpusmill.store.mixes import MIXES_FOLDER, MixPosition, MixRecord, MixSumm
 from corpusmill.store.publish import require_space, staging
 from corpusmill.store.stale import CopyReview, version_of
 from corpusmill.store.status import Build, status
+from corpusmill.text import quoted
 from corpusmill.workers.threads import Workers
 
 
 def finished_sets(output: Destination) -> list[Manifest]:
-    """The sets in an output that can be mixed. Merged files are not among them: they repeat the others."""
+    """The datasets in an output that can be mixed. Merged files are not among them: they repeat the others."""
     output.require_readable()
     found = map(output.read_manifest, output.names())
-    if not (sets := [its for its in found if not its.is_copy]):
+    if not (datasets := [its for its in found if not its.is_copy]):
         raise SettingsError(f"{output} holds no source's token files. Give the --output folder of a run.")
-    return sets
+    return datasets
 
 
 def earlier_positions(output: Destination, settings: Settings) -> dict[str, MixPosition]:
@@ -52,10 +52,10 @@ def earlier_positions(output: Destination, settings: Settings) -> dict[str, MixP
 
 @dataclass(frozen=True)
 class Mix:
-    """A mix that is planned, and that nothing in the settings or the manifests stands against."""
+    """A planned mix, whose settings and source manifests have passed their checks."""
 
     output: Destination
-    sets: list[Manifest]  # In the order of the plan's rows.
+    datasets: list[Manifest]  # In the order of the plan's rows.
     plan: MixRecord
     draft: Manifest  # As far as it is known before the writing.
     settings: Settings
@@ -71,38 +71,40 @@ class Mix:
             is_intact = partial(self.mixes.is_intact, map=workers.map)
             current, reason = status(self.mixes, Build.of(self.draft), is_intact, force=self.settings.force)
             if current and current.mix:
-                return summarize(self.output, self.sets, self._keep(current, current.mix), "cached")
+                return summarize(
+                    self.output, self.datasets, self._refresh_manifest(current, current.mix), "cached"
+                )
             before_writing()
             require_space(self.mixes.folder, self.plan.bytes_needed)
             with staging(self.mixes.folder, name) as staged:
                 manifest = self._stage(staged, workers)
                 self.mixes.publish(staged, manifest, workers.raise_if_stopped, force=self.settings.force)
-        return summarize(self.output, self.sets, manifest, "built").model_copy(update={"reason": reason})
+        return summarize(self.output, self.datasets, manifest, "built").model_copy(update={"reason": reason})
 
-    def _keep(self, previous: Manifest, made: MixRecord) -> Manifest:
+    def _refresh_manifest(self, previous: Manifest, made: MixRecord) -> Manifest:
         """The manifest of a current mix, brought up to date."""
         plan = self.plan.model_copy(update={"positions": self.plan.positions | _own_positions(made)})
         plan = plan.with_taken([row.taken for row in made.sources])
-        news = {
+        updates = {
             name: getattr(self.draft, name) for name in ("settings", "inputs", "findings", "partial", "stale")
         } | {"mix": plan}
-        if (manifest := previous.model_copy(update=news)) != previous:
+        if (manifest := previous.model_copy(update=updates)) != previous:
             self.mixes.write_manifest(manifest)
         return manifest
 
     def _stage(self, staged: Path, workers: Workers) -> Manifest:
-        from corpusmill.assemble.mixing.stage import write_mix
+        from corpusmill.assemble.mix_draw import write_mix
 
-        for source in self.sets:
+        for source in self.datasets:
             self._check_files(source, workers)
-        for source, leak in leaking_sets([(self.output, its) for its in self.sets], workers.map):
+        for source, leak in leaking_sets([(self.output, its) for its in self.datasets], workers.map):
             raise OutputError(
-                f"{source.source} cannot be mixed. {leak} Build them again, which drops that text."
+                f"{source.source!r} cannot be mixed. {leak} Build them again, which drops that text."
             )
-        files = {name: source.files[name] for source in self.sets for name in _files(source)}
+        files = {name: source.files[name] for source in self.datasets for name in _files(source)}
         with self.output.on_disk(files, f"mix-{self.plan.name}", workers.map) as folder:
-            manifest, faults = write_mix(folder, self.sets, self.plan, self.draft, staged, workers)
-        for source in self.sets:
+            manifest, faults = write_mix(folder, self.datasets, self.plan, self.draft, staged, workers)
+        for source in self.datasets:
             self._check_not_replaced(source)
         manifest = add_exports(staged, manifest, self.settings.export, workers.raise_if_stopped)
         validate_staged(staged, manifest, faults, workers)
@@ -114,7 +116,7 @@ class Mix:
             # The exports and the table of dropped records are not needed, and may have been left behind.
             needed = {name: source.files[name] for name in _files(source)}
             if faults := self.output.find_faults(source.model_copy(update={"files": needed}), workers.map):
-                raise OutputError(f"{source.source} cannot be mixed: {faults[0]}")
+                raise OutputError(f"{source.source!r} cannot be mixed: {faults[0]}")
 
     def _check_not_replaced(self, source: Manifest) -> None:
         if self.output.read_manifest(source.name).files != source.files:
@@ -122,14 +124,14 @@ class Mix:
 
 
 def prepare_mix(
-    output: Destination, sets: Sequence[Manifest], settings: Settings, others: Sequence[str] = ()
+    output: Destination, datasets: Sequence[Manifest], settings: Settings, others: Sequence[str] = ()
 ) -> Mix:
-    """Plan a mix of these sets in `output`, or raise. Reads no tokens, and writes nothing.
+    """Plan a mix of these datasets in `output`, or raise. Reads no tokens, and writes nothing.
 
-    `others` are more sets to list as left out.
+    `others` are more datasets to list as left out.
     """
-    positions, by_name = earlier_positions(output, settings), {its.name: its for its in sets}
-    matched = match_sources(settings.mix, {its.name: its.source for its in sets})
+    positions, by_name = earlier_positions(output, settings), {its.name: its for its in datasets}
+    matched = match_sources(settings.mix, {its.name: its.source for its in datasets})
     supplies = {name: Supply.of(its) for name, its in by_name.items()}
     supplies |= {
         name: supply_of(output, by_name[name], settings) for names in matched.values() for name in names
@@ -137,7 +139,7 @@ def prepare_mix(
     plan = plan_mix(supplies, settings, positions, lambda name: 2 if by_name[name].dtype == "uint16" else 4)
     named = [by_name[row.name] for row in plan.sources]
     if stale := next((its for its in named if its.stale), None):
-        raise SettingsError(f"{stale.source} cannot be mixed, since it is stale. {stale.stale}")
+        raise SettingsError(f"{stale.source!r} cannot be mixed, since it is stale. {stale.stale}")
     check_alike(
         [(output.place(its.sides["train"].file), its) for its in named],
         ("tokenizers", "dtypes", "special ids"),
@@ -157,7 +159,7 @@ def prepare_mix(
     for row, source in zip(plan.sources, named, strict=True):
         if 0 < row.taken < source.specials.per_document:
             raise SettingsError(
-                f"--mix-tokens {plan.tokens:,}: the source {row.source} would give one token, which cannot "
+                f"--mix-tokens {plan.tokens:,}: the source {row.source!r} would give one token, which cannot "
                 "hold both BOS and EOS. Raise the budget, or that source's weight."
             )
     return Mix(output, named, plan, _draft(named, plan, packing, settings), settings)
@@ -168,7 +170,7 @@ def start_position(source: Manifest, positions: dict[str, MixPosition], settings
     position = positions.get(source.source, MixPosition(digest=digest))
     if position.digest != digest:
         raise SettingsError(
-            f"--mix-after {settings.mix_after}: the source {source.source} has changed since that mix was made, "
+            f"--mix-after {settings.mix_after}: the source {source.source!r} has changed since that mix was made, "
             "so it is not known which of its documents were used. Build it as it was, or make that mix again."
         )
     return position
@@ -179,7 +181,7 @@ def _own_positions(record: MixRecord) -> dict[str, MixPosition]:
 
 
 def _files(source: Manifest) -> list[str]:
-    """The files of a set from which its documents are read."""
+    """The files of a dataset from which its documents are read."""
     names = (
         (its.file, its.offsets_file, its.index_file, its.fill_file, its.mask_file)
         for its in source.sides.values()
@@ -191,7 +193,7 @@ def _check_destination(mixes: Destination, settings: Settings, *, is_partial: bo
     """A mix replaces only an earlier mix of its name: not a merged file, or a source that was built there."""
     name = settings.mix_name
     previous = mixes.published(name)
-    owners = [previous, *(mixes.owner(f"{name}_{role}.bin") for role in ("train", "val"))]
+    owners = [previous, *(mixes.owner(f"{name}_{split_name}.bin") for split_name in ("train", "val"))]
     if other := next((its for its in owners if its and not its.mix), None):
         raise SettingsError(
             f"{mixes.place(other.name + SUFFIX)} is not a mix's, and its files would be replaced. "
@@ -199,14 +201,14 @@ def _check_destination(mixes: Destination, settings: Settings, *, is_partial: bo
         )
     if is_partial and previous and not previous.partial and not settings.force:
         raise SettingsError(
-            f"{mixes} holds a whole mix named {name}, which a mix of partial sets would replace. "
+            f"{mixes} holds a whole mix named {name}, which a mix of partial datasets would replace. "
             "Choose another --mix-name, or pass --force."
         )
 
 
-def _draft(sets: list[Manifest], plan: MixRecord, packing: Packing, settings: Settings) -> Manifest:
-    first = min(sets, key=lambda its: its.has_mask)  # A source of text, if there is one.
-    pads = [*(its.pad_id for its in sets), first.eos_id, 0]
+def _draft(datasets: list[Manifest], plan: MixRecord, packing: Packing, settings: Settings) -> Manifest:
+    first = min(datasets, key=lambda its: its.has_mask)  # A source of text, if there is one.
+    pads = [*(its.pad_id for its in datasets), first.eos_id, 0]
     pad = None if packing.pack == "stream" else next(token for token in pads if token is not None)
     recorded = settings.model_dump(mode="json", include={*MixOptions.model_fields, *LAYOUT_OF_MIX})
     recorded |= packing._asdict()
@@ -215,20 +217,20 @@ def _draft(sets: list[Manifest], plan: MixRecord, packing: Packing, settings: Se
         [recorded[name] for name in LAYOUT_OF_MIX],
         [first.tokenizer and first.tokenizer.fingerprint, first.bos_id, first.eos_id, pad],
         [(row.source, row.taken, row.share, plan.positions[row.source].documents) for row in plan.sources],
-        [[its.files[name].blocks for name in _files(its)] for its in sets],
+        [[its.files[name].blocks for name in _files(its)] for its in datasets],
     )
     inputs = [
         InputRecord(
-            path=side.file, size=its.files[side.file].size, version=version_of(its, side), format="tokens"
+            path=split.file, size=its.files[split.file].size, version=version_of(its, split), format="tokens"
         )
-        for its in sets
-        for side in its.sides.values()
+        for its in datasets
+        for split in its.sides.values()
     ]
     manifest = Manifest(
         name=plan.name,
         source=plan.name,
         key=key,
-        partial=any(its.partial for its in sets),
+        partial=any(its.partial for its in datasets),
         dtype=first.dtype,
         tokenizer=first.tokenizer,
         bos_id=first.bos_id,
@@ -238,29 +240,29 @@ def _draft(sets: list[Manifest], plan: MixRecord, packing: Packing, settings: Se
         seq_len=packing.seq_len,
         settings=recorded,
         inputs=inputs,
-        findings=Findings(warnings=_warnings(sets, plan)),
+        findings=Findings(warnings=_warnings(datasets, plan)),
         sides={},
         exports=list(settings.export),
         files={},
         mix=plan,
     )
-    return manifest.with_mask() if any(its.has_mask for its in sets) else manifest
+    return manifest.with_mask() if any(its.has_mask for its in datasets) else manifest
 
 
-def _warnings(sets: list[Manifest], plan: MixRecord) -> list[str]:
+def _warnings(datasets: list[Manifest], plan: MixRecord) -> list[str]:
     warnings = []
-    if partial := [its.source for its in sets if its.partial]:
+    if partial := [its.source for its in datasets if its.partial]:
         warnings.append(
-            f"the mix is partial, since these sources were built with --limit: {', '.join(partial)}."
+            f"the mix is partial, since these sources were built with --limit: {quoted(partial)}."
         )
     warnings += [
-        f"conversations of {row.source} that are longer than a block are left out: {row.too_long:,}. "
+        f"conversations of {row.source!r} that are longer than a block are left out: {row.too_long:,}. "
         "Build it with --max-doc-tokens to shorten them instead."
         for row in plan.sources
         if row.too_long
     ]
     if empty := [row.source for row in plan.sources if not row.taken]:
         warnings.append(
-            f"the share of these sources is less than a token, so they give none: {', '.join(empty)}."
+            f"the share of these sources is less than a token, so they give none: {quoted(empty)}."
         )
     return warnings
