@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from corpusmill.encoders.base import Encoder
+from corpusmill.errors import OutputError
 from corpusmill.report.notify import notify_failure
 from corpusmill.runs.other_datasets import checked_plan
 from corpusmill.runs.run import Run, Shared, open_run
@@ -62,7 +63,7 @@ def build_corpus(run: Run, runner: Runner) -> Summary:
             run, runner
         )  # The fast engine was wrong, so the reference takes over.
     leaks, error = mark_leaking_datasets(run, built)
-    mix = _mix(run, runner, written)
+    mix = _mix(run, runner, written, error)
     return finish(run, built, mix, warnings + built.warnings + leaks, error)
 
 
@@ -106,13 +107,17 @@ def _build_compared(run: Run, runner: Runner, survey: Survey, written: Written) 
     return found.warnings if found else []
 
 
-def _mix(run: Run, runner: Runner, written: Written) -> MixSummary | Exception | None:
+def _mix(
+    run: Run, runner: Runner, written: Written, leak_check_error: str | None
+) -> MixSummary | Exception | None:
     settings = run.plan.settings
     mix = f"{MIXES_FOLDER}/{settings.mix_name}"
     if settings.mix and settings.only:
         log.info("%s: a run with --only makes no mix. Run without it, or use corpusmill mix.", mix)
     if not settings.mix or settings.only:
         return None
+    if leak_check_error:
+        return OutputError("it was not made, since validation could not be checked for leaks.", source=mix)
     return runner.result(runner.submit(make_mix, mix=mix, sources=written))
 
 

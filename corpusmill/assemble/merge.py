@@ -323,3 +323,7 @@ def _overlap_warnings(paths: Sequence[Path], hashes: Sequence[NDArray[np.uint64]
     if len(shared) > _PAIRS_NAMED:
         found.append(f"{len(shared) - _PAIRS_NAMED:,} more pairs of inputs share documents.")
     return found
+
+
+def check_exportable(exports: Sequence[Export], dtype: str, pack: Any, **options: Any) -> None:
+    check_exports(exports, dtype=dtype, pack=pack, **options)

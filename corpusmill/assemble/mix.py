@@ -1,17 +1,19 @@
 """A mix of published datasets: what is refused, whether it is current, and how it is published."""
 
-from collections.abc import Callable, Sequence
+import json
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from corpusmill import __version__
 from corpusmill.assemble.mix_plan import Supply, match_sources, plan_mix, supply_of
-from corpusmill.assemble.mixing.describe import summarize
 from corpusmill.assemble.write import check_alike, validate_staged
 from corpusmill.curation.leaks import leaking_sets
 from corpusmill.errors import OutputError, SettingsError
-from corpusmill.exports import add_exports, check_exports
+from corpusmill.exports import add_exports, check_exports, trainer_lines
 from corpusmill.settings import Settings
 from corpusmill.settings.model import LAYOUT_OF_MIX, MixOptions, Packing
 from corpusmill.store.checksums import fingerprint
@@ -21,7 +23,7 @@ from corpusmill.store.mixes import MIXES_FOLDER, MixPosition, MixRecord, MixSumm
 from corpusmill.store.publish import require_space, staging
 from corpusmill.store.stale import CopyReview, version_of
 from corpusmill.store.status import Build, status
-from corpusmill.text import quoted
+from corpusmill.text import quoted, storable
 from corpusmill.workers.threads import Workers
 
 
@@ -71,15 +73,41 @@ class Mix:
             is_intact = partial(self.mixes.is_intact, map=workers.map)
             current, reason = status(self.mixes, Build.of(self.draft), is_intact, force=self.settings.force)
             if current and current.mix:
-                return summarize(
-                    self.output, self.datasets, self._refresh_manifest(current, current.mix), "cached"
-                )
+                return self._summary(self._refresh_manifest(current, current.mix), "cached")
             before_writing()
             require_space(self.mixes.folder, self.plan.bytes_needed)
             with staging(self.mixes.folder, name) as staged:
                 manifest = self._stage(staged, workers)
                 self.mixes.publish(staged, manifest, workers.raise_if_stopped, force=self.settings.force)
-        return summarize(self.output, self.datasets, manifest, "built").model_copy(update={"reason": reason})
+        return self._summary(manifest, "built", reason)
+
+    def check_leaks(self, workers: Workers) -> None:
+        """Refuse datasets that train on each other's validation. A run has checked those that it mixes."""
+        for source, leak in leaking_sets([(self.output, its) for its in self.datasets], workers.map):
+            raise OutputError(
+                f"{source.source!r} cannot be mixed. {leak} Build them again, which drops that text."
+            )
+
+    def _summary(
+        self, manifest: Manifest, status: Literal["built", "cached"], reason: str | None = None
+    ) -> MixSummary:
+        plan, val = manifest.mix or self.plan, manifest.sides.get("val")
+        lines = [
+            *trainer_lines(str(self.mixes), [manifest]),
+            *_weight_lines(self.output, self.datasets, plan),
+        ]
+        return MixSummary(
+            **dict(plan),
+            status=status,
+            reason=reason,
+            partial=manifest.partial,
+            file=storable(self.mixes.place(manifest.sides["train"].file)),
+            val_tokens=val.tokens - val.padding if val else 0,
+            padding_tokens=sum(split.padding for split in manifest.sides.values()),
+            trained_tokens=manifest.trained_tokens,
+            warnings=manifest.findings.warnings,
+            trainer_lines=list(map(storable, lines)),
+        )
 
     def _refresh_manifest(self, previous: Manifest, made: MixRecord) -> Manifest:
         """The manifest of a current mix, brought up to date."""
@@ -97,10 +125,6 @@ class Mix:
 
         for source in self.datasets:
             self._check_files(source, workers)
-        for source, leak in leaking_sets([(self.output, its) for its in self.datasets], workers.map):
-            raise OutputError(
-                f"{source.source!r} cannot be mixed. {leak} Build them again, which drops that text."
-            )
         files = {name: source.files[name] for source in self.datasets for name in _files(source)}
         with self.output.on_disk(files, f"mix-{self.plan.name}", workers.map) as folder:
             manifest, faults = write_mix(folder, self.datasets, self.plan, self.draft, staged, workers)
@@ -266,3 +290,16 @@ def _warnings(datasets: list[Manifest], plan: MixRecord) -> list[str]:
             f"the share of these sources is less than a token, so they give none: {quoted(empty)}."
         )
     return warnings
+
+
+def _weight_lines(output: Destination, datasets: list[Manifest], plan: MixRecord) -> Iterator[str]:
+    """How to give a trainer the same shares of the sources' own files."""
+    weighted = [
+        (its, float(f"{row.share:.6g}")) for its, row in zip(datasets, plan.sources, strict=True) if row.share
+    ]
+    paths = (f"{share} {shlex.quote(output.place(its.sides['train'].stem))}" for its, share in weighted)
+    needs = "" if all("megatron" in its.exports for its, _ in weighted) else " (build with --export megatron)"
+    if not any(its.has_mask for its in datasets):
+        yield f"To mix while training, in Megatron{needs}: --data-path {' '.join(paths)}"
+    files = {output.place(its.sides["train"].file): share for its, share in weighted}
+    yield f"To mix while training, in Python: TokenLoader({json.dumps(files, ensure_ascii=False)}, seq_len, batch_size)"

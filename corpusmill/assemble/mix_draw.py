@@ -115,7 +115,7 @@ def _take_validation(source: TokenFiles, longest: int | None) -> Order:
 def _too_long(file: SourceFile, longest: int | None) -> NDArray[np.bool_]:
     if longest and file.manifest.has_mask:
         return np.diff(file.bounds) > longest
-    return np.zeros(file.split_name.documents, np.bool_)
+    return np.zeros(file.split.documents, np.bool_)
 
 
 def _draw_source(

@@ -60,7 +60,9 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, source: Source, layouts: dict[str, Layout]) -> "Batch":
-        indexes = {split_name: _index(layout, source.origins(), map) for split_name, layout in layouts.items()}
+        indexes = {
+            split_name: _index(layout, source.origins(), map) for split_name, layout in layouts.items()
+        }
         return cls(indexes, lambda array: [[values] for values in source.read([*layouts.values()], array)])
 
 
@@ -114,7 +116,9 @@ def _write_batches(batches: Iterable[Batch], writers: dict[str, TokenFileWriter]
     abandoned = threading.Event()  # A batch can be a whole file, which an interrupt must not wait for.
 
     def add_to_index(batch: Batch) -> tuple[Batch, dict[str, int]]:
-        starts = {split_name: _append(writers[split_name], index) for split_name, index in batch.indexes.items()}
+        starts = {
+            split_name: _append(writers[split_name], index) for split_name, index in batch.indexes.items()
+        }
         return batch._replace(indexes={}), starts
 
     def copy(placed: tuple[Batch, dict[str, int]]) -> None:
@@ -144,7 +148,9 @@ def _write_reordered(
 
     if not layouts:  # Every document was dropped.
         return
-    write_in_two_passes(source, list(layouts.values()), [writers[split_name] for split_name in layouts], workers)
+    write_in_two_passes(
+        source, list(layouts.values()), [writers[split_name] for split_name in layouts], workers
+    )
     origins = source.origins()  # The index comes second, so that it is made while the disk takes the tokens.
     for split_name, layout in layouts.items():
         _append(writers[split_name], _index(layout, origins, workers.map))
@@ -234,3 +240,9 @@ def read_segment(
     file, dtype = manifest.arrays(split)[array]
     start, end = read_array(folder / split.offsets_file, "<u8", segment * 8, 2).tolist()
     return read_array(folder / file, dtype, start * np.dtype(dtype).itemsize, end - start)
+
+
+def add_exports(staged: Path, manifest: Manifest, formats: Sequence[Export], workers: Workers) -> Manifest:
+    from corpusmill import exports
+
+    return exports.add_exports(staged, manifest, formats, workers.raise_if_stopped)

@@ -21,7 +21,9 @@ from corpusmill.errors import Diagnostic, OutputError
 from corpusmill.settings.model import Pack, TextUnit
 from corpusmill.store.mixes import MixRecord
 
-FORMAT_VERSION = 2  # The newest. Only a dataset with a mask has it, so that older loaders still open the others.
+FORMAT_VERSION = (
+    2  # The newest. Only a dataset with a mask has it, so that older loaders still open the others.
+)
 SUFFIX = ".manifest.json"
 Array = Literal["ids", "mask"]  # The arrays that have a value for every token.
 MERGED = "merged_from"  # The key in a manifest's settings that marks a merge.

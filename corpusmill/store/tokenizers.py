@@ -116,7 +116,9 @@ def warn_of_several(by_dataset: dict[str, TokenizerRecord]) -> list[str]:
         groups[tokenizer.fingerprint].append(name)
     if len(groups) < 2:
         return []
-    descriptions = (f"{some_of(names)} by {by_dataset[names[0]].name} ({digest[:12]})" for digest, names in groups.items())
+    descriptions = (
+        f"{some_of(names)} by {by_dataset[names[0]].name} ({digest[:12]})" for digest, names in groups.items()
+    )
     return [
         f"The datasets in this folder were made by {len(groups)} tokenizers, so no model can train on them all: "
         f"{'; '.join(descriptions)}. Build them all with one, or give each tokenizer its own --output."

@@ -102,7 +102,7 @@ def _count_delimiters(
     """How many segments begin with BOS, and end with EOS, within these ids. Padding does not count."""
     stop = first + len(ids)
     bounds = np.memmap(folder / split.offsets_file, "<u8", "r")
-    low, high = np.searchsorted(bounds, np.array([first, stop], "<u8"), split="right")
+    low, high = np.searchsorted(bounds, np.array([first, stop], "<u8"), side="right")
     near = np.array(bounds[low - 1 : high + 1], np.int64)
     is_real = ~_is_padding(folder, manifest, split, near[:-1])
     starts, lasts = near[:-1][is_real], near[1:][is_real] - 1

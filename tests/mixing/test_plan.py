@@ -111,7 +111,7 @@ def test_a_damaged_source_is_not_copied_and_the_previous_mix_stays(out):
     mix(out, mix={"wiki": 1})
     before = (out / "mixes/mix_train.bin").read_bytes()
     (out / "wiki_train.bin").write_bytes(bytes(100))
-    with pytest.raises(OutputError, match=r"wiki cannot be mixed: .* checksum"):
+    with pytest.raises(OutputError, match=r"'wiki' cannot be mixed: .* checksum"):
         mix(out, mix={"wiki": 1}, mix_tokens=30)
     assert (out / "mixes/mix_train.bin").read_bytes() == before
 

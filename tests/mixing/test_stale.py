@@ -63,7 +63,7 @@ def test_a_source_that_has_gone(out, capsys):
     shutil.rmtree(out.parent / "in/a")
     assert "documents of a, which is stale" in run(out.parent)[0]
     assert mix(out, "m", weights=["*=1"]) == 2
-    assert "a cannot be mixed, since it is stale" in capsys.readouterr().err
+    assert "'a' cannot be mixed, since it is stale" in capsys.readouterr().err
     assert main(["merge", str(out / "a_train.bin"), "--output", str(out / "all.bin")]) == 2
     assert "cannot be merged, since it is stale" in capsys.readouterr().err
     for path in out.glob("a[._]*"):

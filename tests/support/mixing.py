@@ -25,7 +25,8 @@ def prepared(folder, **options):
 
 def mix(folder, **options):
     with ThreadPool(2) as pool, Workers(pool) as workers:
-        return prepared(folder, **options).make(workers)
+        planned = prepared(folder, **options)
+        return planned.make(workers, before_writing=lambda: planned.check_leaks(workers))
 
 
 def mixed_documents(file):
