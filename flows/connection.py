@@ -12,8 +12,7 @@ import httpx
 from prefect import settings as names
 from prefect.settings import get_current_settings, temporary_settings
 
-from corpusmill.flows.passwords import served_passwords
-from corpusmill.flows.server import Server, ServerError, listen
+from corpusmill.flows.server import Server, ServerError, listen, served_passwords
 from corpusmill.sources.locations import public_location
 
 log = logging.getLogger(__package__)

@@ -29,7 +29,7 @@ from corpusmill.flows.connection import (
     stop_temporary_server,
     unreachable,
 )
-from corpusmill.flows.credentials import masked
+from corpusmill.flows.served import masked
 from corpusmill.report.notify import notify_failure
 from corpusmill.report.wording import list_errors
 from corpusmill.settings import Settings

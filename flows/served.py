@@ -1,17 +1,40 @@
-"""The config that a deployment serves. It reaches each run in the environment, so no credential reaches the server."""
+"""Keeping credentials out of what Prefect stores and shows.
+
+The config that a deployment serves. It reaches each run in the environment, so no credential reaches the server.
+"""
 
 import base64
 import os
 import zlib
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel
 
-from corpusmill.flows.credentials import masked
 from corpusmill.settings import Settings
 from corpusmill.settings.layers import load_settings
-from corpusmill.sources.locations import absolute
+from corpusmill.settings.model import Trait, options_with
+from corpusmill.sources.locations import absolute, public_location
+
+
+def masked(settings: dict[str, Any]) -> dict[str, Any]:
+    """A copy of the settings in which no URL, at any depth, has its credentials."""
+    return {key: _mask(key, value) for key, value in settings.items()}
+
+
+def _mask(key: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return masked(value)
+    if isinstance(value, list):
+        return [_mask(key, item) for item in value]
+    if not isinstance(value, str) or "://" not in value:
+        return value
+    if key not in options_with(Trait.SECRET):
+        return public_location(value)
+    parts = urlsplit(value)  # All that follows a webhook's host is its secret.
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/***"
+
 
 _VARIABLE = "CORPUSMILL_SERVED"
 

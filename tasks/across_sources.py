@@ -12,9 +12,8 @@ from typing import NamedTuple
 from corpusmill.curation.duplicates import Duplicates
 from corpusmill.curation.leaks import Leaks, Validation, published_validation
 from corpusmill.runs.choosing import output_name
-from corpusmill.runs.dependencies import ValidationSources, dependency_keys, validation_sources
 from corpusmill.runs.plan import Job, RunPlan
-from corpusmill.runs.survey import Survey
+from corpusmill.runs.survey import Survey, ValidationSources, dependency_keys, validation_sources
 from corpusmill.store.manifest import InputRecord, Manifest
 from corpusmill.tasks.compare import compare, find_leaks, upcoming_validation
 from corpusmill.tasks.source import EncodedSource

@@ -17,7 +17,7 @@ from corpusmill.runs.run import Run
 from corpusmill.runs.survey import Survey
 from corpusmill.store.mixes import MIXES_FOLDER, MixSummary
 from corpusmill.store.publish import locked
-from corpusmill.store.stale import CopyReview
+from corpusmill.store.status import CopyReview
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.store.tokenizers import keep_templates, tokenizers_of, warn_of_several
 from corpusmill.tasks.overlap import with_duplicated_shares

@@ -35,7 +35,7 @@ from corpusmill.store.manifest import (
 )
 from corpusmill.store.opening import StoredFile, describe, document_ends, mismatch
 from corpusmill.store.publish import require_space, staging
-from corpusmill.store.stale import CopyReview, version_of
+from corpusmill.store.status import CopyReview, version_of
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING
 from corpusmill.store.tokenizers import copy_tokenizer, find_copy
 from corpusmill.workers.threads import ThreadPool, Workers

@@ -21,8 +21,7 @@ from corpusmill.store.destinations import Destination
 from corpusmill.store.manifest import SUFFIX, Findings, InputRecord, Manifest
 from corpusmill.store.mixes import MIXES_FOLDER, MixPosition, MixRecord, MixSummary
 from corpusmill.store.publish import require_space, staging
-from corpusmill.store.stale import CopyReview, version_of
-from corpusmill.store.status import Build, status
+from corpusmill.store.status import Build, CopyReview, status, version_of
 from corpusmill.text import quoted, storable
 from corpusmill.workers.threads import Workers
 

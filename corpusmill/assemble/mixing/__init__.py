@@ -1,1 +1,0 @@
-"""A mix in words."""
