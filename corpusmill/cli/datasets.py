@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 
 from corpusmill.assemble.merge import merge as merge_files
-from corpusmill.assemble.mixing.mix import finished_sets, prepare_mix
+from corpusmill.assemble.mix import finished_sets, prepare_mix
 from corpusmill.cli.commands import settings_from
 from corpusmill.cli.display import print_outcome, print_plan
 from corpusmill.cli.exits import print_lines, say, stop_on_signals
@@ -20,7 +20,7 @@ from corpusmill.store.cache import cached_names, remove_parts
 from corpusmill.store.destinations import Destination, open_destination
 from corpusmill.store.mixes import MIXES_FOLDER, MixSummary
 from corpusmill.store.publish import STATE_FOLDER, remove_abandoned_staging
-from corpusmill.store.stale import CopyReview
+from corpusmill.store.status import CopyReview
 from corpusmill.store.tokenizers import tokenizers_of, warn_of_several
 from corpusmill.text import format_bytes
 from corpusmill.workers.threads import ThreadPool, Workers
@@ -85,7 +85,7 @@ def mix(arguments: argparse.Namespace) -> int:
         with ThreadPool(settings.workers) as pool, Workers(pool) as workers:
             stop_on_signals(pool.stop.set)
             try:
-                outcome = prepared.make(workers)
+                outcome = prepared.make(workers, before_writing=lambda: prepared.check_leaks(workers))
                 outcome = outcome.model_copy(
                     update={"warnings": outcome.warnings + CopyReview(output).mark()}
                 )

@@ -68,7 +68,7 @@ def serve(arguments: argparse.Namespace) -> int:
         from corpusmill.flows.environment import silence_console
 
         silence_console()
-        from corpusmill.flows.deployment import cron_schedule
+        from corpusmill.flows.serving import cron_schedule
 
         schedule = cron_schedule(arguments.cron, arguments.timezone)
         from corpusmill.flows.served import Served
