@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # The test tools are installed uncompiled, which is quick only if what is imported stays compiled.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: example test lint
+.PHONY: example test lint release
 
 example: $(VENV)/.installed
 	$(BIN)/corpusmill run examples/corpus --tokenizer examples/tokenizer.model --output out --val-fraction 0.1
@@ -12,13 +12,16 @@ example: $(VENV)/.installed
 
 test: $(VENV)/.installed-for-tests
 	@# Three workers fill two cores, since many tests wait for servers.
-	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
+	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder -m "not release"
 
 lint: $(VENV)/.installed-for-tests
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy --strict -p corpusmill
+
+release:
+	.ci/release
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -76,7 +76,7 @@ def warm_pipeline(folder: Path) -> None:
     (folder / "in/b.json").write_text(json.dumps([{"text": line} for line in _LINES]))
     (folder / "in/c.txt").write_text("\n\n".join(_LINES))
     (folder / "in/d.csv").write_text("\n".join(["text", *_LINES]))
-    # The search for near copies has kernels of its own for those that come late.
+    # The search for near-duplicates has kernels of its own for those that come late.
     late = [*map(str, range(5000)), *(f"{' '.join(_LINES)} {number}" for number in range(3))]
     (folder / "in/e.txt").write_text("\n\n".join(late))
     filters = {

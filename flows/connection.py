@@ -67,7 +67,7 @@ def using(api_url: str, *, retries: int = 3) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def impatiently(retries: int = 0) -> Iterator[None]:
+def without_retries(retries: int = 0) -> Iterator[None]:
     """For requests that the work must not wait for."""
     with temporary_settings(
         {names.PREFECT_CLIENT_MAX_RETRIES: retries, names.PREFECT_API_REQUEST_TIMEOUT: 10}
@@ -83,7 +83,7 @@ def probe(patience_s: float = 0) -> Exception | None:
     while True:
         try:
             # Settings of its own make it a new client; the flow's would wait for a minute.
-            with impatiently(), get_client({"timeout": 10}, sync_client=True) as client:
+            with without_retries(), get_client({"timeout": 10}, sync_client=True) as client:
                 client.read_flows(limit=1)
             return None
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:

@@ -24,10 +24,10 @@ from prefect.states import Completed, Failed
 from corpusmill.errors import CorpusmillError, Stopped
 from corpusmill.flows.connection import (
     connected,
-    impatiently,
     is_temporary,
     stop_temporary_server,
     unreachable,
+    without_retries,
 )
 from corpusmill.flows.served import masked
 from corpusmill.report.notify import notify_failure
@@ -139,7 +139,7 @@ def _delivering(api_url: str, account: Account) -> Iterator[None]:
         # With more attempts Prefect sleeps between them: 7 s for each event that a dead server misses.
         # Such events are sent again if it comes back.
         EventsWorker.set_client_override(PrefectEventsClient, api_url=api_url, reconnection_attempts=2)
-    with impatiently(retries=1):  # The sender of logs keeps the settings that it starts under.
+    with without_retries(retries=1):  # The sender of logs keeps the settings that it starts under.
         APILogWorker.instance()
     patience_s = 60.0
     try:
@@ -172,7 +172,7 @@ def _await_task_runs(account: Account, deadline: float) -> None:
         "flow_runs": {"id": {"any_": [str(account.flow_run_id)]}},
         "task_runs": {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CANCELLED", "CRASHED"]}}},
     }
-    with suppress(httpx.HTTPError), impatiently(), get_client(sync_client=True) as client:
+    with suppress(httpx.HTTPError), without_retries(), get_client(sync_client=True) as client:
         while client.request("POST", "/task_runs/count", json=finished).json() < account.task_runs:
             if time.monotonic() > deadline:
                 return

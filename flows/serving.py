@@ -35,7 +35,7 @@ from tzlocal import get_localzone_name
 
 from corpusmill import __version__
 from corpusmill.errors import CorpusmillError, SettingsError, Stopped
-from corpusmill.flows.connection import impatiently, probe, unreachable, using
+from corpusmill.flows.connection import probe, unreachable, using, without_retries
 from corpusmill.flows.served import Served, masked
 from corpusmill.flows.server import Server, ServerError, listen, password_file
 from corpusmill.report.notify import notify_failure
@@ -175,7 +175,11 @@ def serve(served: Served, schedule: CronSchedule | None, port: int, stop: thread
 
 
 def _look_after(deployment_id: UUID, journal: Journal) -> None:
-    with suppress(httpx.HTTPError, PrefectException), impatiently(), get_client(sync_client=True) as client:
+    with (
+        suppress(httpx.HTTPError, PrefectException),
+        without_retries(),
+        get_client(sync_client=True) as client,
+    ):
         skip_missed_ticks(client, deployment_id)
         journal.update(client)
 

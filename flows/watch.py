@@ -14,7 +14,7 @@ from prefect.exceptions import PrefectException
 from prefect.runtime import deployment
 
 from corpusmill.flows.artifacts import literal
-from corpusmill.flows.connection import impatiently, is_temporary
+from corpusmill.flows.connection import is_temporary, without_retries
 from corpusmill.tasks.prefect_tasks import PrefectRunner
 from corpusmill.text import format_bytes
 
@@ -69,7 +69,7 @@ def watched(runner: PrefectRunner, flow_run_id: UUID) -> Iterator[None]:
     served_by = os.getppid() if deployment.id else None
 
     def watch() -> None:
-        with impatiently(), get_client(sync_client=True) as client:
+        with without_retries(), get_client(sync_client=True) as client:
             while True:
                 last = over.is_set()
                 if served_by not in (None, os.getppid()):  # Or it would overlap the next `serve`'s runs.

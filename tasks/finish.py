@@ -11,13 +11,13 @@ from corpusmill.report import render_report
 from corpusmill.report.notify import notify, now
 from corpusmill.runs.attempt import part_cache
 from corpusmill.runs.choosing import output_name
-from corpusmill.runs.other_datasets import mark_orphans, other_sets
+from corpusmill.runs.other_datasets import mark_orphans, other_datasets
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.run import Run
 from corpusmill.runs.survey import Survey
 from corpusmill.store.mixes import MIXES_FOLDER, MixSummary
 from corpusmill.store.publish import locked
-from corpusmill.store.status import CopyReview
+from corpusmill.store.status import StalenessReview
 from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.store.tokenizers import keep_templates, tokenizers_of, warn_of_several
 from corpusmill.tasks.overlap import with_duplicated_shares
@@ -40,14 +40,14 @@ def mark_leaking_datasets(run: Run, built: Built) -> tuple[list[str], str | None
     """
     output, warnings = run.plan.output, list[str]()
     done = {name for name, outcome in built.outcomes.items() if isinstance(outcome, SourceSummary)}
-    if not (others := other_sets(run.plan, done)):
+    if not (others := other_datasets(run.plan, done)):
         return [], None
-    from corpusmill.curation.leaks import leaking_sets
+    from corpusmill.curation.leaks import leaking_datasets
 
     datasets = [(output, its) for its in (*others, *filter(None, map(output.published, sorted(done))))]
     try:
         with run.workers() as workers:
-            for manifest, leak in leaking_sets(datasets, workers.map):
+            for manifest, leak in leaking_datasets(datasets, workers.map):
                 warnings.append(f"{leak} Build {manifest.source} again, which drops that text.")
                 output.mark_stale(manifest, warnings[-1])
     except (OutputError, OSError) as error:
@@ -81,7 +81,7 @@ def finish(
         orphans = mark_orphans(plan, built.survey.listed)
         with run.workers() as workers:
             outcomes = with_duplicated_shares(outcomes, plan, workers)
-        copies = CopyReview(output, {output_name(label, plan.settings) for label in plan.present}).mark(
+        derived = StalenessReview(output, {output_name(label, plan.settings) for label in plan.present}).mark(
             built=manifests
         )
         others = output.manifests(but=manifests)
@@ -91,7 +91,7 @@ def finish(
         summary = summary.model_copy(
             update={
                 "sources": outcomes,
-                "warnings": [*warnings, *orphans, *copies, *several],
+                "warnings": [*warnings, *orphans, *derived, *several],
                 "delimiters": next((its.delimiters for its in manifests.values() if its.delimiters), ""),
                 "trainer_lines": trainer_lines(str(output), list(manifests.values())),
                 "elapsed_s": round(time.monotonic() - run.started, 3),

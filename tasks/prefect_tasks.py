@@ -74,13 +74,13 @@ def _task(function: Callable[..., Any], run_name: str, *, cached: bool = False) 
     def name_run(parameters: dict[str, Any]) -> str:
         return run_name.format(printable(subject_of(parameters)))
 
-    caching: dict[str, Any] = {"cache_key_fn": _build_key} if cached else {"cache_policy": NO_CACHE}
+    options: dict[str, Any] = {"cache_key_fn": _build_key} if cached else {"cache_policy": NO_CACHE}
+    options["task_run_name"] = name_run  # Prefect's type for it admits no plain function.
     return task(
         name=function.__name__.replace("_", "-"),
-        task_run_name=name_run,
         retry_condition_fn=_is_transient,
         persist_result=cached,
-        **caching,
+        **options,
     )(_ending_in_state(function))
 
 

@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from corpusmill.assemble.parts import Parts
 from corpusmill.assemble.splits import Splitting
-from corpusmill.assemble.write import Target, Written, add_exports, write
+from corpusmill.assemble.write import Target, Written, write
 from corpusmill.curation.duplicates import Duplicates
 from corpusmill.curation.leaks import Leaks
 from corpusmill.curation.signals import choose_signals
+from corpusmill.exports import add_exports
 from corpusmill.readers.types import ReadPlan, Span
 from corpusmill.runs.attempt import Attempt, part_cache
 from corpusmill.runs.inputs import Inputs
@@ -92,7 +93,7 @@ def _build(attempt: Attempt, encoded: EncodedSource, duplicates: Duplicates | No
     layout = pack(splits, parts, job.packing, plan.settings.seed if plan.settings.shuffle else None)
     written = write(layout, _target(attempt, staged), workers)
     manifest = _describe(attempt, encoded, selection, tally, written, staged)
-    manifest = add_exports(staged, manifest, plan.settings.export, workers)
+    manifest = add_exports(staged, manifest, plan.settings.export, workers.raise_if_stopped)
     attempt.enter(
         "validate", ", ".join(f"{its.tokens:,} {name} tokens" for name, its in written.sides.items())
     )

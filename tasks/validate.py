@@ -17,7 +17,7 @@ from corpusmill.assemble.write import read_segment, validate_staged
 from corpusmill.chat.options import Chat
 from corpusmill.encoders.base import Encoder, Ids
 from corpusmill.runs.trust import TokenizerMismatch
-from corpusmill.store.manifest import Manifest, TokenSet
+from corpusmill.store.manifest import Manifest, SplitRecord
 from corpusmill.store.parts import SourcePage
 from corpusmill.store.tables import describe_place
 from corpusmill.store.writer import Array
@@ -72,12 +72,12 @@ def _sample_faults(
         chats = chat_encoder(chat, encoder)
     texts = (chats.text_of(sample.text) if chats else sample.text for sample in samples)
     hashes = np.array([xxhash.xxh64_intdigest(text) for text in texts], np.uint64)
-    found = defaultdict[tuple[str, int], list[tuple[TokenSet, int]]](list)  # Each record's segments.
+    found = defaultdict[tuple[str, int], list[tuple[SplitRecord, int]]](list)  # Each record's segments.
     for split in manifest.sides.values():
         for segment, path, row in _look_up(folder / split.index_file, hashes, workers):
             found[path, row].append((split, segment))
 
-    def read(segments: list[tuple[TokenSet, int]], array: Array) -> NDArray[Any]:
+    def read(segments: list[tuple[SplitRecord, int]], array: Array) -> NDArray[Any]:
         return np.concatenate([read_segment(folder, manifest, *each, array) for each in segments])
 
     for sample in samples:

@@ -40,7 +40,7 @@ def test_ids_and_tokens_are_the_references(tokenizer, reference_class):
         assert tokenizer.tokenize(text) == reference._tokenize(text)
 
 
-@pytest.mark.corpus
+@pytest.mark.release
 def test_the_vectorised_encoder_has_the_references_ids_on_the_whole_corpus(shared, reference_class):
     encoder, judge, agreeing = load_encoder("binaryllm"), reference_class()._encode_base65536_be, 0
     for texts in corpus_batches(shared):

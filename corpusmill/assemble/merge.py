@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from corpusmill.arrow import distinct
 from corpusmill.assemble.write import Batch, Index, Target, check_alike, dataset_bytes, write
-from corpusmill.curation.leaks import leaking_sets
+from corpusmill.curation.leaks import leaking_datasets
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.exports import add_exports, check_exports
 from corpusmill.settings.model import Export
@@ -35,7 +35,7 @@ from corpusmill.store.manifest import (
 )
 from corpusmill.store.opening import StoredFile, describe, document_ends, mismatch
 from corpusmill.store.publish import require_space, staging
-from corpusmill.store.status import CopyReview, version_of
+from corpusmill.store.status import StalenessReview, version_of
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING
 from corpusmill.store.tokenizers import copy_tokenizer, find_copy
 from corpusmill.workers.threads import ThreadPool, Workers
@@ -241,8 +241,8 @@ def _check_compatible(inputs: Sequence[StoredFile]) -> None:
     described = [(file.path, file.manifest) for file in inputs if file.manifest]
     check_alike(described)
     for path, manifest in described:
-        review = CopyReview.of(open_destination(path.parent), manifest)
-        if why := manifest.stale or (manifest.is_copy and review.why_stale(manifest)):
+        review = StalenessReview.of(open_destination(path.parent), manifest)
+        if why := manifest.stale or (manifest.is_derived and review.why_stale(manifest)):
             raise SettingsError(f"{path} cannot be merged, since it is stale. {why}")
     by_split = {file.split_name: file.path for file in inputs if file.manifest}
     if len(by_split) > 1:
@@ -253,7 +253,7 @@ def _check_compatible(inputs: Sequence[StoredFile]) -> None:
     datasets = [
         (open_destination(path.parent), manifest) for path, manifest in described if "train" in by_split
     ]
-    for _, leak in leaking_sets(datasets):
+    for _, leak in leaking_datasets(datasets):
         raise SettingsError(f"{leak} Build these sources into one --output, which drops that text.")
     if described and described[0][1].seq_len and len(described) < len(inputs):
         bare = next(file.path for file in inputs if not file.manifest)
@@ -275,7 +275,8 @@ def _check_destination(output: Path, names: Iterable[str], inputs: Sequence[Stor
         if path.name in names and MERGED in other.settings:
             if not other.partial and any(file.manifest and file.manifest.partial for file in inputs):
                 raise SettingsError(
-                    f"{output} is a whole merge, which a merge of partial datasets would replace. Choose another --output."
+                    f"{output} is a whole merge, which a merge of partial datasets would replace. "
+                    "Choose another --output."
                 )
             names |= other.files.keys()  # Publishing removes these.
         elif taken := names & {path.name, *other.files}:
@@ -323,7 +324,3 @@ def _overlap_warnings(paths: Sequence[Path], hashes: Sequence[NDArray[np.uint64]
     if len(shared) > _PAIRS_NAMED:
         found.append(f"{len(shared) - _PAIRS_NAMED:,} more pairs of inputs share documents.")
     return found
-
-
-def check_exportable(exports: Sequence[Export], dtype: str, pack: Any, **options: Any) -> None:
-    check_exports(exports, dtype=dtype, pack=pack, **options)

@@ -11,7 +11,7 @@ from typing import Literal
 from corpusmill import __version__
 from corpusmill.assemble.mix_plan import Supply, match_sources, plan_mix, supply_of
 from corpusmill.assemble.write import check_alike, validate_staged
-from corpusmill.curation.leaks import leaking_sets
+from corpusmill.curation.leaks import leaking_datasets
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.exports import add_exports, check_exports, trainer_lines
 from corpusmill.settings import Settings
@@ -21,16 +21,16 @@ from corpusmill.store.destinations import Destination
 from corpusmill.store.manifest import SUFFIX, Findings, InputRecord, Manifest
 from corpusmill.store.mixes import MIXES_FOLDER, MixPosition, MixRecord, MixSummary
 from corpusmill.store.publish import require_space, staging
-from corpusmill.store.status import Build, CopyReview, status, version_of
+from corpusmill.store.status import Build, StalenessReview, status, version_of
 from corpusmill.text import quoted, storable
 from corpusmill.workers.threads import Workers
 
 
-def finished_sets(output: Destination) -> list[Manifest]:
+def finished_datasets(output: Destination) -> list[Manifest]:
     """The datasets in an output that can be mixed. Merged files are not among them: they repeat the others."""
     output.require_readable()
     found = map(output.read_manifest, output.names())
-    if not (datasets := [its for its in found if not its.is_copy]):
+    if not (datasets := [its for its in found if not its.is_derived]):
         raise SettingsError(f"{output} holds no source's token files. Give the --output folder of a run.")
     return datasets
 
@@ -82,7 +82,7 @@ class Mix:
 
     def check_leaks(self, workers: Workers) -> None:
         """Refuse datasets that train on each other's validation. A run has checked those that it mixes."""
-        for source, leak in leaking_sets([(self.output, its) for its in self.datasets], workers.map):
+        for source, leak in leaking_datasets([(self.output, its) for its in self.datasets], workers.map):
             raise OutputError(
                 f"{source.source!r} cannot be mixed. {leak} Build them again, which drops that text."
             )
@@ -174,7 +174,7 @@ def prepare_mix(
     _check_destination(output.below(MIXES_FOLDER), settings, is_partial=any(its.partial for its in named))
     starts = {its.source: start_position(its, positions, settings) for its in named}
     earlier = output.below(MIXES_FOLDER).published(settings.mix_after) if settings.mix_after else None
-    if earlier and (why := CopyReview(output).why_stale(earlier)):
+    if earlier and (why := StalenessReview(output).why_stale(earlier)):
         raise SettingsError(f"--mix-after {settings.mix_after}: {why}")
     plan = plan.model_copy(
         update={"positions": positions | starts, "left_out": sorted([*plan.left_out, *others])}

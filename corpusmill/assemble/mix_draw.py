@@ -21,7 +21,7 @@ from corpusmill.assemble.write import Reordered, Target, read_segment, write
 from corpusmill.errors import SettingsError
 from corpusmill.native.jit import kernel
 from corpusmill.settings.model import Packing
-from corpusmill.store.manifest import Accounts, Manifest, TokenSet
+from corpusmill.store.manifest import Accounts, Manifest, SplitRecord
 from corpusmill.store.mixes import MixPosition, MixRecord, MixShare
 from corpusmill.store.tables import PADDING
 from corpusmill.workers.threads import Workers
@@ -76,7 +76,7 @@ def _accounts(manifest: Manifest, plan: MixRecord, drawn: MixRecord, truncated: 
 
 
 def _sample_faults(
-    staged: Path, manifest: Manifest, split: TokenSet, source: TokenFiles, layout: Layout
+    staged: Path, manifest: Manifest, split: SplitRecord, source: TokenFiles, layout: Layout
 ) -> Iterator[str]:
     for at in range(0, split.segments, split.segments // _SAMPLES + 1):
         if layout.numbers[at] != PADDING:

@@ -21,7 +21,7 @@ from corpusmill.errors import OutputError, SettingsError
 from corpusmill.exports import export_bytes
 from corpusmill.settings.model import Export
 from corpusmill.store.checksums import read_array
-from corpusmill.store.manifest import Array, FileRecord, Manifest, TokenSet
+from corpusmill.store.manifest import Array, FileRecord, Manifest, SplitRecord
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING
 from corpusmill.store.verify import Map, find_faults
 from corpusmill.store.writer import TokenFileWriter
@@ -81,7 +81,7 @@ class Target(NamedTuple):
 
 
 class Written(NamedTuple):
-    sides: dict[str, TokenSet]
+    sides: dict[str, SplitRecord]
     files: dict[str, FileRecord]
 
     @property
@@ -235,14 +235,8 @@ def _count_faults(manifest: Manifest) -> Iterator[str]:
 
 
 def read_segment(
-    folder: Path, manifest: Manifest, split: TokenSet, segment: int, array: Array
+    folder: Path, manifest: Manifest, split: SplitRecord, segment: int, array: Array
 ) -> NDArray[Any]:
     file, dtype = manifest.arrays(split)[array]
     start, end = read_array(folder / split.offsets_file, "<u8", segment * 8, 2).tolist()
     return read_array(folder / file, dtype, start * np.dtype(dtype).itemsize, end - start)
-
-
-def add_exports(staged: Path, manifest: Manifest, formats: Sequence[Export], workers: Workers) -> Manifest:
-    from corpusmill import exports
-
-    return exports.add_exports(staged, manifest, formats, workers.raise_if_stopped)

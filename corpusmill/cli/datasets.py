@@ -6,11 +6,11 @@ from collections import Counter
 from contextlib import suppress
 
 from corpusmill.assemble.merge import merge as merge_files
-from corpusmill.assemble.mix import finished_sets, prepare_mix
+from corpusmill.assemble.mix import finished_datasets, prepare_mix
 from corpusmill.cli.commands import settings_from
 from corpusmill.cli.display import print_outcome, print_plan
 from corpusmill.cli.exits import print_lines, say, stop_on_signals
-from corpusmill.curation.leaks import leaking_sets
+from corpusmill.curation.leaks import leaking_datasets
 from corpusmill.errors import OutputError, SettingsError, explain
 from corpusmill.exports import trainer_lines
 from corpusmill.process import keep_pandas_out
@@ -20,7 +20,7 @@ from corpusmill.store.cache import cached_names, remove_parts
 from corpusmill.store.destinations import Destination, open_destination
 from corpusmill.store.mixes import MIXES_FOLDER, MixSummary
 from corpusmill.store.publish import STATE_FOLDER, remove_abandoned_staging
-from corpusmill.store.status import CopyReview
+from corpusmill.store.status import StalenessReview
 from corpusmill.store.tokenizers import tokenizers_of, warn_of_several
 from corpusmill.text import format_bytes
 from corpusmill.workers.threads import ThreadPool, Workers
@@ -29,14 +29,14 @@ from corpusmill.workers.threads import ThreadPool, Workers
 def verify(arguments: argparse.Namespace) -> int:
     output = open_destination(arguments.output)
     output.require_readable()
-    verdicts, review = [], CopyReview(output)
+    verdicts, review = [], StalenessReview(output)
     with ThreadPool() as pool, Workers(pool) as workers:
         leaks = _leaks(output, workers)
         for prefix, folder in (("", output), (f"{MIXES_FOLDER}/", output.below(MIXES_FOLDER))):
             for name, faults in folder.verify(workers.map):
                 manifest = folder.published(name)
                 if manifest and not manifest.stale and bool(manifest.mix) == bool(prefix):
-                    why = review.why_stale(manifest) if manifest.is_copy else leaks.get(name)
+                    why = review.why_stale(manifest) if manifest.is_derived else leaks.get(name)
                     faults += [why] if why else []
                 verdicts.append(not faults)
                 passed = "ok, but partial" if manifest and manifest.partial else "ok"
@@ -54,7 +54,7 @@ def _leaks(output: Destination, workers: Workers) -> dict[str, str]:
     current = [its for its in output.manifests() if not its.stale]
     builds = Counter(its.location for its in current)
     with suppress(OutputError):  # An index is damaged, which the check of its files will tell.
-        found = leaking_sets([(output, its) for its in current if builds[its.location] == 1], workers.map)
+        found = leaking_datasets([(output, its) for its in current if builds[its.location] == 1], workers.map)
         return {its.name: f"{leak} Build it again, which drops that text." for its, leak in found}
     return {}
 
@@ -70,7 +70,7 @@ def mix(arguments: argparse.Namespace) -> int:
     output = open_destination(
         absolute(str(settings.output)), settings.cache_dir and settings.cache_dir.expanduser()
     )
-    prepared = prepare_mix(output, finished_sets(output), settings)
+    prepared = prepare_mix(output, finished_datasets(output), settings)
     if arguments.seq_len and not prepared.draft.seq_len:
         raise SettingsError("--seq-len has no effect on a stream: pass --pack blocks or --pack best-fit.")
     if not arguments.json:
@@ -87,7 +87,7 @@ def mix(arguments: argparse.Namespace) -> int:
             try:
                 outcome = prepared.make(workers, before_writing=lambda: prepared.check_leaks(workers))
                 outcome = outcome.model_copy(
-                    update={"warnings": outcome.warnings + CopyReview(output).mark()}
+                    update={"warnings": outcome.warnings + StalenessReview(output).mark()}
                 )
             except (OSError, MemoryError) as error:
                 raise OutputError(explain(error, prepared.mixes)) from error

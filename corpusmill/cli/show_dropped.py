@@ -93,7 +93,9 @@ def _read_matches(
             elif its:
                 texts = read_records(its, places)
             else:
-                raise OutputError(f"The source {name!r} has no dataset in this folder, so its place is not known.")
+                raise OutputError(
+                    f"The source {name!r} has no dataset in this folder, so its place is not known."
+                )
         except (CorpusmillError, OSError) as error:
             texts = dict.fromkeys(places, f"[{explain(error, name)}]")
         found[name, is_benchmark] = {place: (_describe(its, place), texts.get(place, "")) for place in places}

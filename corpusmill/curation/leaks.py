@@ -66,7 +66,7 @@ def published_validation(output: Destination, manifest: Manifest) -> pa.Table:
     return index.filter(pc.not_equal(index["doc"], PADDING))
 
 
-def leaking_sets(
+def leaking_datasets(
     datasets: Sequence[tuple[Destination, Manifest]], map: Map = builtins.map
 ) -> Iterator[tuple[Manifest, str]]:
     """Each dataset whose training file holds text of any one's validation, and a sentence that says so.

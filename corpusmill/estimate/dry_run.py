@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from corpusmill.assemble.mixing.mix import earlier_positions, prepare_mix, start_position
-from corpusmill.assemble.mixing.plan import Supply, match_sources, plan_mix, supply_of
+from corpusmill.assemble.mix import earlier_positions, prepare_mix, start_position
+from corpusmill.assemble.mix_plan import Supply, match_sources, plan_mix, supply_of
 from corpusmill.errors import CorpusmillError, DataError, explain
 from corpusmill.estimate.sample import SampleDocument, bundle, describe_counts, estimate_from
 from corpusmill.readers.plan import plan_reading

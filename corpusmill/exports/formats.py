@@ -24,7 +24,7 @@ from corpusmill.errors import OutputError
 from corpusmill.exports.trainers import nanogpt_folder, pretrained_name
 from corpusmill.settings.model import Export
 from corpusmill.store.checksums import RANGE_BYTES, read_array, record_file
-from corpusmill.store.manifest import FileRecord, Manifest, TokenSet
+from corpusmill.store.manifest import FileRecord, Manifest, SplitRecord
 from corpusmill.store.tables import PADDING
 
 _NO_HARD_LINKS = {errno.EPERM, errno.EACCES, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.EMLINK}
@@ -46,7 +46,7 @@ class Exporter:
     check_stop: Callable[[], object]
 
     @property
-    def split(self) -> TokenSet:
+    def split(self) -> SplitRecord:
         return self.manifest.sides[self.split_name]
 
     @property

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from corpusmill.settings.model import Export
 from corpusmill.sources.locations import absolute
-from corpusmill.store.manifest import Manifest, TokenizerRecord, TokenSet
+from corpusmill.store.manifest import Manifest, SplitRecord, TokenizerRecord
 
 _SPLITS = ("train", "val")
 
@@ -62,7 +62,7 @@ def pretrained_name(tokenizer: TokenizerRecord | None) -> str | None:
     return str(path.parent) if path.name in ("tokenizer.json", "tokenizer.model") else None
 
 
-def _exported_split(manifest: Manifest, name: Export, split_name: str) -> TokenSet | None:
+def _exported_split(manifest: Manifest, name: Export, split_name: str) -> SplitRecord | None:
     split = manifest.sides.get(split_name)
     return split if name in manifest.exports and split and split.tokens else None
 

@@ -21,8 +21,7 @@ from corpusmill.readers.types import ReadPlan, Span
 from corpusmill.settings.model import FilterOptions, ReadOptions, TextUnit
 from corpusmill.sources import names
 from corpusmill.sources.locations import Storage
-from corpusmill.sources.names import NO_TEXT_FIELD, exclusion, suffix, warn_of_left_out
-from corpusmill.sources.shards import split_total
+from corpusmill.sources.names import NO_TEXT_FIELD, exclusion, split_total, suffix, warn_of_left_out
 from corpusmill.sources.types import InputFile, Listing
 from corpusmill.sources.unread import real_part
 

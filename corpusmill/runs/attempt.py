@@ -68,7 +68,7 @@ class Attempt:
             raise TokenizerMismatch
 
     def draft(self, **facts: Any) -> Manifest:
-        """The manifest of a new set, from what the stages found."""
+        """The manifest of a new dataset, from what the stages found."""
         job, plan, build = self.job, self.plan, self.inputs.build
         manifest = Manifest(
             name=job.name,
@@ -98,7 +98,7 @@ class Attempt:
         return SourceSummary.of(manifest)
 
     def replace(self, staged: Path, manifest: Manifest, dependencies: str | None) -> SourceSummary:
-        """Publish a staged set."""
+        """Publish a staged dataset."""
         output, outcome = self.plan.output, SourceSummary.of(manifest)
         warnings = list(outcome.warnings)
         removed = output.publish(staged, manifest, self.raise_if_stopped, force=self.plan.settings.force)

@@ -64,14 +64,14 @@ def recorded_settings(job: Job, settings: Settings) -> dict[str, Any]:
 
 
 def warn_of_other_settings(previous: Manifest | None, inputs: Inputs) -> list[str]:
-    """A warning if the settings or the tokenizer are not those of the set that is replaced."""
+    """A warning if the settings or the tokenizer are not those of the dataset that is replaced."""
     if (
         not previous
         or not previous.split_rule
         or not (changes := list(changed_settings(previous, inputs.build)))
     ):
         return []
-    warning = "its set is replaced under other settings: {}."
+    warning = "its dataset is replaced under other settings: {}."
     old, new = previous.split_rule, inputs.split_rule
     # Validation files stay where they are, and so does what a hash holds out, unless the fraction falls.
     may_move = "random" in (old.method, new.method) or (

@@ -17,7 +17,7 @@ from corpusmill.store.manifest import SUFFIX, Manifest
 from corpusmill.text import storable
 
 
-def other_sets(plan: RunPlan, written: Collection[str]) -> list[Manifest]:
+def other_datasets(plan: RunPlan, written: Collection[str]) -> list[Manifest]:
     """The sets of sources that belong with this run's in its output, and that it does not write.
 
     Those whose source has gone do not count, nor do other builds of the run's own sources under another --name.
@@ -98,7 +98,7 @@ def refuse_to_replace_whole(plan: RunPlan, jobs: list[Job]) -> None:
     for job in jobs:
         if (previous := plan.output.published(job.name)) and not previous.partial:
             raise SettingsError(
-                f"{plan.output} holds a whole set of {job.label}, which --limit would replace with a partial one. "
+                f"{plan.output} holds a whole dataset of {job.label!r}, which --limit would make partial. "
                 "Choose another --output, or pass --force."
             )
 
@@ -115,7 +115,7 @@ def _refuse_other_tokenizers(plan: RunPlan) -> None:
             and manifest.tokenizer.fingerprint == plan.encoder.info.fingerprint
         )
 
-    others = [its for its in other_sets(plan, {job.name for job in plan.jobs}) if not is_ours(its)]
+    others = [its for its in other_datasets(plan, {job.name for job in plan.jobs}) if not is_ours(its)]
     if others and not all(is_ours(plan.output.published(job.name)) for job in plan.jobs):
         made_by = others[0].tokenizer.name if others[0].tokenizer else "another tokenizer"
         first = "Run without --only, choose" if plan.settings.only else "Choose"

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from corpusmill.assemble.merge import check_exportable
 from corpusmill.assemble.mix import earlier_positions
 from corpusmill.assemble.mix_plan import match_sources
 from corpusmill.assemble.write import dataset_bytes
@@ -22,6 +21,7 @@ from corpusmill.curation.rules import script_ranges
 from corpusmill.curation.sql import Condition, checked_condition
 from corpusmill.encoders import Encoder, load_encoder
 from corpusmill.errors import SettingsError, require
+from corpusmill.exports import check_exports
 from corpusmill.runs.choosing import choose_sources, composed, output_name, token_files
 from corpusmill.settings.model import Packing, Settings, SourceOptions
 from corpusmill.sources.locations import public_location
@@ -39,7 +39,7 @@ class Job:
 
     source: Source
     name: str  # Of its output.
-    token_files: dict[str, str]  # By side.
+    token_files: dict[str, str]  # By split.
     options: SourceOptions
     packing: Packing
     benchmarks: Benchmarks | None
@@ -62,7 +62,7 @@ class RunPlan:
 
     settings: Settings
     jobs: list[Job]  # The sources that this run writes, by name.
-    ranked: list[Job]  # All that are not skipped. Of copies, the one in the earliest source stays.
+    ranked: list[Job]  # All that are not skipped. Of duplicates, the one in the earliest source stays.
     encoder: Encoder
     specials: SpecialIds
     output: Destination
@@ -99,7 +99,7 @@ class RunPlan:
 
     @property
     def is_trial(self) -> bool:
-        """Whether it makes partial sets. It then removes no parts, which a whole run may need."""
+        """Whether it makes partial datasets. It then removes no parts, which a whole run may need."""
         return self.settings.limit is not None
 
     @property
@@ -127,11 +127,11 @@ class RunPlan:
         return SpecialIds(None, None, pad) if job.chat else self.specials._replace(pad=pad)
 
     def needs_sketches(self, job: Job) -> bool:
-        """Also a source that loses no near copies needs them, if others are compared with it."""
+        """Also a source that loses no near-duplicates needs them, if others are compared with it."""
         return any(other.options.near_dedup for other in (self.ranked if self.compares_sources else [job]))
 
     def bytes_needed(self, job: Job, counts: Accounts) -> int:
-        """Roughly the disk that a set takes, with its index and exports."""
+        """Roughly the disk that a dataset takes, with its index and exports."""
         delimiters = counts.documents * self.specials_of(job).per_document
         tokens = counts.text_tokens - counts.truncated_tokens + delimiters
         width = self.encoder.info.dtype.itemsize
@@ -159,8 +159,8 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     }
     for key, job in jobs.items():
         dtype, pack = encoder.info.dtype.name, job.packing.pack
-        check_exportable(
-            settings.export, dtype, pack, masked=job.options.chat, train_file=settings.train_file
+        check_exports(
+            settings.export, dtype=dtype, pack=pack, masked=job.options.chat, train_file=settings.train_file
         )
         if job.options.chat:
             named = {"bos": settings.bos_token is not None, "eos": settings.eos_token is not None}

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from corpusmill.errors import CorpusmillError
 from corpusmill.runs.inputs import Inputs, list_inputs, refreshed
-from corpusmill.runs.other_datasets import other_sets
+from corpusmill.runs.other_datasets import other_datasets
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.trust import EngineTrust
 from corpusmill.store.checksums import fingerprint
@@ -37,7 +37,7 @@ def validation_sources(plan: RunPlan, listed: Mapping[str, Inputs]) -> dict[str,
     jobs = [job for job in plan.consulted if job.name in listed]
     published = [
         its
-        for its in other_sets(plan, {job.name for job in plan.jobs} & listed.keys())
+        for its in other_datasets(plan, {job.name for job in plan.jobs} & listed.keys())
         if "val" in its.sides and not (its.name in listed and its.key == listed[its.name].build.key)
     ]
 

@@ -90,7 +90,7 @@ class TokenizerRecord(Record):
     versions: dict[str, str] = {}
 
 
-class TokenSet(Record):
+class SplitRecord(Record):
     """One token file. Its companions' names follow from its own."""
 
     file: str
@@ -142,7 +142,7 @@ class Accounts(Record):
     truncated: int = 0  # Documents shortened by max_doc_tokens.
     truncated_tokens: int = 0
     dropped_tokens: dict[str, int] = {}  # By reason.
-    copies_of: dict[str, int] = {}  # The dropped copies, by the source of the document that stayed.
+    copies_of: dict[str, int] = {}  # The dropped duplicates, by the source of the document that stayed.
     in_validation_of: dict[str, int] = {}  # The drops as in_validation, by that validation's source.
     # The next three describe the kept documents whole: before truncation, BOS and EOS.
     text_bytes: int = 0
@@ -240,7 +240,7 @@ class Manifest(Record):
     chunks: int = 0
     counts: Accounts = Accounts()
     findings: Findings = Findings()
-    sides: dict[str, TokenSet]  # "train", and "val" unless the fraction was 0. A merge has one of them.
+    sides: dict[str, SplitRecord]  # "train", and "val" unless the fraction was 0. A merge has one of them.
     exports: list[str] = []
     mix: MixRecord | None = None  # Its plan, if the dataset is a mix.
     files: dict[str, FileRecord]  # Every file of the dataset but the manifest, by path from its folder.
@@ -255,7 +255,7 @@ class Manifest(Record):
         return SpecialIds(self.bos_id, self.eos_id, self.pad_id)
 
     @property
-    def is_copy(self) -> bool:
+    def is_derived(self) -> bool:
         """Whether it was mixed or merged from other datasets."""
         return bool(self.mix) or MERGED in self.settings
 
@@ -274,7 +274,7 @@ class Manifest(Record):
     def trained_tokens(self) -> int | None:
         return sum(split.trained_tokens or 0 for split in self.sides.values()) if self.has_mask else None
 
-    def arrays(self, split: TokenSet) -> dict[Array, tuple[str, str]]:
+    def arrays(self, split: SplitRecord) -> dict[Array, tuple[str, str]]:
         """The file and the dtype of each array that has a value for every token of a split."""
         mask: dict[Array, tuple[str, str]] = {"mask": (split.mask_file, "uint8")} if self.has_mask else {}
         return {"ids": (split.file, self.dtype), **mask}
@@ -341,7 +341,7 @@ def _checksum(content: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
-def find_manifest(token_file: Path) -> tuple[Manifest, TokenSet] | None:
+def find_manifest(token_file: Path) -> tuple[Manifest, SplitRecord] | None:
     """The manifest beside a token file that lists it, and the file's entry. None for a bare file."""
     folder, stem = token_file.parent, token_file.stem
     likely = {manifest_path(folder, name) for name in (stem, stem.rpartition("_")[0])}

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.store.checksums import checksum
-from corpusmill.store.manifest import FileRecord, Manifest, TokenSet, find_manifest
+from corpusmill.store.manifest import FileRecord, Manifest, SplitRecord, find_manifest
 from corpusmill.store.publish import refuse_unfinished
 
 _HEADERS = {
@@ -34,7 +34,7 @@ class StoredFile:
     dtype: np.dtype[Any]
     eos_id: int | None
     manifest: Manifest | None = None
-    split: TokenSet | None = None
+    split: SplitRecord | None = None
 
     @property
     def has_mask(self) -> bool:

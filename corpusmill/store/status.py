@@ -1,6 +1,6 @@
 """Whether a published dataset is current, and if not, why. Sources and mixes ask here, in runs and in dry runs.
 
-Mixes and merged files are copies. One is stale when what it copied has changed, since it keeps what was removed.
+Mixes and merged files are derived datasets. One is stale when its inputs have changed, since it keeps what was removed.
 """
 
 import json
@@ -15,7 +15,7 @@ from corpusmill.errors import OutputError, flag_of
 from corpusmill.settings.model import Settings, Trait, options_with
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.destinations import Destination
-from corpusmill.store.manifest import InputRecord, Manifest, TokenizerRecord, TokenSet
+from corpusmill.store.manifest import InputRecord, Manifest, SplitRecord, TokenizerRecord
 from corpusmill.store.mixes import MIXES_FOLDER, MixRecord
 from corpusmill.store.publish import STATE_FOLDER
 
@@ -164,14 +164,14 @@ def _comparison(manifest: Manifest, dependencies: str | None) -> str:
     return fingerprint(dependencies, manifest.key, manifest.text_digest, manifest.copies_digest)
 
 
-def version_of(manifest: Manifest, side: TokenSet) -> str:
+def version_of(manifest: Manifest, split: SplitRecord) -> str:
     """A fingerprint of a token file and its mask, by which a copy tells that they have changed."""
-    names = (side.file, side.mask_file) if manifest.has_mask else (side.file,)
+    names = (split.file, split.mask_file) if manifest.has_mask else (split.file,)
     return fingerprint(*(manifest.files[name].blocks for name in names))
 
 
-class CopyReview:
-    """Judges the copies in an output by their manifests alone."""
+class StalenessReview:
+    """Judges the derived datasets in an output by their manifests alone."""
 
     def __init__(self, output: Destination, sources: Collection[str] | None = None) -> None:
         """A run gives its `sources`, by output name. Otherwise a missing set may just have been left behind."""
@@ -195,10 +195,10 @@ class CopyReview:
         return manifest.stale if causes else None
 
     def mark(self, built: Collection[str] = ()) -> list[str]:
-        """Bring the `stale` of every copy up to date, and warn of those that are. The `built` sets are no copies."""
+        """Bring the `stale` of each up to date, and warn of those that are stale. `built` names sources."""
         mixes = [(self._mixes, its) for its in self._mixes.manifests() if its.mix]
         merges = [
-            (self._output, its) for its in self._output.manifests(but=built) if its.is_copy and not its.mix
+            (self._output, its) for its in self._output.manifests(but=built) if its.is_derived and not its.mix
         ]
         warnings = []
         for folder, manifest in mixes + merges:
@@ -214,26 +214,28 @@ class CopyReview:
                 is_gone = self._sources is not None and self._is_gone(record)
                 yield f"it holds documents of {record.path}, which is gone" if is_gone else None
                 continue
-            folder, owner, side = found
+            folder, owner, split = found
             # In a manifest of 0.1.0, a merge's input has its time as its version, and a mix's lacks its mask.
-            versions = version_of(owner, side), fingerprint(owner.files[side.file].blocks)
+            versions = version_of(owner, split), fingerprint(owner.files[split.file].blocks)
             is_same = record.version in versions or len(record.version) != len(versions[0])
-            if not is_same or record.size != owner.files[side.file].size:
+            if not is_same or record.size != owner.files[split.file].size:
                 yield f"{record.path} has changed since, so it may hold documents that were removed"
-            elif owner.stale or (owner.is_copy and CopyReview.of(folder, owner).why_stale(owner, later)):
+            elif owner.stale or (
+                owner.is_derived and StalenessReview.of(folder, owner).why_stale(owner, later)
+            ):
                 yield f"it holds documents of {owner.source}, which is stale"
 
     def _is_gone(self, record: InputRecord) -> bool:
-        """Whether this missing input was a set in the output, and the run has no source that could make it again."""
+        """Whether this missing input was a dataset in the output, and no source of the run could make it again."""
         name = record.path.rpartition("_")[0]
         is_sources = "/" not in record.path and len(record.version) == 32 and bool(name)
         return is_sources and name not in (self._sources or ()) and name not in self._output.names()
 
-    def _read_token_files(self, path: str) -> dict[str, tuple[Destination, Manifest, TokenSet]]:
+    def _read_token_files(self, path: str) -> dict[str, tuple[Destination, Manifest, SplitRecord]]:
         folder = self._output if path == "." else self._output.below(path)
         with suppress(OutputError, OSError):  # A merged file may have been moved far from its inputs.
             return {
-                side.file: (folder, its, side) for its in folder.manifests() for side in its.sides.values()
+                split.file: (folder, its, split) for its in folder.manifests() for split in its.sides.values()
             }
         return {}
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from corpusmill.store.checksums import RANGE_BYTES, checksum, read_array
-from corpusmill.store.manifest import FileRecord, Manifest, TokenSet
+from corpusmill.store.manifest import FileRecord, Manifest, SplitRecord
 
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 _MASK_SEGMENTS = 1 << 20  # Checked at a time.
@@ -35,7 +35,7 @@ def find_faults(folder: Path, manifest: Manifest, *, map: Map = builtins.map) ->
     return faults + [fault for split in masked if (fault := _mask_fault(folder, manifest, split))]
 
 
-def _mask_fault(folder: Path, manifest: Manifest, split: TokenSet) -> str | None:
+def _mask_fault(folder: Path, manifest: Manifest, split: SplitRecord) -> str | None:
     """Every conversation has a trained token, as has every piece of a text, and no padding has one."""
     path, trained, covered = folder / split.mask_file, 0, 0
     for first in range(0, split.segments, _MASK_SEGMENTS):
@@ -73,7 +73,7 @@ def _range_fault(path: Path, its_range: tuple[int, int, str]) -> str | None:
     return checksum_fault(path, its_range, read_array(path, "u1", *its_range[:2]))
 
 
-def _token_faults(folder: Path, manifest: Manifest, split: TokenSet, map: Map) -> list[str]:
+def _token_faults(folder: Path, manifest: Manifest, split: SplitRecord, map: Map) -> list[str]:
     path, width = folder / split.file, np.dtype(manifest.dtype).itemsize
 
     def check(byte_range: tuple[int, int, str]) -> str | tuple[int, int]:
@@ -97,7 +97,7 @@ def _token_faults(folder: Path, manifest: Manifest, split: TokenSet, map: Map) -
 
 
 def _count_delimiters(
-    folder: Path, manifest: Manifest, split: TokenSet, ids: Any, first: int
+    folder: Path, manifest: Manifest, split: SplitRecord, ids: Any, first: int
 ) -> tuple[int, int]:
     """How many segments begin with BOS, and end with EOS, within these ids. Padding does not count."""
     stop = first + len(ids)
@@ -114,7 +114,7 @@ def _count_delimiters(
     return count(starts, manifest.bos_id), count(lasts, manifest.eos_id)
 
 
-def _is_padding(folder: Path, manifest: Manifest, split: TokenSet, positions: Any) -> Any:
+def _is_padding(folder: Path, manifest: Manifest, split: SplitRecord, positions: Any) -> Any:
     if not manifest.seq_len:
         return np.zeros(len(positions), np.bool_)
     fill = np.memmap(folder / split.fill_file, "<u4", "r")

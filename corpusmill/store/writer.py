@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from corpusmill.errors import OutputError
 from corpusmill.store.checksums import checksum, record_file
 from corpusmill.store.manifest import Array as Array
-from corpusmill.store.manifest import FileRecord, TokenSet
+from corpusmill.store.manifest import FileRecord, SplitRecord
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING, TableWriter
 
 _SYNC_FILE_RANGE_WRITE = 2
@@ -87,7 +87,7 @@ class TokenFileWriter(ArrayWriter):
         self.seq_len = seq_len
         self.tokens = self.documents = 0  # In the segments added so far.
         self.documents_cut = 0  # Those that lie in more than one block, which the caller counts.
-        self._names = TokenSet(file=path.name, tokens=0, documents=0, segments=0)
+        self._names = SplitRecord(file=path.name, tokens=0, documents=0, segments=0)
         self._segments = self._padding = 0
         self._text_bytes: int | None = 0
         with ExitStack() as stack:
@@ -144,13 +144,13 @@ class TokenFileWriter(ArrayWriter):
             for writer in self.arrays.values():
                 writer.write_final(position, np.full(room, writer.pad, writer.dtype))
 
-    def finish(self) -> tuple[TokenSet, dict[str, FileRecord]]:
+    def finish(self) -> tuple[SplitRecord, dict[str, FileRecord]]:
         """Sync and close the files, and describe them for the manifest."""
         files = {each.path.name: each.sync(self.tokens) for each in self.arrays.values()}
         self._open.close()
         names = [self._names.offsets_file, self._names.index_file]
         names += [self._names.fill_file] if self.seq_len else []
-        split = TokenSet(
+        split = SplitRecord(
             file=self.path.name,
             tokens=self.tokens,
             documents=self.documents,

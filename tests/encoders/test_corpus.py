@@ -19,7 +19,7 @@ from support.tokenizers import (
     rows,
 )
 
-pytestmark = pytest.mark.corpus
+pytestmark = pytest.mark.release
 
 
 def documents_that_agree(shared, encoder, judge):

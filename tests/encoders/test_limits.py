@@ -78,6 +78,7 @@ def test_bytes_that_are_not_utf8_harm_no_later_text(encoder):
     assert np.array_equal(encoder.encode(["a a"])[0], encoder.encode_reference(["a a"])[0])
 
 
+@pytest.mark.release
 def test_kernels_stay_in_bounds():
     """Numba checks no bounds, so the tests of the kernels run once more with the checks compiled in."""
     here = Path(__file__).parent

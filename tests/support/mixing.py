@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from corpusmill import Settings
-from corpusmill.assemble.mix import finished_sets, prepare_mix
+from corpusmill.assemble.mix import finished_datasets, prepare_mix
 from corpusmill.store.destinations import open_destination
 from corpusmill.workers.threads import ThreadPool, Workers
 from support.building import segments
@@ -20,7 +20,7 @@ class Document(NamedTuple):
 def prepared(folder, **options):
     settings = Settings(input="none", tokenizer="none", output=folder, **options)
     output = open_destination(folder)
-    return prepare_mix(output, finished_sets(output), settings)
+    return prepare_mix(output, finished_datasets(output), settings)
 
 
 def mix(folder, **options):
