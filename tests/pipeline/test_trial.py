@@ -112,10 +112,10 @@ def test_a_whole_set_goes_only_by_force_and_its_parts_stay(tmp_path):
     built(tmp_path, **SMALL)
     before = contents(tmp_path / "out")
     for attempt in (build, estimate):
-        with pytest.raises(CorpusmillError, match=r"holds a whole set of s.*--force"):
+        with pytest.raises(CorpusmillError, match=r"holds a whole dataset of 's'.*--force"):
             attempt(trial)
     with open_run(begun_earlier) as run, Runner(run) as runner:
-        assert "holds a whole set" in build_corpus(run, runner).sources[0].error
+        assert "holds a whole dataset" in build_corpus(run, runner).sources[0].error
     assert contents(tmp_path / "out") == before
 
     assert built(tmp_path, **SMALL, limit=5, force=True, keep_parts=False).records == 5

@@ -174,7 +174,7 @@ def test_an_output_that_was_uploaded_by_hand_is_adopted_and_guarded(tmp_path, re
     shutil.rmtree(tmp_path / "out/.corpusmill")
     remote.bucket.put_folder(tmp_path / "out", "out")
     assert remote.statuses() == ["cached", "cached"]
-    with pytest.raises(CorpusmillError, match="holds a whole set of s"):
+    with pytest.raises(CorpusmillError, match="holds a whole dataset of 's'"):
         remote.build(limit=5)
 
     (tmp_path / "in/t").rename(tmp_path / "in/u")
