@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
     def command(function: str, purpose: str, usage: str | None = None) -> argparse.ArgumentParser:
-        name = function.partition(":")[2]
+        name = function.partition(":")[2].replace("_", "-")
         added = commands.add_parser(name, help=purpose, description=purpose, usage=usage, allow_abbrev=False)
         added.set_defaults(function=f"corpusmill.cli.{function}")
         return added
@@ -120,6 +120,19 @@ def _parser() -> argparse.ArgumentParser:
         "--eos-id", type=int, metavar="N", help="Ends documents in files that have no manifest."
     )
     merge.add_argument("--export", action="append", default=[], choices=get_args(Export), help="Repeatable.")
+
+    tokenizer = command(
+        "train_tokenizer:train_tokenizer",
+        "Train a BPE tokenizer on a sample of the input.",
+        "%(prog)s INPUT --output FOLDER --vocab-size N [options]",
+    )
+    tokenizer.add_argument("--output", required=True, metavar="FOLDER", help="A new or empty folder.")
+    tokenizer.add_argument("--vocab-size", type=int, required=True, metavar="N", help="Such as 32000.")
+    tokenizer.add_argument(
+        "--sample-mb", type=float, default=100, metavar="N", help="The most text to train on. Default: 100."
+    )
+    reading = model.ReadOptions.model_fields.keys() - model.ChatOptions.model_fields.keys()
+    _add_settings_flags(tokenizer, only={"input", "single", "only", "loose_files", "mix", "seed", *reading})
 
     clean = command("datasets:clean", "Remove the cache of encoded parts.")
     clean.add_argument("output", metavar="OUT", help="A folder, or a URL with --cache-dir.")
