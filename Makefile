@@ -31,6 +31,6 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-for-tests: pyproject.toml tests/requirements.txt tests/requirements-vocabularies.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --requirement tests/requirements.txt --editable '.[hf,transformers,torch,dask,s3,http]'
+	$(BIN)/pip install --quiet --no-compile --requirement tests/requirements.txt --editable '.[hf,transformers,torch,dask,s3,http,web]'
 	$(BIN)/pip install --quiet --no-compile --no-deps --requirement tests/requirements-vocabularies.txt
 	touch $@

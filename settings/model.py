@@ -25,7 +25,9 @@ from corpusmill.settings import values
 
 Export = Literal["megatron", "datatrove", "olmo", "nanogpt", "llmc", "nanotron"]
 Pack = Literal["stream", "blocks", "best-fit"]
-Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "text", "wikiextractor"]
+Format = Literal[
+    "parquet", "arrow", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "text", "wikiextractor", "html"
+]
 TrainOn = Literal["assistant", "last", "all"]
 TextUnit = Literal["file", "paragraph", "line"]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(values.location)]

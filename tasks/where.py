@@ -28,7 +28,7 @@ def apply_where(batch: TextBatch, where: Condition | None, chat: Chat | None) ->
     """The batch without the text of the records that fail."""
     if where is None:
         return batch
-    has_text = (batch.status != Status.EMPTY) & (batch.status != Status.MALFORMED)
+    has_text = ~np.isin(batch.status, [Status.EMPTY, Status.MALFORMED, Status.NOT_HTML])
     judged = batch
     if chat:  # The condition's `text` is the messages joined. A malformed record stays malformed.
         joined = pa.array(map(Shapes(chat.fields).text, batch.texts.to_pylist()), pa.large_string())

@@ -15,7 +15,7 @@ from corpusmill import build
 from corpusmill.cli import main
 from corpusmill.estimate import dry_run as estimating
 from corpusmill.estimate.dry_run import estimate
-from corpusmill.readers.streams import zstd
+from corpusmill.sources.compression import zstd
 from corpusmill.store.manifest import read_manifest
 from support.inspecting import EXAMPLES, TOKENIZER, build_files, jsonl, settings_for, write_files
 

@@ -53,6 +53,12 @@ def rules_for(options: FilterOptions) -> list[Rule]:
             _has_status(Status.MALFORMED),
         ),
         Rule(
+            "not_html",
+            "The response is no HTML, or its status is not 200.",
+            "only HTML pages are read from a WARC file",
+            _has_status(Status.NOT_HTML),
+        ),
+        Rule(
             "where",
             "The condition of --where is not true of it.",
             "--where",

@@ -23,6 +23,7 @@ from corpusmill.readers.fields import LISTS, PAIRS, USUAL, Kind, pick_columns
 from corpusmill.readers.kernels import Grammar, find_rows
 from corpusmill.readers.lines import TAIL, cut_at_records, joined, line_ends, text_pieces
 from corpusmill.readers.reader import MB, Dialect, Excerpt, Extent, Head, Layout, Probe, Reader, Records
+from corpusmill.readers.types import Status
 from corpusmill.settings.model import ReadOptions
 
 _NUMBER_OR_DATE = re.compile(r"(?=\W*\d)[\W\deETZ]+")
@@ -47,6 +48,11 @@ class CsvReader(Reader):
         dialect, body = chosen
         if not head.find_text and not _is_surely_header(dialect.header, body):
             dialect = dialect._replace(header=(), header_line=-1)
+        elif numbers_columns(options) and not _is_named(list(dialect.header), _wanted_names(options)):
+            numbered = tuple(f"column{at + 1}" for at in range(len(dialect.header)))
+            dialect = dialect._replace(
+                header=numbered, header_line=0 if head.start.startswith(b"sep=") else -1
+            )
         layout = layout._replace(dialect=dialect)
         if not head.find_text:
             return Probe(layout)
@@ -77,7 +83,7 @@ class CsvReader(Reader):
         return layout.dialect.header
 
     def notes(self, layout: Layout, options: ReadOptions) -> Iterator[str]:
-        if layout.dialect.header_line:
+        if layout.dialect.header_line > 0:
             yield "Lines above the header are not read in {}."
         if not layout.dialect.quoted and not options.format:
             yield "Quotes are read as text in {} (--format tsv changes it)."
@@ -192,7 +198,8 @@ def _records(rows: _Rows, layout: Layout, header_line: int) -> Records:
             Values(np.arange(len(is_record)), binary_array(rows.data, rows.bounds), Form.RECORD)
         ]
     columns = {path: [each.among(is_record) for each in column] for path, column in by_row.items()}
-    return Records(found[0], ~is_good[is_record], rows.lines[:-1][is_record], int(rows.lines[-1]), columns)
+    status = ~is_good[is_record] * np.uint8(Status.MALFORMED)
+    return Records(found[0], status, rows.lines[:-1][is_record], int(rows.lines[-1]), columns)
 
 
 def _as_json(cells: list[pa.Array], layout: Layout) -> pa.Array:
@@ -375,7 +382,7 @@ def _probe_text(body: list[list[str]], layout: Layout, options: ReadOptions, pla
     if not wanted & {name.lower() for name in seen} and any(map(_is_value, dialect.header)):
         raise DataError(
             f"{place}: line {dialect.header_line + 1} looks like data, not like a header. "
-            "Add a first line that names the columns, with `text` for the text."
+            "If it has none, name the text's column by its number, as in --text-column column1."
         )
     records = (
         {name: cell for name, cell in zip(dialect.header, row, strict=False) if not _is_number(cell)}
@@ -392,6 +399,12 @@ def _is_surely_header(header: tuple[str, ...], body: list[list[str]]) -> bool:
     rows = [row for row in body if tuple(row) != header]
     echoes = sum(any(name and name == cell for name, cell in zip(header, row, strict=False)) for row in rows)
     return are_names and len(set(names)) == len(names) and echoes * 10 <= len(rows)
+
+
+def numbers_columns(options: ReadOptions) -> bool:
+    """Whether --text-column names only `column1` and the like, as the columns of a file without a header are."""
+    numbered = [re.fullmatch(r"column[1-9]\d*", name) for name in options.text_column]
+    return bool(numbered) and all(numbered) and not options.text_fallback
 
 
 def _wanted_names(options: ReadOptions) -> set[str]:

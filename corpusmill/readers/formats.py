@@ -10,19 +10,21 @@ from typing import BinaryIO
 
 from corpusmill.errors import DataError
 from corpusmill.readers import json_values, streams
-from corpusmill.readers.csv import CsvReader
+from corpusmill.readers.csv import CsvReader, numbers_columns
 from corpusmill.readers.encoding import choose_encoding, decoded, refuse_garbled_start, to_text
 from corpusmill.readers.fields import USUAL
 from corpusmill.readers.json import JsonReader, json_format
 from corpusmill.readers.reader import MB, Head, Layout, Probe, Reader
 from corpusmill.readers.tables import TableReader
 from corpusmill.readers.text import ARTICLE_START, TextReader
+from corpusmill.readers.web import WebReader
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources import names
+from corpusmill.sources.compression import compression_of, damaged, decompressed
 from corpusmill.sources.locations import Storage
 from corpusmill.sources.types import InputFile
 
-_READERS = (JsonReader(), TableReader(), CsvReader(), TextReader())
+_READERS = (JsonReader(), TableReader(), CsvReader(), TextReader(), WebReader())
 READERS: dict[str, Reader] = {name: reader for reader in _READERS for name in reader.formats}
 # Values of --format that are not the name of their format.
 _VARIANTS = {"tsv": "csv", "tsv-unquoted": "csv", "wikiextractor": "text"}
@@ -36,7 +38,6 @@ _REFUSED = {
     b"PK\x03\x04": "a ZIP archive or a spreadsheet. Unpack it, or save it as CSV",
     b"7z\xbc\xaf\x27\x1c": "a 7-Zip archive. Unpack it",
     b"\x04\x22\x4d\x18": "compressed with LZ4. Decompress it",
-    b"WARC/1.": "a WARC or WET web archive. Convert it to JSON lines, for instance with warcio",
 }
 _ANY_MAGIC = (*_MAGIC, *_REFUSED)
 _TAR_MAGIC, _TAR_MAGIC_AT = (b"ustar\0", b"ustar  \0"), 257
@@ -75,11 +76,15 @@ def _probe(
     """Magic bytes decide the compression and the format, then `--format`, then the suffix and the text."""
     place, given = storage.place(file.path), options.format and _VARIANTS.get(options.format, options.format)
     head = stream.read(min(_HEAD, file.size))
-    if compression := streams.compression_of(head):
-        head = streams.first_bytes(streams.decompressed(stream, compression, _HEAD, place), 16 * _HEAD)
+    if compression := compression_of(head):
+        head = streams.first_bytes(decompressed(stream, compression, _HEAD, place), 16 * _HEAD)
     elif not head and names.is_compressed(file.path):
-        raise streams.damaged(place, "compressed", "it is empty")
+        raise damaged(place, "compressed", "it is empty")
     kind = _format_by_magic(head, place) or given or names.FORMATS.get(names.suffix(file.path))
+    if kind == "html" and not given and _is_json(head, len(head) < _HEAD):  # As some servers name an export.
+        kind = None
+    elif kind is None and names.is_code(file.path) and not (options.text_unit or options.separator):
+        kind = "code"
     max_record = int(options.max_record_mb * MB)
     if kind and not READERS[kind].is_text:
         opened = Head(stream, place, storage.remote, find_text, head)
@@ -89,7 +94,7 @@ def _probe(
     later = b"" if compression or is_whole else _later_samples(stream, file.size)
     sample = head + later
     if options.encoding not in (None, "utf-8") and not is_whole and sample.isascii() and 0 not in sample:
-        pieces = streams.decompressed(stream, compression, MB, place)  # The rest may still be UTF-8.
+        pieces = decompressed(stream, compression, MB, place)  # The rest may still be UTF-8.
         sample += next(filterfalse(bytes.isascii, pieces), b"")
     if (encoding := choose_encoding(sample, options.encoding, place)) != "utf-8":
         head = b"".join(decoded([head], encoding))
@@ -153,7 +158,7 @@ def _sniff_format(head: bytes, options: ReadOptions, *, is_whole: bool) -> tuple
         if not lines or delimiter not in lines[0]:
             continue
         cells = [cell.strip().strip('"') for cell in lines[0].split(delimiter)]
-        if not set(cells).isdisjoint(options.text_column):
+        if numbers_columns(options) or not set(cells).isdisjoint(options.text_column):
             return "csv", None
         is_tight = f"{delimiter} " not in lines[0]
         has_header = all(map(_COLUMN_NAME.fullmatch, cells)) and (
@@ -170,7 +175,7 @@ def _sniff_format(head: bytes, options: ReadOptions, *, is_whole: bool) -> tuple
         if (is_named and share >= 0.5) or (rows > 1 and share >= 0.9):
             return "text", (
                 f"it looks like a table, whose first row is {lines[0][:80]!r}. Name its text column with "
-                "--text-column; without a header, first add a line that names the columns. If it is plain text, "
+                "--text-column; without a header, they are column1, column2 and so on. If it is plain text, "
                 f"pass {'--format text' if is_text else '--text-unit line, paragraph or file'}."
             )
     return "text", None

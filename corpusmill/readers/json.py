@@ -42,6 +42,7 @@ from corpusmill.readers.lines import (
     text_records,
 )
 from corpusmill.readers.reader import MB, Head, Layout, Probe, Records
+from corpusmill.readers.types import Status
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources import names
 
@@ -181,20 +182,21 @@ def _settle(lines: Lines, found: list[pa.Array], fields: Fields) -> Records:
     """Join the texts that each scan found, and parse the lines of which a scan was not sure."""
     is_sure = np.all([np.diff(string_buffers(texts)[1]) > 0 for texts in found], axis=0)
     texts, unsure = join_columns(found), np.flatnonzero(~is_sure)
-    malformed, rows = np.zeros(len(texts), np.bool_), int(lines.excerpt_bounds[-1])
+    status, rows = np.zeros(len(texts), np.uint8), int(lines.excerpt_bounds[-1])
     if not len(unsure):
-        return Records(texts, malformed, lines.row, rows)
+        return Records(texts, status, lines.row, rows)
 
     parsed, is_record = [], np.ones(len(texts), np.bool_)
     for index in unsure.tolist():
         value = json_values.parse_view(lines.data[lines.starts[index] : lines.ends[index]].data)
         text = json_values.text_of(value, fields)
         parsed.append(text or b"")
-        malformed[index], is_record[index] = text is None, value is not json_values.BLANK
+        status[index] = Status.MALFORMED if text is None else Status.OK
+        is_record[index] = value is not json_values.BLANK
     order = np.arange(len(texts))
     order[unsure] = len(texts) + np.arange(len(unsure))
     texts = pa.concat_arrays([texts, pa.array(parsed, pa.large_binary())]).take(order[is_record])
-    return Records(texts, malformed[is_record], lines.row[is_record], rows)
+    return Records(texts, status[is_record], lines.row[is_record], rows)
 
 
 def json_format(head: bytes, named: str | None) -> str:

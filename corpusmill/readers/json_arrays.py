@@ -16,7 +16,7 @@ from corpusmill.readers.encoding import to_text
 from corpusmill.readers.json_kernels import elements_to_lines
 from corpusmill.readers.lines import text_pieces
 from corpusmill.readers.reader import Layout
-from corpusmill.readers.streams import damaged
+from corpusmill.sources.compression import damaged
 
 # ijson refuses a file for one stray byte, and silently alters lone surrogates. So it gets each byte as a
 # character of Latin-1, and \u escapes in a disguise that no such text can hold.

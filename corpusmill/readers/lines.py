@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from corpusmill.arrow import Bytes, Positions, binary_array
 from corpusmill.readers import kernels, streams
 from corpusmill.readers.encoding import decoded
-from corpusmill.readers.reader import Excerpt, Extent, Layout, Probe, Reader, Records, Sampled, Window
+from corpusmill.readers.reader import Excerpt, Extent, Layout, Parsed, Probe, Reader, Records, Sampled, Window
+from corpusmill.sources.compression import decompressed
 
 END_OF_TEXT = "<|endoftext|>"
 TAIL = bytes(128)  # Kernels read and write whole vectors, so this follows the data that they get.
@@ -43,6 +44,13 @@ class LineReader(Reader):
 
     @abstractmethod
     def parse(self, lines: Lines, layout: Layout) -> Records: ...
+
+    def parse_excerpts(self, excerpts: Sequence[Excerpt]) -> Parsed:
+        lines = split_lines(excerpts)
+        records = self.parse(lines, excerpts[0].layout)
+        counts = np.diff(np.searchsorted(records.row, lines.excerpt_bounds))
+        records = records._replace(row=records.row - np.repeat(lines.excerpt_bounds[:-1], counts))
+        return records, counts.tolist(), np.diff(lines.excerpt_bounds).tolist()
 
     def pieces(self, stream: BinaryIO, layout: Layout, size: int, place: str) -> Iterable[bytes]:
         """The whole file as lines of UTF-8."""
@@ -84,7 +92,7 @@ class LineReader(Reader):
 
 def text_pieces(stream: BinaryIO, layout: Layout, size: int, place: str) -> Iterable[bytes]:
     """A whole file as UTF-8 with line feeds."""
-    pieces = decoded(streams.decompressed(stream, layout.compression, size, place), layout.encoding)
+    pieces = decoded(decompressed(stream, layout.compression, size, place), layout.encoding)
     return (piece.replace(b"\r", b"\n") for piece in pieces) if layout.cr_lines else pieces
 
 
@@ -204,7 +212,7 @@ def _blank_lines(data: Bytes, starts: Positions, ends: Positions, layout: Layout
 def text_records(lines: Lines) -> Records:
     """Each record with its lines as its text."""
     texts = copy_texts(lines.data, lines.starts, lines.ends)
-    return Records(texts, np.zeros(len(texts), np.bool_), lines.row, int(lines.excerpt_bounds[-1]))
+    return Records(texts, np.zeros(len(texts), np.uint8), lines.row, int(lines.excerpt_bounds[-1]))
 
 
 def copy_texts(data: Bytes, starts: Positions, ends: Positions) -> pa.Array:

@@ -4,7 +4,7 @@ The values are named tuples because a source can have a million files, and tuple
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import MappingProxyType
 from typing import Any, BinaryIO, ClassVar, NamedTuple
 
@@ -105,14 +105,14 @@ class Records(NamedTuple):
     """Records whose text is not yet known to be valid UTF-8."""
 
     texts: pa.Array  # large_binary, no nulls.
-    malformed: NDArray[np.bool_]
+    status: NDArray[np.uint8]  # `Status.OK`, or why a record has no text.
     row: NDArray[np.int64]
     rows: int  # Rows passed, with those that hold no record.
     columns: FieldColumns = MappingProxyType({})
 
 
 class Excerpt(NamedTuple):
-    """Whole records of one file: lines that are still to be parsed, or records that already are."""
+    """Whole records of one file: bytes that `Reader.parse_excerpts` is still to parse, or parsed records."""
 
     content: bytes | Bytes | Records
     size: int
@@ -155,6 +155,8 @@ class Window(NamedTuple):
 
 # A window's excerpts, and their share of the span's records and of its bytes.
 Sampled = tuple[list[Excerpt], float, float]
+# The records of some excerpts, and each excerpt's count of records and of rows. Rows count from an excerpt's start.
+Parsed = tuple[Records, list[int], list[int]]
 
 
 class Reader(ABC):
@@ -179,6 +181,10 @@ class Reader(ABC):
         self, stream: BinaryIO, layout: Layout, extent: Extent | None, size: int, place: str
     ) -> Iterator[Excerpt]:
         """The records of a file or of an extent, with `layout.wanted_columns`, in excerpts of about `size` bytes."""
+
+    def parse_excerpts(self, excerpts: Sequence[Excerpt]) -> Parsed:
+        """The work that `read` left to any free thread, for excerpts of one layout."""
+        raise NotImplementedError
 
     def field_names(self, stream: BinaryIO, layout: Layout, place: str) -> Iterable[str]:
         """The paths of the fields of a file, or of its first records, for messages."""

@@ -17,8 +17,8 @@ from corpusmill.arrow import Bytes, Positions, cut_points, string_buffers
 from corpusmill.readers.columns import WHOLE_RECORD, concatenate
 from corpusmill.readers.encoding import count_invalid_bytes, is_all_utf8, repair
 from corpusmill.readers.formats import READERS
-from corpusmill.readers.lines import LineReader, split_lines, text_pieces
-from corpusmill.readers.reader import MB, Excerpt, Extent, Layout, Reader, Records
+from corpusmill.readers.lines import LineReader, text_pieces
+from corpusmill.readers.reader import MB, Excerpt, Extent, Layout, Parsed, Reader, Records
 from corpusmill.readers.streams import read_tiny
 from corpusmill.readers.types import BATCH_BYTES, READER_VERSION, Span, Status, TextBatch
 from corpusmill.sources.locations import Storage
@@ -216,15 +216,6 @@ def assemble(excerpts: Iterable[Excerpt], batch_bytes: int) -> Iterator[TextBatc
             yield batches.pop(0)
 
 
-def parse_lines(excerpts: Sequence[Excerpt]) -> tuple[Records, list[int], list[int]]:
-    """Parse excerpts of one layout together. Also gives each one's count of records, and of rows."""
-    lines, layout = split_lines(excerpts), excerpts[0].layout
-    records = cast(LineReader, READERS[layout.format]).parse(lines, layout)
-    counts = np.diff(np.searchsorted(records.row, lines.excerpt_bounds))
-    records = records._replace(row=records.row - np.repeat(lines.excerpt_bounds[:-1], counts))
-    return records, counts.tolist(), np.diff(lines.excerpt_bounds).tolist()
-
-
 def _groups(excerpts: Iterable[Excerpt], batch_bytes: int) -> Iterator[list[Excerpt]]:
     group: list[Excerpt] = []
     size, any_given = 0, False
@@ -238,23 +229,22 @@ def _groups(excerpts: Iterable[Excerpt], batch_bytes: int) -> Iterator[list[Exce
         yield group
 
 
-def _parse(group: Sequence[Excerpt]) -> tuple[Records, list[int], list[int]]:
-    """As `parse_lines`, for excerpts of any kind. Rows are counted from the start of each excerpt."""
+def _parse(group: Sequence[Excerpt]) -> Parsed:
     parsed = []
-    for _, run in groupby(group, key=lambda excerpt: excerpt.layout):
+    for layout, run in groupby(group, key=lambda excerpt: excerpt.layout):
         alike = list(run)
         if isinstance(alike[0].content, Records):
             contents = (cast(Records, excerpt.content) for excerpt in alike)
             parsed += [(records, [len(records.row)], [records.rows]) for records in contents]
         else:
-            parsed.append(parse_lines(alike))
+            parsed.append(READERS[layout.format].parse_excerpts(alike))
     if len(parsed) == 1:
         return parsed[0]
     rows = [count for _, _, counts in parsed for count in counts]
     firsts = accumulate((len(records.row) for records, _, _ in parsed), initial=0)
     whole = Records(
         pa.concat_arrays([records.texts for records, _, _ in parsed] or [pa.nulls(0, pa.large_binary())]),
-        np.concatenate([np.zeros(0, np.bool_), *(records.malformed for records, _, _ in parsed)]),
+        np.concatenate([np.zeros(0, np.uint8), *(records.status for records, _, _ in parsed)]),
         np.concatenate([np.zeros(0, np.int64), *(records.row for records, _, _ in parsed)]),
         sum(rows),
         concatenate(zip(firsts, (records.columns for records, _, _ in parsed), strict=False)),
@@ -265,9 +255,8 @@ def _parse(group: Sequence[Excerpt]) -> tuple[Records, list[int], list[int]]:
 def _checked(records: Records) -> tuple[pa.Array, NDArray[np.uint8]]:
     """The texts as valid UTF-8, with U+FFFD for what was not, and each record's status."""
     data, bounds = string_buffers(records.texts)
-    status = np.zeros(len(records.texts), np.uint8)
-    status[bounds[1:] == bounds[:-1]] = Status.EMPTY
-    status[records.malformed] = Status.MALFORMED
+    status = records.status.copy()
+    status[(bounds[1:] == bounds[:-1]) & (status == Status.OK)] = Status.EMPTY
     if is_all_utf8(data, bounds):
         return records.texts.view(pa.large_string()), status
     values = records.texts.to_pylist()

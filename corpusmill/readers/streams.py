@@ -1,42 +1,18 @@
-"""A file's bytes: in pieces of bounded size, whether it is compressed or not, or many tiny files in one call."""
+"""A file's bytes: in pieces of bounded size, or many tiny files in one call."""
 
-import bz2
 import ctypes
-import lzma
 import os
-import re
-import sys
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from numba import types
 
 from corpusmill.arrow import Bytes, Positions
-from corpusmill.errors import DataError
 from corpusmill.native.jit import kernel
 from corpusmill.sources.locations import Storage
 from corpusmill.sources.types import InputFile
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-_MAGIC = re.compile(
-    rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
-    rb"|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\x00)"
-)
-_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
-    "gzip": lambda: zlib.decompressobj(zlib.MAX_WBITS | 16),
-    "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),
-    "bzip2": bz2.BZ2Decompressor,
-    "xz": lzma.LZMADecompressor,
-}
-_LARGEST_PIECE = 1 << 20
-_LARGEST_READ = 256 << 10  # Each member's end copies the rest of a read, and some files have millions.
 
 _TINY_BYTES, _AT_ONCE = 16 << 10, 256
 _HAS_STATX = hasattr(ctypes.CDLL(None), "statx")  # Unlike that of `stat`, its result has one layout.
@@ -49,32 +25,11 @@ _statx = types.ExternalFunction("statx", _INT(_INT, _ADDRESS, _INT, _INT, _ADDRE
 _close = types.ExternalFunction("close", _INT(_INT))
 
 
-def damaged(place: str, kind: str, cause: object) -> DataError:
-    reason = " ".join(str(cause).split()).rstrip(".")
-    return DataError(
-        f"{place}: the {kind} file is truncated or corrupt ({reason}). "
-        "Download or write it again, or leave it out with --exclude."
-    )
-
-
-def compression_of(head: bytes) -> str | None:
-    found = _MAGIC.match(head)
-    return found.lastgroup if found else None
-
-
 def read_range(stream: BinaryIO, start: int, stop: int, size: int) -> Iterator[bytes]:
     stream.seek(start)
     while start < stop and (piece := stream.read(min(size, stop - start))):
         start += len(piece)
         yield piece
-
-
-def decompressed(stream: BinaryIO, compression: str | None, size: int, place: str) -> Iterator[bytes]:
-    """The content from its start, in pieces of at most `size` bytes however well it was compressed."""
-    stream.seek(0)
-    if compression is None:
-        return iter(lambda: stream.read(size), b"")
-    return _members(stream, compression, size, place)
 
 
 def first_bytes(pieces: Iterable[bytes], size: int) -> bytes:
@@ -84,28 +39,6 @@ def first_bytes(pieces: Iterable[bytes], size: int) -> bytes:
         if len(taken) >= size:
             break
     return bytes(taken[:size])
-
-
-def _members(stream: BinaryIO, compression: str, size: int, place: str) -> Iterator[bytes]:
-    """Every member's content. `bz2.open` and `lzma.open` would pass over a corrupt later one in silence."""
-    data, step = b"", min(size, _LARGEST_READ)
-    try:
-        while data or (data := stream.read(step)):
-            if not (data := data.lstrip(b"\0")):  # Padding may follow a member.
-                continue
-            member = _DECOMPRESSORS[compression]()
-            while not member.eof:
-                piece = member.decompress(data, min(size, _LARGEST_PIECE))
-                data = getattr(member, "unconsumed_tail", b"")
-                if piece:
-                    yield piece
-                elif not (member.eof or data or (data := stream.read(step))):
-                    raise EOFError("it ends in the middle of the data")
-            data = member.unused_data
-    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        if getattr(error, "errno", None) is not None:
-            raise
-        raise damaged(place, compression, error) from None
 
 
 def read_tiny(storage: Storage, files: Sequence[InputFile]) -> Iterator[bytes | None]:

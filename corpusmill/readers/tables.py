@@ -14,7 +14,6 @@ import pyarrow.parquet as pq
 
 from corpusmill.arrow import cut_points, string_buffers
 from corpusmill.errors import DataError
-from corpusmill.readers import streams
 from corpusmill.readers.chat_fields import as_json, probe_conversations
 from corpusmill.readers.columns import WHOLE_RECORD, FieldPath, Values, as_strings, find_name
 from corpusmill.readers.fields import MOST_PARTS, Fields, Kind, Record, count_joined, pick_columns
@@ -31,6 +30,7 @@ from corpusmill.readers.reader import (
     Window,
 )
 from corpusmill.settings.model import ReadOptions
+from corpusmill.sources.compression import damaged, decompressed
 
 _Unit = tuple[int, int, int]  # A row group or record batch: its start, its stop and its bytes of text.
 _END_MARKER = b"\xff\xff\xff\xff\0\0\0\0"
@@ -180,14 +180,14 @@ def _opened(stream: BinaryIO, layout: Layout, place: str) -> Iterator[BinaryIO]:
     with ExitStack() as stack:
         if layout.compression:
             plain = stack.enter_context(tempfile.TemporaryFile())
-            plain.writelines(streams.decompressed(stream, layout.compression, MB, place))
+            plain.writelines(decompressed(stream, layout.compression, MB, place))
             stream = plain
         try:
             yield stream
         except (pa.ArrowException, OSError, EOFError, struct.error, UnicodeDecodeError) as error:
             if getattr(error, "errno", None) not in (None, errno.EINVAL):
                 raise
-            raise streams.damaged(place, layout.format.title(), error) from None
+            raise damaged(place, layout.format.title(), error) from None
 
 
 def _extents(units: Iterable[_Unit], size: int, chunk_bytes: int) -> list[Extent]:
@@ -352,7 +352,7 @@ def _excerpts(batch: pa.RecordBatch, layout: Layout, size: int, place: str) -> I
     columns = {name: _column(batch, name) for name in names}
     row_bytes = batch.get_total_buffer_size() // (len(batch) + 1) + sum(map(_swelling, columns.values()))
     rows = min(_ROWS, 1 + size // (row_bytes + 1))
-    fields = {path: found for path in layout.wanted_columns if (found := _field(batch, path))}
+    fields = {path: found for path in layout.wanted_columns if (found := field_at(batch, path))}
     for done in range(0, len(batch), rows):
         if names:
             texts = _texts(
@@ -369,7 +369,7 @@ def _excerpts(batch: pa.RecordBatch, layout: Layout, size: int, place: str) -> I
                 path: [Values(row, array.slice(done + start, count), keys_left=keys_left)]
                 for path, (array, keys_left) in fields.items()
             }
-            records = Records(texts[start:stop], np.zeros(count, np.bool_), row, count, its_columns)
+            records = Records(texts[start:stop], np.zeros(count, np.uint8), row, count, its_columns)
             yield Excerpt(records, int(bounds[stop] - bounds[start]) + count, layout, place)
 
 
@@ -412,7 +412,7 @@ def _texts(columns: dict[str, pa.Array], fields: Fields) -> pa.Array:
     return pa.array([fields.text_of(row) or b"" for row in pa.table(columns).to_pylist()], pa.large_binary())
 
 
-def _field(batch: pa.RecordBatch, path: FieldPath) -> tuple[pa.Array, int] | None:
+def field_at(batch: pa.RecordBatch, path: FieldPath) -> tuple[pa.Array, int] | None:
     """The array that a path leads to, and how many of its keys lie within a map or a JSON column there."""
     if path == WHOLE_RECORD:
         distinct = pa.record_batch(dict(zip(batch.schema.names, batch.columns, strict=True)))

@@ -1,4 +1,4 @@
-"""Plain text: a document for each line, paragraph or file, or between separators."""
+"""Plain text and source code: a document for each line, paragraph or file, or between separators."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -43,7 +43,7 @@ _SHARD = re.compile(
 
 
 class TextReader(LineReader):
-    formats = ("text",)
+    formats = ("text", "code")
     has_fields = False
 
     def probe(self, head: Head, layout: Layout, options: ReadOptions) -> Probe:
@@ -53,6 +53,8 @@ class TextReader(LineReader):
                 f"{head.place}: plain text holds no conversations. Leave the file out with --exclude, name its "
                 "--format, or set --chat for single sources."
             )
+        if layout.format == "code":
+            return Probe(layout._replace(unit="file", unit_is_guessed=True))
         separator = _choose_separator(head.start + head.later, options)
         return Probe(layout._replace(separator=separator) if separator else layout)
 
@@ -73,6 +75,8 @@ class TextReader(LineReader):
         return text_records(lines)
 
     def notes(self, layout: Layout, options: ReadOptions) -> Iterator[str]:
+        if layout.format == "code":
+            yield "Source code gives a document for each file: {} (--text-unit changes it)."
         if layout.separator and not options.separator and not options.format:
             bound = "<doc> tags" if layout.separator == _ARTICLE_TAGS else END_OF_TEXT
             yield f"Documents are parted by {bound} in {{}}."
@@ -127,7 +131,7 @@ def _between(separators: list[tuple[int, int]], text: bytearray, layout: Layout,
     feeds = line_ends(data)
     records = Records(
         copy_texts(data, starts, ends),
-        np.zeros(len(starts), np.bool_),
+        np.zeros(len(starts), np.uint8),
         feeds.searchsorted(starts),
         len(feeds),
     )

@@ -34,6 +34,7 @@ class Status(IntEnum):
     NO_ANSWER = 7
     TEMPLATE = 8
     TOO_LONG = 9
+    NOT_HTML = 20  # A response in a web archive that is no HTML, or whose status is not 200.
 
 
 def is_repaired(status: NDArray[np.uint8]) -> NDArray[np.bool_]:
@@ -48,7 +49,7 @@ def is_garbled(status: NDArray[np.uint8]) -> NDArray[np.bool_]:
 class TextBatch:
     """Consecutive records, including those that gave no text."""
 
-    # large_string, valid UTF-8, no nulls; "" exactly where the record is empty, malformed or unwanted.
+    # large_string, valid UTF-8, no nulls; "" exactly where the record is empty, malformed, unwanted or no HTML.
     texts: pa.Array
     status: NDArray[np.uint8]
     file: NDArray[np.int32]  # An index into the span's files.

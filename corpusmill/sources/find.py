@@ -173,9 +173,9 @@ def _has_loose_data(entries: list[Entry], options: ReadOptions, *, alone: bool) 
             is_data = alone and "/" in name  # An object store's key with `//`, which the listing explains.
         elif alone:
             has_format = options.format and why == names.UNKNOWN_FORMAT and names.may_have_any_format(name)
-            is_data = bool(not why or has_format or included(name))
+            is_data = bool(why in (None, names.HTML) or has_format or included(name))
         elif included(name):
-            is_data = why in (None, names.UNKNOWN_FORMAT) and not names.may_be_metadata(name)
+            is_data = why in (None, names.UNKNOWN_FORMAT, names.HTML) and not names.may_be_metadata(name)
         else:
             has_suffix = names.suffix(name) not in ("", "md") or names.is_compressed(name)
             is_data = not why and has_suffix and not names.may_be_metadata(name)

@@ -61,6 +61,7 @@ def list_files(
     else:
         rules.apply_format()
         declared = set() if every_split else rules.apply_cards(storage, walk.card_names)
+        rules.apply_html()
         rules.apply_suffixes()
     if source.stray:
         for item in rules.kept():
@@ -69,6 +70,7 @@ def list_files(
     if is_given:
         rules.take_validation(tuple(walk.saved_validation))
     rules.apply_exclude()
+    rules.prefer_warc()
 
     validation = frozenset(item.path for item in rules.kept() if is_given and item.path in rules.validation)
     kept = sorted(rules.kept(), key=lambda item: (item.path not in validation, _reading_order(item)))
@@ -136,7 +138,7 @@ class _Rules:
         unknown = [
             item
             for item in self.found
-            if item.excluded_because == names.UNKNOWN_FORMAT
+            if item.excluded_because in (names.UNKNOWN_FORMAT, names.HTML)
             and item.include_can_override
             and names.may_have_any_format(item.path)
         ]
@@ -192,13 +194,49 @@ class _Rules:
                 )  # fmt: skip
         return declared
 
+    def apply_html(self) -> None:
+        """Read HTML that is alone or the larger part. A few pages describe the data, and `a.html` made `a.txt`."""
+        others = {item.path: item.entry.size for item in self.kept() if not names.may_be_metadata(item.path)}
+        pages = {
+            item.path: item
+            for item in self.found
+            if item.excluded_because == names.HTML
+            and item.include_can_override
+            and item.path not in self.undeclared
+        }
+        sizes = {path: item.entry.size for path, item in pages.items()}
+        chosen = (
+            unread.real_part(sizes, others, unread.is_document, every_split=True)
+            if others and pages
+            else pages
+        )
+        if sum(sizes[path] for path in chosen) > sum(others.values()):
+            for path in chosen:
+                pages[path].excluded_because = None
+            if others:
+                self.notes.append("HTML files are read, since they are the larger part of the source.")
+
+    def prefer_warc(self) -> None:
+        """Leave out `a.warc.wet.gz` beside `a.warc.gz`, also where they lie in `wet/` and `warc/`."""
+
+        def crawl(path: str) -> tuple[str, ...]:
+            steps = names.stem(path).lower().removesuffix(".warc").split("/")
+            return tuple(step for step in steps if step not in ("warc", "wet"))
+
+        crawls = {crawl(item.path) for item in self.kept() if names.suffix(item.path) == "warc"}
+        for item in self.kept() if crawls else ():
+            if names.suffix(item.path) == "wet" and crawl(item.path) in crawls:
+                item.excluded_because = names.BESIDE_WARC
+
     def apply_suffixes(self) -> None:
         """Leave out files without a suffix beside those with one, and Markdown beside a larger amount of tables."""
         suffixes = _data_suffixes(self.kept())
         for item in self.kept():
             if suffixes and not names.suffix(item.path) and not names.is_compressed(item.path):
                 item.excluded_because = names.NO_SUFFIX
-        formats = {self.options.format or names.FORMATS.get(suffix) for suffix in suffixes - {"md"}}
+        formats = {
+            self.options.format or names.FORMATS.get(suffix) for suffix in suffixes - {"md", "html", "htm"}
+        }
         if "md" not in suffixes or formats <= {"text"}:
             return
         markdown = [item for item in self.kept() if names.suffix(item.path) == "md"]

@@ -16,6 +16,13 @@ FORMATS = {
     "jsonl": "jsonl", "ndjson": "jsonl", "jsonlines": "jsonl", "json": "json",
     "csv": "csv", "tsv": "csv",
     "txt": "text", "text": "text", "md": "text",
+    "warc": "warc", "wet": "wet", "html": "html", "htm": "html",
+}  # fmt: skip
+CODE = {
+    "py", "pyi", "pyx", "js", "jsx", "mjs", "ts", "tsx", "vue", "css", "scss", "less", "c", "h", "cc", "cpp", "cxx",
+    "hpp", "cu", "cs", "java", "kt", "scala", "go", "rs", "swift", "m", "dart", "zig", "php", "rb", "pl", "lua", "r",
+    "jl", "hs", "ml", "ex", "erl", "clj", "lisp", "f90", "asm", "sh", "bash", "bat", "ps1", "cmake", "yaml", "yml",
+    "toml",
 }  # fmt: skip
 _COMPRESSED = {"gz", "gzip", "zst", "zstd", "bz2", "bzip2", "xz"}
 
@@ -30,6 +37,8 @@ BESIDE_SOURCES = "it lies beside the sources; move it into one to have it read"
 LIKE_A_DESCRIPTION = "named as a description is; --include reads it"
 HIDDEN = "hidden; --include reads it"
 MARKDOWN = "Markdown beside a larger amount of other data; --include reads it"
+HTML = "HTML beside other data; --include reads it"
+BESIDE_WARC = "a WET file beside its WARC file"
 NOT_IN_CARD = "the dataset card does not name it; --include reads it"
 NOT_TRAIN_IN_CARD = "the dataset card gives it to another config or split; --include reads it"
 NOT_IN_STATE = "not listed in state.json"
@@ -41,7 +50,7 @@ DOUBLE_SLASH = "its key holds //; copy it to a key without that to have it read"
 _MAY_HOLD_TEXT = {
     ARCHIVE, UNKNOWN_FORMAT, NO_SUFFIX, NO_TEXT_FIELD, BESIDE_SOURCES, LIKE_A_DESCRIPTION, HIDDEN, MARKDOWN,
     NOT_IN_CARD, NOT_TRAIN_IN_CARD, NOT_IN_STATE, OTHER_SAVED_SPLIT, PREPARED_BY_DATASETS, BROKEN_LINK,
-    SPECIAL_FILE, DOUBLE_SLASH,
+    SPECIAL_FILE, DOUBLE_SLASH, HTML,
 }  # fmt: skip
 
 # What often lies beside data, and is not data even where --format is given.
@@ -124,6 +133,10 @@ def may_be_metadata(path: str) -> bool:
     return _METADATA.fullmatch(path.rpartition("/")[2].lower()) is not None
 
 
+def is_code(path: str) -> bool:
+    return suffix(path) in CODE | {"sql"} or path.lower().endswith(("makefile", "dockerfile"))
+
+
 def may_have_any_format(path: str) -> bool:
     """Whether a file of unknown suffix can be what --format says, as a picture or a script cannot."""
     return suffix(path) not in NEVER_DATA
@@ -142,6 +155,8 @@ def why_not_data(name: str, size: int = 0) -> str | None:
         return "a cache file of the datasets library"
     if kind in _ARCHIVES:
         return ARCHIVE
+    if FORMATS.get(kind) == "html":
+        return HTML
     return UNKNOWN_FORMAT if kind and kind not in FORMATS else None
 
 

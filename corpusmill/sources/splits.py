@@ -90,8 +90,8 @@ class _Tree:
 
     def classify(self, path: str, texts_are_documents: bool) -> _Label:
         """Classify a path that holds a split's word. File names that read as titles are not treated as splits."""
-        is_text = names.FORMATS.get(names.suffix(path), "text") == "text"
-        is_page = is_text and (texts_are_documents or names.suffix(path) == "md")
+        is_text = names.FORMATS.get(names.suffix(path), "text") in ("text", "html")
+        is_page = is_text and (texts_are_documents or names.suffix(path) in ("md", "html", "htm"))
         steps = [*names.folders_above(path), path]
         step = next(filter(self.is_held_out, steps), None)
         if step is None:
@@ -154,7 +154,7 @@ def _parse(name: str) -> _Name:
     if role:
         rest = (_TRAIN if role == "train" else _HELD_OUT).sub(" ", rest)
     subject = tuple(word for word in _WORD.findall(rest) if word not in _STOP_WORDS)
-    may_be_one_document = names.FORMATS.get(names.suffix(name), "text") in ("text", "json")
+    may_be_one_document = names.FORMATS.get(names.suffix(name), "text") in ("text", "json", "html")
     may_be_title = may_be_one_document and (" " in name or name[:2].istitle()) and not _AFTER_DOT.search(stem)
     words = [
         word

@@ -19,7 +19,7 @@ from corpusmill.sources.walk import Candidate, Walk
 # Left out for these reasons, a file is lost. For the others, the user, the data or a firm convention decided.
 _UNDECIDED = {
     names.ARCHIVE, names.UNKNOWN_FORMAT, names.NO_SUFFIX, names.MARKDOWN, names.LIKE_A_DESCRIPTION,
-    names.BESIDE_SOURCES, names.BROKEN_LINK, names.SPECIAL_FILE, names.DOUBLE_SLASH,
+    names.BESIDE_SOURCES, names.BROKEN_LINK, names.SPECIAL_FILE, names.DOUBLE_SLASH, names.HTML,
 }  # fmt: skip
 _UNFINISHED = {"part", "crdownload", "incomplete", "tmp"}
 # A few of these describe a dataset. Many of them are one.
@@ -28,14 +28,14 @@ _DOCUMENTS = {
 }  # fmt: skip
 # Named after a file that is read, these are its original or its annotations.
 _COMPANIONS = _DOCUMENTS | {"xlsx", "xls", "ods", "json", "xml", "ann", "db", "sqlite", "pkl"}
-_NO_TEXT = (names.NEVER_DATA - _DOCUMENTS) | {
+_NO_TEXT = (names.NEVER_DATA - _DOCUMENTS) | names.CODE | {
     "bmp", "tif", "tiff", "ico", "heic", "avif", "eps", "ogg", "opus", "m4a", "aac", "avi", "mov", "mkv", "webm",
-    "ttf", "otf", "woff", "woff2", "pyc", "js", "ts", "css", "r", "pl", "rb", "c", "h", "cpp", "java", "go", "rs",
-    "bat", "ps1", "bash", "slurm", "sbatch", "so", "exe", "cfg", "ini", "conf", "env", "jinja", "dvc", "bib", "cff",
+    "ttf", "otf", "woff", "woff2", "pyc",
+    "slurm", "sbatch", "so", "exe", "cfg", "ini", "conf", "env", "jinja", "dvc", "bib", "cff",
     "dtd", "xsd", "log", "bak", "orig", "old", "swp", "sha", "sha1", "sha512", "sum", "checksum", "sig", "asc",
     "torrent", "url", "done", "npy", "npz", "pt", "pth", "ckpt", "safetensors", "gguf", "onnx", "model", "vocab",
     "tiktoken", "faiss", "index", "offsets", "bin", "jfif", "psd", "raf", "wmv", "m4v", "mpg", "flv", "wma", "eot",
-    "scss", "less", "mjs", "wasm", "dll", "pid", "err", "stderr", "stdout",
+    "wasm", "dll", "pid", "err", "stderr", "stdout",
 }  # fmt: skip
 _NO_TEXT_NAME = re.compile(
     r"(make|docker|snake|just|pip)file|version|todo|notes|install|changes|manifest(\.in)?|nohup\.out|.*~"
@@ -72,7 +72,7 @@ def check_unread_files(walk: Walk, found: Sequence[Candidate], undeclared: Colle
     for path in real_part(
         sizes,
         neighbours.read,
-        _is_document,
+        is_document,
         with_validation=walk.with_validation,
         every_split=walk.every_split,
     ):
@@ -184,7 +184,7 @@ def _may_hold_text(path: str) -> bool:
     return not is_auxiliary and not names.may_be_metadata(path)
 
 
-def _is_document(path: str) -> bool:
+def is_document(path: str) -> bool:
     why = names.why_not_data(path.rpartition("/")[2])
     return names.suffix(path) in _DOCUMENTS or why in (names.DESCRIPTION, names.LIKE_A_DESCRIPTION)
 

@@ -127,7 +127,7 @@ class Walk:
         if name.startswith(".") and not name.lower().startswith(_TOOL_FOLDERS):
             with suppress(OSError):
                 suffixes = {names.suffix(entry.name) for entry in self.storage.entries(path)}
-                return not suffixes.isdisjoint(names.FORMATS.keys() - {"json", "md"})
+                return not suffixes.isdisjoint(names.FORMATS.keys() - {"json", "md", "html", "htm"})
         return False
 
     def _other_saved_splits(self, folder: str, entries: dict[str, Entry]) -> dict[str, str]:

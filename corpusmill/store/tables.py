@@ -37,7 +37,7 @@ DROPPED_SCHEMA = pa.schema(
 
 _GROUP_ROWS = 1 << 17
 _DELTA_COLUMNS = ("length", "doc", "row", "text_bytes")
-_LINE_FORMATS = {"jsonl", "csv", "text"}
+_LINE_FORMATS = {"jsonl", "csv", "text", "code"}
 
 
 def describe_place(file: str, file_format: str, row: int) -> str:

@@ -115,3 +115,21 @@ def test_a_quote_that_stays_open_past_the_limit_is_located(tmp_path, end):
         DataError, match=r"a.csv: a record is larger than 0.1 MB. It starts on line 3. If a quote"
     ):
         texts(tmp_path, max_record_mb=0.1, chunk_mb=0.01)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+@pytest.mark.parametrize("start", ["", "\ufeff", "sep=;\r\n"])
+def test_columns_without_a_header_are_numbered(tmp_path, name, start):
+    write(tmp_path, {name: start + '1;Tide;"It came in; early."\r\n2;Bus;It was late.\r\n'})
+    with pytest.raises(DataError, match="column1"):
+        texts(tmp_path, format="csv")
+    assert texts(tmp_path, text_column=["column2", "column3"]) == [
+        "Tide\nIt came in; early.",
+        "Bus\nIt was late.",
+    ]
+
+
+def test_a_header_is_not_read_as_a_row_of_numbered_columns(tmp_path):
+    assert texts(write(tmp_path, {"a.csv": "column1,column2\n1,a\n"}), text_column=["column2"]) == ["a"]
+    with pytest.raises(DataError, match=r"no field 'column2'\. Its fields are: 'id', 'text'"):
+        texts(write(tmp_path, {"a.csv": "id,text\n1,a\n"}), text_column=["column2"])

@@ -259,3 +259,12 @@ def test_a_long_document_among_short_ones_is_joined_but_a_corpus_is_not(tmp_path
     for counts in [(2, 3, 1001, 2, 2), (30, 30, 30, 2, 2)]:
         with pytest.raises(DataError, match="joined into one document"):
             plan(folder(*counts))
+
+
+def test_source_code_is_a_document_a_file(tmp_path):
+    code = 'def f():\n    return """\n<|endoftext|>\n"""\n\n\nprint(f())'
+    write(
+        tmp_path, {"a.py": code + "\n", "b.JS": '{"text": "a"}\r\n{"text": "b"}\r\n', "c.txt": "one\ntwo\n"}
+    )
+    assert texts(tmp_path, include=["*.*"]) == [code, '{"text": "a"}\n{"text": "b"}', "one", "two"]
+    assert len(texts(tmp_path, include=["*.py"], text_unit="paragraph")) == 2

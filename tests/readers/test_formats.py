@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 
 from corpusmill.errors import DataError
-from corpusmill.readers.streams import zstd
+from corpusmill.sources.compression import zstd
 from support.reading import arrow, jsonl, parquet, plan, records, texts, write
 
 DOCS = ["첫 문서입니다. 안녕하세요", 'two\nlines, "quoted";\ttabbed \\', "a\u2028b\u2029c\x85d 🙂", " "]
@@ -199,8 +199,7 @@ def test_a_git_lfs_pointer_fails(tmp_path, name):
 def test_archives_are_refused_by_name(tmp_path):
     with tarfile.open(fileobj=(tar := io.BytesIO()), mode="w:gz") as archive:
         archive.addfile(tarfile.TarInfo("a.txt"))
-    wet = gzip.compress(b"WARC/1.0\r\nWARC-Type: warcinfo\r\n\r\n")
-    for content, name in [(tar.getvalue(), "a tar archive"), (wet, "a WARC or WET web archive")]:
+    for content, name in [(tar.getvalue(), "a tar archive"), (b"7z\xbc\xaf\x27\x1c", "a 7-Zip archive")]:
         with pytest.raises(DataError, match=f"a.txt.gz: this is {name}"):
             plan(write(tmp_path, {"a.txt.gz": content}))
 

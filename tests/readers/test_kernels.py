@@ -15,9 +15,10 @@ import pytest
 from corpusmill.readers import json_kernels, json_values, kernels
 from corpusmill.readers.csv import CsvReader
 from corpusmill.readers.fields import USUAL, Fields
+from corpusmill.readers.formats import READERS
 from corpusmill.readers.json_arrays import array_lines
 from corpusmill.readers.reader import Dialect, Excerpt, Layout
-from corpusmill.readers.spans import parse_lines
+from corpusmill.readers.types import Status
 from support.reading import jsonl, texts, write
 
 KEYS = ["text", "text", "content", "body", "Text", "id", "글", "", "tex", "texts", "text.body", "text.text"]
@@ -70,7 +71,9 @@ def random_line(rng):
 
 
 def parsed(content, layout):
-    return parse_lines([Excerpt(np.frombuffer(content, np.uint8), len(content), layout, "place")])[0]
+    return READERS[layout.format].parse_excerpts(
+        [Excerpt(np.frombuffer(content, np.uint8), len(content), layout, "place")]
+    )[0]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +93,7 @@ def test_json_fast_path_equals_the_slow_path(fields):
             row: json_values.text_of(value, fields) for row, value in values if value is not json_values.BLANK
         }
         assert found.row.tolist() == list(expected)
-        assert found.malformed.tolist() == [text is None for text in expected.values()]
+        assert (found.status == Status.MALFORMED).tolist() == [text is None for text in expected.values()]
         repaired = [text.decode(errors="replace") for text in found.texts.to_pylist()]
         assert repaired == [(text or b"").decode(errors="replace") for text in expected.values()]
 

@@ -18,9 +18,10 @@ from hypothesis import strategies as st
 
 from corpusmill.errors import DataError
 from corpusmill.readers.plan import plan_reading
-from corpusmill.readers.streams import read_tiny, zstd
+from corpusmill.readers.streams import read_tiny
 from corpusmill.readers.types import BATCH_BYTES
 from corpusmill.settings.model import ReadOptions
+from corpusmill.sources.compression import zstd
 from corpusmill.sources.locations import Storage
 from corpusmill.sources.types import InputFile
 from support.reading import arrow, jsonl, listing, parquet, plan, records, records_of, texts, write

@@ -90,4 +90,4 @@ def test_other_usual_names_of_a_test_split(name):
 
 
 def test_a_split_before_a_language_is_doubtful():
-    assert find_splits(["wiki.jsonl", "xnli.test.en.jsonl"]).doubtful == {"xnli.test.en.jsonl"}
+    assert find_splits(["wiki.jsonl", "xnli.test.en.jsonl"]).ambiguous == {"xnli.test.en.jsonl"}

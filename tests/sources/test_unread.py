@@ -65,7 +65,7 @@ def test_a_long_tar_file_is_unpacked_only_if_enough_lies_beside_it(tmp_path):
         "b.jsonl.part",
         "b.xlsx",
         "sub/[b].xml",
-        "1.html 2.html 3.html 4.html",
+        "1.rst 2.rst 3.rst 4.rst",
         " ".join(f"{n}.pdf" for n in range(30)),
     ],
     ids=range(9),
@@ -151,7 +151,7 @@ def test_a_benchmark_with_items_that_are_not_read_stops_the_run_however_few_they
 
 
 def test_the_advice_for_many_folders_names_the_first_files(tmp_path):
-    pages = {f"{n:02}/{name}.html": A for n in range(12) for name in "ab"}
-    write(tmp_path, {"a.jsonl": jsonl(A), ".draft.html": A} | pages)
-    with pytest.raises(DataError, match=r"04/b.html and the like for 14 more"):
+    pages = {f"{n:02}/{name}.rst": A for n in range(12) for name in "ab"}
+    write(tmp_path, {"a.jsonl": jsonl(A), ".draft.rst": A} | pages)
+    with pytest.raises(DataError, match=r"04/b.rst and the like for 14 more"):
         listing(tmp_path)

@@ -76,7 +76,7 @@ def records_of(spans, batch_bytes=BATCH_BYTES):
                 numbers = (column.tolist() for column in (batch.status, batch.file, batch.row))
                 for text, number, file, row in zip(batch.texts.to_pylist(), *numbers, strict=True):
                     status, path = STATUSES[number], span.files[file].path
-                    assert (text == "") == (status in ("empty", "malformed"))
+                    assert (text == "") == (status in ("empty", "malformed", "not_html"))
                     found.append(Record(text, status, path, row + passed.get(path, 0)))
             last = span.files[-1].path
             passed[last] = passed.get(last, 0) + batches[-1].next_row

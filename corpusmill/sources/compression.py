@@ -1,0 +1,94 @@
+"""A file's content in pieces of bounded size, whether it is compressed or not."""
+
+import bz2
+import io
+import lzma
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+from corpusmill.errors import DataError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
+    rb"|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\x00)"
+)
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "gzip": lambda: zlib.decompressobj(zlib.MAX_WBITS | 16),
+    "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),
+    "bzip2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+}
+_LARGEST_PIECE = 1 << 20
+_LARGEST_READ = 256 << 10  # Each member's end copies the rest of a read, and some files have millions.
+
+
+def damaged(place: str, kind: str, cause: object) -> DataError:
+    reason = " ".join(str(cause).split()).rstrip(".")
+    return DataError(
+        f"{place}: the {kind} file is truncated or corrupt ({reason}). "
+        "Download or write it again, or leave it out with --exclude."
+    )
+
+
+def compression_of(head: bytes) -> str | None:
+    found = _MAGIC.match(head)
+    return found.lastgroup if found else None
+
+
+def decompressed(stream: BinaryIO, compression: str | None, size: int, place: str) -> Iterator[bytes]:
+    """The content from its start, in pieces of at most `size` bytes however well it was compressed."""
+    stream.seek(0)
+    if compression is None:
+        return iter(lambda: stream.read(size), b"")
+    return _members(stream, compression, size, place)
+
+
+def _members(stream: BinaryIO, compression: str, size: int, place: str) -> Iterator[bytes]:
+    """Every member's content. `bz2.open` and `lzma.open` would pass over a corrupt later one in silence."""
+    data, step = b"", min(size, _LARGEST_READ)
+    try:
+        while data or (data := stream.read(step)):
+            if not (data := data.lstrip(b"\0")):  # Padding may follow a member.
+                continue
+            member = _DECOMPRESSORS[compression]()
+            while not member.eof:
+                piece = member.decompress(data, min(size, _LARGEST_PIECE))
+                data = getattr(member, "unconsumed_tail", b"")
+                if piece:
+                    yield piece
+                elif not (member.eof or data or (data := stream.read(step))):
+                    raise EOFError("it ends in the middle of the data")
+            data = member.unused_data
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        if getattr(error, "errno", None) is not None:
+            raise
+        raise damaged(place, compression, error) from None
+
+
+class PieceStream(io.RawIOBase):
+    """Pieces as a file. It can seek forward, and back to where its last read began."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._held = pieces, b""
+        self._start = self._position = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position)[whence]
+        return self._position
+
+    def read(self, size: int = _LARGEST_PIECE) -> bytes:
+        while self._start + len(self._held) < self._position + size and (piece := next(self._pieces, b"")):
+            passed = min(self._position - self._start, len(self._held))
+            self._held, self._start = self._held[passed:] + piece, self._start + passed
+        at = self._position - self._start
+        data = self._held[at : at + size]
+        self._position += len(data)
+        return data
