@@ -1,6 +1,5 @@
 """Which server a run reports to: the configured one, that of `corpusmill serve`, or a temporary one."""
 
-import atexit
 import logging
 import threading
 import time
@@ -12,41 +11,49 @@ import httpx
 from prefect import settings as names
 from prefect.settings import get_current_settings, temporary_settings
 
-from corpusmill.flows.server import Server, ServerError, listen, served_passwords
+from corpusmill.flows.server import (
+    Server,
+    ServerError,
+    served_passwords,
+    start_temporary_server,
+    stop_temporary_server,
+    temporary_servers,
+)
 from corpusmill.sources.locations import public_location
 
 log = logging.getLogger(__package__)
-_temporary: list[Server] = []  # At most one, which all runs of this process share.
 _starting = threading.Lock()
 
 
 def find_server() -> str | Server:
     """A running server's API, or else the temporary server, which may still be starting."""
-    if configured := get_current_settings().api.url:
-        return configured
     with _starting:
-        if _temporary and _temporary[0].alive:
-            return _temporary[0]
-        for served in served_passwords():
-            with using(served):
-                if not isinstance(probe(), httpx.TransportError):
-                    return served
-        stop_temporary_server()
-        log.info("Starting a temporary Prefect server. `corpusmill serve` or --no-prefect saves this wait.")
-        with listen(0) as listener:
-            _temporary.append(Server(listener, temporary=True))
-        return _temporary[0]
+        if configured := get_current_settings().api.url:
+            if not any(server.is_serving for server in temporary_servers):
+                stop_temporary_server()  # It was started before Prefect's profile was read.
+            return configured
+        if not any(server.alive for server in temporary_servers):
+            for served in served_passwords():
+                with using(served):
+                    if not isinstance(probe(), httpx.TransportError):
+                        return served
+            start_temporary_server(settings_as_variables())
+        (server,) = temporary_servers
+        if not server.is_serving:
+            log.info(
+                "Starting a temporary Prefect server. `corpusmill serve` or --no-prefect saves this wait."
+            )
+            server.serve()
+        return server
 
 
-@atexit.register
-def stop_temporary_server() -> None:
-    while _temporary:
-        _temporary.pop().stop()
+def settings_as_variables() -> dict[str, str]:
+    return get_current_settings().to_environment_variables(exclude_unset=True)
 
 
 def is_temporary() -> bool:
     """Whether the server in use is the temporary one, which nobody watches."""
-    return any(server.api_url == get_current_settings().api.url for server in _temporary)
+    return any(server.api_url == get_current_settings().api.url for server in temporary_servers)
 
 
 def using(api_url: str, *, retries: int = 3) -> AbstractContextManager[Any]:
@@ -56,11 +63,13 @@ def using(api_url: str, *, retries: int = 3) -> AbstractContextManager[Any]:
     """
     settings = get_current_settings()
     updates: dict[Any, Any] = {names.PREFECT_API_URL: api_url}
-    passwords = served_passwords() | {server.api_url: server.password for server in _temporary}
+    passwords = served_passwords() | {server.api_url: server.password for server in temporary_servers}
     # Our servers are not addressed as localhost, since another user can listen on the same port of ::1.
     numeric = api_url.replace("//localhost:", "//127.0.0.1:").rstrip("/")
     if numeric in passwords:
         updates = {names.PREFECT_API_URL: numeric, names.PREFECT_API_AUTH_STRING: passwords[numeric]}
+    if any(server.api_url == numeric for server in temporary_servers):
+        updates[names.PREFECT_CLIENT_CSRF_SUPPORT_ENABLED] = settings.server.api.csrf_protection_enabled
     if "max_retries" not in settings.client.model_fields_set:
         updates[names.PREFECT_CLIENT_MAX_RETRIES] = retries
     return temporary_settings(updates)
@@ -115,12 +124,12 @@ def unreachable(api_url: str, error: Exception) -> ServerError:
 def connected() -> Iterator[str]:
     """Use the server that `find_server` gives, once it answers. Yields its API."""
     found = find_server()
-    if isinstance(found, Server):
-        found.wait()
     api_url = found.api_url if isinstance(found, Server) else found
     with using(api_url):
-        if not isinstance(found, Server):
-            if error := probe():
-                raise unreachable(api_url, error)
+        if isinstance(found, Server):
+            found.wait()
+        elif error := probe():
+            raise unreachable(api_url, error)
+        else:
             log.info("Reporting to Prefect's server at %s", public_location(api_url))
         yield get_current_settings().api.url or api_url

@@ -1,22 +1,31 @@
 """Running the flow for the command line."""
 
 import gc
+import os
 import threading
 import time
 from concurrent.futures import Future, wait
 from importlib import import_module
 
 from corpusmill.flows.environment import silence_console
+from corpusmill.flows.server import served_passwords, start_temporary_server
+from corpusmill.runs.other_datasets import checked_plan
 from corpusmill.runs.plan import RunPlan
 from corpusmill.runs.run import active_runs
+from corpusmill.settings import Settings
 from corpusmill.store.summary import Summary
+from corpusmill.tasks.corpus import monitored
 
 _STOP_S = 0.8  # For the workers to stop and the server to hear of it.
 
 
-def run_flow(plan: RunPlan) -> Summary:
+def run_flow(settings: Settings) -> Summary:
     """Returns the summary also when sources failed. Raises `CorpusmillError` if there is none."""
     silence_console()
+    if not (os.environ.get("PREFECT_API_URL") or served_passwords()):
+        start_temporary_server({})  # It gets ready on another core, while this process does.
+    with monitored(settings):
+        plan = checked_plan(settings)  # Bad settings should not wait for Prefect to start.
     outcome: Future[Summary] = Future()
 
     def run() -> None:
@@ -43,8 +52,9 @@ def run_flow(plan: RunPlan) -> Summary:
 def _call_flow(plan: RunPlan) -> Summary:
     from corpusmill.flows.connection import find_server
 
-    if not isinstance(find_server(), str):  # The temporary server starts while the rest is imported.
+    if not isinstance(find_server(), str):  # The temporary server starts while the rest is loaded.
         import_module("corpusmill.tasks.source")
+        plan.encoder.encode(["Its kernels load on first use."])
     from corpusmill.flows.corpus import ready_plan, tokenize_corpus
     from corpusmill.flows.recording import RunFailed
 

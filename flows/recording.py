@@ -25,11 +25,11 @@ from corpusmill.errors import CorpusmillError, Stopped
 from corpusmill.flows.connection import (
     connected,
     is_temporary,
-    stop_temporary_server,
     unreachable,
     without_retries,
 )
 from corpusmill.flows.served import masked
+from corpusmill.flows.server import stop_temporary_server
 from corpusmill.report.notify import notify_failure
 from corpusmill.report.wording import list_errors
 from corpusmill.settings import Settings
@@ -176,4 +176,4 @@ def _await_task_runs(account: Account, deadline: float) -> None:
         while client.request("POST", "/task_runs/count", json=finished).json() < account.task_runs:
             if time.monotonic() > deadline:
                 return
-            time.sleep(0.1)
+            time.sleep(0.05)

@@ -2,13 +2,15 @@
 
 Prefect's own launchers (SubprocessASGIServer, `prefect server start`) leave their server running when the
 parent is killed, let Ctrl-C end it before the run is recorded as stopped, and cannot be told to stop
-waiting. So the process is started here, around Prefect's public `create_app`.
+waiting. So the process is started here, around Prefect's public `create_app`. It needs seconds for its
+imports, so this module can start it before this process has imported Prefect.
 
 The file in which `corpusmill serve` leaves its server's password for the user and the user's other commands.
 
 `serve` locks the file for as long as it holds the port. Without that lock, whoever listens there is a stranger.
 """
 
+import atexit
 import fcntl
 import os
 import secrets
@@ -21,10 +23,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import httpx
-import prefect
-from prefect.settings import get_current_settings
+from typing import IO, cast
 
 from corpusmill.errors import CorpusmillError, SettingsError, Stopped
 from corpusmill.flows.environment import prefect_home
@@ -44,6 +43,8 @@ _TEMPORARY = {
     "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
 }
 
+temporary_servers: list["Server"] = []  # At most one, which all runs of this process share.
+
 
 class ServerError(CorpusmillError):
     """Prefect's server cannot be started or reached."""
@@ -60,25 +61,28 @@ def listen(port: int) -> socket.socket:
 
 
 class Server:
-    """Starts at once; `wait` returns when it answers. A temporary one has no UI.
+    """Begins its imports at once, and leaves its database alone until `serve`. A temporary one has no UI.
 
     The password is new each time, because a browser's tab goes on sending it to whoever has the port next.
     """
 
-    def __init__(self, listener: socket.socket, *, temporary: bool) -> None:
-        self._listener, self._temporary = listener, temporary
+    def __init__(self, listener: socket.socket, settings: dict[str, str], *, temporary: bool) -> None:
+        """`settings` are Prefect's, as variables. The server reads the environment and the profile itself."""
+        self._listener, self._settings, self._temporary = listener, settings, temporary
         self.address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.api_url = f"{self.address}/api"
-        chosen = None if temporary else get_current_settings().server.api.auth_string
-        self.password: str = chosen.get_secret_value() if chosen else f"admin:{secrets.token_hex(16)}"
+        chosen = None if temporary else settings.get("PREFECT_SERVER_API_AUTH_STRING")
+        self.password = chosen or f"admin:{secrets.token_hex(16)}"
         self._start()
 
     def restart(self) -> None:
         """The listener must still be open, so that nobody else can have taken the port."""
         self.stop()
         self._start()
+        self.serve()
 
     def _start(self) -> None:
+        self.is_serving = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `stop`
         script, descriptor = Path(__file__).with_name("server_process.py"), self._listener.fileno()
         self._process = subprocess.Popen(
@@ -95,25 +99,36 @@ class Server:
         defaults = _BATCHED | (_TEMPORARY if self._temporary else {})
         defaults["PREFECT_SERVER_UI_API_URL"] = "/api"  # Relative, so that a tunnel may have any port.
         defaults["PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT"] = "false"
-        if not self._temporary and not is_writable(prefect.__ui_static_path__.parent):
-            defaults["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(prefect_home() / "ui")
-        settings = get_current_settings().to_environment_variables(exclude_unset=True)
+        if not self._temporary:
+            import prefect
+
+            if not is_writable(prefect.__ui_static_path__.parent):
+                defaults["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(prefect_home() / "ui")
         own = {"PREFECT_API_URL": self.api_url, "PREFECT_SERVER_API_AUTH_STRING": self.password}
-        return {**defaults, **settings, **os.environ, **own}
+        return {**defaults, **self._settings, **os.environ, **own}
+
+    def serve(self) -> None:
+        self.is_serving = True
+        with suppress(BrokenPipeError):  # `wait` tells why it has ended.
+            os.write(cast(IO[bytes], self._process.stdin).fileno(), b"\n")
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
     def wait(self, stop: threading.Event | None = None) -> None:
+        """Returns when it answers."""
+        import httpx
+
         deadline = time.monotonic() + _START_S
-        while self.alive and time.monotonic() < deadline:
-            if stop and stop.is_set():
-                raise Stopped
-            with suppress(httpx.TransportError):  # The socket listens already, so this waits for the start.
-                if httpx.get(f"{self.api_url}/health", timeout=1, trust_env=False).is_success:
-                    return
-            time.sleep(0.1)
+        with httpx.Client(timeout=1, trust_env=False) as client:
+            while self.alive and time.monotonic() < deadline:
+                if stop and stop.is_set():
+                    raise Stopped
+                with suppress(httpx.TransportError):  # The socket listens already, so this waits for it.
+                    if client.get(f"{self.api_url}/health").is_success:
+                        return
+                time.sleep(0.02)
         cause = f"no answer in {_START_S} s" if self.alive else self._last_words()
         self.stop()
         raise ServerError(
@@ -138,6 +153,18 @@ class Server:
         for stream in (self._process.stdin, self._log):
             if stream:
                 stream.close()
+
+
+def start_temporary_server(settings: dict[str, str]) -> None:
+    stop_temporary_server()
+    with listen(0) as listener:
+        temporary_servers.append(Server(listener, settings, temporary=True))
+
+
+@atexit.register
+def stop_temporary_server() -> None:
+    while temporary_servers:
+        temporary_servers.pop().stop()
 
 
 def _file_name(port: int | str) -> str:

@@ -1,6 +1,7 @@
 """The script that runs Prefect's server on an inherited socket: server_process.py SOCKET temporary|full.
 
-It ends as soon as its standard input closes, so it never outlives its parent, however that one dies.
+It opens the database once a line has come on its standard input. It ends as soon as that input closes,
+so it never outlives its parent, however that one dies.
 compose.yaml runs `guarded_app` by itself.
 """
 
@@ -26,6 +27,7 @@ _REFUSAL = (
     "This request's Host or Origin is not this server's. Open it as 127.0.0.1 or localhost. "
     "Behind a proxy, set PREFECT_SERVER_UI_API_URL to the API's public address."
 )
+_USED_BY_A_RUN = {"/admin", "/artifacts", "/events", "/flow_runs", "/flows", "/logs", "/task_runs"}
 
 
 def guarded_app(*, temporary: bool = False) -> ASGIApp:
@@ -57,8 +59,17 @@ def guarded_app(*, temporary: bool = False) -> ASGIApp:
     return guarded
 
 
-def _follow_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _route_a_run_first() -> None:
+    """FastAPI prepares each router that a request passes on its way. A run then passes a third of the routes."""
+    from prefect.server.api import server
+
+    routers: Any = sorted(server.API_ROUTERS, key=lambda router: router.prefix not in _USED_BY_A_RUN)
+    server.API_ROUTERS = routers
+
+
+def _follow_parent(wanted: threading.Event) -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        wanted.set()
     os._exit(0)
 
 
@@ -106,12 +117,16 @@ def _waiting_for_sqlite() -> AbstractContextManager[None]:
 
 
 def main() -> None:
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    wanted = threading.Event()
+    threading.Thread(target=_follow_parent, args=[wanted], daemon=True).start()
     gc.disable()  # Starting makes many objects and little garbage.
     import uvicorn
 
+    if temporary := sys.argv[2] == "temporary":
+        _route_a_run_first()
+    app = guarded_app(temporary=temporary)
+    wanted.wait()
     _create_database()
-    app = guarded_app(temporary=sys.argv[2] == "temporary")
     gc.freeze()
     gc.enable()
     config = uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=1)

@@ -35,7 +35,7 @@ from tzlocal import get_localzone_name
 
 from corpusmill import __version__
 from corpusmill.errors import CorpusmillError, SettingsError, Stopped
-from corpusmill.flows.connection import probe, unreachable, using, without_retries
+from corpusmill.flows.connection import probe, settings_as_variables, unreachable, using, without_retries
 from corpusmill.flows.served import Served, masked
 from corpusmill.flows.server import Server, ServerError, listen, password_file
 from corpusmill.report.notify import notify_failure
@@ -137,8 +137,9 @@ def serve(served: Served, schedule: CronSchedule | None, port: int, stop: thread
     with ExitStack() as stack:
         server = None
         if not (api_url := get_current_settings().api.url):
-            server = Server(stack.enter_context(listen(port)), temporary=False)
+            server = Server(stack.enter_context(listen(port)), settings_as_variables(), temporary=False)
             stack.callback(server.stop, grace_s=3)
+            server.serve()
             log.info("Starting Prefect's server at %s", server.address)
             api_url = server.api_url
         served.hand_to_runs()

@@ -15,12 +15,11 @@ from corpusmill.cli.display import print_summary
 from corpusmill.cli.exits import flag_on_signals, say, stop_on_signals
 from corpusmill.errors import SettingsError, Stopped
 from corpusmill.process import keep_pandas_out
-from corpusmill.runs.other_datasets import checked_plan
 from corpusmill.runs.plan import plan_run
 from corpusmill.runs.run import active_runs
 from corpusmill.settings import Settings
 from corpusmill.store.summary import Summary
-from corpusmill.tasks.corpus import build, monitored
+from corpusmill.tasks.corpus import build
 from corpusmill.text import format_bytes, printable
 from corpusmill.workers.progress import stage_log
 
@@ -51,11 +50,9 @@ def _stop_runs() -> None:
 
 
 def _through_prefect(settings: Settings) -> Summary:
-    with monitored(settings):
-        plan = checked_plan(settings)  # Bad settings should not wait for Prefect to start.
     from corpusmill.flows.launch import run_flow
 
-    return run_flow(plan)
+    return run_flow(settings)
 
 
 def serve(arguments: argparse.Namespace) -> int:

@@ -160,3 +160,14 @@ for url in sys.argv[1:]:
         cloud, own = command.finish(0).stdout.splitlines()
     assert "status 401" in cloud and "PREFECT_API_KEY" in cloud and "AUTH_STRING" not in cloud
     assert "status 401" in own and "PREFECT_API_AUTH_STRING" in own
+
+
+def test_a_server_in_the_profile_leaves_the_home_without_a_database(tmp_path):
+    write_source(tmp_path / "in", 5)
+    url, home = f"http://127.0.0.1:{free_port()}/api", tmp_path / "home"
+    home.mkdir()
+    (home / "profiles.toml").write_text(f'active = "a"\n[profiles.a]\nPREFECT_API_URL = "{url}"\n')
+    with Command(run_arguments(tmp_path / "in", tmp_path / "out"), PREFECT_HOME=home) as command:
+        (line,) = command.finish(1).messages
+    assert url in line
+    assert [path.name for path in home.iterdir()] == ["profiles.toml"]
