@@ -15,6 +15,7 @@ SUITES = (
     "encoding",
     "whole_run",
     "formats",
+    "raw_inputs",
     "memory",
     "bpe",
     "scaling",

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import zipfile
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import filterfalse
@@ -20,7 +21,7 @@ from corpusmill.readers.text import ARTICLE_START, TextReader
 from corpusmill.readers.web import WebReader
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources import names
-from corpusmill.sources.compression import compression_of, damaged, decompressed
+from corpusmill.sources.compression import ZIP_MEMBER, compression_of, damaged, decompressed
 from corpusmill.sources.locations import Storage
 from corpusmill.sources.types import InputFile
 
@@ -35,7 +36,7 @@ _CR = ord("\r")
 _MAGIC = {magic: name for reader in _READERS for magic, name in reader.magic.items()}
 _REFUSED = {
     b"version https://git-lfs.github.com/spec/": "a Git LFS pointer. Fetch the data with `git lfs pull`",
-    b"PK\x03\x04": "a ZIP archive or a spreadsheet. Unpack it, or save it as CSV",
+    b"PK\x03\x04": "a ZIP archive or a spreadsheet. Name it .zip, or save it as CSV",
     b"7z\xbc\xaf\x27\x1c": "a 7-Zip archive. Unpack it",
     b"\x04\x22\x4d\x18": "compressed with LZ4. Decompress it",
 }
@@ -80,6 +81,8 @@ def _probe(
         head = streams.first_bytes(decompressed(stream, compression, _HEAD, place), 16 * _HEAD)
     elif not head and names.is_compressed(file.path):
         raise damaged(place, "compressed", "it is empty")
+    elif isinstance(stream, zipfile.ZipExtFile):
+        compression = ZIP_MEMBER
     kind = _format_by_magic(head, place) or given or names.FORMATS.get(names.suffix(file.path))
     if kind == "html" and not given and _is_json(head, len(head) < _HEAD):  # As some servers name an export.
         kind = None
@@ -113,7 +116,7 @@ def _probe(
 
 def _format_by_magic(head: bytes, place: str) -> str | None:
     if head.startswith(_TAR_MAGIC, _TAR_MAGIC_AT):
-        raise DataError(f"{place}: this is a tar archive. Unpack it.")
+        raise DataError(f"{place}: this is a tar archive. Name it .tar, or .tar.gz if it is compressed.")
     if not head.startswith(_ANY_MAGIC):
         return None
     magic = next(filter(head.startswith, _ANY_MAGIC))

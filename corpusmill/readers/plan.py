@@ -205,7 +205,7 @@ def _refuse_unread(storage: Storage, listing: Listing, probed: Sequence[Probed])
     if lost:
         raise DataError(
             f"{unread[lost[0]].no_data} Such flags apply to a whole source, so move files like it to a source of "
-            f"their own. To go without them, pass {exclusion(storage.place(), lost, sizes)}"
+            f"their own. To go without them, pass {exclusion(storage.root, lost, sizes)}"
         )
 
 
@@ -238,7 +238,7 @@ def _refuse_label_as_text(storage: Storage, listing: Listing, data: Sequence[Pro
         raise DataError(
             f"{storage.place(path)}: its only string field, {probe.text_fields[0]!r}, starts {probe.example!r} and "
             "does not look like text. If it is, rename it to `text`. Otherwise pass "
-            f"{exclusion(storage.place(), labels, (file.path for file in listing.files))}"
+            f"{exclusion(storage.root, labels, (file.path for file in listing.files))}"
         )
 
 
@@ -264,7 +264,7 @@ def _refuse_duplicate_files(storage: Storage, listing: Listing, layouts: Mapping
     raise DataError(
         f"{storage.place()}: {duplicate} starts with the same text as {original}{more}, so it would be read twice. "
         "If they differ further on, --dedup reads both and drops the duplicates. Otherwise pass "
-        f"{exclusion(storage.place(), unwanted, paths)}"
+        f"{exclusion(storage.root, unwanted, paths)}"
     )
 
 
@@ -272,6 +272,11 @@ def _name(path: str) -> str:
     """What a file's forms and copies share: `a` for `a.jsonl.gz`, `a.jsonl.parquet` and `a (1).jsonl`."""
     name = names.stem(path.rpartition("/")[2]).lower()
     return _COPY.sub("", names.stem(name) if "." in name else name)
+
+
+def _folder(path: str) -> tuple[str, ...]:
+    """The steps to a file's folder, which are the same within `a.zip`, `a.tar` and `a (1).zip`."""
+    return tuple(_name(step) if names.is_archive(step) else step for step in path.split("/")[:-1])
 
 
 def _numbered(path: str) -> tuple[str, str] | None:
@@ -302,7 +307,7 @@ def _suspects(files: list[InputFile]) -> Iterator[list[InputFile]]:
 def _may_hold_duplicates(group: list[InputFile]) -> bool:
     """Not if they only share a name across folders, or are named like copies but differ in size."""
     stamps = {file.stamp for file in group}
-    copies = {(file.path.rpartition("/")[0], file.size) for file in group}
+    copies = {(_folder(file.path), file.size) for file in group}
     wholes = {names.stem((_numbered(file.path) or split_total(file.path))[0]) for file in group}
     endings = {names.ending(file.path) for file in group}
     return len(endings) > 1 or min(len(stamps), len(copies), len(wholes)) < len(group)

@@ -3,7 +3,8 @@
 import ctypes
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress
+from functools import partial
+from itertools import compress, groupby, islice
 from typing import BinaryIO
 
 import numpy as np
@@ -11,6 +12,7 @@ from numba import types
 
 from corpusmill.arrow import Bytes, Positions
 from corpusmill.native.jit import kernel
+from corpusmill.sources import names
 from corpusmill.sources.locations import Storage
 from corpusmill.sources.types import InputFile
 
@@ -42,18 +44,20 @@ def first_bytes(pieces: Iterable[bytes], size: int) -> bytes:
 
 
 def read_tiny(storage: Storage, files: Sequence[InputFile]) -> Iterator[bytes | None]:
-    """The content of each file that is tiny, local and still as it was listed.
+    """The content of each file that is tiny, local or in an archive, and still as it was listed.
 
     Any other gives None. It has to be opened by `Storage.open`, which also says what is wrong with it.
 
-    They are read by a kernel, outside the GIL. From Python, each system call hands the GIL to another thread
+    Local ones are read by a kernel, outside the GIL. From Python, each system call hands the GIL to another thread
     and waits to get it back. With two threads that costs more than the calls themselves.
     """
-    for first in range(0, len(files), _AT_ONCE):
-        group = files[first : first + _AT_ONCE]
-        is_tiny = [file.size <= _TINY_BYTES and _HAS_STATX and not storage.remote for file in group]
-        contents = _contents(storage, list(compress(group, is_tiny)))
-        yield from [next(contents) if flag else None for flag in is_tiny]
+    for archives, alike in groupby(files, lambda file: names.archives_above(file.path)):
+        read = storage.read_members if archives else partial(_contents, storage)
+        can_read = bool(archives) or (_HAS_STATX and not storage.remote)
+        while group := list(islice(alike, _AT_ONCE)):
+            is_tiny = [can_read and file.size <= _TINY_BYTES for file in group]
+            contents = iter(read(list(compress(group, is_tiny))) if any(is_tiny) else ())
+            yield from [next(contents) if flag else None for flag in is_tiny]
 
 
 def _contents(storage: Storage, files: list[InputFile]) -> Iterator[bytes | None]:

@@ -26,6 +26,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "bzip2": bz2.BZ2Decompressor,
     "xz": lzma.LZMADecompressor,
 }
+ZIP_MEMBER = "zip"  # A stream that decompresses by itself. Each seek back costs a pass from its start.
 _LARGEST_PIECE = 1 << 20
 _LARGEST_READ = 256 << 10  # Each member's end copies the rest of a read, and some files have millions.
 
@@ -46,9 +47,9 @@ def compression_of(head: bytes) -> str | None:
 def decompressed(stream: BinaryIO, compression: str | None, size: int, place: str) -> Iterator[bytes]:
     """The content from its start, in pieces of at most `size` bytes however well it was compressed."""
     stream.seek(0)
-    if compression is None:
+    if compression in (None, ZIP_MEMBER):
         return iter(lambda: stream.read(size), b"")
-    return _members(stream, compression, size, place)
+    return _members(stream, str(compression), size, place)
 
 
 def _members(stream: BinaryIO, compression: str, size: int, place: str) -> Iterator[bytes]:

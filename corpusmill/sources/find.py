@@ -81,8 +81,8 @@ def _sources(
         found += _sources(Storage(hub), hub, False, ignore, options)
     if _has_loose_data(entries, options, alone=not folders):
         found.append(Source(name, location, loose=True))
-    elif found and _has_unread_loose_files(
-        stray := Source(name, location, loose=True, stray=True), options, ignore
+    elif found and _has_stray_data(
+        stray := Source(name, location, loose=True, stray=True), entries, options, ignore
     ):
         found.append(stray)
     if not found:
@@ -96,16 +96,12 @@ def _sources(
     return found
 
 
-def _has_unread_loose_files(source: Source, options: ReadOptions, ignore: set[Path]) -> bool:
-    """Whether files beside the sources hold a significant part of the input.
-
-    They then fail as a source of their own.
-    """
+def _has_stray_data(source: Source, entries: list[Entry], options: ReadOptions, ignore: set[Path]) -> bool:
+    """Whether archives beside the sources hold data, or unread files there hold a significant part of the input."""
     try:
-        list_files(source, options, ignore=list(ignore))
+        return bool(list_files(source, options, ignore=list(ignore)).files)
     except DataError as error:
-        return isinstance(error, UnreadFiles)
-    return False
+        return isinstance(error, UnreadFiles) or any(names.is_archive(entry.name) for entry in entries)
 
 
 def _folder_source(name: str, location: str) -> Source:
@@ -175,10 +171,12 @@ def _has_loose_data(entries: list[Entry], options: ReadOptions, *, alone: bool) 
             has_format = options.format and why == names.UNKNOWN_FORMAT and names.may_have_any_format(name)
             is_data = bool(why in (None, names.HTML) or has_format or included(name))
         elif included(name):
-            is_data = why in (None, names.UNKNOWN_FORMAT, names.HTML) and not names.may_be_metadata(name)
+            is_data = why in (None, names.UNKNOWN_FORMAT, names.HTML) and not (
+                names.may_be_metadata(name) or names.is_archive(name)
+            )
         else:
             has_suffix = names.suffix(name) not in ("", "md") or names.is_compressed(name)
-            is_data = not why and has_suffix and not names.may_be_metadata(name)
+            is_data = not why and has_suffix and not (names.may_be_metadata(name) or names.is_archive(name))
         if is_data:
             return True
     return False

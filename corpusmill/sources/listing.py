@@ -36,8 +36,11 @@ def list_files(
     if pinned := RemoteFiles(location).pin():
         storage, notes = Storage(location, pinned=pinned), [f"It is read at one commit: {pinned}."]
         root = storage.entry() or root
-    if root.kind == "file":
-        files = [InputFile(location_parts(location)[-1], root.size, root.version, root.stamp)]
+    name = "".join(location_parts(location)[-1:])
+    if is_file := root.kind == "file":
+        storage = Storage(location, is_file=True, pinned=pinned)
+    if is_file and not names.is_archive(name):
+        files = [InputFile(name, root.size, root.version, root.stamp)]
         notes += _split_notes(options, frozenset()) + _unversioned_notes(files)
         return Listing(source, files, [], is_file=True, notes=notes, is_complete=True, pinned=pinned)
     real = storage.real_path()
@@ -53,19 +56,23 @@ def list_files(
         enter_all=bool(options.include),
         every_split=every_split,
         with_validation=is_given,
+        is_excluded=names.matcher(options.exclude, storage.root),
     )
-    rules = _Rules(list(walk.folder("", [real] if real else [])), options, storage.place(), notes)
+    found = walk.members(name, root) if is_file else list(walk.folder("", [real] if real else []))
+    rules = _Rules(found, options, storage.root, notes)
     if options.include:
         rules.apply_include()
         declared = {item.path for item in rules.kept()}
     else:
         rules.apply_format()
         declared = set() if every_split else rules.apply_cards(storage, walk.card_names)
+    rules.found = unread.without_unpacked(walk, rules.found)
+    if not options.include:
         rules.apply_html()
         rules.apply_suffixes()
     if source.stray:
         for item in rules.kept():
-            item.excluded_because = names.BESIDE_SOURCES
+            item.excluded_because = None if item.archive or item.fault else names.BESIDE_SOURCES
     suspects, ambiguous = (set(), set()) if every_split else rules.apply_split_names(declared)
     if is_given:
         rules.take_validation(tuple(walk.saved_validation))
@@ -96,6 +103,7 @@ def list_files(
         source,
         files,
         left_out,
+        is_file=is_file,
         notes=rules.notes,
         warnings=warnings,
         validation=validation,
@@ -122,8 +130,9 @@ class _Rules:
     def apply_include(self) -> None:
         included = names.matcher(self.options.include, self.root)
         for item in self.found:
-            if item.include_can_override:
-                item.excluded_because = None if included(item.path) else "not matched by --include"
+            is_unknown = item.fault and not item.archive  # Any member of it may match.
+            if item.include_can_override and not is_unknown:
+                item.excluded_because = None if included(item.path) else names.NOT_INCLUDED
 
     def apply_exclude(self) -> None:
         excluded = names.matcher(self.options.exclude, self.root)
@@ -155,10 +164,14 @@ class _Rules:
             prefix = f"{folder}/" if folder else ""
             if prefix.startswith(decided) or (card := cards.read_card(storage, folder, present)) is None:
                 continue
-            below = {
-                item.path: item for item in self.kept() if item.path.startswith(prefix) and item.shard is None
-            }
-            all_paths = sorted(item.path for item in self.found if item.include_can_override)
+            # A card outside an archive names the archive, and not its members.
+            named = [
+                (item.archive if item.archive and len(prefix) <= len(item.archive) else item.path, item)
+                for item in self.found
+                if item.path.startswith(prefix)
+            ]
+            below = {path for path, item in named if item.excluded_because is None and item.shard is None}
+            all_paths = sorted({path for path, item in named if item.include_can_override})
             choice = cards.choose(
                 card, sorted(below), all_paths, names.matcher(self.options.exclude, self.root)
             )
@@ -172,11 +185,9 @@ class _Rules:
                     )
                 continue
             decided += (prefix,)
-            declared |= choice.train
-            self.undeclared |= {
-                item.path for item in self.found if item.path.startswith(prefix)
-            } - choice.wanted
-            self.validation |= choice.validation
+            declared |= {item.path for path, item in named if path in choice.train}
+            self.undeclared |= {item.path for path, item in named if path not in choice.wanted}
+            self.validation |= {item.path for path, item in named if path in choice.validation}
             self.notes.append(choice.note)
             if choice.missing:
                 self.warnings.append(
@@ -186,8 +197,10 @@ class _Rules:
                         "The download may be incomplete.",
                     )
                 )
-            for path in below.keys() - choice.train:
-                below[path].excluded_because = (
+            for path, item in named:
+                if path in choice.train or item.excluded_because or item.shard is not None:
+                    continue
+                item.excluded_because = (
                     HELD_OUT if path in choice.held_out
                     else names.NOT_TRAIN_IN_CARD if path in choice.named
                     else names.NOT_IN_CARD
@@ -300,6 +313,8 @@ def _refuse_unreadable(storage: Storage, kept: list[Candidate], logs: dict[str, 
         if not folder or any(item.path.startswith(f"{folder}/") for item in kept):
             refuse_deleted_rows(storage, folder, log)
     for item in kept:
+        if item.fault:
+            raise DataError(item.fault)
         if item.entry.kind == "broken link":
             raise DataError(
                 f"{storage.place(item.path)}: the file is missing, or is a link that is broken or makes a "
@@ -312,7 +327,7 @@ def _refuse_ambiguous(storage: Storage, paths: list[str], ambiguous: set[str]) -
         raise DataError(
             f"{storage.place()}: by their names, these may be test or validation data: {names.some_of(ambiguous)}. "
             "To train on them, name all the files to read with --include. To leave them out, pass "
-            f"{names.exclusion(storage.place(), ambiguous, paths)}"
+            f"{names.exclusion(storage.root, ambiguous, paths)}"
         )
 
 

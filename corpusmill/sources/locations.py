@@ -9,8 +9,8 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from http.client import responses
 from operator import attrgetter
 from pathlib import Path
@@ -19,6 +19,8 @@ from urllib.parse import unquote
 from uuid import uuid4
 
 from corpusmill.errors import CorpusmillError, DataError, SettingsError, require
+from corpusmill.sources import names
+from corpusmill.sources.archives import Archive
 from corpusmill.sources.types import Entry, InputFile, Listing
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]*://")
@@ -75,8 +77,9 @@ def location_parts(location: str) -> list[str]:
 
 
 class Storage:
-    """Files by their path from a location. With `is_file`, every path means the location itself.
+    """Files by their path from a location. With `is_file`, a path's first step means the location itself.
 
+    A path may lead on into a ZIP or tar file, as `a.zip/b.txt` does.
     `pinned` is the URL to read from, if that is not the one which messages name.
     """
 
@@ -85,6 +88,7 @@ class Storage:
         self.remote = is_url(location)
         self._public = public_location(location)
         self._folder = self._public.rstrip("/")
+        self.root = parent(self._public) if is_file else self._public  # Where paths and globs start.
         self._server = RemoteFiles(pinned or location)
 
     @classmethod
@@ -93,7 +97,8 @@ class Storage:
 
     def place(self, path: str = "") -> str:
         """The file's name in messages; for a local file, also its real path."""
-        return self._public if self._is_file or not path else f"{self._folder}/{path}"
+        path = self._within(path)
+        return f"{self._folder}/{path}" if path else self._public
 
     def real_path(self, path: str = "") -> Path | None:
         """Where a local path leads once its links are followed."""
@@ -104,6 +109,18 @@ class Storage:
         return Path(os.path.realpath(self.place(path)))
 
     def entry(self, path: str = "") -> Entry | None:
+        archive, member = self._archive(path)
+        return archive.entry(member) if archive else self._plain_entry(path)
+
+    def _archive(self, path: str) -> tuple[Archive | None, str]:
+        """The archive that a path leads into, if any, and the path within it."""
+        for outer in names.archives_above(path):
+            if (entry := self._plain_entry(outer)) and entry.kind == "file":
+                file = InputFile(outer, entry.size, entry.version, entry.stamp)
+                return Archive(self.place(outer), file, self._open_plain), path[len(outer) + 1 :]
+        return None, path
+
+    def _plain_entry(self, path: str) -> Entry | None:
         try:
             if not self.remote:
                 return _local_entry(path, os.stat(self.place(path)))  # noqa: PTH116 - four times as fast
@@ -115,6 +132,9 @@ class Storage:
 
     def entries(self, path: str = "", *, kinds_only: bool = False) -> list[Entry]:
         """What lies directly in a folder, by name. `kinds_only` spares a system call for each plain local file."""
+        archive, folder = self._archive(f"{path}/")
+        if archive:
+            return archive.entries(folder.rstrip("/"))
         if not self.remote:
             with os.scandir(self.place(path)) as found:
                 return [
@@ -127,9 +147,24 @@ class Storage:
 
     def read(self, path: str) -> bytes:
         """The whole of a small file that describes the data."""
+        archive, member = self._archive(path)
+        if archive:
+            if (entry := archive.entry(member)) is None or entry.kind != "file":
+                raise FileNotFoundError(errno.ENOENT, "the archive has no such file", self.place(path))
+            return archive.read_all([member])[0]
         if not self.remote:
             return Path(self.place(path)).read_bytes()
         return self._server.read(path)
+
+    def read_members(self, files: Sequence[InputFile]) -> Sequence[bytes | None]:
+        """Small files of one archive. Each is None if there is no archive after all, or it is not as listed."""
+        archive, _ = self._archive(files[0].path)
+        if not archive or any(file.version != archive.file.version for file in files):
+            return [None] * len(files)
+        self._check_unchanged(files[0])
+        contents = archive.read_all([file.path[len(archive.file.path) + 1 :] for file in files])
+        self._check_unchanged(archive.file)
+        return contents
 
     @contextmanager
     def open(self, file: InputFile) -> Iterator[BinaryIO]:
@@ -142,8 +177,12 @@ class Storage:
             raise
         self._check_unchanged(file)
 
-    def _open(self, file: InputFile) -> BinaryIO:
+    def _open(self, file: InputFile) -> AbstractContextManager[BinaryIO]:
         self._check_unchanged(file)  # Spare the reading if it is already known to fail.
+        archive, member = self._archive(file.path)
+        return archive.open(member) if archive else self._open_plain(file)
+
+    def _open_plain(self, file: InputFile) -> BinaryIO:
         if self.remote:
             return cast(BinaryIO, io.BufferedReader(_RangedReader(self, file)))
         return open(self.place(file.path), "rb")  # noqa: PTH123
@@ -163,7 +202,7 @@ class Storage:
         return self._server.read(self._within(path), start, stop)
 
     def _within(self, path: str) -> str:
-        return "" if self._is_file else path
+        return path.partition("/")[2] if self._is_file else path
 
 
 class _RangedReader(io.RawIOBase):

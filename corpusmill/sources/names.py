@@ -28,8 +28,10 @@ _COMPRESSED = {"gz", "gzip", "zst", "zstd", "bz2", "bzip2", "xz"}
 
 # Reasons for leaving a file out. Files left out for those in `_MAY_HOLD_TEXT` get a warning.
 DESCRIPTION = "a description, not data"
-ARCHIVE = "an archive; unpack it to have it read"
+ARCHIVE = "a 7-Zip or RAR archive; unpack it to have it read"
 UNPACKED = "an archive whose text, if it has any, lies beside it"
+UNPACKED_MEMBER = "it lies unpacked beside its archive"
+NOT_INCLUDED = "not matched by --include"
 UNKNOWN_FORMAT = "not a known data format; --include reads it"
 NO_SUFFIX = "it has no suffix; --include reads it"
 NO_TEXT_FIELD = "it holds no text field"
@@ -58,7 +60,7 @@ NEVER_DATA = {
     "png", "jpg", "jpeg", "gif", "svg", "webp", "pdf", "mp3", "mp4", "wav", "flac", "py", "ipynb", "sh",
     "yaml", "yml", "toml", "lock", "idx", "md5", "sha256", "part", "crdownload", "incomplete", "tmp",
 }  # fmt: skip
-_ARCHIVES = {"zip", "tar", "tgz", "7z", "rar"}
+_ARCHIVE_STEP = re.compile(rf"(?i)(?<=[^/])\.(?:zip|tgz|tar(?:\.(?:{'|'.join(sorted(_COMPRESSED))}))?)(?=/)")
 _TOOL_NAMES = {"__macosx", "__pycache__", "lost+found", "_temporary", "_delta_log", "_spark_metadata"}
 _TOOL_NAMES |= {"_success", "_metadata", "_common_metadata", "thumbs.db", "desktop.ini"}
 _DESCRIPTION = re.compile(
@@ -94,6 +96,16 @@ def is_compressed(name: str) -> bool:
     return name.rpartition(".")[2].lower() in _COMPRESSED and "." in name
 
 
+def is_archive(path: str) -> bool:
+    """Whether the name is that of a ZIP or tar file."""
+    return suffix(path) in ("zip", "tar", "tgz")
+
+
+def archives_above(path: str) -> list[str]:
+    """`a.zip` for `a.zip/b/c`, unless that is a folder: only the names are looked at."""
+    return [path[: found.end()] for found in _ARCHIVE_STEP.finditer(path)]
+
+
 def suffix(path: str) -> str:
     """The suffix that tells the format, in lower case: `jsonl` for `A.JSONL.gz`, empty if there is none."""
     stem, _, last = path.rpartition("/")[2].rpartition(".")
@@ -104,6 +116,8 @@ def suffix(path: str) -> str:
 
 def stem(name: str) -> str:
     """The name without the suffixes of its format and compression."""
+    if is_archive(name):
+        return name[: name.lower().rindex(f".{suffix(name)}")]
     if is_compressed(name):
         name = name.rpartition(".")[0]
     return name.rpartition(".")[0] if suffix(name) in FORMATS else name
@@ -153,7 +167,9 @@ def why_not_data(name: str, size: int = 0) -> str | None:
         return LIKE_A_DESCRIPTION if is_plain_word or size > _LARGEST_DESCRIPTION else DESCRIPTION
     if name.startswith("cache-") and name.endswith(".arrow"):
         return "a cache file of the datasets library"
-    if kind in _ARCHIVES:
+    if is_archive(name):
+        return None
+    if kind in ("7z", "rar"):
         return ARCHIVE
     if FORMATS.get(kind) == "html":
         return HTML

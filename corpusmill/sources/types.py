@@ -11,7 +11,7 @@ class Source:
     name: str
     location: str = field(repr=False)  # An absolute path or a URL, which may hold credentials.
     loose: bool = False  # Only the files directly in `location`; its folders are other sources.
-    # Loose, and no file is plainly data. It is a source only so that its unread files are reported.
+    # Loose, and no file is plainly data. Only its archives are read, and its unread files are reported.
     stray: bool = False
 
 
@@ -41,7 +41,7 @@ class Listing:
     source: Source
     files: list[InputFile]  # In reading order.
     left_out: list[tuple[str, str]]  # (path, why)
-    is_file: bool = False  # The source's location is its one file, not a folder.
+    is_file: bool = False  # The source's location is its one file or archive, not a folder.
     notes: list[str] = field(default_factory=list)  # Choices to tell the user, such as a card's config.
     warnings: list[str] = field(default_factory=list)  # What may be wrong, such as files that are not read.
     validation: frozenset[str] = frozenset()  # Under --split given, the paths of its own validation files.

@@ -1,19 +1,16 @@
-"""Whether the files that a source leaves out, such as archives and unknown formats, hold much of its data."""
+"""Whether the files that a source leaves out, such as those of unknown formats, hold much of its data."""
 
-import lzma
 import re
-import tarfile
-import zipfile
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 from corpusmill.errors import DataError
 from corpusmill.sources import names
-from corpusmill.sources.locations import Storage
 from corpusmill.sources.splits import find_splits
+from corpusmill.sources.types import Entry
 from corpusmill.sources.walk import Candidate, Walk
 
 # Left out for these reasons, a file is lost. For the others, the user, the data or a firm convention decided.
@@ -42,9 +39,9 @@ _NO_TEXT_NAME = re.compile(
     r"|slurm-.*\.out|wget-log.*|.*\.log[.-][\d._-]+(gz)?|events\.out\.tfevents.*|sitemap.*\.xml(\.gz)?"
     r"|(.*[._-])?(vocab|tokenizer|tokens|labels?|classes|map|mapping|package)\.json"
 )
-_ARCHIVE_SUFFIX = re.compile(r"\.(zip|tar|tgz|7z|rar)(\.\w+)?(?=/|$)", re.IGNORECASE)
+_ARCHIVE_SUFFIX = re.compile(r"\.(7z|rar)$", re.IGNORECASE)
 _FEW_DOCUMENTS, _LONG_DOCUMENT, _SIGNIFICANT_BYTES = 3, 100 << 10, 10 << 20
-_TAR_BYTES = 16 << 20  # A tar file has no table of contents, and this much of it is looked through.
+_COMPARED_BYTES = 16 << 10
 
 
 class UnreadFiles(DataError):
@@ -63,15 +60,15 @@ def check_unread_files(walk: Walk, found: Sequence[Candidate], undeclared: Colle
     ]
     if not suspects:
         return
-    neighbours = _Neighbours([*found, *(_in_folders(walk) if walk.loose else ())])
-    sizes, holders = dict[str, int](), dict[str, Candidate]()
-    for item in suspects:
-        sizes |= (unread := _unread_in(item, storage, neighbours))
-        holders |= dict.fromkeys(unread, item)
+    around = [*found, *_in_folders(walk)]
+    read = {item.path: item.entry.size for item in around if item.excluded_because is None}
+    stems = {names.stem(step) for path in read for step in (path, *names.folders_above(path))}
+    holders, total = {item.path: item for item in suspects}, sum(read.values())
+    sizes = {item.path: size for item in suspects if (size := _unread_size(item, stems, total))}
     lost: dict[str | None, set[str]] = defaultdict(set)
     for path in real_part(
         sizes,
-        neighbours.read,
+        read,
         is_document,
         with_validation=walk.with_validation,
         every_split=walk.every_split,
@@ -86,63 +83,84 @@ def check_unread_files(walk: Walk, found: Sequence[Candidate], undeclared: Colle
             "Unpack or convert them, move them away, or give the files to search for one by one."
         )
     hint = "move the folder away, or set skip = true in its table of the config."
-    if neighbours.read:
+    if read:
         unwanted = set().union(*lost.values())
-        hint = f"pass {names.exclusion(storage.place(), unwanted, (item.path for item in found))}"
+        hint = f"pass {names.exclusion(storage.root, unwanted, (item.path for item in found))}"
     raise UnreadFiles(
         f"{storage.place()}: a real part of the data may lie in files that are not read: {listed}. "
         f"With --include, name all the files to read. To go without these, {hint}"
     )
 
 
+def without_unpacked(walk: Walk, found: list[Candidate]) -> list[Candidate]:
+    """Leave out the members that also lie unpacked. An archive that has no other text is listed as one file.
+
+    Name and size decide. Among many files those also agree by chance, so where only some do, their starts must too.
+    """
+    archives: dict[str, list[Candidate]] = defaultdict(list)
+    for item in found:
+        if item.archive:
+            archives[item.archive].append(item)
+    if not archives:
+        return found
+    result = [item for item in found if not item.archive]
+    unpacked: dict[tuple[bytes, int], list[Candidate]] = defaultdict(list)
+    for item in (*result, *_in_folders(walk)):
+        is_passed_over = item.excluded_because in (names.NOT_IN_CARD, names.NOT_INCLUDED)
+        if item.entry.kind == "file" and not item.archive and not is_passed_over:
+            unpacked[_identity(item)].append(item)
+    starts = cache(lambda identity: {_start(walk, item) for item in unpacked[identity]})
+    for path, members in archives.items():
+        texts = [item for item in members if _is_data(item) or (walk.enter_all and not item.excluded_because)]
+        if all(_identity(item) in unpacked for item in texts):
+            result.append(Candidate(path, Entry(path, "file"), names.UNPACKED, include_can_override=False))
+            continue
+        for item in texts:
+            is_alike = item.entry.kind == "file" and _identity(item) in unpacked
+            if is_alike and _start(walk, item) in starts(_identity(item)):
+                item.excluded_because = names.UNPACKED_MEMBER
+        result += members
+    return result
+
+
+def _is_data(item: Candidate) -> bool:
+    return (
+        item.excluded_because != names.DESCRIPTION
+        and _may_hold_text(item.path)
+        and not any(map(names.is_hidden, item.path.split("/")))
+    )
+
+
+def _identity(item: Candidate) -> tuple[bytes, int]:
+    """What a member keeps wherever it is unpacked. Programs unpack names beyond ASCII in any encoding."""
+    return item.entry.name.encode("ascii", "ignore"), item.entry.size
+
+
+def _start(walk: Walk, item: Candidate) -> int:
+    with walk.storage.open(item.file) as stream:
+        return hash(stream.read(_COMPARED_BYTES))
+
+
 def _in_folders(walk: Walk) -> Iterator[Candidate]:
     """What lies in the folders beside loose files. A fault there is its own source's."""
+    if not walk.loose:
+        return
     ancestors = [real] if (real := walk.storage.real_path()) else []
     with suppress(DataError, OSError):
         yield from (
             item
             for item in replace(walk, loose=False, enter_all=False).folder("", ancestors)
-            if "/" in item.path
+            if "/" in (item.archive or item.path)
         )
 
 
-class _Neighbours:
-    """The other files of the source, with which the unread ones are compared."""
-
-    def __init__(self, found: Sequence[Candidate]) -> None:
-        self.read = {item.path: item.entry.size for item in found if item.excluded_because is None}
-        self.size = sum(self.read.values())
-        self.stems = {names.stem(step) for path in self.read for step in (path, *names.folders_above(path))}
-        self.identities = {
-            _identity(item.path, item.entry.size)
-            for item in found
-            if item.excluded_because != names.NOT_IN_CARD
-        }
-
-
-def _unread_in(item: Candidate, storage: Storage, neighbours: _Neighbours) -> dict[str, int]:
-    """A file's size by its path; for an archive, those of its members that are not unpacked."""
+def _unread_size(item: Candidate, stems: set[str], total: int) -> int:
+    """A 7-Zip or RAR file counts as unpacked if its name lies beside it, and there is enough data."""
     if item.entry.kind != "file":  # Its size is unknown.
         is_data = item.entry.kind == "broken link" or names.suffix(item.path) in names.FORMATS
-        return {item.path: _SIGNIFICANT_BYTES} if is_data else {}
-    if item.excluded_because != names.ARCHIVE:
-        return {item.path: item.entry.size}
-    members, are_all = _members(storage, item)
-    texts = {path: size for path, size in members.items() if _is_data_member(path)}
-    unread = {
-        f"{item.path}/{path}": size
-        for path, size in texts.items()
-        if _identity(path, size) not in neighbours.identities
-    }
-    if are_all and not unread:
-        item.excluded_because = names.UNPACKED
-    if are_all or (members and not texts):
-        return unread
-    # Its unseen members count as unpacked if its start or its name lies beside it, and there is enough data.
-    has_begun = bool(members) or names.stem(item.path).rpartition(".")[0] in neighbours.stems
-    return (
-        unread if has_begun and neighbours.size >= item.entry.size else {f"{item.path}/data": item.entry.size}
-    )
+        return _SIGNIFICANT_BYTES if is_data else 0
+    is_named = item.excluded_because == names.ARCHIVE and item.path.rpartition(".")[0] in stems
+    return 0 if is_named and total >= item.entry.size else item.entry.size
 
 
 def real_part(
@@ -158,7 +176,7 @@ def real_part(
     With `every_split`, as for a benchmark, a test split counts, and so does data of any size.
     """
     stems = {*read, *map(names.stem, read)}
-    plain = {path: _ARCHIVE_SUFFIX.sub("", path) for path in unread}
+    plain = {path: _ARCHIVE_SUFFIX.sub("/data", path) for path in unread}
     splits = find_splits([] if every_split else [*read, *plain.values()])
     held_out = splits.held_out - splits.validation if with_validation else splits.held_out
     lost = [
@@ -191,33 +209,3 @@ def is_document(path: str) -> bool:
 
 def _is_companion(path: str, stems: set[str]) -> bool:
     return names.suffix(path) in _COMPANIONS | _UNFINISHED and path.rpartition(".")[0] in stems
-
-
-def _is_data_member(path: str) -> bool:
-    *folders, name = path.split("/")
-    is_hidden = any(names.is_hidden(step) for step in (*folders, name) if step != ".")
-    return not is_hidden and names.why_not_data(name) != names.DESCRIPTION and _may_hold_text(path)
-
-
-def _identity(path: str, size: int) -> tuple[bytes, int]:
-    """What a member keeps wherever it is unpacked. Archives spell names beyond ASCII in any encoding."""
-    return path.rpartition("/")[2].encode("ascii", "ignore"), size
-
-
-def _members(storage: Storage, archive: Candidate) -> tuple[dict[str, int], bool]:
-    """The sizes of an archive's first files, and whether those are all. None are known of 7-Zip and RAR."""
-    members: dict[str, int] = {}
-    with storage.open(archive.file) as stream:
-        try:
-            if names.suffix(archive.path) == "zip":
-                infos = zipfile.ZipFile(stream).infolist()
-                return {info.filename: info.file_size for info in infos if not info.is_dir()}, True
-            with tarfile.open(fileobj=stream) as tar:
-                for member in tar:
-                    if member.isfile():
-                        members[member.name] = member.size
-                    if member.offset_data + member.size > _TAR_BYTES:
-                        return members, False
-        except (zipfile.BadZipFile, tarfile.TarError, EOFError, ValueError, zlib.error, lzma.LZMAError):
-            return {}, False
-    return members, True

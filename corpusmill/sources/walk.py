@@ -9,9 +9,9 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,8 @@ class Candidate:
     excluded_because: str | None
     include_can_override: bool = True
     shard: int | None = None  # Its place in a saved dataset.
+    archive: str | None = None  # The path of the archive that it lies in.
+    fault: str | None = None  # Why it cannot be read, if it is an archive.
 
     @property
     def file(self) -> InputFile:
@@ -58,6 +60,8 @@ class Walk:
     enter_all: bool  # Enter folders that a rule leaves out, since --include may want their files.
     every_split: bool
     with_validation: bool  # Enter the validation splits of a saved `DatasetDict`.
+    is_excluded: Callable[[str], bool]  # By --exclude. Such an archive is not opened.
+    archive: str | None = None  # The one that it is in.
     # What the walk has met so far, outermost first, by folder.
     card_names: dict[str, list[str]] = field(default_factory=dict)
     table_logs: dict[str, str] = field(default_factory=dict)
@@ -90,8 +94,28 @@ class Walk:
                 yield _left_out(path, entry, why or names.NOT_IN_STATE)
             elif entry.kind == "broken link" and not names.suffix(name):
                 yield _left_out(path, entry, names.why_not_data(name) or names.BROKEN_LINK)
+            elif (why := names.why_not_data(name, entry.size)) is None and names.is_archive(name):
+                yield from self.members(path, entry)
             else:
-                yield Candidate(path, entry, names.why_not_data(name, entry.size))
+                yield Candidate(path, entry, why)
+
+    def members(self, path: str, entry: Entry) -> list[Candidate]:
+        """What an archive holds. One that cannot be listed stands for itself, and fails unless a rule leaves it out."""
+        if entry.kind != "file" or self.is_excluded(path):
+            return [Candidate(path, entry, None)]
+        if self.archive:
+            fault = (
+                f"{self.storage.place(path)}: an archive within another is not read. Unpack the outer one, or leave "
+                "this one out with --exclude."
+            )
+            return [Candidate(path, entry, None, fault=fault)]
+        try:
+            found = list(replace(self, loose=False, archive=path).folder(path, []))
+        except DataError as error:
+            return [Candidate(path, entry, None, fault=str(error))]
+        for item in found:
+            item.archive = path
+        return found
 
     def _never_read(self, folder: str, entries: dict[str, Entry], *, is_output: bool) -> dict[str, str]:
         """The names in a folder that not even --include reads, each with the reason."""

@@ -181,12 +181,12 @@ def test_files_that_may_hold_text_are_never_left_out_quietly(tmp_path):
     summary = build(settings_in(tmp_path))
     assert summary.warnings == summary.sources[0].warnings == []
 
-    for name in ("wiki.zip", "part-00000", "s/b.jsonl.1"):
+    for name in ("wiki.7z", "part-00000", "s/b.jsonl.1"):
         write_jsonl(tmp_path / "in" / name, ["more"])
     top, source = build(settings_in(tmp_path)).sources
-    assert "not read: part-00000" in top.error and "wiki.zip" in top.error
+    assert "not read: part-00000" in top.error and "wiki.7z" in top.error
     assert "not read: b.jsonl.1" in source.error
-    summary = build(settings_in(tmp_path, exclude=["*.1", "*.zip", "part-*"]))
+    summary = build(settings_in(tmp_path, exclude=["*.1", "*.7z", "part-*"]))
     assert summary.warnings == summary.sources[0].warnings == []
 
 

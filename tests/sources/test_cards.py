@@ -77,7 +77,7 @@ def test_a_config_without_patterns_trains_on_no_test_file_of_another_name(tmp_pa
 
 def test_only_an_archive_that_the_card_trains_on_is_asked_about(tmp_path):
     assert paths(download(tmp_path, [config(files="data/*")], "data/1.jsonl raw.zip")) == "data/1.jsonl"
-    with pytest.raises(DataError, match=r"not read: data/2.zip \(an archive"):
+    with pytest.raises(DataError, match=r"data/2.zip: the ZIP file is truncated or corrupt"):
         listing(write(tmp_path, {"data/2.zip": "x" * 99}))
 
 

@@ -33,9 +33,7 @@ def test_every_file_left_out_is_listed_with_its_reason(tmp_path):
     touch(
         tmp_path, "a.jsonl .git/x.json .git/y.json .cache/x.json .ipynb_checkpoints/a.jsonl __MACOSX/a.jsonl"
     )
-    touch(
-        tmp_path, "._a.jsonl _SUCCESS a.jsonl.crc README.md LICENSE.txt dataset_infos.json a.png test.tar.gz"
-    )
+    touch(tmp_path, "._a.jsonl _SUCCESS a.jsonl.crc README.md LICENSE.txt dataset_infos.json a.png test.7z")
     touch(tmp_path, "Makefile out/x.jsonl")
     os.mkfifo(tmp_path / "pipe")
     result = listing(tmp_path, ignore=[tmp_path / "out"])
@@ -45,7 +43,7 @@ def test_every_file_left_out_is_listed_with_its_reason(tmp_path):
         **dict.fromkeys(["._a.jsonl", "_SUCCESS", "a.jsonl.crc"], "a hidden or tool file"),
         **dict.fromkeys(["README.md", "LICENSE.txt", "dataset_infos.json"], "a description, not data"),
         "a.png": "not a known data format; --include reads it",
-        "test.tar.gz": "an archive; unpack it to have it read",
+        "test.7z": "a 7-Zip or RAR archive; unpack it to have it read",
         "Makefile": "it has no suffix; --include reads it",
         "pipe": "not a regular file",
         "out/": "the output, the cache or a benchmark",
@@ -73,7 +71,7 @@ def test_markdown_is_data_among_text_files_or_as_the_larger_part(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["b.raw", "b.zip", "part-0", "Notice.txt", "authors.md", ".b.jsonl", ".old/b.jsonl", "saved/b.jsonl"],
+    ["b.raw", "b.7z", "part-0", "Notice.txt", "authors.md", ".b.jsonl", ".old/b.jsonl", "saved/b.jsonl"],
 )
 def test_a_small_file_that_may_hold_text_is_left_out_with_a_warning_that_exclude_silences(tmp_path, name):
     write(touch(tmp_path, f"a.jsonl {name}"), saved_dataset("saved", x=["x" * 9000]))
@@ -93,13 +91,13 @@ def test_descriptions_and_tools_files_get_no_question_unless_they_are_large(tmp_
 
 
 def test_the_warning_names_every_reason(tmp_path):
-    os.mkfifo(touch(tmp_path, "1.png 2.png 3.png 4.png z.zip") / "pipe")
+    os.mkfifo(touch(tmp_path, "1.png 2.png 3.png 4.png z.7z") / "pipe")
     (warning,) = listing(write(tmp_path, {"a.jsonl": jsonl("a" * 9000)})).warnings
-    assert all(part in warning for part in ("not read: 6", "3.png and 1 more", "z.zip", "pipe"))
+    assert all(part in warning for part in ("not read: 6", "3.png and 1 more", "z.7z", "pipe"))
 
 
 def test_with_a_format_unknown_suffixes_count_where_no_file_has_a_known_one(tmp_path):
-    touch(tmp_path, "a.dat wiki_00 README.md logo.png get.py test.zip")
+    touch(tmp_path, "a.dat wiki_00 README.md logo.png get.py test.7z")
     assert paths(tmp_path, format="jsonl") == ["a.dat", "wiki_00"]
     assert listing(tmp_path, format="jsonl").notes == ["Read because of --format: a.dat."]
     assert paths(write(tmp_path, {"c.txt": jsonl("c" * 9000)}), format="jsonl") == ["c.txt"]

@@ -7,6 +7,7 @@ import pytest
 from corpusmill.errors import DataError, SettingsError
 from corpusmill.sources.find import find_sources
 from corpusmill.sources.locations import Storage, public_location
+from support.raw import archive, page, response
 from support.reading import jsonl, listing, parquet, plan, records, records_of, saved_dataset, texts, write
 from support.s3 import KEY, SECRET, s3, s3_server  # noqa: F401
 
@@ -40,6 +41,9 @@ def test_s3_gives_the_records_of_a_local_copy(s3, tmp_path):
         "web/a [1].jsonl": jsonl(*DOCS),
         "web/deep/한글.jsonl.gz": gzip.compress(jsonl(*DOCS).encode()),
         "web/README.md": "About",
+        "web/pages.warc": response(page("A page")),
+        **archive("web/more.zip", {"x/b.jsonl": jsonl(*DOCS[:9]), "c.jsonl": jsonl(*DOCS[9:])}),
+        **archive("web/rest.tgz", {"d.jsonl": jsonl("d")}),
         "wiki/train.parquet": parquet({"text": DOCS}, row_group_size=50),
         "wiki/test.parquet": parquet({"text": ["held out"]}),
         **saved_dataset("laws", b=DOCS, a=DOCS[:3]),
@@ -51,6 +55,7 @@ def test_s3_gives_the_records_of_a_local_copy(s3, tmp_path):
         assert records(source.location, chunk_mb=0.01) == records(tmp_path / source.name)
         assert listing(source.location).left_out == listing(tmp_path / source.name).left_out
     assert texts(f"{s3.url}/corpus/wiki/test.parquet") == ["held out"]
+    assert texts(f"{s3.url}/corpus/web/more.zip") == DOCS[9:] + DOCS[:9]
 
 
 def test_a_span_fetches_little_more_than_its_range(s3, monkeypatch):

@@ -1,58 +1,19 @@
 """Files that are not read: a question where they hold a real part of the source, and none elsewhere."""
 
-import io
-import os
-import tarfile
-import zipfile
-
 import pytest
 
 from corpusmill import build
 from corpusmill.errors import DataError, SettingsError
 from support.building import built, settings_in
+from support.raw import archive
 from support.reading import advice, excluded_by, jsonl, listing, parquet, texts, write
 
 A, B = "The tide came in early.", "버스가 늦게 왔다."
 
 
-def archive(name, members):
-    sink, members = io.BytesIO(), {path: os.fsencode(content) for path, content in members.items()}
-    if name.endswith(".zip"):
-        with zipfile.ZipFile(sink, "w") as zipped:
-            for path, content in members.items():
-                zipped.writestr(path, content)
-    else:
-        with tarfile.open(fileobj=sink, mode="w" if name.endswith(".tar") else "w:gz") as tar:
-            for path, content in members.items():
-                (info := tarfile.TarInfo(path)).size = len(content)
-                tar.addfile(info, io.BytesIO(content))
-    return {name: sink.getvalue()}
-
-
-@pytest.mark.parametrize("name", ["b.zip", "b.tar", "b.tar.gz", "b.tgz"])
-def test_an_archive_is_asked_about_until_all_of_it_is_unpacked(tmp_path, name):
-    members = {
-        "x/b.jsonl": jsonl(B),
-        "x/c.jsonl": jsonl(B, B),
-        "README.md": "About",
-        "__MACOSX/x/._b": "x" * 99,
-    }
-    write(tmp_path, {"a.jsonl": jsonl(A)} | archive(name, members))
-    assert texts(tmp_path, **advice(tmp_path, rf"not read: {name} \(an archive; unpack")) == [A]
-    advice(write(tmp_path, {"b.jsonl": jsonl(B), "c.jsonl": jsonl(B)}), name)
-    assert texts(write(tmp_path, {"c.jsonl": jsonl(B, B)})) == [A, B, B, B]
-    assert not listing(tmp_path).warnings
-
-
 def test_an_archive_that_cannot_be_looked_into_is_judged_by_its_name(tmp_path):
     advice(write(tmp_path, {"a.jsonl": jsonl(A), "b.7z": b"7z\xbc\xaf\x27\x1c"}), "b.7z")
     assert texts(write(tmp_path, {"b/1.jsonl": jsonl(B)})) == [A, B]
-
-
-def test_a_long_tar_file_is_unpacked_only_if_enough_lies_beside_it(tmp_path):
-    members = dict.fromkeys(["1.txt", "2.txt"], b"a" * (17 << 20))
-    advice(write(tmp_path, archive("b.tar", members) | {"1.txt": members["1.txt"]}), "b.tar")
-    assert len(listing(write(tmp_path, members | {"more.txt": "a" * 20_000})).files) == 3
 
 
 @pytest.mark.parametrize(
@@ -100,8 +61,8 @@ def test_an_ordinary_download_is_built_without_a_question(tmp_path, single):
 @pytest.mark.parametrize(
     ("files", "failed"),
     [
-        (archive("b.zip", {"b.jsonl": jsonl(B)}), "in"),
-        (archive("t/b.zip", {"b.jsonl": jsonl(B)}), "t"),
+        ({"b.7z": jsonl(B)}, "in"),
+        ({"t/b.rar": jsonl(B)}, "t"),
         ({"b.raw": jsonl(B)}, "in"),
         ({"part-00000": jsonl(B)}, "in"),
     ],
@@ -119,9 +80,9 @@ def test_a_folder_or_the_top_of_the_input_with_only_such_files_fails_alone(tmp_p
 
 
 def test_an_archive_of_validation_data_is_asked_about_only_if_that_is_wanted(tmp_path):
-    write(tmp_path / "in", {"train.jsonl": jsonl(A)} | archive("validation.zip", {"1.jsonl": jsonl(B)}))
+    write(tmp_path / "in", {"train.jsonl": jsonl(A), "validation.7z": jsonl(B)})
     assert build(settings_in(tmp_path)).sources[0].documents == 1
-    assert "not read: validation.zip" in build(settings_in(tmp_path, split="given")).sources[0].error
+    assert "not read: validation.7z" in build(settings_in(tmp_path, split="given")).sources[0].error
 
 
 def test_an_archive_beside_the_source_that_it_was_unpacked_to_is_no_source(tmp_path):
@@ -136,17 +97,16 @@ def test_a_single_book_in_another_format_is_asked_about(tmp_path):
     assert texts(tmp_path, **advice(tmp_path, "b.epub")) == [A]
 
 
-@pytest.mark.parametrize("name", ["test.zip", "test.raw"])
+@pytest.mark.parametrize("name", ["test.7z", "test.raw"])
 def test_a_benchmark_with_items_that_are_not_read_stops_the_run_however_few_they_are(tmp_path, name):
     item = "Which stone of a water mill turns, and which one lies still beneath it all day long?"
     write(tmp_path / "in", {"s/a.jsonl": jsonl(A, item)})
-    unread = archive(name, {"1.jsonl": jsonl(item)}) if name.endswith("zip") else {name: jsonl(item)}
-    exam = write(tmp_path / "exam", {"train.jsonl": jsonl(B * 900), "logo.png": "x" * 9000} | unread)
+    exam = write(
+        tmp_path / "exam", {"train.jsonl": jsonl(B * 900), "logo.png": "x" * 9000, name: jsonl(item)}
+    )
     with pytest.raises(SettingsError, match=f"items may lie in {name}.*Unpack or convert.*one by one"):
         built(tmp_path, decontaminate=exam)
-    if name.endswith("zip"):
-        zipfile.ZipFile(exam / name).extractall(exam)
-    given = [exam] if name.endswith("zip") else [exam / "train.jsonl", exam / name]
+    given = [exam / "train.jsonl", exam / name]
     assert built(tmp_path, decontaminate=given).dropped["contaminated"] == 1
 
 
