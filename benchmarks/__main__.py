@@ -18,6 +18,7 @@ SUITES = (
     "raw_inputs",
     "memory",
     "bpe",
+    "split_rules",
     "scaling",
     "cleaning",
     "near_copies",

@@ -135,7 +135,7 @@ class Locations(_Options):
     )
     tiktoken: str | None = _option(
         None,
-        "For a tiktoken rank file: its pre-tokenizer (gpt2, cl100k, o200k, llama3, llama4 or qwen; "
+        "For a tiktoken rank file: its pre-tokenizer (gpt2, cl100k, o200k, llama3, llama4, qwen or kimi; "
         "RULE:SIZE for a vocabulary of your own), then any special tokens of its own, with commas between.",
         "RULE",
         Trait.FROM_DATA,

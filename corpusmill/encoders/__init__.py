@@ -6,7 +6,7 @@ from corpusmill.encoders.base import Encoder
 from corpusmill.encoders.binaryllm import BinaryLLMEncoder
 from corpusmill.encoders.files import RULE_SEPARATOR, is_json, locate, read_tokenizer_file
 from corpusmill.encoders.sentencepiece import SentencePieceEncoder
-from corpusmill.encoders.tiktoken import TiktokenEncoder, is_rank_file
+from corpusmill.encoders.tiktoken import is_rank_file, is_tekken, load_rank_file, load_tekken
 from corpusmill.encoders.tokenizer_json import TokenizerJsonEncoder
 from corpusmill.errors import SettingsError
 
@@ -14,7 +14,7 @@ __all__ = ["Encoder", "load_encoder"]
 
 
 def load_encoder(spec: str | os.PathLike[str], *, tiktoken: str | None = None) -> Encoder:
-    """Load a `.model`, a `tokenizer.json`, a folder or Hugging Face name that holds one, or `binaryllm`.
+    """Load a tokenizer's file, a folder or Hugging Face name that holds one, or `binaryllm`.
 
     For a tiktoken rank file, `tiktoken` names its splitting rule and special tokens, such as `llama3`.
     Raises `SettingsError` if there is no usable tokenizer there.
@@ -27,11 +27,13 @@ def load_encoder(spec: str | os.PathLike[str], *, tiktoken: str | None = None) -
     path, name = locate(spec)
     content = read_tokenizer_file(path)
     if is_rank_file(content):
-        return TiktokenEncoder(content, name, tiktoken)
+        return load_rank_file(content, name, tiktoken, path.parent)
     if tiktoken:
         raise SettingsError(
             f"{name}: not a tiktoken rank file. Pass the path of one, or leave out --tiktoken."
         )
+    if is_tekken(content):
+        return load_tekken(content, name)
     if is_json(content):
         return TokenizerJsonEncoder(content, name, folder=path.parent)
     return SentencePieceEncoder(content, name)

@@ -15,7 +15,10 @@ from corpusmill.errors import SettingsError, require
 
 # In order of preference. A tokenizer.json has the ids that transformers gives; the .model beside it
 # may not (xlm-roberta's are off by one).
-_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
+_FILES = (
+    *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
+    *("tiktoken.model", "tekken.json"),
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", re.ASCII)
 _MAX_BYTES = 256 << 20
 _HINT = "Pass a .model, a tokenizer.json, a folder or Hugging Face name that holds one, or binaryllm."
@@ -117,13 +120,18 @@ def tokenizer_config(folder: Path) -> dict[str, Any]:
     return _read_json(folder / CONFIG_FILES[0])
 
 
-def declared_tokens(folder: Path) -> list[dict[str, Any]]:
-    """The entries of `added_tokens_decoder`, in the order in which transformers adds those that are new."""
+def declared_tokens(folder: Path) -> dict[int, dict[str, Any]]:
+    """The entries of `added_tokens_decoder` by id, in the order in which transformers adds those that are new."""
     entries = tokenizer_config(folder).get("added_tokens_decoder")
     if not isinstance(entries, dict):
-        return []
-    tokens = [entries[key] for key in sorted(filter(str.isdecimal, entries), key=int)]
-    return [t for t in tokens if isinstance(t, dict) and isinstance(t.get("content"), str) and t["content"]]
+        return {}
+    return {
+        int(key): token
+        for key in sorted(filter(str.isdecimal, entries), key=int)
+        if isinstance(token := entries[key], dict)
+        and isinstance(token.get("content"), str)
+        and token["content"]
+    }
 
 
 def special_token_ids(

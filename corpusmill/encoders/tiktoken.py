@@ -1,6 +1,6 @@
-"""tiktoken's rank files, whose ids the tiktoken library defines.
+"""tiktoken's rank files and Mistral's tekken.json, whose ids the tiktoken library defines.
 
-Such a file lists tokens and their ranks, but neither the pre-tokenizer's pattern nor the special tokens.
+A rank file lists tokens and their ranks, but neither the pre-tokenizer's pattern nor the special tokens.
 --tiktoken names these: `RULE`, or `RULE,TOKEN,TOKEN=ID,...` with special tokens in place of the rule's own.
 `RULE:SIZE` in place of `RULE` declares that another vocabulary, of that many ranks, splits text by the rule.
 """
@@ -11,6 +11,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,23 +29,25 @@ from corpusmill.encoders.base import (
     from_rows,
     once,
 )
-from corpusmill.encoders.bpe.rules import CL100K, RULES, Rule
-from corpusmill.encoders.files import RULE_SEPARATOR
+from corpusmill.encoders.bpe.rules import CL100K, RULES
+from corpusmill.encoders.files import RULE_SEPARATOR, declared_tokens
 from corpusmill.errors import SettingsError, require
 
 END_OF_TEXT, _LLAMA_BOS, _LLAMA_EOS = "<|endoftext|>", "<|begin_of_text|>", "<|end_of_text|>"
+_HINT = "Download it again, or pass another --tokenizer."
 
 
 class Family(NamedTuple):
     """What a rank file leaves out, for a family of models that publishes one."""
 
-    rule: Rule
+    pattern: str
     sizes: tuple[int, ...]  # The numbers of ranks in the family's files.
     special: Sequence[str]  # As --tiktoken would list them.
     nfc: bool = False
+    roles: tuple[str, str, str] = (_LLAMA_BOS, _LLAMA_EOS, "")  # BOS, EOS and padding.
 
     def encodes_as(self, other: "Family") -> bool:
-        return (self.rule, self.nfc) == (other.rule, other.nfc)
+        return (self.pattern, self.nfc) == (other.pattern, other.nfc)
 
 
 def _llama_specials(size: int, named: dict[int, str], kind: str = "") -> list[str]:
@@ -99,44 +102,89 @@ _CL100K = [
     "<|endofprompt|>=100276",
 ]
 _QWEN = [END_OF_TEXT, "<|im_start|>", "<|im_end|>", *(f"<|extra_{number}|>" for number in range(205))]
+_TEKKEN = [  # For the early files, which name none.
+    *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
+    *("[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]"),
+    *("[PREFIX]", "[MIDDLE]", "[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]"),
+]
 
 _FAMILIES = {
-    "gpt2": Family(RULES["gpt2"], (50_256, 50_280), [f"{END_OF_TEXT}=50256"]),  # r50k and p50k
-    "cl100k": Family(CL100K, (100_256,), _CL100K),
-    "o200k": Family(RULES["o200k"], (199_998,), [f"{END_OF_TEXT}=199999", "<|endofprompt|>=200018"]),
-    "llama3": Family(RULES["llama3"], (128_000,), _LLAMA3),
-    "llama4": Family(RULES["o200k"], (200_000,), _LLAMA4),
-    "qwen": Family(RULES["qwen"], (151_643,), _QWEN, nfc=True),
+    "gpt2": Family(RULES["gpt2"].patterns[0], (50_256, 50_280), [f"{END_OF_TEXT}=50256"]),  # r50k and p50k
+    "cl100k": Family(CL100K.patterns[0], (100_256,), _CL100K),
+    "o200k": Family(
+        RULES["o200k"].patterns[0], (199_998,), [f"{END_OF_TEXT}=199999", "<|endofprompt|>=200018"]
+    ),
+    "llama3": Family(RULES["llama3"].patterns[0], (128_000,), _LLAMA3),
+    "llama4": Family(RULES["o200k"].patterns[0], (200_000,), _LLAMA4),
+    "qwen": Family(RULES["qwen"].patterns[0], (151_643,), _QWEN, nfc=True),
+    "kimi": Family(RULES["kimi"].patterns[0], (163_584,), (), roles=("[BOS]", "[EOS]", "[PAD]")),
 }
+
+
+def _kimi_specials(first: int, folder: Path) -> list[str]:
+    """Each release names its own, in the tokenizer_config.json beside the ranks."""
+    named = {first: "[BOS]", first + 1: "[EOS]", first + 254: "[UNK]", first + 255: "[PAD]"}
+    named |= {token: entry["content"] for token, entry in declared_tokens(folder).items()}
+    return [named.get(token, f"<|reserved_token_{token}|>") for token in range(first, first + 256)]
 
 
 def is_rank_file(content: bytes) -> bool:
     return re.match(rb"[A-Za-z0-9+/]+={0,2} \d+\r?\n", content) is not None
 
 
+def is_tekken(content: bytes) -> bool:
+    return b'"default_num_special_tokens"' in content and b'"token_bytes"' in content
+
+
+def load_rank_file(content: bytes, name: str, option: str | None, folder: Path) -> "TiktokenEncoder":
+    rule, *tokens = (part.strip() for part in (option or "").split(","))
+    fields = content.split()
+    ranks = _read_ranks(fields[::2], fields[1::2], name)
+    family = _choose_family(rule, len(ranks), name, lists_tokens=bool(tokens))
+    listed = tokens or family.special or _kimi_specials(len(ranks), folder)
+    special_ids = _assign_special_ids(listed, set(ranks.values()), name)
+    return TiktokenEncoder(f"{name}{RULE_SEPARATOR}{option}", b" ".join(fields), ranks, special_ids, family)
+
+
+def load_tekken(content: bytes, name: str) -> "TiktokenEncoder":
+    """Its special tokens have the first ids, and it lists more ranks than the model uses."""
+    try:
+        file = orjson.loads(content)
+        config = file["config"]
+        first, size = config["default_num_special_tokens"], config["default_vocab_size"]
+        entries = file["vocab"][: size - first]
+        spellings = [entry["token_bytes"].encode() for entry in entries]
+        named = [token["token_str"] for token in file.get("special_tokens") or ()] or _TEKKEN
+        special = [*named, *(f"<SPECIAL_{token}>" for token in range(len(named), first))]
+        special_ids = dict(zip(special, range(first), strict=True))
+        family = Family(str(config["pattern"]), (), (), roles=("<s>", "</s>", "<pad>"))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise SettingsError(f"{name}: not a tekken.json throughout, or cut short. {_HINT}") from error
+    ranks = _read_ranks(spellings, range(first, size), name)
+    return TiktokenEncoder(name, b" ".join(spellings), ranks, special_ids, family)
+
+
 class TiktokenEncoder(LibraryEncoder):
-    def __init__(self, content: bytes, name: str, option: str | None) -> None:
+    """`listing` is the ranks as text, for the fingerprint."""
+
+    def __init__(
+        self, name: str, listing: bytes, ranks: dict[bytes, int], special_ids: dict[str, int], family: Family
+    ) -> None:
         super().__init__("tiktoken")
-        rule, *tokens = (part.strip() for part in (option or "").split(","))
-        self._ranks = _read_ranks(content, name)
-        self._family = _choose_family(rule, len(self._ranks), name, lists_tokens=bool(tokens))
-        self.special_ids = _assign_special_ids(
-            tokens or self._family.special, set(self._ranks.values()), name
-        )
-        self._package = require("tiktoken", extra="tiktoken", purpose="A tiktoken rank file")
-        fingerprinted = orjson.dumps([self._family.rule.patterns, self.special_ids]) + b" ".join(
-            content.split()
-        )
+        self._ranks, self.special_ids, self._family = ranks, special_ids, family
+        self._package = require("tiktoken", extra="tiktoken", purpose="A tiktoken rank file or a tekken.json")
         versions = {"tiktoken": self._package.__version__}
-        if self._family.nfc:
+        if family.nfc:
             versions["unicodedata"] = unicodedata.unidata_version
+        bos, eos, pad = family.roles
         self.info = TokenizerInfo(
-            name=f"{name}{RULE_SEPARATOR}{option}",
-            fingerprint=hashlib.sha256(fingerprinted).hexdigest(),
+            name=name,
+            fingerprint=hashlib.sha256(orjson.dumps([[family.pattern], special_ids]) + listing).hexdigest(),
             versions=versions,
-            vocab_size=max(*self._ranks.values(), *self.special_ids.values()) + 1,
-            bos_id=self.special_ids.get(_LLAMA_BOS),
-            eos_id=self.special_ids.get(_LLAMA_EOS, self.special_ids.get(END_OF_TEXT)),
+            vocab_size=max(*ranks.values(), *special_ids.values()) + 1,
+            bos_id=special_ids.get(bos),
+            eos_id=special_ids.get(eos, special_ids.get(END_OF_TEXT)),
+            pad_id=special_ids.get(pad),
         )
         self._library = once(self._load)
 
@@ -159,12 +207,14 @@ class TiktokenEncoder(LibraryEncoder):
     def _compile(self) -> Engine:
         from corpusmill.encoders.bpe.engine import from_tiktoken
 
-        return from_tiktoken(self, self._ranks, self._family.rule, nfc=self._family.nfc)
+        return from_tiktoken(self, self._ranks, self._family.pattern, nfc=self._family.nfc)
 
     def _load(self) -> Any:
-        (pattern,) = self._family.rule.patterns
         return self._package.Encoding(
-            self.info.name, pat_str=pattern, mergeable_ranks=self._ranks, special_tokens=self.special_ids
+            self.info.name,
+            pat_str=self._family.pattern,
+            mergeable_ranks=self._ranks,
+            special_tokens=self.special_ids,
         )
 
 
@@ -194,20 +244,16 @@ def _choose_family(rule: str, size: int, name: str, *, lists_tokens: bool) -> Fa
     return family
 
 
-def _read_ranks(content: bytes, name: str) -> dict[bytes, int]:
-    fields = content.split()
-    hint = "Download it again, or pass another --tokenizer."
+def _read_ranks(spellings: Sequence[bytes], numbers: Iterable[bytes | int], name: str) -> dict[bytes, int]:
+    """From the tokens in base64, and their ranks."""
     try:
-        ranks = dict(zip(map(binascii.a2b_base64, fields[::2]), map(int, fields[1::2]), strict=True))
+        ranks = dict(zip(map(binascii.a2b_base64, spellings), map(int, numbers), strict=True))
     except ValueError as error:
-        raise SettingsError(f"{name}: not a tiktoken rank file throughout, or cut short. {hint}") from error
-    if (
-        2 * len(set(ranks.values())) < len(fields)
-        or not 0 <= min(ranks.values()) <= max(ranks.values()) < 1 << 31
-    ):
-        raise SettingsError(f"{name}: a token or a rank is listed twice, or a rank is out of range. {hint}")
+        raise SettingsError(f"{name}: its list of tokens is damaged, or cut short. {_HINT}") from error
+    if len(set(ranks.values())) < len(spellings) or not all(0 <= rank < 1 << 31 for rank in ranks.values()):
+        raise SettingsError(f"{name}: a token or a rank is listed twice, or a rank is out of range. {_HINT}")
     if any(bytes([byte]) not in ranks for byte in range(256)):
-        raise SettingsError(f"{name}: lacks a token for some byte, so it cannot spell all text. {hint}")
+        raise SettingsError(f"{name}: lacks a token for some byte, so it cannot spell all text. {_HINT}")
     return ranks
 
 

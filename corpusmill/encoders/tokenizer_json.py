@@ -49,7 +49,7 @@ class TokenizerJsonEncoder(LibraryEncoder):
         self, content: bytes, name: str, *, folder: Path | None = None, match_special: bool = False
     ) -> None:
         super().__init__("tokenizers")
-        declared = declared_tokens(folder) if folder else []
+        declared = list(declared_tokens(folder).values()) if folder else []
         try:
             config = _without_template(orjson.loads(content))
             if folder and _fix_mistral_regex(config, folder):

@@ -192,7 +192,8 @@ TELLING = [(left, lead) for left in b"a1! " for lead in range(0xC2, 0xF5)] + [
 
 
 @pytest.mark.parametrize(
-    ("rule", "before"), [("gpt2", "a1!"), ("smollm", " "), ("o200k", "a"), ("deepseek", "a!")]
+    ("rule", "before"),
+    [("gpt2", "a1!"), ("smollm", " "), ("o200k", "a"), ("deepseek", "a!"), ("qwen3.5", "a")],
 )
 def test_every_character_has_the_librarys_class(tmp_path, rule, before):
     texts = in_lines(

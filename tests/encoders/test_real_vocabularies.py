@@ -1,5 +1,6 @@
 """Published vocabularies, judged by their makers' own tokenizers."""
 
+import gzip
 import importlib
 import json
 import sys
@@ -11,9 +12,21 @@ from types import ModuleType
 import pytest
 
 from corpusmill.encoders import load_encoder
+from corpusmill.encoders.bpe.rules import RULES
 from corpusmill.errors import SettingsError
 from support import unavailable
-from support.tokenizers import BPE, assert_rows, every_character, hard_texts, hub_file, library_encode, rows
+from support.tokenizers import (
+    BPE,
+    assert_rows,
+    check_json,
+    corpus_batches,
+    every_character,
+    hard_texts,
+    hub_file,
+    library_encode,
+    rows,
+    split_then_bytes,
+)
 
 TEXTS = [*hard_texts(1500), "eBay's NaOH: 12345 mL", unicodedata.normalize("NFD", "Größe, 서울, việt")]
 
@@ -87,6 +100,39 @@ def test_mistrals_sentencepiece(name):
 
     theirs = SentencePieceTokenizer(path)
     assert_ids(load_encoder(path), lambda text: theirs.encode(text, bos=False, eos=False))
+
+
+def test_qwen_3_5s_steps_as_transformers_has_them(tmp_path):
+    """Qwen 3.5's own vocabulary is in no package, so GPT-2's stands in."""
+    from transformers import Qwen3_5Tokenizer
+
+    model = json.loads(Path(hub_file("openai-community/gpt2")).read_bytes())["model"]
+    theirs = Qwen3_5Tokenizer(vocab=model["vocab"], merges=[tuple(pair.split()) for pair in model["merges"]])
+    theirs.save_pretrained(tmp_path)
+    assert_ids(load_encoder(tmp_path), lambda text: theirs.encode(text, split_special_tokens=True))
+
+
+def test_tekken_json():
+    path = packaged("mistral_common", "data/tekken_240718.json")
+    from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+
+    theirs, encoder = Tekkenizer.from_file(path), load_encoder(path)
+    assert_ids(encoder, lambda text: theirs.encode(text, bos=False, eos=False))
+    assert encoder.special_ids == {theirs.id_to_piece(token): token for token in range(1000)}
+    info = encoder.info
+    assert (info.bos_id, info.eos_id, info.pad_id) == (theirs.bos_id, theirs.eos_id, theirs.pad_id)
+    assert info.vocab_size == theirs.n_words
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("rule", ["qwen3.5", "kimi", "tekken"])
+def test_a_rule_on_real_text(shared, tmp_path, rule):
+    """Llama 3's vocabulary stands in for the rule's own."""
+    config = json.loads(Path(hub_file("HuggingFaceTB/SmolLM3-3B")).read_bytes())
+    texts = [text[:4000] for batch in corpus_batches(shared) for text in batch[:3].to_pylist()]
+    with gzip.open(shared / "web/many_languages.jsonl.gz") as lines:
+        texts += [json.loads(line)["text"] for line in lines]
+    check_json(tmp_path, config | {"pre_tokenizer": split_then_bytes(*RULES[rule].patterns)}, BPE, texts)
 
 
 def test_tekken_with_llama_3s_pattern_is_split_as_mistral_does(tmp_path):

@@ -12,7 +12,15 @@ from tiktoken_ext import openai_public
 from corpusmill.encoders import load_encoder
 from corpusmill.encoders.bpe.rules import RULES
 from corpusmill.errors import SettingsError
-from support.tokenizers import BPE, assert_rows, every_character, hard_texts, rows, train_sentencepiece
+from support.tokenizers import (
+    BPE,
+    assert_rows,
+    every_character,
+    hard_texts,
+    rows,
+    save_json,
+    train_sentencepiece,
+)
 
 TEXTS = hard_texts(2000)
 BYTES = [bytes([byte]) for byte in range(256)]
@@ -43,7 +51,7 @@ def check(tmp_path, monkeypatch):
     def check(rule, tokens, texts):
         ranks = {token: rank for rank, token in enumerate(tokens)}
         monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *_, **__: ranks)
-        if rule in ("llama3", "qwen"):
+        if rule in ("llama3", "qwen", "kimi"):
             official = {"pat_str": RULES[rule].patterns[0], "special_tokens": {}}
         else:
             official = getattr(openai_public, f"{rule.replace('gpt2', 'r50k')}_base")()
@@ -61,16 +69,17 @@ def check(tmp_path, monkeypatch):
     return check
 
 
-@pytest.mark.parametrize("rule", ["gpt2", "cl100k", "o200k", "llama3", "qwen"])
+@pytest.mark.parametrize("rule", ["gpt2", "cl100k", "o200k", "llama3", "qwen", "kimi"])
 def test_ids_are_tiktokens(check, rule):
     check(rule, tokens(), TEXTS)
 
 
-def test_every_character_has_tiktokens_class(check):
-    pairs = [bytes([left, lead]) for left in b"a1!" for lead in range(0xC2, 0xF5)]
+@pytest.mark.parametrize(("rule", "places"), [("o200k", "a{0}1{0}!!{0}Aa"), ("kimi", "中{0}\n")])
+def test_every_character_has_tiktokens_class(check, rule, places):
+    pairs = [bytes([left, lead]) for left in b"a1!\xad" for lead in range(0xC2, 0xF5)]
     pairs += [bytes([tail, 0x41]) for tail in range(0x80, 0xC0)]
-    characters = [f"a{c}1{c}!!{c}Aa" for c in every_character()]
-    check("o200k", BYTES + pairs, ["".join(characters[at : at + 16]) for at in range(0, len(characters), 16)])
+    characters = list(map(places.format, every_character()))
+    check(rule, BYTES + pairs, ["".join(characters[at : at + 16]) for at in range(0, len(characters), 16)])
 
 
 def test_special_tokens_follow_the_ranks_and_stay_text(tmp_path):
@@ -79,6 +88,39 @@ def test_special_tokens_follow_the_ranks_and_stay_text(tmp_path):
     assert (info.bos_id, info.eos_id, encoder.token_id("<|eot_id|>"), info.vocab_size) == (257, 258, 266, 513)
     assert rows(encoder.encode(["ab<|eot_id|>"])) == [[256, *b"<|eot_id|>"]]
     assert encoder.decode(np.array([257, 256])) == "<|begin_of_text|>ab"
+
+
+def test_kimis_special_tokens_are_named_beside_its_ranks(tmp_path):
+    save(tmp_path, BYTES).rename(tmp_path / "tiktoken.model")
+    save_json(
+        tmp_path / "tokenizer_config.json", {"added_tokens_decoder": {"259": {"content": "<|im_user|>"}}}
+    )
+    info = (encoder := load_encoder(tmp_path, tiktoken="kimi:256")).info
+    assert (info.bos_id, info.eos_id, info.pad_id, info.vocab_size) == (256, 257, 511, 512)
+    assert encoder.decode(np.array([258, 259])) == "<|reserved_token_258|><|im_user|>"
+
+
+def save_tekken(tmp_path, pattern=RULES["tekken"].patterns[0], size=261):
+    vocab = [{"token_bytes": base64.b64encode(token).decode()} for token in [*BYTES, b"a ", b"ab"]]
+    config = {"pattern": pattern, "default_num_special_tokens": 4, "default_vocab_size": size}
+    special = [{"token_str": token} for token in ("<s>", "[THINK]", "</s>")]
+    return save_json(tmp_path / "tekken.json", {"config": config, "vocab": vocab, "special_tokens": special})
+
+
+def test_a_tekken_json_has_its_own_special_tokens_and_pattern(tmp_path):
+    save_tekken(tmp_path, pattern=r"[\s\S]+")
+    encoder = load_encoder(tmp_path)
+    assert (encoder.engine, encoder.info.eos_id, encoder.info.vocab_size) == ("tiktoken", 2, 261)
+    assert rows(encoder.encode(["a ab"])) == [[260, 4 + ord("a"), 4 + ord("b")]]
+    assert encoder.decode(np.array([1, 3, 260])) == "[THINK]<SPECIAL_3>a "
+
+
+@pytest.mark.parametrize(("size", "end"), [(261, -9), (300, None)])
+def test_a_tekken_json_that_is_cut_short_is_refused(tmp_path, size, end):
+    path = save_tekken(tmp_path, size=size)
+    path.write_bytes(path.read_bytes()[:end])
+    with pytest.raises(SettingsError, match=r"cut short\. Download it again"):
+        load_encoder(path)
 
 
 def test_the_option_names_other_special_tokens_and_the_name_keeps_it(tmp_path):

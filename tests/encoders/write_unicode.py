@@ -26,6 +26,7 @@ PATTERNS = {
     "number": r"\p{N}",
     "punctuation_or_symbol": r"\p{P}\p{S}",
     "whitespace": r"\s",
+    "han": r"\p{Han}",
     "unassigned": r"\p{Cn}",
 }
 

@@ -21,7 +21,7 @@ from corpusmill.encoders.bpe.merging import (
     merge_short_words,
     merge_word,
 )
-from corpusmill.encoders.bpe.rules import RULES, SMOLLM, Rule, Shape
+from corpusmill.encoders.bpe.rules import CL100K, RULES, SMOLLM, Rule, Shape, find_rule
 from corpusmill.encoders.bpe.splitting import Splitter, make_splitter, split_by_pattern
 from corpusmill.encoders.bpe.vocabulary import (
     ABSENT,
@@ -108,8 +108,8 @@ def byte_level_from_json(encoder: Encoder, file: JsonConfig) -> WordEngine:
     return _make_engine(encoder, passes, rule, merges)
 
 
-def from_tiktoken(encoder: Encoder, ranks: Mapping[bytes, int], rule: Rule, *, nfc: bool) -> WordEngine:
-    tokens = by_id(ranks, b"")
+def from_tiktoken(encoder: Encoder, ranks: Mapping[bytes, int], pattern: str, *, nfc: bool) -> WordEngine:
+    rule, tokens = find_rule((pattern,), CL100K), by_id(ranks, b"")
     vocabulary = make_vocabulary(tokens)
     pairs = all_splits(vocabulary, np.arange(len(tokens)))
     return _make_engine(
@@ -132,12 +132,9 @@ def _pretokenizer_rule(steps: list[Step]) -> tuple[Rule, bool]:
         return RULES["gpt2"], adds_space
     if has_pattern and not adds_space and before == [{"type": "Digits", "individual_digits": True}]:
         return SMOLLM, False
-    if not has_pattern and not adds_space:
-        patterns = tuple(map(_isolated_pattern, before))
-        for rule in RULES.values():
-            if rule.patterns == patterns:
-                return rule, False
-    raise UnsupportedError("it splits text into words by a rule of its own")
+    if has_pattern or adds_space:
+        raise UnsupportedError("it splits text into words by a rule of its own")
+    return find_rule(tuple(map(_isolated_pattern, before))), False
 
 
 def _isolated_pattern(step: Step) -> str | None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from corpusmill.encoders.bpe.rules import Rule, Shape
 from corpusmill.encoders.compiled.stream import MARKER, PADDING_BYTES, SPACE, Bytes, Int64s, decode, i64
-from corpusmill.encoders.compiled.unicode import class_table
+from corpusmill.encoders.compiled.unicode import class_table, points
 from corpusmill.encoders.compiled.word_cache import WORDS
 from corpusmill.native.intrinsics import (
     LANES,
@@ -35,6 +35,7 @@ _EDGE = i64(1 << 9)  # The text was cut before it, so whitespace looks no furthe
 _CJK = i64(1 << 10)  # DeepSeek cuts out runs of these first.
 _UNMATCHED = i64(1 << 11)  # No part of DeepSeek's pattern begins with it, unless as a prefix.
 _ASCII_PUNCTUATION = i64(1 << 12)
+_HAN = i64(1 << 13)  # Only for Kimi, where a word that begins with one is a run of them.
 _APOSTROPHE, _COMMA, _FULL_STOP = b"',."
 _CUTS_AT_ONCE = 14  # Written in one round, needed or not. `cuts` has room for the excess.
 
@@ -63,16 +64,20 @@ def _classes(rule: Rule) -> NDArray[np.uint16]:
     }
     if rule.shape == Shape.GPT2 and rule.digits:
         values["digit"] = _NUMBER | _EDGE
+    elif rule.marks_are_letters:
+        values["mark"] = _LETTER
     elif rule.shape == Shape.O200K:
         values["mark"] = _SYMBOL | _UPPER | _LOWER
     elif rule.shape == Shape.DEEPSEEK:
         other = _UNMATCHED | _PREFIX
         values |= {"mark": _LETTER, "number": _NUMBER | _EDGE, "punctuation_or_symbol": _SYMBOL}
     classes = class_table({name: int(value) for name, value in values.items()}, np.uint16, int(other))
-    classes[list(b"\r\n")] = _WHITESPACE | _NEWLINE | _TRAILING
+    classes[list(b"\r\n")] = _WHITESPACE | _NEWLINE
+    classes[list(rule.trailing)] |= int(_TRAILING)
     classes[MARKER:] = _EDGE
-    if rule.shape == Shape.O200K:
-        classes[ord("/")] |= _TRAILING
+    if rule.isolates_han:  # Its numerals and radicals still go on a run of digits or symbols.
+        han = points("han")
+        classes[han] = classes[han] & int(_NUMBER | _SYMBOL) | int(_HAN)
     elif rule.shape == Shape.DEEPSEEK:
         classes[list(punctuation.encode())] |= int(_ASCII_PUNCTUATION)
         classes[np.r_[0x3040:0x3100, 0x4E00:0x9FA6]] |= int(_CJK | _EDGE)
@@ -188,6 +193,8 @@ def _llama3_word(splitter: Splitter, text: Bytes, at: int, first: int, second_at
 
 @inline
 def _o200k_word(splitter: Splitter, text: Bytes, at: int, first: int, second_at: int, second: int) -> int:
+    if first & _HAN:
+        return _run(splitter, text, second_at, _HAN)
     has_prefix = first & _PREFIX != 0
     if not (second if has_prefix else first) & (_UPPER | _LOWER):
         return at
