@@ -78,6 +78,16 @@ def test_reading_options_apply(train, tmp_path):
     assert load_encoder(tmp_path / "tok").token_id("똠") is not None
 
 
+def test_a_runs_config_serves_and_says_what_is_not_applied(train, tmp_path):
+    write(tmp_path / "in", {"talk/a.jsonl": jsonl("hello"), "web/a.jsonl": jsonl(*prose(50))})
+    (config := tmp_path / "run.toml").write_text("sources.talk.chat = true\nsources.web.dedup = true")
+    assert "talk: conversations cannot be sampled" in train("--config", config)[1]
+    assert not (tmp_path / "tok").exists()
+    status, printed = train("--config", config, "--only", "mill", "--only", "web")
+    assert (status, list(sample_sizes(printed))) == (0, ["mill", "web"])
+    assert "warning: web: the sample is of the raw text" in printed
+
+
 def test_a_damaged_source_is_refused(train, tmp_path):
     write(tmp_path / "in", {"torn/a.jsonl": jsonl(*prose(90)) + '{"text": "cut\n' * 10})
     assert "torn: 10 of 100 sampled records are malformed" in train()[1]

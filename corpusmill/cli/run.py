@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
 def execute(settings: Settings, *, prefect: bool, as_json: bool = False) -> int:
     stop_on_signals(_stop_runs)
     keep_pandas_out()
-    with _showing_progress():
+    with showing_progress():
         summary = _through_prefect(settings) if prefect else build(settings)
     print_summary(summary, as_json=as_json)
     return 0 if summary.ok else 1
@@ -61,7 +61,7 @@ def serve(arguments: argparse.Namespace) -> int:
         raise SettingsError(f"--port {arguments.port}: no such port. Give one from 1 to 65535.")
     plan_run(settings)
     stop = flag_on_signals()
-    with suppress(Stopped), _showing_progress():
+    with suppress(Stopped), showing_progress():
         from corpusmill.flows.environment import silence_console
 
         silence_console()
@@ -88,7 +88,7 @@ class _Messages(logging.Handler):
 
 
 @contextmanager
-def _showing_progress() -> Iterator[None]:
+def showing_progress() -> Iterator[None]:
     logger, handler, over = logging.getLogger("corpusmill"), _Messages(), threading.Event()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

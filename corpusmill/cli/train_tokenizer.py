@@ -7,6 +7,7 @@ from pathlib import Path
 from corpusmill.cli.commands import settings_from
 from corpusmill.cli.display import print_table
 from corpusmill.cli.exits import print_lines, say
+from corpusmill.cli.run import showing_progress
 from corpusmill.encoders import load_encoder
 from corpusmill.errors import SettingsError
 from corpusmill.settings.values import resembles_url
@@ -32,7 +33,8 @@ def train_tokenizer(arguments: argparse.Namespace) -> int:
     settings, folder = settings_from(arguments), Path(arguments.output).expanduser().absolute()
     check_folder(folder)
 
-    samples = sample_sources(settings, folder, int(arguments.sample_mb * 1e6))
+    with showing_progress():
+        samples = sample_sources(settings, folder, int(arguments.sample_mb * 1e6))
     texts = [text for sample in samples.values() for text in sample]
     say(f"Training on {format_bytes(text_bytes(texts))} of text.")
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own would wait for the trainer to end.

@@ -39,6 +39,8 @@ def sample_texts(
     chosen = choose_files(files, max(_EXCESS * budget_bytes * len(files) // stored, _FEWEST_FILES))
     in_small_spans = options.model_copy(update={"chunk_mb": max(stored / MB / _SPANS, 1)})
     plan = plan_reading(replace(listing, files=list(chosen)), in_small_spans)
+    for note in listing.notes + plan.notes:
+        log.info("%s: %s", source.name, note)
     for warning in listing.warnings + plan.warnings:
         log.warning("%s: %s", source.name, warning)
     limits = Counter[tuple[FileSpan, float]]()

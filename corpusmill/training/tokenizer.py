@@ -15,7 +15,7 @@ from corpusmill.encoders.sentencepiece import parse_model
 from corpusmill.errors import DataError, SettingsError
 from corpusmill.folders import is_writable
 from corpusmill.runs.choosing import choose_sources
-from corpusmill.settings.model import FilterOptions, Settings
+from corpusmill.settings.model import ReadOptions, Settings, SourceOptions, SplitOptions
 from corpusmill.sources.listing import list_files
 from corpusmill.store.destinations import open_destination
 from corpusmill.store.publish import write_atomically
@@ -23,6 +23,7 @@ from corpusmill.training.sample import first_bytes, log, sample_texts
 
 MODEL_FILE, _CONFIG_FILE = "tokenizer.model", "tokenizer_config.json"
 _SIGNATURE = "corpusmill"  # Stored in the model, so that a later run knows it for its own.
+_UNAPPLIED = SourceOptions.model_fields.keys() - {*ReadOptions.model_fields, *SplitOptions.model_fields}
 _TRAINER_OPTIONS = {
     "model_type": "bpe",
     "byte_fallback": True,
@@ -66,7 +67,7 @@ def sample_sources(settings: Settings, folder: Path, budget_bytes: int) -> dict[
     for name, its in options.items():
         if its.chat:
             raise SettingsError(f"{name}: conversations cannot be sampled. Name other sources with --only.")
-        if any(map(its._is_changed, FilterOptions.model_fields)):
+        if any(map(its._is_changed, _UNAPPLIED)):
             log.warning(
                 "%s: the sample is of the raw text. To train on clean text, use --export jsonl.", name
             )
@@ -120,9 +121,9 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> bytes:
 
 def check_folder(folder: Path) -> None:
     """Refuse a folder with anything but an earlier result. Another tokenizer's files would outrank the new ones."""
-    if not is_writable(folder):
+    if not is_writable(next(path for path in (folder, *folder.parents) if path.exists())):
         raise SettingsError(f"{folder} is not a folder that can be written to. Choose another --output.")
-    for path in sorted(folder.iterdir()):
+    for path in sorted(folder.glob("*")):
         if not path.name.startswith(".") and not _is_ours(path):
             raise SettingsError(
                 f"{path} was not written by train-tokenizer, or has been changed since. "
@@ -139,5 +140,6 @@ def _is_ours(path: Path) -> bool:
 
 
 def save(model: bytes, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     write_atomically(folder / _CONFIG_FILE, _CONFIG_TEXT)
     write_atomically(folder / MODEL_FILE, model)
