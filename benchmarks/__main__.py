@@ -21,6 +21,7 @@ SUITES = (
     "split_rules",
     "scaling",
     "cleaning",
+    "web_cleaning",
     "near_copies",
     "large",
     "serial",

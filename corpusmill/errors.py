@@ -25,6 +25,8 @@ _LASTING = {
 
 
 def flag_of(option: str) -> str:
+    if option in ("edits", "scores", "rules"):  # Each flag gives one entry of the table.
+        return f"--{option[:-1]}"
     return "INPUT" if option == "input" else "--" + option.replace("_", "-")
 
 

@@ -17,6 +17,10 @@ def legible(text: str) -> str:
     return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
 
 
+def shortened(text: str, size: int) -> str:
+    return text if len(text) <= size else f"{text[:size]}…"
+
+
 def storable(text: str) -> str:
     """Text that UTF-8 can hold. A file name need not be: its stray bytes are spelled out."""
     stored = text.encode(errors="backslashreplace").decode()

@@ -68,6 +68,7 @@ def warm_encoder() -> None:
 def warm_pipeline(folder: Path) -> None:
     """Run tiny builds that meet every reader and every stage."""
     from corpusmill import Settings, build
+    from corpusmill.training.classifier import train
 
     (folder / "in").mkdir()
     (folder / "in/a.jsonl").write_text(
@@ -84,7 +85,10 @@ def warm_pipeline(folder: Path) -> None:
         "near_dedup": True,
         "max_repetition": 1,
         "where": "coalesce(score, 1) > 0",
+        "scores": {"quality": f"{folder}/quality.bin"},
+        "rules": {"short": "signals.words > 0 and signals.quality_score > 0"},
     }
+    (folder / "quality.bin").write_bytes(train(_LINES[::2], _LINES[1::2], seed=0).model)
     (folder / "items.txt").write_text(
         "An item of a benchmark, which is long enough to be searched for in any text."
     )

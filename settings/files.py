@@ -4,30 +4,46 @@ import io
 import math
 import os
 import tomllib
-from functools import partial
+from collections.abc import Collection
+from contextlib import suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from corpusmill.errors import SettingsError
-from corpusmill.settings.model import FIELDS, Settings, Trait, choices_of, is_scheduler_file, options_with
-from corpusmill.settings.values import each_text
+from corpusmill.settings.model import (
+    BY_NAME,
+    FIELDS,
+    Settings,
+    Trait,
+    choices_of,
+    is_scheduler_file,
+    options_with,
+)
+from corpusmill.settings.values import by_name, each_text
 
-_PRESETS = Path(__file__).parent / "presets"
-_PATHS, _PATHS_OR_NAMES = options_with(Trait.PATH), ["preset", *options_with(Trait.PATH_OR_NAME)]
+_BUNDLED = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
+_PATHS, _PATHS_OR_NAMES = options_with(Trait.PATH), options_with(Trait.PATH_OR_NAME)
 
 
-def preset_names() -> list[str]:
-    return sorted(path.stem for path in _PRESETS.glob("*.toml"))
-
-
-def preset_path(preset: str) -> Path:
-    if preset in preset_names():
-        return _PRESETS / f"{preset}.toml"
-    if not Path(preset).is_file():
+def read_preset(preset: str, allowed: Collection[str] | None = None) -> dict[str, Any]:
+    """Its options. With `allowed`, it may hold no others but edits, scores, rules and blocklists."""
+    if not (path := _BUNDLED.get(preset, Path(preset))).is_file():
+        raise SettingsError(f"--preset {preset}: no such preset. Use {', '.join(_BUNDLED)} or a TOML file.")
+    options = _read_unless_unchanged(path.absolute(), path.read_bytes())
+    if "preset" in options:
+        raise SettingsError(f"preset {preset}: a preset cannot name others. List them all in the config.")
+    if allowed is not None and (others := options.keys() - {*allowed, *BY_NAME}):
         raise SettingsError(
-            f"--preset {preset}: no such preset. Use {', '.join(preset_names())} or a TOML file."
+            f"preset {preset}: it sets {min(others)}, but here a preset may hold only {', '.join(BY_NAME)}. "
+            "Name it at the top of the config file, or write its other lines in its place."
         )
-    return Path(preset)
+    return options
+
+
+@lru_cache(16)  # Thousands of sources may name one preset.
+def _read_unless_unchanged(path: Path, _content: bytes) -> dict[str, Any]:
+    return read_options(path)
 
 
 def read_options(path: Path) -> dict[str, Any]:
@@ -76,6 +92,8 @@ def tidy_options(table: dict[str, Any], place: str, folder: Path) -> dict[str, A
             key, value = key[3:], not value
         if key in options:
             raise SettingsError(f"{place}: {spelling} sets {key} a second time. Remove one of them.")
+        with suppress(ValueError):  # The model will say what is wrong with it.
+            value = by_name(value) if key in BY_NAME else value
         options[key] = each_text(value, partial(_tidy_text, key, folder))
     return options
 

@@ -17,8 +17,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from corpusmill.errors import Diagnostic, SettingsError, flag_of
-from corpusmill.settings.files import preset_path, read_options
+from corpusmill.settings.files import read_options, read_preset
 from corpusmill.settings.model import (
+    BY_NAME,
     FIELDS,
     Settings,
     SourceOptions,
@@ -27,7 +28,7 @@ from corpusmill.settings.model import (
     options_with,
     takes_several,
 )
-from corpusmill.settings.values import as_list
+from corpusmill.settings.values import as_list, by_name
 
 _PREFIX = "CORPUSMILL_"
 _COMMAND_FLAGS = {"dry_run", "no_prefect", "json", "cron", "timezone"}
@@ -43,32 +44,34 @@ def load_settings(
     flags: Mapping[str, Any],
     *,
     config: str | Path | None = None,
-    preset: str | None = None,
+    preset: str | list[str] | None = None,
     environ: Mapping[str, str] = os.environ,
 ) -> Settings:
     """Raises `SettingsError` with one line that names the place where a bad value was set."""
     config = config or environ.get(_PREFIX + "CONFIG")
     from_config = read_options(Path(config)) if config else {}
-    preset_in_config = from_config.pop("preset", None)
-    preset = preset or environ.get(_PREFIX + "PRESET") or preset_in_config
-    flags = dict(flags)
+    flags = dict(flags) | ({"preset": preset} if preset else {})
     conditions = flags.pop("where", [])
     lists = {key: len(as_list(flags[key])) for key in _LISTS if key in flags}
-    below = [
-        _Layer(_from_variables(environ), _variable),
-        _Layer(from_config, lambda key: f"{config}: {key}"),
-        _Layer(
-            read_options(preset_path(str(preset))) if preset else {}, lambda key: f"preset {preset}: {key}"
-        ),
-    ]
+    below = [_Layer(_from_variables(environ), _variable), _Layer(from_config, lambda key: f"{config}: {key}")]
+    presets = as_list(ChainMap(*(layer.values for layer in below)).get("preset", []))
+    if isinstance(presets, list):  # Otherwise the model will say what is wrong with it.
+        below += map(_preset_layer, reversed([*presets, *as_list(flags.get("preset", []))]))
     for key in lists:
         earlier = ChainMap(*(layer.values for layer in below)).get(key, [])
         flags[key] = [*as_list(earlier), *as_list(flags[key])]
     settings = _validated([_Layer(flags, _flag), *below])
     if not all(map(str.strip, conditions)):
         raise SettingsError("--where: the condition is empty. Write one, such as: int_score >= 3.")
-    return _with_removals(
-        settings, conditions, {key: getattr(settings, key)[-count:] for key, count in lists.items() if count}
+    added = {key: getattr(settings, key)[-count:] for key, count in lists.items() if count}
+    return _with_removals(settings, conditions, added | {key: by_name(flags.get(key, {})) for key in BY_NAME})
+
+
+def _preset_layer(preset: object) -> _Layer:
+    """Without its tables of edits and rules, which `Settings` adds up with those of each source's presets."""
+    options = read_preset(str(preset).strip())
+    return _Layer(
+        {key: options[key] for key in options if key not in BY_NAME}, lambda key: f"preset {preset}: {key}"
     )
 
 
@@ -82,15 +85,13 @@ def laid_over(served: Settings, fields: dict[str, Any], lines: dict[str, Any]) -
 
     A source's table changes only the keys that it names. What removes data is added to the served value.
     """
-    if "preset" in lines:
-        raise SettingsError("Settings: preset: only the served config can have one. Write its lines instead.")
     values, tables = served.model_dump(), {}
     if isinstance(lines.get("sources"), dict):
         spellings = {unicodedata.normalize("NFC", name): name for name in served.sources}
         for name, table in lines["sources"].items():
             tables[spellings.get(unicodedata.normalize("NFC", name), name)] = table
         merged = {
-            name: values["sources"].get(name, {}) | table if isinstance(table, dict) else table
+            name: _added_up([table, values["sources"].get(name, {})]) if isinstance(table, dict) else table
             for name, table in tables.items()
         }
         lines = lines | {"sources": merged}
@@ -101,10 +102,13 @@ def laid_over(served: Settings, fields: dict[str, Any], lines: dict[str, Any]) -
             _Layer(values, "The served config: {}".format),
         ]
     )
+    for preset in set(changed.preset) - set(served.preset):
+        read_preset(preset, allowed=())
     summed = _with_removals(
         changed.model_copy(update=_sums(served, changed, lines, "") | {"where": served.where}),
         [changed.where] if changed.where and "where" in lines else [],
-        {key: getattr(changed, key) for key in _LISTS if key in lines},
+        {key: getattr(changed, key) for key in _LISTS if key in lines}
+        | {key: by_name(lines.get(key, {})) for key in BY_NAME},
     )
     for name, table in tables.items():
         sums = _sums(served._options_for(name), changed.sources[name], table, f"sources.{name}.")
@@ -124,8 +128,16 @@ def _sums(served: SourceOptions, changed: SourceOptions, given: dict[str, Any], 
     return sums
 
 
+def _added_up(layers: list[dict[str, Any]]) -> dict[str, Any]:
+    """Each option from the first layer that has it, but tables by name from all, the last layer's first."""
+    values = dict(ChainMap(*layers))
+    return values | {
+        key: [its[key] for its in reversed(layers) if key in its] for key in values.keys() & BY_NAME
+    }
+
+
 def _validated(layers: list[_Layer]) -> Settings:
-    values = dict(ChainMap(*(layer.values for layer in layers)))
+    values = _added_up([layer.values for layer in layers])
     if isinstance(values.get("sources"), dict):
         # Each source's table comes from the first layer that has one.
         tables = [given["sources"] for given, _ in layers if isinstance(given.get("sources"), dict)]
@@ -138,11 +150,12 @@ def _validated(layers: list[_Layer]) -> Settings:
         raise SettingsError(_explain(first, layers)) from None
 
 
-def _with_removals(settings: Settings, conditions: list[str], lists: dict[str, list[str]]) -> Settings:
+def _with_removals(settings: Settings, conditions: list[str], added: dict[str, Any]) -> Settings:
     """A flag that removes data also holds for a source whose table has its own value for that option."""
 
     def added_to(table: SourceTable) -> SourceTable:
-        news = {key: own + added for key, added in lists.items() if (own := getattr(table, key))}
+        owns = {key: own for key in added if (own := getattr(table, key))}
+        news = {key: own | added[key] if key in BY_NAME else own + added[key] for key, own in owns.items()}
         if "where" in table.model_fields_set:
             news["where"] = _conjunction(table.where, *conditions)
         return table.model_copy(update=news)
@@ -167,7 +180,8 @@ def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:
         key = name.removeprefix(_PREFIX).lower()
         if key in Settings.model_fields and takes_several(FIELDS[key]):
             try:
-                found[key] = json.loads(text) if text[0] in "[{" else list(map(str.strip, text.split(",")))
+                items = [text] if key in BY_NAME else list(map(str.strip, text.split(",")))  # SQL has commas.
+                found[key] = json.loads(text) if text[0] in "[{" else items
             except ValueError:
                 raise SettingsError(
                     f"{name}: this is not JSON. Mend it, or separate items by commas."
@@ -193,6 +207,8 @@ def _variable(key: str) -> str:
 
 def _explain(fault: ErrorDetails, layers: list[_Layer]) -> str:
     error = fault.get("ctx", {}).get("error")
+    if isinstance(error, SettingsError):  # Of a preset.
+        return str(error)
     cause = error.args[0] if type(error) is ValueError else str(error or fault["msg"])
     if not fault["loc"]:
         return f"{_as_it_was_set(Diagnostic.of(cause), layers)}."
@@ -215,7 +231,9 @@ def _explain(fault: ErrorDetails, layers: list[_Layer]) -> str:
         return f"{place}: there is no such option. {advice}"
     if field in options_with(Trait.SECRET):
         return f"{place}: give a URL that starts with http:// or https://."
-    shown = repr(fault["input"])
+    shown = repr(
+        fault["input"][-1] if field in BY_NAME and isinstance(fault["input"], list) else fault["input"]
+    )
     if ":/" in shown:  # A URL may hold credentials.
         shown = "the value"
     return f"{place}: {shown} will not do: {cause[0].lower()}{cause[1:]}."

@@ -32,6 +32,7 @@ TrainOn = Literal["assistant", "last", "all"]
 TextUnit = Literal["file", "paragraph", "line"]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(values.location)]
 Names = Annotated[list[str], BeforeValidator(values.as_list)]
+ByName = Annotated[dict[str, str], BeforeValidator(values.by_name)]
 Count = Annotated[int, Field(ge=1, lt=2**63)]
 Share = Annotated[float, Field(ge=0, le=1)]
 # With Path first, pydantic would take a URL in JSON for a path.
@@ -52,6 +53,7 @@ class Trait(Flag):
     RECORDED = auto()  # A manifest keeps it, as it does every per-source and layout option.
     INDIRECT = auto()  # It is no part of a build key, since the files that it selects are.
     IMMATERIAL = auto()  # It changes no dataset, so it is neither in a build key nor a reason to build again.
+    BY_NAME = auto()  # A table whose entries add up through all layers. An empty value removes one.
     OF_MIX = auto()  # It applies to a mix too.
 
 
@@ -110,7 +112,7 @@ class _Options(BaseModel):
     @classmethod
     def _trim(cls, value: Any, info: ValidationInfo) -> Any:
         traits = Option.of(cls.model_fields[str(info.field_name)]).traits
-        if traits & (Trait.PATH | Trait.PATH_OR_NAME | Trait.TRIMMED):
+        if traits & (Trait.PATH | Trait.PATH_OR_NAME | Trait.TRIMMED) and Trait.BY_NAME not in traits:
             return values.each_text(value, values.trimmed_path)
         if Trait.FROM_DATA in traits:
             return values.each_text(value, lambda name: name.strip("\r\n"))
@@ -279,6 +281,36 @@ class FilterOptions(_Options):
         "SQL",
         Trait.CUMULATIVE,
         min_length=1,
+    )
+    preset: Annotated[list[Location], BeforeValidator(values.as_list)] = _option(
+        [],
+        "A TOML file of options that the others add to, or a bundled one: web-en, pii or korean-extra.",
+        "NAME",
+        Trait.PATH_OR_NAME | Trait.CUMULATIVE,
+    )
+    edits: ByName = _option(
+        {},
+        "An SQL expression that gives a document's new text, as in: markers=replace(text, '</s>', '').",
+        "NAME=SQL",
+        Trait.BY_NAME,
+    )
+    scores: ByName = _option(
+        {},
+        "Define signals.NAME by a fastText model, as MODEL or MODEL::LABEL, or by a table, as TABLE::FIELD.",
+        "NAME=PATH",
+        Trait.BY_NAME | Trait.PATH,
+    )
+    rules: ByName = _option(
+        {},
+        "An SQL condition on signals and fields that a document must meet, as in: short=signals.words >= 50.",
+        "NAME=SQL",
+        Trait.BY_NAME,
+    )
+    blocklist: ByName = _option(
+        {},
+        "Drop the records whose field is listed in this file. A host covers its URLs and subdomains.",
+        "FIELD=PATH",
+        Trait.BY_NAME | Trait.PATH,
     )
     keep_script: Annotated[dict[str, Share], BeforeValidator(values.script_shares)] = _option(
         {},
@@ -525,7 +557,18 @@ class Settings(RunOptions, MixOptions, LayoutOptions, CompareOptions, SourceOpti
             found["near_dedup"] = False  # `dedup = false` switches all deduplication off.
         if found["near_dedup"] or (self.near_dedup and "dedup" not in given):
             found["dedup"] = True
+        found["preset"] = list(dict.fromkeys(self.preset + table.preset))
+        layers = [*map(self._read_preset, found["preset"]), vars(self), vars(table)]
+        for key in BY_NAME:
+            entries = values.by_name([layer.get(key, {}) for layer in layers])
+            found[key] = {name: its for name, its in entries.items() if its != ""}
         return SourceOptions(**found)
+
+    def _read_preset(self, preset: str) -> dict[str, Any]:
+        from corpusmill.settings.files import read_preset  # Which reads keys by this module's fields.
+
+        # `load_settings` has laid the other options of the run's presets under the given ones.
+        return read_preset(preset, allowed=self.model_fields_set if preset in self.preset else ())
 
 
 FIELDS = Settings.model_fields | SourceTable.model_fields
@@ -537,4 +580,5 @@ def options_with(traits: Trait, among: type[BaseModel] | None = None) -> list[st
     return [name for name, field in fields.items() if Option.of(field).traits & traits]
 
 
+BY_NAME = options_with(Trait.BY_NAME)
 LAYOUT_OF_MIX = options_with(Trait.OF_MIX, LayoutOptions)

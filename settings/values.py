@@ -21,7 +21,9 @@ def as_list(value: Any) -> Any:
 
 
 def each_text(value: Any, convert: Callable[[str], str]) -> Any:
-    """Convert a string, or those in a list. Anything else is left for the model to judge."""
+    """Convert a string, or those in a list or a table. Anything else is left for the model to judge."""
+    if isinstance(value, dict):
+        return {key: each_text(item, convert) for key, item in value.items()}
     if isinstance(value, list):
         return [each_text(item, convert) for item in value]
     return convert(value) if isinstance(value, str) else value
@@ -111,6 +113,23 @@ def _pairs(value: Any, form: str) -> list[str] | None:
     if not all(isinstance(pair, str) and "=" in pair for pair in items):
         raise ValueError(f"write {form}")
     return list(items)
+
+
+def by_name(value: Any) -> Any:
+    """A table, NAME=VALUE, or a list of such, in which a later value replaces an earlier one of its name."""
+    if isinstance(value, list | tuple):
+        return {name: its for item in value for name, its in by_name(item).items()}
+    if isinstance(value, str) and (pair := re.fullmatch(r"\s*([\w.-]+)\s*=(.*)", value, re.DOTALL)):
+        value = {pair[1]: pair[2]}
+    if not isinstance(value, dict):
+        raise ValueError("write NAME=VALUE, with a name of letters, digits and underscores")
+    table: dict[str, Any] = {}
+    for name, its in value.items():
+        if isinstance(its, dict):  # TOML reads meta.url = ... as a table.
+            table |= by_name({f"{name}.{key}": inner for key, inner in its.items()})
+        else:
+            table[name] = its.strip() if isinstance(its, str) else location(its)
+    return table
 
 
 def script_shares(value: Any) -> Any:

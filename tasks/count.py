@@ -1,7 +1,7 @@
 """Count: what became of every record, as sums, histograms, first occurrences and a list of the dropped ones."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from corpusmill.curation.rules import rules_for
+from corpusmill.curation.rules import edit_column, rules_for
+from corpusmill.curation.signal_names import column_of
 from corpusmill.readers.types import Status
-from corpusmill.store.manifest import Accounts
+from corpusmill.store.manifest import Accounts, Scale
 from corpusmill.store.parts import Rows, SourcePage
 from corpusmill.store.tables import DROPPED_SCHEMA, TableWriter
 from corpusmill.tasks.select import Selection
@@ -22,6 +23,8 @@ from corpusmill.workers.threads import Workers
 
 _PLACES = 10  # Named for each reason.
 _BINS = 20
+SIMILARITY = Scale(reason="near_duplicate", column="similarity", thresholds=[])
+_NEAREST = 2  # Kept documents that are shown for each rule.
 # Columns that a sample has: the records that each record stands for, and the bytes that each of its bytes does.
 RECORD_WEIGHT, BYTE_WEIGHT = "record_weight", "byte_weight"
 # The columns that are summed over the kept documents, if a part has them, and the names of their sums.
@@ -48,18 +51,28 @@ class Tally:
     """The counts of a page, or of a whole source."""
 
     sums: Counter[str] = field(default_factory=Counter)  # By field of `Accounts`.
-    dropped: Counter[str] = field(default_factory=Counter)
-    dropped_tokens: Counter[str] = field(default_factory=Counter)
-    # Of "length" by power of two, and of shares.
+    # The fields of `Accounts` that have a count for each reason, edit or score.
+    by_name: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    # Of "length" by power of two, and of each rule's scales.
     histograms: dict[str, NDArray[np.int64]] = field(default_factory=dict)
-    # By reason, "repaired" and "truncated".
+    # By reason, "repaired", "truncated" and each edit's column.
     occurrences: dict[str, list[Occurrence]] = field(default_factory=dict)
+    # By reason, the kept documents that are nearest to a threshold, each after its distance.
+    nearest: dict[str, list[tuple[float, Occurrence]]] = field(default_factory=dict)
     benchmark_strings: set[int] = field(default_factory=set)  # All that any record holds.
     # By the benchmark's string that they hold first, the documents that no earlier rule drops, and their tokens.
     contaminated: Counter[int] = field(default_factory=Counter)
     contaminated_tokens: Counter[int] = field(default_factory=Counter)
 
+    @property
+    def dropped(self) -> Counter[str]:
+        return self.by_name["dropped"]
+
     def add(self, other: "Tally") -> None:
+        for name, by_name in other.by_name.items():
+            self.by_name[name].update(by_name)
+        for reason, nearest in other.nearest.items():
+            self.nearest[reason] = sorted(self.nearest.get(reason, []) + nearest)[:_NEAREST]
         for name, mine in vars(self).items():
             if isinstance(mine, Counter | set):
                 mine.update(getattr(other, name))
@@ -69,9 +82,7 @@ class Tally:
             self.occurrences[what] = (self.occurrences.get(what, []) + occurrences)[:_PLACES]
 
     def accounts(self, selection: Selection) -> Accounts:
-        by_reason = {
-            name: dict(sorted(getattr(self, name).items())) for name in ("dropped", "dropped_tokens")
-        }
+        by_reason = {name: dict(sorted(counts.items())) for name, counts in self.by_name.items()}
         matches = {"copies_of": selection.duplicates, "in_validation_of": selection.leaks}
         by_source = {name: found.by_source for name, found in matches.items() if found}
         return Accounts.model_validate({**self.sums, **by_reason, **by_source})
@@ -82,7 +93,7 @@ def count_records(selection: Selection, dropped_file: Path, workers: Workers) ->
     paths = pa.array([file.path for file in selection.records.inputs], pa.string())
 
     def count_page(page: SourcePage) -> tuple[Tally, pa.Table | None]:
-        rows = page.read_rows()
+        rows = selection.derived.measured(page)
         return _tally(page, rows, selection), _list_dropped(page, rows, selection, paths)
 
     total, writer = Tally(), None
@@ -120,11 +131,8 @@ def _list_dropped(page: SourcePage, rows: Rows, selection: Selection, paths: pa.
 
 
 def _tally(page: SourcePage, rows: Rows, selection: Selection) -> Tally:
-    verdicts, limit, lengths = (
-        selection.verdicts[page.records],
-        selection.options.max_doc_tokens,
-        rows["length"],
-    )
+    verdicts, lengths = selection.verdicts[page.records], rows["length"]
+    limit, cleaning = selection.options.max_doc_tokens, selection.derived.cleaning
     kept, weights = verdicts.kept, rows[RECORD_WEIGHT] if BYTE_WEIGHT in rows else None
 
     def count(chosen: NDArray[np.bool_]) -> int:
@@ -133,15 +141,24 @@ def _tally(page: SourcePage, rows: Rows, selection: Selection) -> Tally:
     def total(column: str, chosen: NDArray[np.bool_]) -> int:
         values = rows[column][chosen]
         return (
-            int(values.sum(dtype=np.int64)) if weights is None else round(values @ rows[BYTE_WEIGHT][chosen])
+            int(values.astype(np.int64).sum())
+            if weights is None
+            else round(values @ rows[BYTE_WEIGHT][chosen])
         )
 
-    tally = Tally(
-        sums=Counter({name: total(column, kept) for column, name in _SUMS.items() if column in rows}),
-        dropped=Counter(verdicts.count(weights)),
-        dropped_tokens=Counter(verdicts.count(lengths if weights is None else lengths * rows[BYTE_WEIGHT])),
-        histograms={name: _histogram(shares) for name, shares in _shares(page, rows, selection)},
-    )
+    tally = Tally(Counter({name: total(column, kept) for column, name in _SUMS.items() if column in rows}))
+    tally.dropped.update(verdicts.count(weights))
+    tokens = verdicts.count(lengths if weights is None else lengths * rows[BYTE_WEIGHT])
+    tally.by_name["dropped_tokens"].update(tokens)
+    for rule in rules_for(selection.options):
+        if rule.test and rule.test.condition and rule.reason in tokens:
+            alone = verdicts.are(rule.reason) & ~selection.fails_several[page.records]
+            tally.by_name["dropped_alone"][rule.reason] = count(alone)
+            tally.by_name["dropped_alone_tokens"][rule.reason] = total("length", alone)
+    for table in cleaning.tables:
+        is_unlisted = np.asarray(rows.table[column_of(table.name)].is_null())
+        tally.by_name["unscored"][table.name] = count(is_unlisted & (rows["bytes"] > 0))
+    _add_thresholds(tally, page, rows, selection)
     tally.histograms["length"] = np.bincount(np.frexp(lengths[kept])[1] - 1, minlength=64)
     changed = {"repaired": (rows["status"] == Status.REPAIRED) | (rows["status"] == Status.GARBLED)}
     if "cut_tokens" in rows:  # Conversations are shortened before they are stored.
@@ -154,6 +171,11 @@ def _tally(page: SourcePage, rows: Rows, selection: Selection) -> Tally:
     tally.sums["records"] = tally.sums["documents"] + tally.dropped.total()
 
     marked = {reason: verdicts.are(reason) for reason in tally.dropped} | changed
+    for name in cleaning.edits:
+        is_edited = np.asarray(rows.table[column := edit_column(name)].is_valid())
+        tally.by_name["edited"][name] = count(is_edited)
+        tally.by_name["edited_bytes"][name] = total(column, is_edited)
+        marked[column] = is_edited & ~verdicts.are("blocked")
     if selection.benchmarks:
         tally.benchmark_strings.update(rows.table["benchmark_strings"].flatten().unique().to_pylist())
         held = marked["contaminated"] = (rows["benchmark_string"] >= 0) & verdicts.reached("contaminated")
@@ -164,25 +186,36 @@ def _tally(page: SourcePage, rows: Rows, selection: Selection) -> Tally:
             tally.contaminated_tokens[string] += length
     for what, chosen in marked.items():
         if len(first := np.flatnonzero(chosen)[:_PLACES]):
-            records, places = (
-                (page.records.start + first).tolist(),
-                selection.records.describe_places(rows, first),
-            )
-            tally.occurrences[what] = list(
-                map(Occurrence, records, places, rows.take(first).table.to_pylist())
-            )
+            tally.occurrences[what] = _occurrences(page, rows, selection, first)
     return tally
 
 
-def _shares(page: SourcePage, rows: Rows, selection: Selection) -> Iterator[tuple[str, NDArray[np.floating]]]:
-    """What rules have a threshold on, of the records that have text; and the similarity of near-duplicates."""
+def _occurrences(
+    page: SourcePage, rows: Rows, selection: Selection, chosen: NDArray[np.intp]
+) -> list[Occurrence]:
+    places, values = selection.records.describe_places(rows, chosen), rows.take(chosen).table.to_pylist()
+    return list(map(Occurrence, (page.records.start + chosen).tolist(), places, values))
+
+
+def _add_thresholds(tally: Tally, page: SourcePage, rows: Rows, selection: Selection) -> None:
+    """The histograms of what rules have a threshold on, and the kept documents that are nearest to failing each."""
+    has_text, kept = rows["bytes"] > 0, np.flatnonzero(selection.verdicts[page.records].kept)
     for rule in rules_for(selection.options):
-        for column in rule.test.shares if rule.test else ():
-            yield column, rows[column][rows["bytes"] > 0]
+        distances = []
+        for name, scale in rule.test.scales.items() if rule.test else ():
+            values = rows[scale.column].astype(np.float64)
+            tally.histograms[name] = _histogram(values[has_text & ~np.isnan(values)], scale)
+            distances += [abs(values[kept] - its) / (scale.high - scale.low) for its in scale.thresholds]
+        if distances:
+            distance = np.nan_to_num(np.fmin.reduce(distances), nan=np.inf)
+            nearest = np.argsort(distance, kind="stable")[:_NEAREST]
+            found = _occurrences(page, rows, selection, kept[nearest])
+            tally.nearest[rule.reason] = list(zip(distance[nearest].tolist(), found, strict=True))
     if (duplicates := selection.duplicates) and duplicates.similarity is not None:
         near = duplicates.similarity[duplicates.within(page.records)]
-        yield "similarity", near[near > 0]
+        tally.histograms["similarity"] = _histogram(near[near > 0], SIMILARITY)
 
 
-def _histogram(shares: NDArray[np.floating]) -> NDArray[np.int64]:
-    return np.bincount((shares * _BINS).astype(np.int64).clip(max=_BINS - 1), minlength=_BINS)
+def _histogram(values: NDArray[np.floating], scale: Scale) -> NDArray[np.int64]:
+    bins = ((values - scale.low) * (_BINS / (scale.high - scale.low))).clip(0, _BINS - 1)
+    return np.bincount(bins.astype(np.int64), minlength=_BINS)

@@ -1,12 +1,11 @@
 """Detect: look into each file to learn how to read it, and cut the source into spans for the workers."""
 
-from corpusmill.curation.sql import Condition
 from corpusmill.errors import DataError
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.sample import plan_first_records
 from corpusmill.readers.text import refuse_other_guess
 from corpusmill.readers.types import ReadPlan
-from corpusmill.settings.model import ReadOptions
+from corpusmill.runs.plan import Job
 from corpusmill.sources.types import Listing
 from corpusmill.store.manifest import InputRecord, Manifest
 from corpusmill.tasks.where import find_missing_field
@@ -16,19 +15,18 @@ from corpusmill.workers.threads import Workers
 
 def detect(
     listing: Listing,
-    options: ReadOptions,
-    where: Condition | None,
+    job: Job,
     limit: int | None,
     workers: Workers,
     previous: Manifest | None = None,
 ) -> tuple[ReadPlan, list[InputRecord]]:
     """How the source will be read, and the files that turned out to hold data. `previous` is its output now."""
-    columns, check_stop = where.paths if where else (), workers.raise_if_stopped
+    options, columns, check_stop = job.options, job.columns, workers.raise_if_stopped
     if limit is None:
         plan, is_cut = plan_reading(listing, options, columns, map=workers.map), False
     else:
         plan, is_cut = plan_first_records(listing, options, columns, limit, check_stop)
-    if where and (missing := find_missing_field(plan.spans, where, map=workers.map, check_stop=check_stop)):
+    if missing := find_missing_field(plan.spans, job.field_uses, map=workers.map, check_stop=check_stop):
         scope = "in what --limit reads, " if is_cut else ""
         raise DataError(f"{scope}{missing}", source=storable(listing.source.name))
     if previous and not previous.partial and not options.text_unit:

@@ -7,7 +7,10 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from corpusmill.curation.cleaning import Cleaning
+from corpusmill.curation.derived import Derived
 from corpusmill.curation.rules import Verdicts, judge, rules_for
 from corpusmill.errors import DataError, TooMuchLost
 from corpusmill.readers.encoding import refuse_other_encoding, refuse_rare_accents
@@ -23,6 +26,8 @@ class Filtered(NamedTuple):
     records: SourceRecords
     verdicts: Verdicts
     options: SourceOptions
+    derived: Derived
+    fails_several: NDArray[np.bool_]  # Of the rules, so that none of them drops it alone.
 
 
 class _Faults(NamedTuple):
@@ -32,14 +37,17 @@ class _Faults(NamedTuple):
     places: dict[str, list[str]]
 
 
-def apply_filters(records: SourceRecords, options: SourceOptions, workers: Workers) -> Filtered:
+def apply_filters(
+    records: SourceRecords, options: SourceOptions, cleaning: Cleaning, workers: Workers
+) -> Filtered:
     """Raises `DataError` if the source is too damaged, or if nothing is left of it."""
-    rules = rules_for(options)
-    verdicts = Verdicts.keeping_all(len(records), rules)
+    rules, derived = rules_for(options), Derived.of(cleaning, records, workers)
+    # Zeros take no memory until they are written to.
+    verdicts, fails_several = Verdicts.keeping_all(len(records), rules), np.zeros(len(records), np.bool_)
 
     def filter_page(page: SourcePage) -> tuple[dict[str, int], _Faults]:
-        rows = page.read_rows()
-        judged = judge(rows, rules)
+        judged, several = judge(rows := derived.judged(page), rules)
+        fails_several[page.records][several] = True
         verdicts.codes[page.records] = judged.codes
         kinds = faulty(rows) if options.chat else {"malformed": judged.are("malformed")}
         found = {
@@ -55,7 +63,7 @@ def apply_filters(records: SourceRecords, options: SourceOptions, workers: Worke
         faults.counts.update(counts)
         for kind, first in places.items():
             faults.places[kind] = [*faults.places[kind], *first][:3]
-    filtered = Filtered(records, verdicts, options)
+    filtered = Filtered(records, verdicts, options, derived, fails_several)
     if faults.counts["repaired"]:
         _refuse_other_encodings(records, options, workers)
     if options.chat:

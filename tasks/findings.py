@@ -3,22 +3,21 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from corpusmill.curation.duplicates import EXAMPLES
-from corpusmill.curation.rules import REASONS, Rule, rules_for
+from corpusmill.curation.rules import REASONS, rules_for
 from corpusmill.encoders.base import Encoder
 from corpusmill.encoders.unknown import commonest
 from corpusmill.errors import Diagnostic
 from corpusmill.readers.types import ReadPlan
-from corpusmill.runs.plan import Job
+from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.settings.model import FilterOptions, Pack
-from corpusmill.store.manifest import BenchmarkField, Example, Findings
-from corpusmill.store.parts import Page, SourceRecords
-from corpusmill.tasks.count import Occurrence, Tally
+from corpusmill.store.manifest import BenchmarkField, Findings
+from corpusmill.store.parts import read_details
+from corpusmill.tasks.count import SIMILARITY, Tally
+from corpusmill.tasks.examples import gather_examples
 from corpusmill.tasks.select import Selection
 from corpusmill.text import storable
 
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
     from corpusmill.chat.encoder import ChatEncoder
 
 NOTABLE_UNKNOWN_RATE = 0.01
-_TOKENS, _CHARACTERS = 300, 400  # Of a dropped document's opening.
 _SHOWN = 200  # Characters at each end of a stretch of a conversation.
 _MARKER = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,30}\]")
 
@@ -36,10 +34,16 @@ def gather_findings(
     selection: Selection,
     tally: Tally,
     job: Job,
-    encoder: Encoder,
+    plan: RunPlan,
     more_warnings: list[str],
 ) -> Findings:
-    counts = (part.read_unknown_characters() for part in selection.records.parts)
+    encoder, tests = plan.encoder, {rule.reason: rule.test for rule in rules_for(job.options) if rule.test}
+    conditions = {reason: test.condition for reason, test in tests.items() if test.condition}
+    scales = {name: scale for test in tests.values() for name, scale in test.scales.items()}
+    if "similarity" in tally.histograms:
+        conditions[SIMILARITY.reason] = f"similarity < {plan.settings.similarity:g}"
+        scales["similarity"] = SIMILARITY.model_copy(update={"thresholds": [plan.settings.similarity]})
+    counts = (read_details(part.path)["unknown_characters"] for part in selection.records.parts)
     unknown = commonest(counts) if tally.sums["unknown_tokens"] else []
     benchmarks = _benchmark_fields(selection, tally)
     notes = [*reading.notes, *_benchmark_notes(benchmarks, job.options)]
@@ -68,7 +72,9 @@ def gather_findings(
         lengths=np.trim_zeros(tally.histograms["length"], "b").tolist(),
         unknown_characters=unknown,
         histograms={name: counts.tolist() for name, counts in tally.histograms.items() if name != "length"},
-        examples=_drop_examples(selection, tally, encoder),
+        conditions=conditions,
+        scales=scales,
+        examples=gather_examples(selection, tally, encoder),
         benchmarks=benchmarks,
         conversation=_first_conversation(selection, encoder) if job.chat else [],
     )
@@ -90,6 +96,8 @@ def _warnings(
     ):
         if count:
             yield Diagnostic(reason, f"{what}: {count:,}, first at {tally.occurrences[reason][0].place}.")
+    for name, count in (+tally.by_name["unscored"]).items():
+        yield Diagnostic("unscored", f"records that the table of --score {name} does not list: {count:,}.")
     if len({name.lower() for name in reading.text_fields}) > 1 and not selection.options.text_column:
         yield Diagnostic(
             "text_fields",
@@ -98,40 +106,6 @@ def _warnings(
         )
     if not tally.sums["documents"] and not tally.dropped["in_validation"]:
         yield "its dataset is empty: all its documents are duplicates. --prefer ranks it higher."
-
-
-def _drop_examples(selection: Selection, tally: Tally, encoder: Encoder) -> list[Example]:
-    """The texts are decoded from the parts, since a compressed input cannot be read from the middle."""
-
-    def opening(stored: SourceRecords | Page, record: int) -> str:
-        with suppress(OSError):  # Another source's parts may have been cleaned away.
-            return storable(encoder.decode(stored.read_opening(record, _TOKENS))[:_CHARACTERS])
-        return ""
-
-    def example(rule: Rule, seen: Occurrence) -> Example:
-        match_place = match_text = None
-        measure = max((seen.row[column] for column in rule.test.shares), default=None) if rule.test else None
-        if rule.reason == "contaminated" and selection.benchmarks:
-            benchmark, file, row = selection.benchmarks.locate(string := seen.row["benchmark_string"])
-            match_place, match_text = f"{benchmark}: {file} row {row}", selection.benchmarks.openings[string]
-        elif selection.duplicates and (original := selection.duplicates.originals.get(seen.record)):
-            match_place, match_text = original.place, opening(original.page, original.record)
-            measure = original.similarity
-        return Example(
-            reason=rule.reason,
-            place=seen.place,
-            text=opening(selection.records, seen.record),
-            match_place=match_place,
-            match_text=match_text,
-            measure=measure and round(measure, 3),
-        )
-
-    return [
-        example(rule, seen)
-        for rule in rules_for(selection.options)
-        for seen in tally.occurrences.get(rule.reason, [])[:EXAMPLES]
-        if seen.row["length"]
-    ]
 
 
 def _benchmark_fields(selection: Selection, tally: Tally) -> list[BenchmarkField]:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from corpusmill.assemble.parts import DOCUMENT, Documents
 from corpusmill.assemble.splits import split_hashes
 from corpusmill.curation.benchmarks import Benchmarks, LoadedBenchmarks
+from corpusmill.curation.derived import Derived
 from corpusmill.curation.duplicates import Duplicates
 from corpusmill.curation.leaks import Leaks
 from corpusmill.curation.rules import Verdicts
@@ -24,6 +25,8 @@ class Selection:
     records: SourceRecords
     verdicts: Verdicts
     options: SourceOptions
+    derived: Derived
+    fails_several: NDArray[np.bool_]  # As in a `Filtered`.
     specials: SpecialIds
     duplicates: Duplicates | None
     leaks: Leaks | None
@@ -58,8 +61,5 @@ def select(
     specials: SpecialIds,
 ) -> Selection:
     """The verdicts in `filtered` already drop the leaks, since those are found before the duplicates."""
-    records, verdicts, options = filtered
-    verdicts = duplicates.add_to(verdicts) if duplicates else verdicts
-    return Selection(
-        records, verdicts, options, specials, duplicates, leaks, benchmarks.load() if benchmarks else None
-    )
+    filtered = filtered._replace(verdicts=duplicates.add_to(filtered.verdicts)) if duplicates else filtered
+    return Selection(*filtered, specials, duplicates, leaks, benchmarks.load() if benchmarks else None)

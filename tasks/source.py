@@ -74,11 +74,9 @@ def own_duplicates(attempt: Attempt, encoded: EncodedSource) -> Duplicates | Non
 def encode(attempt: Attempt) -> EncodedSource:
     """The first half: detect, tokenize, filter."""
     job, plan, inputs, workers = attempt.job, attempt.plan, attempt.inputs, attempt.workers
-    reading, files = detect(
-        inputs.listing, job.options, job.condition, plan.settings.limit, workers, attempt.previous
-    )
+    reading, files = detect(inputs.listing, job, plan.settings.limit, workers, attempt.previous)
     records = _tokenize(attempt, reading.spans, files)
-    filtered = apply_filters(records, job.options, workers)
+    filtered = apply_filters(records, job.options, job.cleaning, workers)
     splitting = Splitting(inputs.listing, job.options, plan.settings)
     return EncodedSource(inputs, reading, filtered, splitting, attempt.seconds)
 
@@ -97,7 +95,7 @@ def _build(attempt: Attempt, encoded: EncodedSource, duplicates: Duplicates | No
     attempt.enter(
         "validate", ", ".join(f"{its.tokens:,} {name} tokens" for name, its in written.sides.items())
     )
-    validate(staged, manifest, selection, plan.encoder, job.chat, workers)
+    validate(staged, manifest, selection, plan.encoder, recipe_for(job, plan, attempt.trust), workers)
     return manifest
 
 
@@ -128,8 +126,10 @@ def write_dataset(
 
 
 def recipe_for(job: Job, plan: RunPlan, trust: EngineTrust) -> Recipe:
-    signals = choose_signals(job.options, job.benchmarks, sketches=plan.needs_sketches(job))
-    return Recipe(part_cache(job, plan), signals, trust, plan.settings.force, job.chat, job.condition)
+    signals = choose_signals(job.options, job.cleaning, job.benchmarks, sketches=plan.needs_sketches(job))
+    return Recipe(
+        part_cache(job, plan), signals, trust, plan.settings.force, job.chat, job.condition, job.cleaning
+    )
 
 
 def _tokenize(attempt: Attempt, spans: list[Span], files: list[InputRecord]) -> SourceRecords:
@@ -178,8 +178,6 @@ def _describe(
         inputs=selection.records.inputs,
         chunks=len(selection.records.parts),
         counts=tally.accounts(selection),
-        findings=gather_findings(
-            encoded.reading, selection, tally, attempt.job, attempt.plan.encoder, warnings
-        ),
+        findings=gather_findings(encoded.reading, selection, tally, attempt.job, attempt.plan, warnings),
         **written._asdict(),
     )

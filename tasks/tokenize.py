@@ -1,5 +1,6 @@
 """Tokenize: turn each chunk into a cached part. Text is read here, and nowhere later but for a sample."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import astuple, dataclass
@@ -12,19 +13,23 @@ import xxhash
 
 from corpusmill.arrow import string_buffers
 from corpusmill.chat.options import Chat
+from corpusmill.curation.cleaning import Cleaning
+from corpusmill.curation.duplicates import EXAMPLES
+from corpusmill.curation.excerpts import Excerpt, Witness, show_edit
 from corpusmill.curation.signals import EncodedBatch, Signal, measure
 from corpusmill.curation.sql import Condition
 from corpusmill.encoders.base import Encoded, Encoder
 from corpusmill.encoders.unknown import UnknownCharacters
 from corpusmill.native.slices import hash_slices
 from corpusmill.readers import types as readers
+from corpusmill.readers.columns import FieldColumns, Values, is_text
 from corpusmill.readers.types import Chunk, Span, TextBatch
 from corpusmill.runs.trust import EngineTrust, SpotCheck, TokenizerMismatch
 from corpusmill.sources.locations import is_url
 from corpusmill.store import parts
 from corpusmill.store.cache import PartCache, read_chunk_list, write_chunk_list
 from corpusmill.store.checksums import fingerprint
-from corpusmill.store.parts import Columns, Part, PartWriter, open_part, restamp
+from corpusmill.store.parts import Columns, Part, PartWriter, open_part, restamp, serialize_fields
 from corpusmill.tasks.where import apply_where
 from corpusmill.workers.threads import Advance, Workers, completed
 
@@ -41,15 +46,30 @@ class Recipe:
     force: bool  # Use no cached part.
     chat: Chat | None
     where: Condition | None
+    cleaning: Cleaning
 
     def key(self, span: Span, encoder: Encoder) -> str:
         """A digest of the settings and of the files' names, sizes and times. The text is checked separately."""
         tokenizer = encoder.info.fingerprint, encoder.info.versions, self.trust.key
         signals = [(signal.name, signal.key) for signal in self.signals]
         chat, where = self.chat and astuple(self.chat), self.where and self.where.identity
-        return fingerprint(
-            parts.PART_VERSION, readers.READER_VERSION, span.identity, tokenizer, signals, chat, where
-        )
+        versions = parts.PART_VERSION, readers.READER_VERSION
+        return fingerprint(versions, span.identity, tokenizer, signals, chat, where, self.cleaning.part_key)
+
+    def prepare(self, batch: TextBatch, witness: Witness = lambda *_: None) -> tuple[TextBatch, Columns]:
+        """The stages between reading and encoding. Also gives the columns that they add."""
+        batch = apply_where(batch, self.where, self.chat)
+        if not self.cleaning.edits:
+            return batch, {}
+        from corpusmill.tasks.edit import apply_edits
+
+        return apply_edits(batch, self.cleaning.edits, self.chat, witness)
+
+    def stored_fields(self, batch: TextBatch) -> FieldColumns:
+        own = [Values(np.arange(len(batch.texts)), batch.texts)]
+        return {
+            path: own if is_text(path) else batch.columns.get(path, []) for path in self.cleaning.stored_paths
+        }
 
 
 def tokenize(
@@ -111,19 +131,25 @@ def encode_chunk(
 ) -> Part:
     """Read, encode, measure and store each batch. Signals come last, since some are of the ids or of a chat's text."""
     digest, unknowns, causes, next_row = xxhash.xxh3_128(), UnknownCharacters(encoder), dict[str, str](), 0
+    edits, passed = defaultdict[str, dict[int, tuple[Excerpt, Excerpt]]](dict), 0
+
+    def keep_example(edit: str, record: int, before: str, after: str) -> None:
+        if len(edits[edit]) < EXAMPLES:
+            edits[edit][passed + record] = show_edit(before, after)
+
     with PartWriter(path) as writer:
-        for batch, columns in read_chunk(chunk, recipe, encoder, digest, workers):
-            next_row = batch.next_row
+        for batch, columns in read_chunk(chunk, recipe, encoder, digest, workers, keep_example):
+            next_row, passed = batch.next_row, passed + len(batch.texts)
             if len(batch.texts):
                 encoded = _encode_batch(batch, columns, recipe, encoder, encode)
                 columns = measure(encoded, recipe.signals)
-                writer.add(columns, encoded.arrays)
+                writer.add(columns, encoded.arrays, {"fields": recipe.stored_fields(encoded.read)})
                 unknowns.add(encoded.texts, columns["unknown"])
                 causes = encoded.causes | causes
                 del encoded  # Its folded text is as large as the batch.
         return writer.commit(
             next_row=next_row,
-            unknown_characters=unknowns.counts(),
+            details={"unknown_characters": unknowns.counts(), "edits": edits},
             text_digest=digest.hexdigest(),
             stamp=stamp,
             causes=causes,
@@ -131,20 +157,27 @@ def encode_chunk(
 
 
 def read_chunk(
-    chunk: Chunk, recipe: Recipe, encoder: Encoder, digest: xxhash.xxh3_128, workers: Workers
+    chunk: Chunk,
+    recipe: Recipe,
+    encoder: Encoder,
+    digest: xxhash.xxh3_128,
+    workers: Workers,
+    witness: Witness = lambda *_: None,
 ) -> Iterator[tuple[TextBatch, Columns]]:
     """Each batch, with the columns that identify its records. Those are added to the digest."""
     # A large vocabulary takes up to 300 MB in the reference library. Smaller batches make up for that.
     for batch in chunk.batches(readers.BATCH_BYTES // min(max(round(encoder.info.vocab_size / 2**16), 1), 4)):
         workers.raise_if_stopped()
-        batch = apply_where(batch, recipe.where, recipe.chat)
+        batch, edited = recipe.prepare(batch, witness)
         hashes = hash_slices(*string_buffers(batch.texts))
         columns: Columns = {"status": batch.status, "file": batch.file, "row": batch.row, "hash": hashes}
         # Record by record, so that it does not depend on where batches end.
         digest.update(
             np.stack(list(columns.values()), axis=1, dtype=np.uint64, casting="unsafe").ravel().data
         )
-        yield batch, columns
+        if recipe.cleaning.stored_paths:
+            digest.update(serialize_fields(recipe.stored_fields(batch)).data)
+        yield batch, columns | edited
 
 
 def _read_digest(chunk: Chunk, recipe: Recipe, encoder: Encoder, workers: Workers) -> str:
@@ -164,7 +197,7 @@ def _encode_batch(
         return encode_conversations(batch, columns, recipe.chat, encoder, encode, sketches=sketches)
     ids, offsets = encode(encoder, batch.texts)
     return EncodedBatch(
-        batch.texts, columns | {"length": np.diff(offsets)}, {"ids": ids}, offsets, encoder.info.unk_id
+        batch, columns | {"length": np.diff(offsets)}, {"ids": ids}, offsets, encoder.info.unk_id
     )
 
 

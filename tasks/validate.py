@@ -14,7 +14,6 @@ import xxhash
 from numpy.typing import NDArray
 
 from corpusmill.assemble.write import read_segment, validate_staged
-from corpusmill.chat.options import Chat
 from corpusmill.encoders.base import Encoder, Ids
 from corpusmill.runs.trust import TokenizerMismatch
 from corpusmill.store.manifest import Manifest, SplitRecord
@@ -22,6 +21,7 @@ from corpusmill.store.parts import SourcePage
 from corpusmill.store.tables import describe_place
 from corpusmill.store.writer import Array
 from corpusmill.tasks.select import Selection
+from corpusmill.tasks.tokenize import Recipe
 from corpusmill.workers.threads import Workers
 
 # The sample is of at most four pages. Each gives its first 16 documents, or as many as fit in 16 kB.
@@ -40,12 +40,12 @@ def validate(
     manifest: Manifest,
     selection: Selection,
     encoder: Encoder,
-    chat: Chat | None,
+    recipe: Recipe,
     workers: Workers,
 ) -> None:
     """Raises `OutputError` unless the staged dataset is fit to be published."""
     validate_staged(
-        folder, manifest, _sample_faults(folder, manifest, selection, encoder, chat, workers), workers
+        folder, manifest, _sample_faults(folder, manifest, selection, encoder, recipe, workers), workers
     )
 
 
@@ -54,22 +54,22 @@ def _sample_faults(
     manifest: Manifest,
     selection: Selection,
     encoder: Encoder,
-    chat: Chat | None,
+    recipe: Recipe,
     workers: Workers,
 ) -> Iterator[str]:
     # A page that opens its span can be read again without reading anything before it.
     pages = list(filter(selection.count, selection.records.pages))
     pages.sort(key=lambda page: (page.chunk, page.first_in_chunk, page.stored.sections["rows"].checksum))
     reread = workers.map(
-        lambda page: _read_again(page, selection), pages[: min(_PAGES, 1 + len(pages) // 16)]
+        lambda page: _read_again(page, selection, recipe), pages[: min(_PAGES, 1 + len(pages) // 16)]
     )
     samples = [sample for samples in reread for sample in samples]
     chats = None
-    if chat:
+    if recipe.chat:
         from corpusmill.chat.checks import is_written_rightly
         from corpusmill.chat.encoder import chat_encoder
 
-        chats = chat_encoder(chat, encoder)
+        chats = chat_encoder(recipe.chat, encoder)
     texts = (chats.text_of(sample.text) if chats else sample.text for sample in samples)
     hashes = np.array([xxhash.xxh64_intdigest(text) for text in texts], np.uint64)
     found = defaultdict[tuple[str, int], list[tuple[SplitRecord, int]]](list)  # Each record's segments.
@@ -113,7 +113,7 @@ def _is_encoded(text: bytes, tokens: Ids, selection: Selection, encoder: Encoder
     return False
 
 
-def _read_again(page: SourcePage, selection: Selection) -> list[_Sample]:
+def _read_again(page: SourcePage, selection: Selection, recipe: Recipe) -> list[_Sample]:
     """A page's first documents, from the source."""
     rows = page.read_rows()
     kept = np.flatnonzero(selection.verdicts[page.records].kept)[:_DOCUMENTS]
@@ -122,6 +122,7 @@ def _read_again(page: SourcePage, selection: Selection) -> list[_Sample]:
     chunk = next(islice(page.span.chunks(), page.chunk, None))
     for batch in chunk.batches(max(4 * _BYTES, min(64 * wanted[0], 1 << 21))):
         here = [i - passed for i in wanted if passed <= i < passed + len(batch.texts)]
+        batch = recipe.prepare(batch)[0] if here and recipe.cleaning.edits else batch
         texts += [batch.texts[i].as_buffer().to_pybytes() for i in here]
         if (passed := passed + len(batch.texts)) > wanted[-1]:
             break

@@ -12,7 +12,7 @@ import pyarrow as pa
 from corpusmill.arrow import binary_array, bounds_of, string_buffers
 from corpusmill.chat.options import Chat
 from corpusmill.chat.shapes import Shapes
-from corpusmill.curation.sql import Condition
+from corpusmill.curation.sql import Condition, FieldUse
 from corpusmill.native.slices import gathered
 from corpusmill.readers.columns import FieldPath, is_text
 from corpusmill.readers.spans import FileSpan, single_files
@@ -34,10 +34,7 @@ def apply_where(batch: TextBatch, where: Condition | None, chat: Chat | None) ->
         joined = pa.array(map(Shapes(chat.fields).text, batch.texts.to_pylist()), pa.large_string())
         has_text &= joined.is_valid().to_numpy(zero_copy_only=False)
         judged = replace(batch, texts=joined.fill_null(""))
-    fails = np.zeros(len(has_text), np.bool_)
-    for verdicts in where.evaluate_batch(judged, has_text):
-        fails[verdicts.records] = ~np.asarray(verdicts.array)
-    if not fails.any():
+    if not (fails := has_text & ~where.holds(judged, has_text)).any():
         return batch
     status = np.where(batch.status == Status.GARBLED, Status.UNWANTED_GARBLED, Status.UNWANTED)
     text, bounds = string_buffers(batch.texts)
@@ -48,7 +45,7 @@ def apply_where(batch: TextBatch, where: Condition | None, chat: Chat | None) ->
 
 def find_missing_field(
     spans: Sequence[Span],
-    where: Condition,
+    uses: Sequence[FieldUse],
     *,
     map: Callable[..., Iterable[set[FieldPath]]] = builtins.map,
     check_stop: Callable[[], None] = lambda: None,
@@ -59,25 +56,25 @@ def find_missing_field(
     In JSON, any record may be the first to have a field. So all are searched before one is called missing,
     unless `only_starts` is given.
     """
-    missing = {path for path in where.paths if not is_text(path)}
+    missing = [use for use in uses if not any(builtins.map(is_text, use.paths))]
     ragged = (span for span in single_files(spans) if span.reader.is_ragged)
     searches = [(_files(spans), True)] + [(ragged, False)] * (not only_starts)
     for units, is_start in searches:
         count = 1
         while missing and (some := list(islice(units, count))):
-            search = partial(_search, frozenset(missing), is_start, check_stop)
-            missing = missing.difference(*map(search, some))
+            wanted = frozenset(path for use in missing for path in use.paths)
+            found = set[FieldPath]().union(*map(partial(_search, wanted, is_start, check_stop), some))
+            missing = [use for use in missing if found.isdisjoint(use.paths)]
             count = min(2 * count, _AT_ONCE)
     if not missing:
         return None
     first_files = islice(_files(spans), _FILES_SHOWN)
     names = list(dict.fromkeys(name for file in first_files for name in _field_names(file)))
     shown = ", ".join(names[:_FIELDS_SHOWN]) + (", ..." if len(names) > _FIELDS_SHOWN else "")
-    field = ".".join(min(missing, key=where.paths.index))
+    flag, paths, way_out = missing[0]
     return (
-        f"{where.flag} names the field {printable(field)}, which no record has. The fields are: "
-        f"{printable(shown) or 'text'}. A text value needs single quotes, as in 'ko'. If the condition is "
-        "meant for other sources, put it in their [sources.NAME] tables."
+        f"{flag} names the field {printable('.'.join(paths[0]))}, which no record has. "
+        f"The fields are: {printable(shown) or 'text'}. {way_out}"
     )
 
 

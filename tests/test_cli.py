@@ -102,7 +102,8 @@ def test_names_stay_text_in_the_terminal(tmp_path, capsys):
     assert "[red]:smile:\\x1b[2J" in out and "\x1b" not in out + err
 
 
-def test_a_terminal_gets_a_bar_with_bytes_speed_and_time_left():
+def test_a_terminal_gets_a_bar_with_bytes_speed_and_time_left(tmp_path):
+    (tmp_path / "in/a/long.jsonl").write_text('{"text": "enough to outlast the first drawing"}\n' * 1_000_000)
     ours, theirs = pty.openpty()
     argv = command(*RUN, "--no-prefect", "--tokenizer", MODEL)
     with subprocess.Popen(argv, stderr=theirs, stdout=subprocess.DEVNULL, env=os.environ | {"TERM": "xterm"}):
@@ -111,7 +112,7 @@ def test_a_terminal_gets_a_bar_with_bytes_speed_and_time_left():
         with os.fdopen(ours, "rb", buffering=0) as terminal, pytest.raises(OSError):
             while True:
                 shown += terminal.read(4096)
-    assert b"/2 sources" in shown and b"kB" in shown and b":--" in shown
+    assert b"/2 sources" in shown and b"MB" in shown and b":--" in shown
 
 
 @pytest.mark.parametrize(

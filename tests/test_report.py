@@ -49,7 +49,7 @@ def test_the_filters_work_is_shown(page, tmp_path):
     build(settings_in(tmp_path, **write_dirty_corpus(tmp_path)))
     visit(page, tmp_path)
     losses = {row.split()[0]: row.split()[-3:-1] for row in texts(page, "#losses tbody tr")}
-    assert list(losses) == ["empty", "repetitive", "contaminated", "duplicate", "near_duplicate"]
+    assert set(losses) == {"empty", "repetitive", "contaminated", "duplicate", "near_duplicate"}
     assert (losses["repetitive"], losses["duplicate"]) == (["1", "420"], ["1", "420"])
     heading, question, answer = texts(page, "#benchmarks tbody tr")
     assert heading.endswith("exam 4 items, of which 1 cannot be found")
@@ -63,7 +63,7 @@ def test_the_filters_work_is_shown(page, tmp_path):
         for pair in pairs
     )
     assert any(pair.startswith("contaminated") and pair.endswith(QUESTION) for pair in pairs)
-    assert {"Documents by repetition", "Near-duplicates by similarity"} <= set(texts(page, "h3"))
+    assert {"Documents by repetition", "Near-duplicates by similarity"} <= set(texts(page, ".rule p"))
     assert page.locator("details b:text-is('the end')").count() == 0
 
 
@@ -86,7 +86,7 @@ def test_every_record_and_file_is_accounted_for(page, messy):
         "Padding 1 (3.12%)",
         "Documents cut 1",
     ]
-    assert texts(page, f"{news} .lengths li") == ["2 4", "8", "1 16"]
+    assert texts(page, f"{news} .lengths:not(.scaled) li") == ["2 4", "8", "1 16"]
     assert texts(page, "h1") == ["64 tokens from 3 sources, 1 failed"]
     assert texts(page, "#tokens tbody tr")[0] == "news built 32 0 3 4 0% 2.00 16.1%"
     assert "news: malformed records dropped: 1" in page.inner_text("#attention")

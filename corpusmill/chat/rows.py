@@ -34,4 +34,4 @@ def encode_conversations(
         hashes = b"".join(shake_128(digest).digest(SKETCH_BYTES) for digest in chats.folded)
         columns["sketches"] = np.frombuffer(hashes, np.uint8).reshape(-1, SKETCH_BYTES)
     arrays = {"ids": ids, "mask": mask}
-    return EncodedBatch(chats.batch.texts, columns, arrays, offsets, encoder.info.unk_id, chats.causes)
+    return EncodedBatch(chats.batch, columns, arrays, offsets, encoder.info.unk_id, chats.causes)

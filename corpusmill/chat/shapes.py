@@ -42,6 +42,7 @@ from corpusmill.readers.encoding import repair, to_utf8
 from corpusmill.readers.fields import LISTS, flat, list_fields, values_at
 
 NOT_PARSED = "it cannot be parsed"
+AS_READ = "\0conversation"  # The one key of a record that an edit has rewritten. It holds a `Conversation`.
 _OBJECTS = re.compile(r"\[\s*\{")  # How a list of them begins, also where a table holds it as text.
 _LIST = re.compile(r"""\[\s*([][{'"]|array\()""")
 _LABEL = re.compile(r"\(?[A-Ja-j][).]?")  # An answer that picks an option.
@@ -77,7 +78,8 @@ class Shapes:
 
     def conversation(self, record: Any) -> Conversation:
         """Raises `Malformed`, or `Ambiguous` if the user must decide."""
-        is_object = type(record) is dict
+        if (is_object := type(record) is dict) and AS_READ in record:
+            return Conversation(*record[AS_READ])
         if is_object and not self._taken and EXTRA_KEYS.keys().isdisjoint(record):
             # The usual case, in few steps.
             for key in LISTS:

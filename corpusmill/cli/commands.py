@@ -14,7 +14,6 @@ from corpusmill.cli.exits import exit_status
 from corpusmill.errors import SettingsError, flag_of
 from corpusmill.process import take_over
 from corpusmill.settings import model
-from corpusmill.settings.files import preset_names
 from corpusmill.settings.layers import load_settings
 from corpusmill.settings.model import Export, Option, Settings, Trait, choices_of, options_with, takes_several
 
@@ -128,16 +127,39 @@ def _parser() -> argparse.ArgumentParser:
     )
     tokenizer.add_argument("--output", required=True, metavar="FOLDER", help="A new or empty folder.")
     tokenizer.add_argument("--vocab-size", type=int, required=True, metavar="N", help="Such as 32000.")
-    tokenizer.add_argument(
-        "--sample-mb", type=float, default=100, metavar="N", help="The most text to train on. Default: 100."
-    )
     reading = model.ReadOptions.model_fields.keys() - model.ChatOptions.model_fields.keys()
     _add_settings_flags(tokenizer, only={"input", "single", "only", "loose_files", "mix", "seed", *reading})
+
+    classifier = command(
+        "train_classifier:train_classifier",
+        "Train a fastText classifier that tells good text from bad.",
+        "%(prog)s --good PATH --bad PATH --output FILE [options]",
+    )
+    classifier.add_argument("--good", required=True, metavar="PATH", help="Examples of the text to keep.")
+    classifier.add_argument(
+        "--bad", required=True, metavar="PATH", help="Such as a random part of the crawl."
+    )
+    classifier.add_argument("--output", required=True, metavar="FILE", help="Such as quality.bin.")
+    _add_settings_flags(classifier, only={"seed", *reading})
+    for trainer in (tokenizer, classifier):
+        trainer.add_argument(
+            "--sample-mb",
+            type=_sample_size,
+            default=100,
+            metavar="N",
+            help="The most text to train on. Default: 100.",
+        )
 
     clean = command("datasets:clean", "Remove the cache of encoded parts.")
     clean.add_argument("output", metavar="OUT", help="A folder, or a URL with --cache-dir.")
     clean.add_argument("--cache-dir", type=Path, metavar="DIR", help="If the runs were given one.")
     return parser
+
+
+def _sample_size(text: str) -> float:
+    if not 0.001 <= (megabytes := float(text)) <= 1e6:
+        raise argparse.ArgumentTypeError("this is no size for a sample. Pass one such as 100")
+    return megabytes
 
 
 def _add_settings_flags(parser: argparse.ArgumentParser, only: Collection[str] = ()) -> None:
@@ -149,14 +171,15 @@ def _add_settings_flags(parser: argparse.ArgumentParser, only: Collection[str] =
             if name == "input":
                 group.add_argument(name, nargs="?", metavar="INPUT", help=field.description)
             elif not (options is model.ReadOptions and name in model.ChatOptions.model_fields):
-                group.add_argument(flag_of(name), **_flag_options(field))
+                group.add_argument(flag_of(name), dest=name, **_flag_options(field))
     files = parser.add_argument_group(
         "Settings from files (flags beat CORPUSMILL_* variables, which beat these)"
     )
     files.add_argument(
         "--config", metavar="FILE", help="A TOML file with keys as the flags. Beats the preset."
     )
-    files.add_argument("--preset", metavar="NAME", help=f"{', '.join(preset_names())}, or a TOML file.")
+    if only:
+        files.add_argument("--preset", action="append", metavar="NAME", help="As for run.")
 
 
 def _flag_options(field: FieldInfo) -> dict[str, Any]:
@@ -180,4 +203,4 @@ def _flag_options(field: FieldInfo) -> dict[str, Any]:
 def settings_from(arguments: argparse.Namespace) -> Settings:
     given = {name: getattr(arguments, name, None) for name in Settings.model_fields}
     flags = {name: value for name, value in given.items() if value is not None}
-    return load_settings(flags, config=arguments.config, preset=arguments.preset)
+    return load_settings(flags, config=arguments.config)

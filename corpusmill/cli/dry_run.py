@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 
 from corpusmill.cli.display import print_plan, print_table, say_problems
 from corpusmill.cli.exits import print_lines
@@ -11,6 +12,7 @@ from corpusmill.report.figures import (
     counted,
     describe_character,
     format_count,
+    format_growth,
     format_seconds,
     format_share,
     group_left_out,
@@ -81,6 +83,11 @@ def _details(source: SourceEstimate) -> Iterator[str]:
     if source.dropped:
         drops = (f"{_count(count, exact=source.exact)} {why}" for why, count in source.dropped.items())
         yield f"  dropped: {', '.join(drops)}"
+    count_of = partial(_count, exact=source.exact)
+    for why, alone in source.dropped_alone.items():
+        yield f"  {why}: {count_of(source.dropped_tokens[why])} tokens; it alone drops {count_of(alone)} documents"
+    for name, count in source.edited.items():
+        yield f"  edit {name}: {count_of(count)} documents, {format_growth(source.edited_bytes[name])}"
     if source.unknown_characters:
         counts = (f"{_named(text)} {count:,}" for text, count in source.unknown_characters[:_CHARACTERS])
         yield f"  unknown{'' if source.exact else ', in the sample'}: {', '.join(counts)}"

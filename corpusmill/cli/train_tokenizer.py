@@ -25,8 +25,6 @@ from corpusmill.training.tokenizer import (
 def train_tokenizer(arguments: argparse.Namespace) -> int:
     if not 260 < arguments.vocab_size < 2**31:
         raise SettingsError("--vocab-size: bytes and special tokens take 260 ids. Pass a size such as 32000.")
-    if not 0.001 <= arguments.sample_mb <= 1e6:
-        raise SettingsError("--sample-mb: this is no size for a sample. Pass one such as 100.")
     if resembles_url(arguments.output):
         raise SettingsError("--output: a tokenizer is written to a local folder. Name one, and upload it.")
     arguments.tokenizer = "none"  # A run's config serves here too, but its tokenizer is never used.

@@ -1,9 +1,10 @@
 """Rules: the reasons for which a record is dropped, and the conditions on its columns that decide them.
 
-A new filter is an entry in `rules_for`. Its counts, its rows in the dropped list, its examples and its
-histogram follow from that.
+Each built-in filter and each named rule is an entry in `rules_for`. Its counts, its rows in the dropped list,
+its examples and its histograms follow from that.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -13,19 +14,28 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from corpusmill.curation.signal_names import COUNTS, column_of
+from corpusmill.curation.sql import Condition, checked_condition
 from corpusmill.errors import SettingsError
+from corpusmill.readers.columns import FieldPath
 from corpusmill.readers.types import Status
 from corpusmill.settings.model import FilterOptions
+from corpusmill.sources.locations import location_parts
+from corpusmill.store.manifest import Scale
 from corpusmill.store.parts import Rows
 from corpusmill.text import Ranges
 
+SIGNALS = "signals"
 _OWN: dict[str, Ranges] = {"hangul": ((0xAC00, 0xD7A3),), "ascii": ((0x41, 0x5A), (0x61, 0x7A))}
 _PLANES = 4 << 16  # No script lies beyond the fourth plane.
 
 
 class Test(NamedTuple):
     fails: Callable[[Rows], NDArray[np.bool_]]
-    shares: Sequence[str] = ()  # The columns, from 0 to 1, that it has a threshold on. Each gets a histogram.
+    condition: str = ""  # What a document must meet, if the user has set that.
+    scales: Mapping[
+        str, Scale
+    ] = {}  # The numbers that it has a threshold on, by the names of their histograms.
 
 
 class Rule(NamedTuple):
@@ -62,7 +72,7 @@ def rules_for(options: FilterOptions) -> list[Rule]:
             "where",
             "The condition of --where is not true of it.",
             "--where",
-            _has_status(Status.UNWANTED, Status.UNWANTED_GARBLED),
+            _has_status(Status.UNWANTED, Status.UNWANTED_GARBLED)._replace(condition=options.where or ""),
         ),
         Rule(
             "no_answer",
@@ -82,6 +92,7 @@ def rules_for(options: FilterOptions) -> list[Rule]:
             "--max-doc-tokens, or --seq-len",
             _has_status(Status.TOO_LONG),
         ),
+        Rule("blocked", "One of its fields is on a blocklist.", "--blocklist", _listed(options.blocklist)),
         Rule(
             "script",
             "It has too little of the scripts in --keep-script.",
@@ -92,14 +103,15 @@ def rules_for(options: FilterOptions) -> list[Rule]:
             "too_short",
             "It has fewer tokens than --min-doc-tokens.",
             "--min-doc-tokens",
-            Test(lambda rows: rows["length"] < options.min_doc_tokens),
+            _shorter(options.min_doc_tokens),
         ),
         Rule(
             "repetitive",
             "It repeats more of itself than --max-repetition.",
             "--max-repetition",
-            _above("repetition", options.max_repetition),
+            _repeating_more(options.max_repetition),
         ),
+        *(_named(name, sql) for name, sql in options.rules.items()),
         Rule(
             "contaminated",
             "It holds an item of a benchmark.",
@@ -116,15 +128,79 @@ def _has_status(*statuses: Status) -> Test:
     return Test(lambda rows: np.logical_or.reduce([rows["status"] == status.value for status in statuses]))
 
 
-def _above(share: str, threshold: float | None) -> Test | None:
-    return None if threshold is None else Test(lambda rows: rows[share] > threshold, [share])
+def _listed(blocklist: Mapping[str, str]) -> Test | None:
+    each = (f"{field} is not in {location_parts(path)[-1]}" for field, path in blocklist.items())
+    return Test(lambda rows: rows["blocked"], " and ".join(each)) if blocklist else None
+
+
+def _shorter(least: int) -> Test:
+    test = Test(lambda rows: rows["length"] < least)
+    scale = Scale(reason="too_short", column="length", thresholds=[least], high=2 * least)
+    return test._replace(condition=f"tokens >= {least}", scales={"tokens": scale}) if least > 1 else test
+
+
+def _repeating_more(most: float | None) -> Test | None:
+    if most is None:
+        return None
+    scale = Scale(reason="repetitive", column="repetition", thresholds=[most])
+    return Test(lambda rows: rows["repetition"] > most, f"repetition <= {most:g}", {"repetition": scale})
+
+
+@cache
+def _named(name: str, sql: str) -> Rule:
+    thresholds: dict[str, list[float]] = {}
+    for path, value in named_rule(name, sql).comparisons:
+        if isinstance(value, float) and math.isfinite(2 * value):
+            column = column_of(signal_of(path)) if is_signal(path) else field_column(path)
+            thresholds.setdefault(column, []).append(value)
+    scales = {f"{name}: {column}": _scale(name, column, its) for column, its in thresholds.items()}
+    test = Test(lambda rows: ~rows[rule_column(name)], " ".join(sql.split()), scales)
+    return Rule(name, "It fails this rule.", f"--rule {name}", test)
+
+
+def _scale(reason: str, column: str, thresholds: list[float]) -> Scale:
+    """Up to twice the highest threshold. One between 0 and 1 is taken to be on a share."""
+    low, high = min(2 * min(thresholds), 0), max(2 * max(thresholds), 0) or 1
+    is_share = 0 < max(thresholds) < 1 and column not in map(column_of, COUNTS)
+    return Scale(
+        reason=reason, column=column, thresholds=thresholds, low=low, high=min(high, 1) if is_share else high
+    )
+
+
+def named_rule(name: str, sql: str) -> Condition:
+    return checked_condition(sql, f"--rule {name}")
+
+
+def is_signal(path: FieldPath) -> bool:
+    return path[0].lower() == SIGNALS
+
+
+def signal_of(path: FieldPath) -> str:
+    return ".".join(path[1:]).lower()
+
+
+def rule_column(name: str) -> str:
+    """The column that says whether a record meets this rule."""
+    return f"rule {name}"
+
+
+def edit_column(name: str) -> str:
+    return f"edit {name}"
+
+
+def field_column(path: FieldPath) -> str:
+    return f"field {'.'.join(path)}"
 
 
 def _all_below(thresholds: Mapping[str, float]) -> Test | None:
     def fails(rows: Rows) -> NDArray[np.bool_]:
         return np.asarray(np.all([rows[share] < least for share, least in thresholds.items()], axis=0))
 
-    return Test(fails, list(thresholds)) if thresholds else None
+    condition = " or ".join(f"{share} >= {least:g}" for share, least in thresholds.items())
+    scales = {
+        share: Scale(reason="script", column=share, thresholds=[least]) for share, least in thresholds.items()
+    }
+    return Test(fails, condition, scales) if thresholds else None
 
 
 # What each reason means, and the option behind it.
@@ -167,13 +243,14 @@ class Verdicts:
         return replace(self, codes=codes)
 
 
-def judge(rows: Rows, rules: Sequence[Rule]) -> Verdicts:
-    """Each record's verdict, as far as it does not depend on other records."""
-    verdicts = Verdicts.keeping_all(len(rows), rules)
+def judge(rows: Rows, rules: Sequence[Rule]) -> tuple[Verdicts, NDArray[np.bool_]]:
+    """Each record's verdict, as far as it does not depend on other records, and whether it fails several rules."""
+    verdicts, failures = Verdicts.keeping_all(len(rows), rules), np.zeros(len(rows), np.uint8)
     for code, rule in reversed(list(enumerate(rules, 1))):
         if rule.test:
-            verdicts.codes[rule.test.fails(rows)] = code
-    return verdicts
+            verdicts.codes[fails := rule.test.fails(rows)] = code
+            failures += fails
+    return verdicts, (failures > 1) & (rows["length"] > 0)
 
 
 def script_column(name: str) -> str:

@@ -4,6 +4,7 @@ Rules later look only at those columns. A new signal is a function of a batch, a
 The modules of optional signals are imported on first use, since each loads its kernels.
 """
 
+import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,10 +16,16 @@ from numpy.typing import NDArray
 
 from corpusmill.arrow import string_buffers
 from corpusmill.curation.benchmarks import Benchmarks
-from corpusmill.curation.rules import script_column, script_ranges
+from corpusmill.curation.cleaning import Cleaning, with_own_columns
+from corpusmill.curation.derived import signal_column
+from corpusmill.curation.rules import rule_column, script_column, script_ranges
+from corpusmill.curation.scores import ModelScore
+from corpusmill.curation.signal_names import STATISTICS, column_of
+from corpusmill.curation.sql import Condition
 from corpusmill.encoders.base import Ids
 from corpusmill.native.characters import count_characters
 from corpusmill.native.slices import hash_slices
+from corpusmill.readers.types import TextBatch
 from corpusmill.settings.model import SourceOptions
 from corpusmill.store.parts import Columns
 from corpusmill.text import Ranges
@@ -31,13 +38,17 @@ if TYPE_CHECKING:
 class EncodedBatch:
     """Consecutive records on their way into a part."""
 
-    texts: pa.Array
+    read: TextBatch  # After edits. A conversation's text is its messages joined.
     columns: Columns  # What is known of each record so far.
     arrays: dict[str, Ids]  # With a value for each token: "ids", and any "mask".
     offsets: NDArray[np.int64]  # Of each record in those.
     unknown_id: int | None
     causes: dict[str, str] = field(default_factory=dict)  # As in a `Part`.
     _letters: "Letters | None" = None
+
+    @property
+    def texts(self) -> pa.Array:
+        return self.read.texts
 
     def letters(self) -> "Letters":
         """The folded text, which signals share. Up to Python 3.11, a `cached_property` would lock all threads."""
@@ -55,13 +66,23 @@ class Signal(NamedTuple):
     key: Any = None  # What else decides its values, for the part's key. A rule's threshold does not.
 
 
-def choose_signals(options: SourceOptions, benchmarks: Benchmarks | None, *, sketches: bool) -> list[Signal]:
+def choose_signals(
+    options: SourceOptions, cleaning: Cleaning, benchmarks: Benchmarks | None, *, sketches: bool
+) -> list[Signal]:
     """Those that every run needs, and those that the options ask for."""
     signals = [Signal("bytes", _bytes), Signal("ids_hash", _ids_hash), Signal("unknown", _unknown)]
     if scripts := {script_column(name): script_ranges(name) for name in sorted(options.keep_script)}:
         signals.append(Signal("scripts", partial(_script_shares, scripts), scripts))
-    if options.max_repetition is not None:
+    if options.max_repetition is not None or "repetition" in cleaning.signals:
         signals.append(Signal("repetition", _repetition))
+    if not set(STATISTICS).isdisjoint(cleaning.signals):
+        signals.append(Signal("statistics", _statistics, unicodedata.unidata_version))
+    for model in cleaning.models:
+        signals.append(
+            Signal(f"score {model.name}", partial(_model_score, model), [model.file.key, model.label])
+        )
+    for name, rule in cleaning.text_rules.items():  # These may name the signals above.
+        signals.append(Signal(rule_column(name), partial(_verdicts, name, rule), rule.identity))
     if sketches:
         signals.append(Signal("sketches", _sketches))
     if benchmarks:
@@ -72,11 +93,10 @@ def choose_signals(options: SourceOptions, benchmarks: Benchmarks | None, *, ske
 
 def measure(batch: EncodedBatch, signals: Iterable[Signal]) -> Columns:
     """All of a batch's columns. A signal that it already has a column for, as conversations do, is skipped."""
-    columns = dict(batch.columns)
     for signal in signals:
-        if signal.name not in columns:
-            columns |= signal.measure(batch)
-    return columns
+        if signal.name not in batch.columns:
+            batch.columns = batch.columns | signal.measure(batch)
+    return batch.columns
 
 
 def _bytes(batch: EncodedBatch) -> Columns:
@@ -105,6 +125,21 @@ def _repetition(batch: EncodedBatch) -> Columns:
     from corpusmill.curation.repetition import measure_repetition
 
     return {"repetition": measure_repetition(batch.letters())}
+
+
+def _statistics(batch: EncodedBatch) -> Columns:
+    from corpusmill.curation.statistics import measure_statistics
+
+    return {column_of(name): its for name, its in measure_statistics(*string_buffers(batch.texts)).items()}
+
+
+def _model_score(model: ModelScore, batch: EncodedBatch) -> Columns:
+    return {column_of(name): its for name, its in model.measure(batch.texts).items()}
+
+
+def _verdicts(name: str, rule: Condition, batch: EncodedBatch) -> Columns:
+    given = with_own_columns(batch.read, rule, partial(signal_column, batch.columns))
+    return {rule_column(name): rule.holds(given, batch.columns["bytes"] > 0)}
 
 
 def _sketches(batch: EncodedBatch) -> Columns:

@@ -4,8 +4,7 @@ DuckDB parses the expression, and its syntax tree is checked against what is all
 operators, and functions of one record whose value is the same on every run. Apart from that check, the
 connection can reach no file, network or extension.
 
-A stage asks the readers for an expression's `paths`, and gives their batches to `evaluate_batch`. Columns
-from elsewhere go to `evaluate`.
+A stage asks the readers for an expression's `paths`, and gives their batches to `column` or `holds`.
 """
 
 import json
@@ -20,7 +19,7 @@ from numpy.typing import NDArray
 from corpusmill.errors import DataError, SettingsError
 from corpusmill.readers.columns import FieldPath, Use, Values, fold_case, is_text, with_types
 from corpusmill.readers.types import TextBatch
-from corpusmill.text import printable
+from corpusmill.text import printable, shortened
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
 _Node = dict[str, Any]
 _LOOKUPS = ("STRUCT_EXTRACT", "ARRAY_EXTRACT")  # As in a.b and a['b'], or a[1].
 _LITERALS = {"STRING": "text", "INTEGER": "number", "NUMERIC": "number"}
+_SHOWN = 200  # Characters of an expression in a message.
 _CHANGES = "changes from run to run"
 _SEVERAL_RECORDS = "looks at several records, and a condition sees one at a time"
 _REFUSED_SYNTAX = {
@@ -48,10 +48,12 @@ _TYPICAL = "Give one SQL expression, such as: int_score >= 3 and lang = 'ko'"
 class Expression:
     """A checked expression. It can be pickled, and used from any thread. `option` names it in messages."""
 
-    def __init__(self, sql: str, option: str) -> None:
+    gives = ""  # The type that its values must have in DuckDB, if any.
+
+    def __init__(self, sql: str, option: str = "--where") -> None:
         import duckdb
 
-        self.sql, self.flag = sql, f'{option} "{printable(sql)}"'
+        self.sql, self.flag = sql, f'{option} "{printable(shortened(sql, _SHOWN))}"'
         try:
             sql.encode()
             duckdb.SQLExpression(sql)  # Refuses a second statement, a second expression and any clause.
@@ -76,9 +78,45 @@ class Expression:
             dict.fromkeys(key for each in mentions for key in each.inner_keys(self.paths))
         )
         self._hints = {(mention.path, hint) for mention in mentions for hint in mention.hints}
+        self.comparisons = list(_comparisons(tree))  # Each field that is compared with a constant, and that.
+
+    def check_types(self, types: Mapping[FieldPath, pa.DataType]) -> None:
+        """Raises `SettingsError` unless it works on fields of these types."""
+        try:
+            kind, _ = self._run(
+                self._table({path: pa.nulls(0, its) for path, its in types.items()}, 0), "Settings"
+            )
+        except DataError as error:
+            raise SettingsError(str(error).removeprefix("Settings: ")) from None
+        if kind != self.gives:
+            raise SettingsError(self._wrong_type(kind))
 
     def evaluate(self, table: pa.Table, place: str) -> pa.ChunkedArray:
         """Its value for each row, in order."""
+        kind, values = self._run(table, place)
+        # A field that is null throughout has no type.
+        if self.gives not in ("", kind) and values.null_count < len(values):
+            raise DataError(f"{place}: {self._wrong_type(kind)}")
+        return values
+
+    def column(self, batch: TextBatch, chosen: NDArray[np.bool_], kind: pa.DataType) -> pa.Array:
+        """A value of this type for each record of the batch. It is null for those that are not chosen."""
+        found = list(self.evaluate_batch(batch, chosen))
+        values = pa.chunked_array([chunk for each in found for chunk in each.array.cast(kind).chunks], kind)
+        if len(found) != 1 or not chosen.all():
+            order = np.full(len(chosen), -1)
+            order[np.concatenate([np.zeros(0, int), *(each.records for each in found)])] = np.arange(
+                len(values)
+            )
+            values = values.take(pa.array(order, mask=order < 0))
+        return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+
+    def _wrong_type(self, kind: str) -> str:
+        wanted = "true or false. Compare it with something, as in: int_score >= 3"
+        return f"{self.flag} gives {printable(kind)}, not {wanted if self.gives == 'BOOLEAN' else 'the new text.'}"
+
+    def _run(self, table: pa.Table, place: str) -> tuple[str, pa.ChunkedArray]:
+        """Its type in DuckDB, and its values."""
         import duckdb
 
         names = self._resolve(table.column_names, place)
@@ -86,14 +124,13 @@ class Expression:
         try:
             with _connection().cursor() as cursor:
                 relation = cursor.from_arrow(records).select(duckdb.SQLExpression(self.sql))
-                kind, values = str(relation.types[0]), relation.to_arrow_table().column(0)
+                return str(relation.types[0]), relation.to_arrow_table().column(0)
         except (duckdb.Error, pa.ArrowException) as error:
             types = printable(", ".join(f"{field.name} is {field.type}" for field in records.schema if names))
             raise DataError(
                 f"{place}: {self.flag} fails: {_cause(error)}. {f'Here {types}. ' if types else ''}"
                 "Where a value may have another type, convert it with try_cast(FIELD as TYPE)."
             ) from None
-        return self._finish(values, kind, place)
 
     def evaluate_batch(self, batch: TextBatch, chosen: NDArray[np.bool_]) -> Iterator[Values]:
         """Its values for the chosen records. A field that a record lacks is null, but `text` is then its text.
@@ -122,8 +159,8 @@ class Expression:
         records = np.flatnonzero(group)
         first = int(records[0])
         place = batch.places[int(batch.file[first])]
-        if len(records) == 1:
-            place += f", in the record that starts {batch.texts[first].as_py()[:40]!r}"
+        if len(records) == 1 and (opening := batch.texts[first].as_py()[:40]):
+            place += f", in the record that starts {opening!r}"
         given = {path: each.only(group[each.records]).array for path, each in columns if each.has(first)}
         try:
             found = [Values(records, self.evaluate(self._table(given, len(records)), place))]
@@ -136,10 +173,6 @@ class Expression:
             for half in (is_early, ~is_early):
                 found += self._evaluate_group(batch, columns, group & half)
         yield from found
-
-    def _finish(self, values: pa.ChunkedArray, kind: str, place: str) -> pa.ChunkedArray:
-        """Check the values, whose type in DuckDB is `kind`, against what the option needs."""
-        return values
 
     def _table(self, given: Mapping[FieldPath, pa.Array], rows: int) -> pa.Table:
         """The fields, with nulls for those that are not given."""
@@ -190,23 +223,44 @@ class Expression:
 class Condition(Expression):
     """An expression that is true or false. Null is not true."""
 
-    def __init__(self, sql: str, option: str = "--where") -> None:
-        super().__init__(sql, option)
+    gives = "BOOLEAN"
 
-    def _finish(self, values: pa.ChunkedArray, kind: str, place: str) -> pa.ChunkedArray:
-        if kind == "BOOLEAN":
-            return values.fill_null(False)
-        if values.null_count == len(values):  # A field that is null throughout has no type.
-            return pa.chunked_array([np.zeros(len(values), np.bool_)])
-        raise DataError(
-            f"{place}: {self.flag} gives {printable(kind)}, not true or false. "
-            "Compare it with something, as in: int_score >= 3"
-        )
+    def holds(self, batch: TextBatch, chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        return np.asarray(self.column(batch, chosen, pa.bool_()).fill_null(False))
+
+
+class Edit(Expression):
+    """An expression that gives text."""
+
+    gives = "VARCHAR"
 
 
 @cache
-def checked_condition(sql: str) -> Condition:
-    return Condition(sql)
+def checked_condition(sql: str, option: str = "--where") -> Condition:
+    return Condition(sql, option)
+
+
+@cache
+def field_as(field: str, kind: str, option: str) -> Expression:
+    """The field, which may be a path with dots, as a type of DuckDB's. It is null where it cannot be converted."""
+    path = ".".join('"' + key.replace('"', '""') + '"' for key in field.split("."))
+    return Expression(f"try_cast({path} as {kind})", option)
+
+
+class FieldUse(NamedTuple):
+    """What an option needs of a source's records: some record must have one of these fields."""
+
+    flag: str
+    paths: tuple[FieldPath, ...]
+    way_out: str
+
+
+def field_uses(expression: Expression) -> list[FieldUse]:
+    way_out = (
+        "A text value needs single quotes, as in 'ko'. If it is meant for other sources, "
+        "put it in their [sources.NAME] tables."
+    )
+    return [FieldUse(expression.flag, (path,), way_out) for path in expression.paths]
 
 
 def _column(batch: TextBatch, path: FieldPath) -> list[Values]:
@@ -326,6 +380,16 @@ def _walk(
         beside = frozenset(filter(None, map(_hint, operands)))
         for operand in operands:
             yield from _walk(operand, parameters, beside)
+
+
+def _comparisons(node: _Node) -> Iterator[tuple[FieldPath, float | str]]:
+    operands = list(_operands(list(node.values())))
+    if node["type"].startswith("COMPARE_"):
+        constants = [its["literal"] for its in operands if its["class"] == "CONSTANT" and _hint(its)]
+        values = [its["text"] if its["kind"] == "STRING" else float(its["text"]) for its in constants]
+        yield from ((path, value) for path in filter(None, map(_path, operands)) for value in values)
+    for operand in operands:
+        yield from _comparisons(operand)
 
 
 def _names(node: _Node) -> frozenset[bytes]:

@@ -52,7 +52,12 @@ class SourceEstimate(BaseModel, frozen=True):
     input_bytes: int = 0
     records: int = 0
     documents: int = 0
+    # These five are as in a manifest's counts.
     dropped: dict[str, int] = {}
+    dropped_tokens: dict[str, int] = {}
+    dropped_alone: dict[str, int] = {}
+    edited: dict[str, int] = {}
+    edited_bytes: dict[str, int] = {}
     tokens: int = 0  # Of both splits, with BOS and EOS but without padding.
     val_documents: int = 0
     val_tokens: int = 0
@@ -180,7 +185,7 @@ def _sample(
     """The figures of a sample. How the source would be read is added to `facts`."""
     job, size = source.job, facts["input_bytes"]
     if plan.settings.limit:  # The sample is all that the run would read, so its counts are exact.
-        reading, inputs = detect(listing, job.options, job.condition, plan.settings.limit, workers)
+        reading, inputs = detect(listing, job, plan.settings.limit, workers)
         facts |= _describe(reading, listing)
         return estimate_from(reading.spans, inputs, source, plan, workers)
     spots = _choose_spots(job, listing, workers, budget, facts)
@@ -228,8 +233,7 @@ def _choose_spots(
     chosen = splits[0] | splits[1]
     # Chunks never change the output. At this size, a file that can be read whole is one span.
     options = job.options.model_copy(update={"chunk_mb": 64})
-    columns = job.condition.paths if job.condition else ()
-    reading = plan_reading(replace(listing, files=list(chosen)), options, columns, map=workers.map)
+    reading = plan_reading(replace(listing, files=list(chosen)), options, job.columns, map=workers.map)
     facts |= _describe(reading, listing)
     if unopened := len(listing.files) - len(chosen):
         facts["files"] += unopened
@@ -237,9 +241,7 @@ def _choose_spots(
             f"{len(chosen):,} of {len(listing.files):,} files were opened; the others are unchecked."
         )
     is_partial = bool(unopened) or facts["input_bytes"] > budget.size
-    if job.condition and (
-        missing := find_missing_field(reading.spans, job.condition, only_starts=is_partial)
-    ):
+    if missing := find_missing_field(reading.spans, job.field_uses, only_starts=is_partial):
         if not (unopened or (is_partial and "json" in facts["format"])):
             raise DataError(missing, source=job.label)
         facts["warnings"].append(f"in a sample, {missing}")

@@ -29,7 +29,7 @@ from corpusmill.runs.survey import SourceStatus
 from corpusmill.sources.types import InputFile, Listing
 from corpusmill.store.cache import PartCache
 from corpusmill.store.manifest import Accounts, InputRecord
-from corpusmill.store.parts import Columns, Part, Rows, SourceRecords, join_parts
+from corpusmill.store.parts import Columns, Part, Rows, SourceRecords, join_parts, read_details
 from corpusmill.store.summary import main_loss
 from corpusmill.tasks.compare import compare
 from corpusmill.tasks.count import BYTE_WEIGHT, RECORD_WEIGHT, count_records
@@ -155,7 +155,7 @@ def _run_stages(
 ) -> dict[str, Any]:
     options = job.options
     try:
-        filtered = apply_filters(records, options, workers)
+        filtered = apply_filters(records, options, job.cleaning, workers)
     except DataError as error:
         if not records.is_sample:
             raise
@@ -186,7 +186,9 @@ def _run_stages(
         **validation,
         "exact": exact,
         "tokens": tokens,
-        "unknown_characters": commonest(part.read_unknown_characters() for part in records.parts),
+        "unknown_characters": commonest(
+            read_details(part.path)["unknown_characters"] for part in records.parts
+        ),
         "lengths": {f"p{percent}": int(length) for percent, length in zip(PERCENTILES, lengths, strict=True)},
         "samples": list(_documents_to_show(records, rows, kept, plan.encoder)),
         "output_bytes": plan.bytes_needed(job, counts),
@@ -197,7 +199,8 @@ def _run_stages(
 
 def describe_counts(counts: Accounts) -> dict[str, Any]:
     """Fields of a `SourceEstimate`."""
-    return counts.model_dump(include={"records", "documents", "dropped"}) | {
+    by_rule = {"dropped", "dropped_tokens", "dropped_alone", "edited", "edited_bytes"}
+    return counts.model_dump(include={"records", "documents", *by_rule}) | {
         "bytes_per_token": counts.text_bytes / max(counts.text_tokens, 1),
         "unknown_rate": counts.unknown_tokens / max(counts.text_tokens, 1),
     }

@@ -8,7 +8,8 @@ from itertools import dropwhile, zip_longest
 from operator import or_
 from typing import NamedTuple
 
-from corpusmill.store.manifest import BenchmarkField
+from corpusmill.store.manifest import BenchmarkField, Scale
+from corpusmill.text import format_bytes
 
 
 class LeftOut(NamedTuple):
@@ -40,11 +41,24 @@ def length_bins(sources: Iterable[Sequence[int]]) -> list[Bin]:
     return list(dropwhile(lambda found: not found.documents, bins))
 
 
-def share_bins(counts: Sequence[int]) -> list[Bin]:
+def scale_bins(counts: Sequence[int], scale: Scale) -> list[Bin]:
     """One of `Findings.histograms`."""
-    return [
-        Bin(f"{number / len(counts):.2f}".removeprefix("0"), count) for number, count in enumerate(counts)
-    ]
+    starts = (scale.low + (scale.high - scale.low) * number / len(counts) for number in range(len(counts)))
+    labels = (
+        format_count(start) if start >= 1000 else f"{start:.3g}".replace("0.", ".", 0 < start < 1)
+        for start in starts
+    )
+    return list(map(Bin, labels, counts))
+
+
+def name_column(column: str) -> str:
+    """A part's column as a rule or an option names it."""
+    name = "tokens" if column == "length" else column.removeprefix("signals.").removeprefix("field ")
+    return name.replace("script ", "share of ")
+
+
+def format_growth(size: int) -> str:
+    return f"{format_bytes(abs(size))} {'added' if size > 0 else 'removed'}"
 
 
 class BenchmarkRow(NamedTuple):

@@ -60,6 +60,10 @@ def recorded_settings(job: Job, settings: Settings) -> dict[str, Any]:
     shared["similarity"] = settings.similarity if job.options.near_dedup else None
     shared["decontaminate"] = job.benchmarks.locations if job.benchmarks else []
     shared["benchmarks_key"] = job.benchmarks and job.benchmarks.key
+    shared["cleaning_key"] = job.cleaning.key
+    for key in options_with(Trait.BY_NAME):
+        if key in options_with(Trait.PATH):
+            shared[key] = {name: public_location(path) for name, path in getattr(job.options, key).items()}
     return job.options.model_dump(mode="json") | shared
 
 

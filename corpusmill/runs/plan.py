@@ -17,11 +17,14 @@ from corpusmill.assemble.mix_plan import match_sources
 from corpusmill.assemble.write import dataset_bytes
 from corpusmill.chat.options import Chat, resolve_chat
 from corpusmill.curation.benchmarks import Benchmarks, list_benchmarks, split_field
+from corpusmill.curation.cleaning import Cleaning, parse_cleaning
+from corpusmill.curation.named_files import NamedFile, find_named_file
 from corpusmill.curation.rules import script_ranges
-from corpusmill.curation.sql import Condition, checked_condition
+from corpusmill.curation.sql import Condition, FieldUse, checked_condition, field_uses
 from corpusmill.encoders import Encoder, load_encoder
 from corpusmill.errors import SettingsError, require
 from corpusmill.exports import check_exports
+from corpusmill.readers.columns import FieldPath
 from corpusmill.runs.choosing import choose_sources, composed, output_name, token_files
 from corpusmill.settings.model import Packing, Settings, SourceOptions
 from corpusmill.sources.locations import public_location
@@ -43,6 +46,7 @@ class Job:
     options: SourceOptions
     packing: Packing
     benchmarks: Benchmarks | None
+    cleaning: Cleaning
     exempt: bool  # Its table switches deduplication off.
     chat: Chat | None = None
 
@@ -54,6 +58,15 @@ class Job:
     def condition(self) -> Condition | None:
         """Raises `SettingsError` for a bad one. The first use loads DuckDB."""
         return checked_condition(self.options.where) if self.options.where else None
+
+    @property
+    def field_uses(self) -> list[FieldUse]:
+        return [*(field_uses(self.condition) if self.condition else ()), *self.cleaning.field_uses]
+
+    @property
+    def columns(self) -> tuple[FieldPath, ...]:
+        """The fields to read."""
+        return tuple(dict.fromkeys(path for use in self.field_uses for path in use.paths))
 
 
 @dataclass(frozen=True)
@@ -67,7 +80,9 @@ class RunPlan:
     specials: SpecialIds
     output: Destination
     cache: Path
-    ignore: tuple[Path, ...]  # Our own folders and the benchmarks, should they lie inside the input.
+    ignore: tuple[
+        Path, ...
+    ]  # Our own folders and the files that options name, should they lie inside the input.
     present: set[str]  # The labels of all sources, also those that are skipped.
     warnings: list[str]
 
@@ -148,14 +163,14 @@ class RunPlan:
 def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     """Raises `SettingsError` for whatever is wrong with the settings. Writes nothing."""
     output, cache, ours = _places(settings)
-    ignore = tuple(dict.fromkeys([*ours, *_benchmark_paths(settings)]))
+    ignore = tuple(dict.fromkeys([*ours, *_named_paths(settings)]))
     choice = choose_sources(settings, output, ignore)
     if settings.dask:
         require("distributed", extra="dask", purpose="--dask")
     encoder = encoder or load_encoder(settings.tokenizer, tiktoken=settings.tiktoken)
-    listed = cache_results(list_benchmarks)
+    finders = cache_results(list_benchmarks), cache_results(find_named_file)
     jobs = {
-        key: _job(source, choice.tables.get(key), settings, listed) for key, source in choice.wanted.items()
+        key: _job(source, choice.tables.get(key), settings, *finders) for key, source in choice.wanted.items()
     }
     for key, job in jobs.items():
         dtype, pack = encoder.info.dtype.name, job.packing.pack
@@ -173,6 +188,9 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
             job.benchmarks.load()  # Refuses one that cannot be read.
         if job.options.where and not _was_used("where", job.options.where, output.published(job.name)):
             checked_condition(job.options.where)
+    for job in {job.cleaning.key: job for job in jobs.values() if job.cleaning.key}.values():
+        if not _was_used("cleaning_key", job.cleaning.key, output.published(job.name)):
+            job.cleaning.check()
     preferred = [key for key in map(composed, settings.prefer) if key in jobs]
     ranked = [jobs[key] for key in dict.fromkeys([*preferred, *jobs])]
     # Sources that lose nothing come first. Without the corpus scope, only the estimate of overlap uses the order.
@@ -220,7 +238,13 @@ def _refuse_within_input(output: Destination, settings: Settings) -> None:
             )
 
 
-def _job(source: Source, table: str | None, settings: Settings, listed: Callable[..., Benchmarks]) -> Job:
+def _job(
+    source: Source,
+    table: str | None,
+    settings: Settings,
+    listed: Callable[..., Benchmarks],
+    find: Callable[[str, str], NamedFile],
+) -> Job:
     options, name = settings._options_for(table), output_name(source.name, settings)
     for script in options.keep_script:
         script_ranges(script)
@@ -229,18 +253,20 @@ def _job(source: Source, table: str | None, settings: Settings, listed: Callable
     if options.decontaminate:
         benchmarks = listed(tuple(options.decontaminate), options.overlap, options.encoding)
     packing = settings._packing(conversations=options.chat)
-    return Job(source, name, token_files(name, settings, options), options, packing, benchmarks, exempt)
+    files = token_files(name, settings, options)
+    return Job(source, name, files, options, packing, benchmarks, parse_cleaning(options, find), exempt)
 
 
-def _was_used(setting: str, value: str, manifest: Manifest | None) -> bool:
+def _was_used(setting: str, value: str | None, manifest: Manifest | None) -> bool:
     """Whether an earlier run succeeded with this value, so that a run with nothing to do need not check it."""
     return manifest is not None and manifest.settings.get(setting) == value
 
 
-def _benchmark_paths(settings: Settings) -> list[Path]:
+def _named_paths(settings: Settings) -> list[Path]:
+    """Of benchmarks, models, scores and blocklists."""
+    tables = map(settings._options_for, (None, *settings.sources))
     given = [
-        *settings.decontaminate,
-        *(path for table in settings.sources.values() for path in table.decontaminate),
+        path for its in tables for path in (*its.decontaminate, *its.scores.values(), *its.blocklist.values())
     ]
     return [Path(public_location(location)) for location, _ in map(split_field, given)]
 

@@ -142,6 +142,12 @@ class Accounts(Record):
     truncated: int = 0  # Documents shortened by max_doc_tokens.
     truncated_tokens: int = 0
     dropped_tokens: dict[str, int] = {}  # By reason.
+    # By reason, the records that fail no other condition, and their tokens.
+    dropped_alone: dict[str, int] = {}
+    dropped_alone_tokens: dict[str, int] = {}
+    edited: dict[str, int] = {}  # By edit, the records that it changed,
+    edited_bytes: dict[str, int] = {}  # and the bytes by which they grew. Most edits give a negative number.
+    unscored: dict[str, int] = {}  # By table of scores, the records that it does not list.
     copies_of: dict[str, int] = {}  # The dropped duplicates, by the source of the document that stayed.
     in_validation_of: dict[str, int] = {}  # The drops as in_validation, by that validation's source.
     # The next three describe the kept documents whole: before truncation, BOS and EOS.
@@ -152,14 +158,28 @@ class Accounts(Record):
 
 
 class Example(Record):
-    """A dropped document and what it matched. The texts are openings, decoded from the ids."""
+    """A document that a rule drops or nearly drops, with what it matched; or one before and after an edit."""
 
-    reason: str
+    reason: str  # Or "edit NAME".
     place: str
     text: str
     match_place: str | None = None
     match_text: str | None = None
-    measure: float | None = None  # Its similarity, or its repetition.
+    measure: float | None = None  # Its similarity.
+    values: dict[str, float] = {}  # The numbers that the rule has a threshold on.
+    is_kept: bool = False
+    marked: tuple[int, int] = (0, 0)  # The characters of `text` that matter,
+    match_marked: tuple[int, int] = (0, 0)  # and those of `match_text`.
+
+
+class Scale(Record):
+    """A number that a rule has thresholds on, and the range of its histogram. The outer bins have no bound."""
+
+    reason: str
+    column: str
+    thresholds: list[float]
+    low: float = 0
+    high: float = 1
 
 
 class BenchmarkField(Record):
@@ -189,9 +209,9 @@ class Findings(Record):
     places: dict[str, list[str]] = {}  # By reason for a drop, and "repaired": the first few places.
     lengths: list[int] = []  # Entry k counts the documents of 2**k to 2**(k + 1) - 1 tokens.
     unknown_characters: list[tuple[str, int]] = []  # The commonest, in all records read.
-    histograms: dict[
-        str, list[int]
-    ] = {}  # By measure: the documents in each twentieth of the range from 0 to 1.
+    conditions: dict[str, str] = {}  # By reason, what a document must meet.
+    histograms: dict[str, list[int]] = {}  # The documents in each twentieth of a scale's range.
+    scales: dict[str, Scale] = {}  # Of those, by the same names.
     examples: list[Example] = []
     benchmarks: list[BenchmarkField] = []
     conversation: list[str] = []  # The first that is kept, cut so that every second stretch is trained on.
@@ -204,10 +224,12 @@ class Findings(Record):
     @model_validator(mode="before")
     @classmethod
     def _restore(cls, stored: dict[str, Any]) -> dict[str, Any]:
-        """Earlier releases stored no codes, and the text unit only within a note."""
+        """Earlier releases stored no codes or scales, and the text unit only within a note."""
         found = dict(stored)
         if codes := found.pop("warning_codes", None):
             found["warnings"] = list(map(Diagnostic, codes, found["warnings"]))
+        shares = found.get("histograms", ())
+        found.setdefault("scales", {name: Scale(reason=name, column=name, thresholds=[]) for name in shares})
         for unit in get_args(TextUnit):
             if any(f"Text files give a document for each {unit}" in note for note in found.get("notes", ())):
                 found.setdefault("text_unit", unit)

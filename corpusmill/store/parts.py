@@ -1,7 +1,7 @@
 """Parts: the cached ids of one chunk, without BOS or EOS, and an Arrow table with a row for each of its records.
 
 A part is a run of pages, a JSON footer, and the footer's size and checksum. A page holds its rows and some
-named arrays: the ids, and any mask and sketches. Later stages read one of these at a time, which bounds their
+named arrays: the ids, and any mask, sketches and fields. Later stages read one of these at a time, which bounds their
 memory whatever the documents' size. Parts are not synced: one that a crash damaged fails its checksums and is
 encoded again.
 
@@ -28,13 +28,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from corpusmill.readers.columns import FieldColumns, FieldPath, Form, Values
 from corpusmill.readers.types import Span, Status
 from corpusmill.store.checksums import checksum, fingerprint, read_array
 from corpusmill.store.manifest import InputRecord
 from corpusmill.store.tables import describe_place
 from corpusmill.text import storable
 
-PART_VERSION = 7  # In the key of every part and output. Raise it when a part would come out differently.
+PART_VERSION = 8  # In the key of every part and output. Raise it when a part would come out differently.
 PAGE_BYTES, PAGE_ROWS = 8 << 20, 1 << 16  # Of ids, and of records.
 _TAIL = 8 + 16
 
@@ -64,7 +65,9 @@ class Rows:
     def take(self, indices: NDArray[np.intp]) -> "Rows":
         return Rows(self.table.take(indices))
 
-    def with_columns(self, **columns: NDArray[Any]) -> "Rows":
+    def with_columns(self, **columns: Any) -> "Rows":
+        if not columns:
+            return self
         return Rows(
             pa.record_batch(dict(zip(self.table.schema.names, self.table.columns, strict=True)) | columns)
         )
@@ -112,6 +115,18 @@ class Page:
     def read_rows(self) -> Rows:
         return Rows(pa.ipc.open_stream(pa.py_buffer(self.read("rows"))).read_next_batch())
 
+    def read_fields(self, name: str = "fields") -> FieldColumns:
+        """The fields of its records that were stored."""
+        fields: dict[FieldPath, list[Values]] = {}
+        stored = pa.BufferReader(pa.py_buffer(self.read(name)) if name in self.sections else b"")
+        while stored.tell() < stored.size():
+            records, array = (table := pa.ipc.open_stream(stored).read_all()).combine_chunks().columns
+            path, form, keys_left = json.loads(table.column_names[1])
+            fields.setdefault(tuple(path), []).append(
+                Values(records.to_numpy(), array.chunk(0), Form[form], keys_left)
+            )
+        return fields
+
     def read_opening(self, record: int, tokens: int, name: str = "ids") -> NDArray[Any]:
         """At most so many of one record's ids, or of its mask."""
         lengths, (offset, _, dtype, _) = self.read_rows()["length"], self.sections[name]
@@ -129,10 +144,22 @@ class Part:
     reused: bool = False
     causes: dict[str, str] = field(default_factory=dict)  # Of the first record of each kind in `faulty`.
 
-    def read_unknown_characters(self) -> tuple[list[int], list[int]]:
-        """Code points and their counts. There can be thousands, so they are not held for every part."""
-        points, counts = (_read_footer(self.path) or {}).get("unknown_characters", ([], []))
-        return points, counts
+
+def read_details(part: Path) -> dict[str, Any]:
+    """What is too large to hold for every part: its `unknown_characters`, and the examples of its `edits`."""
+    details: dict[str, Any] = (_read_footer(part) or {}).get("details", {})
+    return {"unknown_characters": ([], []), "edits": {}} | details
+
+
+def serialize_fields(fields: FieldColumns, first: int = 0) -> NDArray[np.uint8]:
+    """For a batch whose records are numbered from `first` in its page."""
+    stream = pa.BufferOutputStream()
+    for path, column in fields.items():
+        for records, array, form, keys_left in (values for values in column if len(values.records)):
+            table = pa.table([records + first, array], ["record", json.dumps([path, form.name, keys_left])])
+            with pa.ipc.new_stream(stream, table.schema) as writer:
+                writer.write_table(table)
+    return np.frombuffer(stream.getvalue(), np.uint8)
 
 
 class PartWriter:
@@ -145,18 +172,20 @@ class PartWriter:
         self._rows: list[Rows] = []
         self._arrays = defaultdict[str, list[NDArray[Any]]](list)
 
-    def add(self, columns: Columns, arrays: Mapping[str, NDArray[Any]]) -> None:
+    def add(
+        self, columns: Columns, arrays: Mapping[str, NDArray[Any]], fields: Mapping[str, FieldColumns]
+    ) -> None:
         """Add a batch. A column of two dimensions is stored as an array, to keep the rows quick to read."""
+        for name in filter(fields.get, fields):
+            self._arrays[name].append(serialize_fields(fields[name], sum(map(len, self._rows))))
         wide = {name: values.ravel() for name, values in columns.items() if getattr(values, "ndim", 1) > 1}
         self._rows.append(
             Rows(pa.record_batch({name: columns[name] for name in columns if name not in wide}))
         )
         for name, values in {**arrays, **wide}.items():
             self._arrays[name].append(values)
-        if (
-            sum(ids.nbytes for ids in self._arrays["ids"]) >= PAGE_BYTES
-            or sum(map(len, self._rows)) >= PAGE_ROWS
-        ):
+        largest = max(sum(piece.nbytes for piece in self._arrays.get(name, ())) for name in ("ids", *fields))
+        if largest >= PAGE_BYTES or sum(map(len, self._rows)) >= PAGE_ROWS:
             self._end_page()
 
     def _end_page(self) -> None:
@@ -179,7 +208,7 @@ class PartWriter:
         return Section(offset, sum(map(len, pieces)), pieces[0].dtype.str, checksum(*raw))
 
     def commit(self, **facts: Any) -> Part:
-        """Takes the other fields of the `Part`, and its `unknown_characters`."""
+        """Takes the other fields of the `Part`, and its `details`."""
         self._end_page()
         footer: dict[str, Any] = {"pages": self._pages, **facts}
         self._file.write(_footer_bytes(footer))
@@ -219,7 +248,7 @@ def restamp(part: Part, stamp: str) -> Part:
 
 
 def _part(path: Path, *, pages: list[tuple[int, dict[str, Any]]], **facts: Any) -> Part:
-    facts.pop("unknown_characters", None)
+    facts.pop("details", None)
     opened = [
         Page(path, records, {name: Section(*section) for name, section in sections.items()})
         for records, sections in pages

@@ -12,7 +12,8 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple, Self
 
 from corpusmill.errors import OutputError, flag_of
-from corpusmill.settings.model import Settings, Trait, options_with
+from corpusmill.settings.model import BY_NAME, Settings, Trait, options_with
+from corpusmill.sources.names import some_of
 from corpusmill.store.checksums import fingerprint
 from corpusmill.store.destinations import Destination
 from corpusmill.store.manifest import InputRecord, Manifest, SplitRecord, TokenizerRecord
@@ -92,7 +93,11 @@ def changed_settings(manifest: Manifest, build: Build) -> Iterator[str]:
         both = (f"{its.name} ({its.fingerprint[:12]})" for its in (manifest.tokenizer, build.tokenizer))
         yield f"--tokenizer from {' to '.join(both)}"
     for key, value in build.settings.items():
-        if key in _TOLD and (old := _shown(manifest.settings.get(key, _default(key)))) != _shown(value):
+        if key in BY_NAME:
+            entries = manifest.settings.get(key, {})
+            if names := [name for name in entries | value if entries.get(name) != value.get(name)]:
+                yield f"{flag_of(key)} {some_of(names)}"
+        elif key in _TOLD and (old := _shown(manifest.settings.get(key, _default(key)))) != _shown(value):
             yield f"{flag_of(key)} from {old} to {_shown(value)}"
 
 
@@ -127,6 +132,8 @@ def _changed_inputs(manifest: Manifest, build: Build) -> Iterator[str]:
     differ = {key for key, value in build.settings.items() if manifest.settings.get(key) != value}
     if "benchmarks_key" in differ and differ.isdisjoint({"decontaminate", "overlap"}):
         yield "a benchmark has changed"
+    if "cleaning_key" in differ and differ.isdisjoint(BY_NAME):
+        yield "a blocklist, a score's file or the order of its edits and rules has changed"
 
 
 def _changed_content(output: Destination, manifest: Manifest, build: Build) -> str | None:

@@ -44,7 +44,7 @@ RECORDS = pa.table(
 def test_fields_and_verdicts(sql, fields, expected):
     condition = pickle.loads(pickle.dumps(Condition(sql)))
     assert list(condition.fields) == fields
-    assert condition.evaluate(RECORDS, "a.jsonl").to_pylist() == expected
+    assert [value is True for value in condition.evaluate(RECORDS, "a.jsonl").to_pylist()] == expected
     assert condition.evaluate(RECORDS[:0], "a.jsonl").to_pylist() == []
 
 

@@ -63,6 +63,14 @@ def test_what_removes_data_is_added_to_the_served_values(changed):
     assert (web.where, web.exclude) == ("(b) and (d)", ["y", "w"])
 
 
+def test_rules_and_presets_are_added_by_name(changed):
+    settings = changed('preset = "pii"\nrules.a = "x"\n[sources.web]\nrules.b = "y"\nedits.ip = ""')
+    web = settings._options_for("web")
+    assert (web.rules, list(web.edits)) == ({"a": "x", "b": "y"}, ["email", "resident_number", "phone"])
+    with pytest.raises(SettingsError, match="preset korean-extra: it sets keep_script"):
+        changed('preset = "korean-extra"')
+
+
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
@@ -73,7 +81,6 @@ def test_what_removes_data_is_added_to_the_served_values(changed):
         ("[sources]\nweb = 1", "sources.web: 1 will not do"),
         ("exclude = []", "exclude: the form can only add"),
         ("[sources.web]\nexclude = []", "sources.web.exclude: the form can only add"),
-        ('preset = "korean-extra"', "preset: only the served config"),
     ],
 )
 def test_a_bad_line_is_named(lines, message, changed):

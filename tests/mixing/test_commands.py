@@ -166,7 +166,7 @@ def test_a_dry_run_refuses_a_later_phase_whose_source_has_changed(folder, cli):
     cli(*later)
     (folder / "in/a/more.jsonl").write_text('{"text": "one more"}\n')
     cli(*run_flags(folder))
-    assert "the source a has changed since that mix" in cli(*later, status=1).err
+    assert "the source 'a' has changed since that mix" in cli(*later, status=1).err
 
 
 def test_the_command_and_what_reads_its_result(folder, cli):
@@ -200,7 +200,7 @@ def test_pieces_that_lie_apart_are_joined(tmp_path):
 def test_empty_files_and_sources_without_validation(tmp_path, layout):
     make_set(tmp_path, "a1", [], val=[])
     make_set(tmp_path, "a2", numbered_documents([4]))
-    assert "less than a token, so they give none: a1" in mix(tmp_path, mix={"a*": 1}, **layout).warnings[0]
+    assert "less than a token, so they give none: 'a1'" in mix(tmp_path, mix={"a*": 1}, **layout).warnings[0]
     assert [len(TokenFile(tmp_path / f"mixes/mix_{side}.bin")) for side in ("train", "val")] == [4, 0]
 
 

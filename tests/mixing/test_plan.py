@@ -51,7 +51,7 @@ def test_the_default_budget_is_the_most_that_repeats_nothing(out):
 
 def test_too_large_a_budget_is_refused_with_the_largest_that_fits(out):
     weights = {"code": 7, "wiki": 3}
-    with pytest.raises(SettingsError, match=r"source wiki would pass --max-epochs 4\. .* fits is 666\."):
+    with pytest.raises(SettingsError, match=r"source 'wiki' would pass --max-epochs 4\. .* fits is 666\."):
         mix(out, mix=weights, mix_tokens=667)
     assert not (out / "mixes").exists()
     assert table(mix(out, mix=weights, mix_tokens=666))["wiki"] == (50, 200, 0.3, 4)
@@ -62,7 +62,7 @@ def test_epochs_count_what_earlier_phases_took(out):
     assert table(mix(out, mix={"wiki": 1}, mix_after="one")) == {"wiki": (50, 20, 1, 1)}
     for options, message in [
         ({"mix_after": "one", "mix_tokens": 171}, "with what one took. The largest budget that fits is 170"),
-        ({"mix_after": "mix"}, "used up the source wiki.* fits is 150"),
+        ({"mix_after": "mix"}, "used up the source 'wiki'.* fits is 150"),
         ({"mix_after": "mix", "max_epochs": 1}, "wiki has no tokens left"),
         ({"mix_after": "one", "seed": 1}, "Pass --seed 42"),
         ({"mix_after": "none"}, "no such mix"),
@@ -79,7 +79,7 @@ def test_epochs_count_what_earlier_phases_took(out):
     ("other", "weights", "message"),
     [
         ({}, {"wik": 1}, "wik: this matches no source. Use one of: code, other, web_a, web_b, wiki"),
-        ({}, {"w*": 1, "wiki": 1}, r"wiki is matched twice, by w\* and by wiki"),
+        ({}, {"w*": 1, "wiki": 1}, r"'wiki' is matched twice, by w\* and by wiki"),
         ({"fingerprint": "cd" * 16}, {"*": 1}, "different tokenizers"),
         ({"eos_id": 3}, {"*": 1}, "different special ids"),
         ({"segments": []}, {"other": 1, "wiki": 1}, "other: this has no training tokens"),

@@ -241,7 +241,7 @@ def test_the_overlap_of_small_sources_is_what_deduplication_would_drop(tmp_path,
         "duplicates, mostly of documents in 'b'. --dedup --dedup-scope corpus drops them"
         in apart.sources[2].warnings[0]
     )
-    assert "Copied" in (tmp_path / "out/report.html").read_text()
+    assert "Duplicates" in (tmp_path / "out/report.html").read_text()
 
 
 def test_a_sample_finds_a_small_source_inside_a_large_one_and_is_kept(tmp_path, monkeypatch):
