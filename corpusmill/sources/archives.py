@@ -31,8 +31,10 @@ _LARGEST_HELD = (
     8 << 20
 )  # A larger member of a ZIP file is streamed, and so read from its start by one worker.
 _PIECE = 256 << 10
-_LITTER = re.compile(r"(?i)(?:^|/)(?:__MACOSX/|\._|(?:\.DS_Store|Thumbs\.db|desktop\.ini)$)")
+_LITTER = re.compile(r"(?i)/(?:__MACOSX/|\._|(?:\.DS_Store|Thumbs\.db|desktop\.ini)$)")
+_EMPTY_STEP = re.compile(r"/\.{0,2}(?=/|$)")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # Its signature, and the lengths of the name and the extra field.
+_GZIP_HEADER, _GZIP_TRAILER = b"\x1f\x8b\x08" + bytes(7), struct.Struct("<II")
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 
@@ -97,7 +99,7 @@ class Archive:
         """Small members, for the cost of opening the archive once."""
         members = _index(self).members
         with self._reading() as read_at:
-            return [_content(read_at, members[path]) for path in paths]
+            return _contents(read_at, [members[path] for path in paths])
 
     @contextmanager
     def _reading(self) -> Iterator["_ReadAt"]:
@@ -167,14 +169,14 @@ def _index(archive: Archive) -> _Index:
         else:
             index = _Index(compression_of(stream.read(16)))
             found = _tar_members(stream, index.compression, archive.place)
-        total = 0
+        total, most = 0, max(_MOST_GROWTH * archive.file.size, _HARMLESS_BYTES)
         for name, member in found:
-            if (total := total + member.size) > max(_MOST_GROWTH * archive.file.size, _HARMLESS_BYTES):
+            if (total := total + member.size) > most:
                 raise _unpack_it(archive.place, f"it unpacks to more than {_MOST_GROWTH} times its size")
-            path = "/".join(step for step in name.split("/") if step not in ("", ".", ".."))
+            path = _EMPTY_STEP.sub("", f"/{name}")[1:]
             if path in index.members:
                 raise _unpack_it(archive.place, f"it holds {path} twice")
-            if path and not _LITTER.search(path):
+            if path and not _LITTER.search(f"/{path}"):
                 index.members[path] = member
                 index.add_name(path)
     if both := index.members.keys() & index.folders.keys():
@@ -237,18 +239,45 @@ def _spool(archive: Archive) -> BinaryIO:
     return plain
 
 
+def _contents(read_at: _ReadAt, members: list[_Member]) -> list[bytes]:
+    """Deflated members are framed as one gzip file, so that one call outside the GIL unpacks and checks them all."""
+    import pyarrow as pa
+
+    deflated = [
+        each.zipped for each in members if each.zipped and each.zipped.compress_type == zipfile.ZIP_DEFLATED
+    ]
+    framed: list[bytes] = []
+    for info in deflated:
+        data = read_at(info.compress_size, _data_start(read_at, info))
+        framed += _GZIP_HEADER, data, _GZIP_TRAILER.pack(info.CRC, info.file_size)
+    size = sum(info.file_size for info in deflated)
+    with suppress(OSError):  # zipfile then names the member at fault.
+        plain = pa.CompressedInputStream(pa.BufferReader(b"".join(framed)), "gzip").read(size + 1)
+        if len(plain) == size:
+            take = io.BytesIO(plain).read
+            return [
+                take(each.size)
+                if each.zipped and each.zipped.compress_type == zipfile.ZIP_DEFLATED
+                else _content(read_at, each)
+                for each in members
+            ]
+    return [_content(read_at, member) for member in members]
+
+
 def _content(read_at: _ReadAt, member: _Member) -> bytes:
-    return (
-        _unzipping(read_at, member.zipped).read(member.size + 1)
-        if member.zipped
-        else read_at(member.size, member.start)
-    )
+    if member.zipped:
+        return _unzipping(read_at, member.zipped).read(member.size + 1)
+    return read_at(member.size, member.start)
 
 
 def _unzipping(read_at: _ReadAt, info: zipfile.ZipInfo) -> BinaryIO:
     """`ZipFile.open` would need the archive kept open, or its list of members read again."""
-    signature, *lengths = _LOCAL_HEADER.unpack(read_at(_LOCAL_HEADER.size, info.header_offset))
+    stored = _Window(read_at, _data_start(read_at, info), info.compress_size)
+    return cast(BinaryIO, zipfile.ZipExtFile(cast(BinaryIO, stored), "r", info))
+
+
+def _data_start(read_at: _ReadAt, info: zipfile.ZipInfo) -> int:
+    signature, name, extra = _LOCAL_HEADER.unpack(read_at(_LOCAL_HEADER.size, info.header_offset))
     if signature != b"PK\x03\x04":
         raise zipfile.BadZipFile(f"{info.filename} is not where its list of members says")
-    stored = _Window(read_at, info.header_offset + _LOCAL_HEADER.size + sum(lengths), info.compress_size)
-    return cast(BinaryIO, zipfile.ZipExtFile(cast(BinaryIO, stored), "r", info))
+    return int(info.header_offset + _LOCAL_HEADER.size + name + extra)

@@ -209,7 +209,6 @@ class _Rules:
 
     def apply_html(self) -> None:
         """Read HTML that is alone or the larger part. A few pages describe the data, and `a.html` made `a.txt`."""
-        others = {item.path: item.entry.size for item in self.kept() if not names.may_be_metadata(item.path)}
         pages = {
             item.path: item
             for item in self.found
@@ -217,6 +216,9 @@ class _Rules:
             and item.include_can_override
             and item.path not in self.undeclared
         }
+        if not pages:
+            return
+        others = {item.path: item.entry.size for item in self.kept() if not names.may_be_metadata(item.path)}
         sizes = {path: item.entry.size for path, item in pages.items()}
         chosen = (
             unread.real_part(sizes, others, unread.is_document, every_split=True)
@@ -236,8 +238,9 @@ class _Rules:
             steps = names.stem(path).lower().removesuffix(".warc").split("/")
             return tuple(step for step in steps if step not in ("warc", "wet"))
 
-        crawls = {crawl(item.path) for item in self.kept() if names.suffix(item.path) == "warc"}
-        for item in self.kept() if crawls else ():
+        alike = [item for item in self.kept() if ".w" in item.path.lower()]
+        crawls = {crawl(item.path) for item in alike if names.suffix(item.path) == "warc"}
+        for item in alike:
             if names.suffix(item.path) == "wet" and crawl(item.path) in crawls:
                 item.excluded_because = names.BESIDE_WARC
 

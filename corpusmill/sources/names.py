@@ -60,7 +60,9 @@ NEVER_DATA = {
     "png", "jpg", "jpeg", "gif", "svg", "webp", "pdf", "mp3", "mp4", "wav", "flac", "py", "ipynb", "sh",
     "yaml", "yml", "toml", "lock", "idx", "md5", "sha256", "part", "crdownload", "incomplete", "tmp",
 }  # fmt: skip
-_ARCHIVE_STEP = re.compile(rf"(?i)(?<=[^/])\.(?:zip|tgz|tar(?:\.(?:{'|'.join(sorted(_COMPRESSED))}))?)(?=/)")
+_ARCHIVES = {"zip", "tar", "tgz"}
+_DATA_SUFFIXES = FORMATS.keys() | _ARCHIVES
+_ARCHIVE_STEP = re.compile(rf"(?i)\.(?:zip|tgz|tar(?:\.(?:{'|'.join(sorted(_COMPRESSED))}))?)(?=/)")
 _TOOL_NAMES = {"__macosx", "__pycache__", "lost+found", "_temporary", "_delta_log", "_spark_metadata"}
 _TOOL_NAMES |= {"_success", "_metadata", "_common_metadata", "thumbs.db", "desktop.ini"}
 _DESCRIPTION = re.compile(
@@ -98,7 +100,7 @@ def is_compressed(name: str) -> bool:
 
 def is_archive(path: str) -> bool:
     """Whether the name is that of a ZIP or tar file."""
-    return suffix(path) in ("zip", "tar", "tgz")
+    return suffix(path) in _ARCHIVES
 
 
 def archives_above(path: str) -> list[str]:
@@ -115,12 +117,10 @@ def suffix(path: str) -> str:
 
 
 def stem(name: str) -> str:
-    """The name without the suffixes of its format and compression."""
-    if is_archive(name):
-        return name[: name.lower().rindex(f".{suffix(name)}")]
+    """The name without the suffixes of its format or archive, and its compression."""
     if is_compressed(name):
         name = name.rpartition(".")[0]
-    return name.rpartition(".")[0] if suffix(name) in FORMATS else name
+    return name.rpartition(".")[0] if suffix(name) in _DATA_SUFFIXES else name
 
 
 def ending(path: str) -> str:
@@ -167,13 +167,11 @@ def why_not_data(name: str, size: int = 0) -> str | None:
         return LIKE_A_DESCRIPTION if is_plain_word or size > _LARGEST_DESCRIPTION else DESCRIPTION
     if name.startswith("cache-") and name.endswith(".arrow"):
         return "a cache file of the datasets library"
-    if is_archive(name):
-        return None
     if kind in ("7z", "rar"):
         return ARCHIVE
     if FORMATS.get(kind) == "html":
         return HTML
-    return UNKNOWN_FORMAT if kind and kind not in FORMATS else None
+    return UNKNOWN_FORMAT if kind and kind not in _DATA_SUFFIXES else None
 
 
 def warn_of_left_out(left_out: Iterable[Sequence[str]]) -> list[str]:

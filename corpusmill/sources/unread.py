@@ -111,19 +111,20 @@ def without_unpacked(walk: Walk, found: list[Candidate]) -> list[Candidate]:
             unpacked[_identity(item)].append(item)
     starts = cache(lambda identity: {_start(walk, item) for item in unpacked[identity]})
     for path, members in archives.items():
-        texts = [item for item in members if _is_data(item) or (walk.enter_all and not item.excluded_because)]
-        if all(_identity(item) in unpacked for item in texts):
+        if all(_identity(item) in unpacked for item in members if _is_data(item, walk)):
             result.append(Candidate(path, Entry(path, "file"), names.UNPACKED, include_can_override=False))
             continue
-        for item in texts:
-            is_alike = item.entry.kind == "file" and _identity(item) in unpacked
+        for item in members if unpacked else ():
+            is_alike = item.entry.kind == "file" and _identity(item) in unpacked and _is_data(item, walk)
             if is_alike and _start(walk, item) in starts(_identity(item)):
                 item.excluded_because = names.UNPACKED_MEMBER
         result += members
     return result
 
 
-def _is_data(item: Candidate) -> bool:
+def _is_data(item: Candidate, walk: Walk) -> bool:
+    if walk.enter_all and not item.excluded_because:  # --include names it.
+        return True
     return (
         item.excluded_because != names.DESCRIPTION
         and _may_hold_text(item.path)

@@ -104,8 +104,9 @@ def test_an_archive_cut_anywhere_fails(tmp_path, name):
 
 
 @pytest.mark.parametrize("count", [1, 2000, 400_000])
-def test_a_corrupt_member_fails(tmp_path, count):
-    with zipfile.ZipFile(sink := io.BytesIO(), "w") as zipped:
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_corrupt_member_fails(tmp_path, count, method):
+    with zipfile.ZipFile(sink := io.BytesIO(), "w", method, compresslevel=0) as zipped:
         zipped.writestr("a.txt", f"{A}\n" * count + "last")
     with pytest.raises(DataError, match=r"b.zip: the ZIP file is truncated or corrupt \(Bad CRC-32 .*a.txt"):
         texts(write(tmp_path, {"b.zip": sink.getvalue().replace(b"last", b"lost")}))
