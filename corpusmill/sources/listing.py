@@ -220,11 +220,7 @@ class _Rules:
             return
         others = {item.path: item.entry.size for item in self.kept() if not names.may_be_metadata(item.path)}
         sizes = {path: item.entry.size for path, item in pages.items()}
-        chosen = (
-            unread.real_part(sizes, others, unread.is_document, every_split=True)
-            if others and pages
-            else pages
-        )
+        chosen = unread.real_part(sizes, others, unread.is_document, every_split=True) if others else pages
         if sum(sizes[path] for path in chosen) > sum(others.values()):
             for path in chosen:
                 pages[path].excluded_because = None
