@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import corpora
 from benchmarks.harness import PEERS, Bench, Figure, Usage, ratio, run, seconds
 
-COPIES = 1000  # Of the sample's 16 pages. A file of Common Crawl has about twice as many.
+COPIES = 500  # Of the sample's 16 pages.
 SMALL_FILES = 100_000
 
 
