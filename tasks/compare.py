@@ -5,6 +5,7 @@ Leaks come first. Deduplication would otherwise keep the training document and d
 
 from bisect import bisect_right
 from collections.abc import Mapping
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -98,6 +99,12 @@ def compare(
     """
     if not any(source.options.dedup for source in sources):
         return [None] * len(sources)
+    return workers.delegate(partial(_compare, sources, similarity, scratch, given), shared=scratch)
+
+
+def _compare(
+    sources: list[Filtered], similarity: float, scratch: Path, given: GivenFiles, workers: Workers
+) -> list[Duplicates | None]:
     starts = [0, *accumulate(len(source.records) for source in sources)]
     first_files = accumulate((len(source.records.inputs) for source in sources), initial=0)
     pages = [

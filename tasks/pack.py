@@ -2,14 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
-from corpusmill.assemble.order import Order, shuffled
+from corpusmill.assemble.order import Order, downcast, shuffled
 from corpusmill.assemble.packing import end_to_end, lay_out
-from corpusmill.assemble.parts import DOCUMENT, Parts
+from corpusmill.assemble.parts import Parts
 from corpusmill.assemble.write import Batch, Reordered
+from corpusmill.process import return_freed_memory
 from corpusmill.settings.model import Packing
 from corpusmill.tasks.split import SplitPage
 
@@ -25,25 +25,27 @@ def pack(
 def _in_reading_order(pages: Iterator[SplitPage], parts: Parts, seq_len: int | None) -> Iterator[Batch]:
     """Page by page, so that nothing is held for all documents."""
     tokens = Counter[str]()
-    for documents, splits in pages:
+    for number, documents, splits in pages:
         layouts = {}
         for split, is_member in splits.items():
             order = Order.of(np.flatnonzero(is_member), documents["length"])
             layouts[split] = end_to_end(order, tokens[split], seq_len)
             tokens[split] += int(order.lengths.sum())
-        yield Batch.of(replace(parts, documents=documents), layouts)
+        yield Batch.of(parts.of_page(number, documents), layouts)
 
 
 def _in_new_order(pages: Iterator[SplitPage], parts: Parts, packing: Packing, seed: int | None) -> Reordered:
-    rows, members = bytearray(), defaultdict[str, bytearray](bytearray)  # These grow in place, unlike arrays.
-    for page in pages:
-        rows += page.documents.view(np.uint8).data
-        for split, is_member in page.splits.items():
-            members[split] += is_member.data
-    documents, layouts = np.frombuffer(rows, DOCUMENT), {}
-    for split in list(members):
-        order = Order.of(np.flatnonzero(np.frombuffer(members.pop(split), np.bool_)), documents["length"])
+    pieces = defaultdict[str, list[Order]](list)
+    for number, documents, splits in pages:
+        for split, is_member in splits.items():
+            order = Order.of(np.flatnonzero(is_member), documents["length"])
+            numbers = downcast(order.documents + parts.first_documents[number : number + 1])
+            pieces[split].append(order._replace(documents=numbers))
+    layouts = {}
+    for split in list(pieces):
+        order = Order(*map(np.concatenate, zip(*pieces.pop(split), strict=True)))
+        return_freed_memory()
         if seed is not None and packing.pack != "best-fit":  # Best fit shuffles for itself.
             order = order.take(shuffled(len(order.documents), seed))
         layouts[split] = lay_out(order, packing, seed)
-    return Reordered(replace(parts, documents=documents), layouts)
+    return Reordered(parts, layouts)

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.assemble.parts import DOCUMENT, Documents
+from corpusmill.arrow import bounds_of
+from corpusmill.assemble.parts import DOCUMENT, Documents, Parts
 from corpusmill.assemble.splits import split_hashes
 from corpusmill.curation.benchmarks import Benchmarks, LoadedBenchmarks
 from corpusmill.curation.derived import Derived
@@ -35,6 +37,18 @@ class Selection:
     def count(self, page: SourcePage) -> int:
         return int(np.count_nonzero(self.verdicts[page.records].kept))
 
+    def parts(self) -> Parts:
+        """The kept documents, as the writer reads them."""
+        pages, files = self.records.pages, pa.array([file.path for file in self.records.inputs], pa.string())
+        return Parts(
+            [page.stored for page in pages],
+            bounds_of(np.array(list(map(self.count, pages)), np.int64)),
+            lambda page: self.documents(pages[page])[0],
+            self.specials,
+            pa.repeat(self.records.source, len(files)),
+            files,
+        )
+
     def documents(self, page: SourcePage) -> tuple[Documents, NDArray[np.uint64]]:
         """The page's documents in reading order, and the hash that decides the split of each."""
         rows, kept = page.read_rows(), np.flatnonzero(self.verdicts[page.records].kept)
@@ -42,7 +56,6 @@ class Selection:
         lengths, documents = rows["length"][kept], np.zeros(len(kept), DOCUMENT)
         documents["start"] = np.cumsum(rows["length"])[kept] - lengths
         documents["length"] = lengths.clip(max=limit or np.iinfo(np.int64).max) + self.specials.per_document
-        documents["page"] = page.number
         for column in ("file", "row", "hash"):
             documents[column] = rows[column][kept]
         documents["text_bytes"] = rows["bytes"][kept]

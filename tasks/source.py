@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.assemble.parts import Parts
 from corpusmill.assemble.splits import Splitting
 from corpusmill.assemble.write import Target, Written, write
 from corpusmill.curation.duplicates import Duplicates
@@ -87,7 +86,7 @@ def _build(attempt: Attempt, encoded: EncodedSource, duplicates: Duplicates | No
     selection = select(encoded.filtered, duplicates, encoded.leaks, job.benchmarks, plan.specials_of(job))
     tally = _count(attempt, selection, staged)
     splits = split(selection, encoded.splitting, workers)
-    parts = Parts.of(selection.records, selection.specials)
+    parts = selection.parts()
     layout = pack(splits, parts, job.packing, plan.settings.seed if plan.settings.shuffle else None)
     written = write(layout, _target(attempt, staged), workers)
     manifest = _describe(attempt, encoded, selection, tally, written, staged)

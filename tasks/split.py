@@ -15,6 +15,7 @@ from corpusmill.workers.threads import Workers
 
 
 class SplitPage(NamedTuple):
+    number: int  # Of the page.
     documents: Documents
     splits: dict[str, NDArray[np.bool_]]  # Which of them go to "train", and which to any "val".
 
@@ -31,8 +32,8 @@ def split(selection: Selection, splitting: Splitting, workers: Workers) -> Itera
         elif splitting.listing.validation:
             to_val = is_given[documents["file"]]
         else:
-            return SplitPage(documents, {"train": np.ones(len(documents), np.bool_)})
-        return SplitPage(documents, {"train": ~to_val, "val": to_val})
+            return SplitPage(page.number, documents, {"train": np.ones(len(documents), np.bool_)})
+        return SplitPage(page.number, documents, {"train": ~to_val, "val": to_val})
 
     return workers.map(divide, _pages(selection))
 

@@ -81,5 +81,5 @@ def test_positions_pass_2_to_the_32(tmp_path):
     with TokenFileWriter(tmp_path / "s.bin", np.dtype("<u2"), None) as writer:
         writer.add_segments(index(2**32 + 5))  # Left as a hole in the file.
         writer.write_final(writer.add_segments(index(2)), np.array([7, 8], "<u2"))
+        assert np.fromfile(writer.file.path, "<u2", offset=2 * (2**32 + 5)).tolist() == [7, 8]
     assert np.fromfile(tmp_path / "s.offsets", "<u8").tolist() == [0, 2**32 + 5, 2**32 + 7]
-    assert np.fromfile(tmp_path / "s.bin", "<u2", offset=2 * (2**32 + 5)).tolist() == [7, 8]

@@ -81,7 +81,7 @@ def _sample_faults(
     for at in range(0, split.segments, split.segments // _SAMPLES + 1):
         if layout.numbers[at] != PADDING:
             for array, (file, _) in manifest.arrays(split).items():
-                (expected,) = source.read([layout.take(slice(at, at + 1))], array)
+                (expected,) = source.locate([layout.take(slice(at, at + 1))])(array)
                 if not np.array_equal(read_segment(staged, manifest, split, at, array), expected):
                     yield f"document {layout.numbers[at]} of {file} differs from its source."
 

@@ -1,6 +1,6 @@
 """What a token file will hold, before any token is copied: documents, by their numbers in a `Source`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +14,8 @@ from corpusmill.store.manifest import Array
 Numbers = NDArray[np.int64]
 Integers = NDArray[np.signedinteger[Any]]  # Of 32 bits, where its values allow.
 ORIGIN = np.dtype([("row", "<i8"), ("hash", "<u8"), ("file", "<i4"), ("text_bytes", "<i4")])
+Read = Callable[[Array], list[NDArray[Any]]]  # Gives the values of some layouts, each one's end to end.
+_KEYS_AT_ONCE = 1 << 16
 
 
 class Order(NamedTuple):
@@ -43,7 +45,7 @@ class Layout:
     skipped: Integers  # The tokens of its document that come before it.
     documents_cut: int = 0  # Those that lie in more than one block.
 
-    def take(self, chosen: Numbers | slice) -> "Layout":
+    def take(self, chosen: Integers | slice) -> "Layout":
         columns: list[Any] = [self.documents, self.lengths, self.is_truncated, self.numbers, self.skipped]
         return Layout(*(column[chosen] for column in columns))
 
@@ -67,13 +69,16 @@ class Source(Protocol):
         Groups count from 1, and have a narrow type, which NumPy sorts by radix.
         """
 
-    def read(self, layouts: Sequence[Layout], array: Array) -> list[NDArray[Any]]:
-        """The values of each layout's segments, end to end. All are of one group, and none is padding."""
+    def locate(self, layouts: Sequence[Layout]) -> Read:
+        """How to read segments of one group, of which none is padding. It pickles, and knows of no others."""
 
 
-def shuffled(count: int, seed: int) -> NDArray[np.intp]:
+def shuffled(count: int, seed: int) -> Integers:
     """A permutation that no release of NumPy can change."""
-    return np.argsort(splitmix64(np.arange(count, dtype=np.uint64), seed))
+    keys = np.arange(count, dtype=np.uint64)
+    for first in range(0, count, _KEYS_AT_ONCE):
+        keys[first : first + _KEYS_AT_ONCE] = splitmix64(keys[first : first + _KEYS_AT_ONCE], seed)
+    return downcast(np.argsort(keys))
 
 
 def int_type_for(highest: int) -> type[np.signedinteger[Any]]:

@@ -6,9 +6,17 @@ word of those bits, find the tightest fit in a few steps however many blocks the
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
-from corpusmill.assemble.order import Integers, Layout, Numbers, Order, compact_arange, int_type_for, shuffled
+from corpusmill.assemble.order import (
+    Integers,
+    Layout,
+    Numbers,
+    Order,
+    compact_arange,
+    downcast,
+    int_type_for,
+    shuffled,
+)
 from corpusmill.native.intrinsics import trailing_zeros
 from corpusmill.native.jit import inline, kernel
 from corpusmill.settings.model import Packing
@@ -50,58 +58,88 @@ def _in_best_fit_blocks(order: Order, seq_len: int, seed: int | None) -> Layout:
     A packed block comes right after the full blocks of its documents, so that a document's pieces
     stay near each other and in order. Unshuffled, packed blocks go in the order of their first document.
     """
-    count, lengths = len(order.lengths), order.lengths
-    arrival = np.arange(count) if seed is None else shuffled(count, seed)
-    full, rest = np.divmod(lengths[arrival].astype(np.int64) - 1, seq_len)
-    rest += 1
-    block = best_fit(rest, seq_len=seq_len)
+    lengths = order.lengths
+    arrival, block = _by_block(lengths, seq_len, seed)
+    ends = downcast(np.flatnonzero(np.diff(block, append=block.dtype.type(-1))) + 1)
+    del block
+    doc, skipped, length = _segments(lengths[arrival], ends, seq_len)
+    owners = arrival[doc]
+    del arrival
+    is_truncated = order.is_truncated[owners]
+    cut = np.flatnonzero(is_truncated)
+    is_truncated[cut] = skipped[cut] + length[cut] == lengths[owners[cut]]
+    documents_cut = int(np.count_nonzero(lengths > seq_len))
+    return Layout(order.documents[owners], length, is_truncated, doc, skipped, documents_cut)
+
+
+def _by_block(lengths: Integers, seq_len: int, seed: int | None) -> tuple[Integers, Integers]:
+    """The documents in the order of their last pieces, and the block of each of those pieces."""
+    count = len(lengths)
+    arrival = compact_arange(count) if seed is None else shuffled(count, seed)
+    block = best_fit((lengths[arrival] - 1) % seq_len + 1, seq_len=seq_len)
     blocks = int(block.max(initial=-1)) + 1
     if seed is None:
-        first = np.empty(blocks, np.int64)
-        first[block[::-1]] = np.arange(count)[::-1]
-        block = np.argsort(np.argsort(first))[block]
+        first = np.empty(blocks, arrival.dtype)
+        first[block[::-1]] = arrival[::-1]
+        block = downcast(np.argsort(np.argsort(first)))[block]
     else:
         block = shuffled(blocks, seed + 1)[block]
     # Within a block, documents with full blocks come first, and so are also the first to be numbered.
-    by_block = np.argsort((block * 2 + (full == 0)) * count + np.arange(count))
-    arrival, full, rest, block = arrival[by_block], full[by_block], rest[by_block], block[by_block]
-    del by_block
-
-    room = seq_len - np.bincount(block, rest, blocks).astype(np.int64)
-    members = np.bincount(block, minlength=blocks)
-    leading = np.bincount(block, full, blocks).astype(np.int64)
-    pads: NDArray[np.int64] = np.cumsum(room > 0)
-    pads_before = pads - (room > 0)
-    last_at = np.arange(count) + (np.cumsum(leading) + pads_before)[block]
-    owner = np.repeat(np.arange(count), full)  # The document that each full block comes from.
-    piece = np.arange(len(owner)) - (np.cumsum(full) - full)[owner]  # Its number in that document.
-    full_at = np.arange(len(owner)) + (np.cumsum(members) - members + pads_before)[block[owner]]
-    pad_at = (np.cumsum(members + leading) + pads - 1)[room > 0]
-
-    dtype = int_type_for(max(count, seq_len, int(lengths.max(initial=0))))
-    doc, skipped, length = (np.zeros(count + len(owner) + len(pad_at), dtype) for _ in range(3))
-    doc[last_at], doc[full_at], doc[pad_at] = np.arange(count), owner, PADDING
-    skipped[last_at], skipped[full_at] = full * seq_len, piece * seq_len
-    length[last_at], length[full_at], length[pad_at] = rest, seq_len, room[room > 0]
-    pieces = order.take(arrival[doc])
-    is_truncated = pieces.is_truncated & (skipped + length == pieces.lengths)
-    return Layout(
-        pieces.documents, length, is_truncated, doc, skipped, int(np.count_nonzero(lengths > seq_len))
-    )
+    keys = block.astype(np.int64)
+    keys *= 2
+    keys += (lengths <= seq_len)[arrival]
+    keys *= count
+    keys += compact_arange(count)
+    keys.sort()
+    keys %= max(count, 1)
+    return arrival[keys], block[keys]
 
 
-def best_fit(lengths: Numbers, *, seq_len: int) -> Numbers:
+def _segments(lengths: Integers, ends: Integers, seq_len: int) -> tuple[Integers, Integers, Integers]:
+    """Each segment's document, skipped tokens and length. `ends` parts the documents by their packed block."""
+    dtype = int_type_for(max(len(lengths), seq_len, int(lengths.max(initial=0))))
+    most = len(lengths) + int(lengths.sum()) // seq_len + len(ends)
+    doc, skipped, length = (np.empty(most, dtype) for _ in range(3))
+    count = _cut(lengths, ends, seq_len, doc, skipped, length)
+    return doc[:count], skipped[:count], length[:count]
+
+
+@kernel
+def _cut(
+    lengths: Integers, ends: Integers, seq_len: int, doc: Integers, skipped: Integers, length: Integers
+) -> int:
+    """For each packed block: the full blocks of its documents, then their last pieces, then any padding."""
+    at = first = 0
+    for stop in ends:
+        for number in range(first, stop):
+            for piece in range((lengths[number] - 1) // seq_len):
+                doc[at], skipped[at], length[at] = number, piece * seq_len, seq_len
+                at += 1
+        room = seq_len
+        for number in range(first, stop):
+            rest = (lengths[number] - 1) % seq_len + 1
+            doc[at], skipped[at], length[at] = number, lengths[number] - rest, rest
+            at, room = at + 1, room - rest
+        if room:
+            doc[at], skipped[at], length[at] = PADDING, 0, room
+            at += 1
+        first = stop
+    return at
+
+
+def best_fit(lengths: Integers, *, seq_len: int) -> Integers:
     """The block of each length (1 to `seq_len`), with blocks numbered as they are opened."""
     if len(lengths) and not 1 <= lengths.min() <= lengths.max() <= seq_len:
         raise ValueError("every length must fit a block")
     # NumPy sorts 16-bit keys by radix, ten times faster than wider ones.
-    longest_first = np.argsort((seq_len - lengths).astype(np.min_scalar_type(seq_len)), kind="stable")
-    placed = np.empty(len(lengths), np.int64)
+    keys = (seq_len - lengths).astype(np.min_scalar_type(seq_len))
+    longest_first = downcast(np.argsort(keys, kind="stable"))
+    placed = np.empty_like(longest_first)
     _place(
-        lengths[longest_first].astype(np.int64, copy=False),
+        downcast(lengths[longest_first]),
         seq_len,
         np.full(seq_len + 1, -1, np.int64),
-        np.empty(len(lengths), np.int64),
+        np.empty_like(placed),
         np.zeros(seq_len // 64 + 2, np.int64),
         np.zeros(seq_len // 4096 + 2, np.int64),
         placed,
@@ -132,7 +170,13 @@ def _tightest(rooms: Numbers, words: Numbers, length: int) -> int:
 
 @kernel
 def _place(
-    lengths: Numbers, seq_len: int, top: Numbers, below: Numbers, rooms: Numbers, words: Numbers, out: Numbers
+    lengths: Integers,
+    seq_len: int,
+    top: Numbers,
+    below: Integers,
+    rooms: Numbers,
+    words: Numbers,
+    out: Integers,
 ) -> None:
     opened = 0
     for i in range(len(lengths)):

@@ -3,34 +3,36 @@
 The token file is divided into buckets that fit in memory. The first pass reads the input in groups
 and appends their segments to the buckets where they belong. The second sorts each bucket in place.
 So every token is read and written twice, in long runs, and no extra disk is needed.
+
+A sort in place cannot be begun again. So on a cluster, where a worker may die, the first pass has a file of its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill.arrow import bounds_of
-from corpusmill.assemble.order import Layout, Numbers, Source
+from corpusmill.assemble.order import Integers, Layout, Numbers, Read, Source, downcast
 from corpusmill.native.slices import copy_runs
 from corpusmill.store.checksums import RANGE_BYTES, read_array
 from corpusmill.store.manifest import Array
 from corpusmill.store.tables import PADDING
-from corpusmill.store.writer import ArrayWriter, TokenFileWriter
+from corpusmill.store.writer import ArrayFile, ArrayWriter, Range, TokenFileWriter, draft_file
 from corpusmill.workers.threads import Workers
 
-Ids = NDArray[Any]
 _SLICE = 1 << 17
 _BUCKET_TOKENS = (1 << 22, 1 << 26)  # The least and the most.
-_WRITE_TOKENS = 1 << 19  # The first pass gathers enough groups to give each bucket about so much at a time.
+_WRITE_TOKENS = 1 << 17  # Until buckets are at their largest, a group gives each about so much.
 
 
 def bucket_tokens(total: int) -> int:
     """How large buckets and groups should be, for output of so many tokens."""
-    return int(np.clip(np.sqrt(total * float(_WRITE_TOKENS)) / 2, *_BUCKET_TOKENS))
+    return int(np.clip(np.sqrt(total * float(_WRITE_TOKENS)), *_BUCKET_TOKENS))
 
 
 def write_in_two_passes(
@@ -41,37 +43,83 @@ def write_in_two_passes(
     for layout, its_groups in zip(layouts, groups, strict=True):
         its_groups[layout.numbers == PADDING] = 0  # Group 0 is never read.
     count = 1 + max(int(its.max(initial=0)) for its in groups)
+    plans = [_Buckets(layout, its, count, size) for layout, its in zip(layouts, groups, strict=True)]
     for array in writers[0].arrays:
-        files = zip((writer.arrays[array] for writer in writers), layouts, groups, strict=True)
-        _copy(source, array, [_Buckets(*file, count, size) for file in files], size, workers)
+        targets = [writer.arrays[array] for writer in writers]
+        with ExitStack() as stack:
+            scratch = [target.file for target in targets]
+            if workers.is_cluster:
+                scratch = [
+                    stack.enter_context(draft_file(its.path.parent, its.dtype, 0, its.syncs))
+                    for its in scratch
+                ]
+            _first_pass(source, array, plans, scratch, workers)
+            for plan, its_scratch, target in zip(plans, scratch, targets, strict=True):
+                _second_pass(plan, its_scratch, target, workers)
 
 
-def _copy(source: Source, array: Array, targets: list["_Buckets"], size: int, workers: Workers) -> None:
-    def scatter(group: int) -> dict[tuple[int, int], Ids]:
-        """What the group adds to each bucket, by the number of its file and of the bucket."""
-        members = [target.members(group) for target in targets]
-        segments = [target.layout.take(its) for target, its in zip(targets, members, strict=True)]
-        return {
-            (number, bucket): piece
-            for number, tokens in enumerate(source.read(segments, array))
-            for bucket, piece in targets[number].by_bucket(members[number], tokens).items()
-        }
+class _Group(NamedTuple):
+    """What a group adds to the buckets of each file."""
 
-    def append(held: list[dict[tuple[int, int], Ids]], place: tuple[int, int]) -> None:
-        for pieces in held:
-            if place in pieces:
-                targets[place[0]].append(place[1], pieces[place])
+    read: Read
+    cuts: list[Numbers]  # The bounds of each bucket's share in the group's values.
+    positions: list[Numbers]  # Where each share goes.
 
-    tokens = np.sum([target.group_tokens for target in targets], axis=0)
-    groups = 1 + np.flatnonzero(tokens[1:])
-    at_once = max(workers.depth * size, int(tokens.sum()) // size * _WRITE_TOKENS)
-    for low, high in pairwise(divide(bounds_of(tokens[groups]), at_once).tolist()):
-        held = workers.gather(scatter, groups[low:high].tolist())
-        workers.gather(partial(append, held), sorted({place for pieces in held for place in pieces}))
-        del held
-    for target in targets:
-        for first, stop in workers.map(target.sort_bucket, range(len(target.buckets) - 1)):
-            target.writer.start_sync(first, stop)
+
+def _first_pass(
+    source: Source, array: Array, plans: list["_Buckets"], scratch: list[ArrayFile], workers: Workers
+) -> None:
+    def locate(group: int) -> tuple[Read, list[Numbers]]:
+        members = [(plan, plan.members(group)) for plan in plans]
+        read = source.locate([plan.layout.take(its) for plan, its in members])
+        return read, [plan.cuts(its) for plan, its in members]
+
+    def placed(groups: list[int]) -> Iterator[_Group]:
+        filled_to = [plan.positions[:-1] for plan in plans]
+        for read, cuts in workers.map(locate, groups):
+            yield _Group(read, cuts, filled_to)
+            filled_to = [at + np.diff(its) for at, its in zip(filled_to, cuts, strict=True)]
+
+    tokens = np.sum([plan.group_tokens for plan in plans], axis=0)
+    groups = placed((1 + np.flatnonzero(tokens[1:])).tolist())
+    list(workers.spread(partial(_scatter, array, scratch), groups, shared=scratch[0].path.parent))
+
+
+def _scatter(array: Array, files: list[ArrayFile], group: _Group) -> None:
+    for file, values, cuts, positions in zip(files, group.read(array), *group[1:], strict=True):
+        file.write(
+            (int(positions[at]), values[cuts[at] : cuts[at + 1]]) for at in np.flatnonzero(np.diff(cuts))
+        )
+
+
+class _Bucket(NamedTuple):
+    position: int
+    groups: NDArray[Any]  # Of its segments, in their final order.
+    lengths: Integers
+
+
+def _second_pass(plan: "_Buckets", scratch: ArrayFile, target: ArrayWriter, workers: Workers) -> None:
+    sort = partial(_sort, scratch, target.file)
+    sorted_buckets = workers.spread(sort, plan.buckets(), shared=target.path.parent)
+    for ranges, (first, stop) in zip(sorted_buckets, pairwise(plan.positions.tolist()), strict=True):
+        target.ranges += ranges
+        target.start_sync(first, stop)
+
+
+def _sort(scratch: ArrayFile, file: ArrayFile, bucket: _Bucket) -> list[Range]:
+    first, groups, lengths = bucket.position, bucket.groups, bucket.lengths.astype(np.int64)
+    bounds = bounds_of(lengths)
+    arrival = np.argsort(groups, kind="stable")[np.count_nonzero(groups == 0) :]
+    starts = bounds_of(lengths[arrival])
+    scattered = read_array(scratch.path, file.dtype, first * file.dtype.itemsize, starts[-1])
+    if len(scattered) < starts[-1]:
+        raise OSError(f"{scratch.path}: this scratch file was cut short. Run again.")
+    tokens = np.empty(bounds[-1], file.dtype)
+    if len(scattered) < len(tokens):
+        tokens.fill(file.pad)
+    copy_runs(tokens, bounds[arrival], scattered, starts[:-1], lengths[arrival])
+    step = RANGE_BYTES // file.dtype.itemsize
+    return [file.write_range(first + at, tokens[at : at + step]) for at in range(0, len(tokens), step)]
 
 
 def sum_by_group(groups: NDArray[Any], values: NDArray[Any], count: int) -> Numbers:
@@ -90,45 +138,22 @@ def divide(starts: Numbers, size: int) -> Numbers:
 class _Buckets:
     """How one file's segments reach their places. Between the passes, a bucket has them group by group."""
 
-    def __init__(
-        self, writer: ArrayWriter, layout: Layout, groups: NDArray[Any], count: int, size: int
-    ) -> None:
-        self.writer, self.layout, self._lengths, self._groups = writer, layout, layout.lengths, groups
-        bounds = bounds_of(self._lengths)
-        self.buckets = divide(bounds, size)  # The first segment of each, and the end.
-        self._positions = bounds[self.buckets]
-        self._filled_to = self._positions.copy()
+    def __init__(self, layout: Layout, groups: NDArray[Any], count: int, size: int) -> None:
+        self.layout, self._groups = layout, groups
+        bounds = bounds_of(layout.lengths)
+        self._firsts = divide(bounds, size)  # The first segment of each bucket, and the end.
+        self.positions = bounds[self._firsts]
         del bounds
-        self.group_tokens = sum_by_group(self._groups, self._lengths, count)
-        ones = np.broadcast_to(1, len(self._groups))
-        self._group_bounds = bounds_of(sum_by_group(self._groups, ones, count))
-        self._by_group = np.argsort(self._groups, kind="stable")
+        self.group_tokens = sum_by_group(groups, layout.lengths, count)
+        self._group_bounds = bounds_of(sum_by_group(groups, np.broadcast_to(1, len(groups)), count))
+        self._by_group = downcast(np.argsort(groups, kind="stable"))
 
-    def members(self, group: int) -> Numbers:
+    def members(self, group: int) -> Integers:
         return self._by_group[self._group_bounds[group] : self._group_bounds[group + 1]]
 
-    def by_bucket(self, members: Numbers, tokens: Ids) -> dict[int, Ids]:
-        cuts = bounds_of(self._lengths[members])[members.searchsorted(self.buckets)]
-        return {at: tokens[cuts[at] : cuts[at + 1]] for at in np.flatnonzero(np.diff(cuts)).tolist()}
+    def cuts(self, members: Integers) -> Numbers:
+        return bounds_of(self.layout.lengths[members])[members.searchsorted(self._firsts)]
 
-    def append(self, bucket: int, tokens: Ids) -> None:
-        self.writer.write_scratch(int(self._filled_to[bucket]), tokens)
-        self._filled_to[bucket] += len(tokens)
-
-    def sort_bucket(self, bucket: int) -> tuple[int, int]:
-        """Returns the positions between which the file is now final."""
-        writer, (low, high) = self.writer, self.buckets[bucket : bucket + 2]
-        first, stop = self._positions[bucket : bucket + 2].tolist()
-        groups, lengths = self._groups[low:high], self._lengths[low:high].astype(np.int64)
-        filled = int(self._filled_to[bucket]) - first
-        scattered = read_array(writer.path, writer.dtype, first * writer.dtype.itemsize, filled)
-        tokens = np.empty(stop - first, writer.dtype)
-        if filled < len(tokens):
-            tokens.fill(writer.pad)
-        arrival = np.argsort(groups, kind="stable")[np.count_nonzero(groups == 0) :]
-        places, lengths = bounds_of(lengths)[arrival], lengths[arrival]
-        copy_runs(tokens, places, scattered, bounds_of(lengths)[:-1], lengths)
-        step = RANGE_BYTES // writer.dtype.itemsize
-        for at in range(0, len(tokens), step):
-            writer.write_final(first + at, tokens[at : at + step])
-        return first, stop
+    def buckets(self) -> Iterator[_Bucket]:
+        for position, (low, high) in zip(self.positions.tolist(), pairwise(self._firsts), strict=False):
+            yield _Bucket(position, self._groups[low:high], self.layout.lengths[low:high])

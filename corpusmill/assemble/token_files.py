@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from corpusmill.arrow import bounds_of
-from corpusmill.assemble.order import ORIGIN, Layout, Numbers, Origins
+from corpusmill.assemble.order import ORIGIN, Layout, Numbers, Origins, Read
 from corpusmill.assemble.reorder import bucket_tokens, sum_by_group
 from corpusmill.native.slices import copy_runs
 from corpusmill.process import return_freed_memory
@@ -24,6 +24,7 @@ from corpusmill.store.opening import mismatch
 from corpusmill.store.tables import PADDING
 from corpusmill.workers.threads import Workers
 
+Runs = tuple[Numbers, Numbers]  # Their starts and their lengths.
 _ORIGIN_COLUMNS = ["doc", "file", "row", "hash", "text_bytes"]
 _SEEK_BYTES = 64 << 10  # Runs that lie further apart than this, on average, are read one by one.
 _AT_ONCE = 1 << 17  # Segments that are worked on at a time.
@@ -63,22 +64,35 @@ class TokenFiles:
                 groups[first : first + _AT_ONCE] += (np.arange(len(among)) % among).astype(groups.dtype)
         return size, [groups]
 
-    def read(self, layouts: Sequence[Layout], array: Array) -> list[NDArray[Any]]:
+    def locate(self, layouts: Sequence[Layout]) -> Read:
         (segments,) = layouts
         at = int(self.first_documents.searchsorted(segments.documents[0], "right")) - 1
         file, lengths = self.files[at], segments.lengths.astype(np.int64)
         starts = file.bounds[segments.documents - self.first_documents[at]] + segments.skipped
-        values, eos_id = file.read(array, starts, lengths), file.manifest.eos_id
-        if array == "ids" and eos_id is not None and segments.is_truncated.any():
-            values[np.cumsum(lengths)[segments.is_truncated] - 1] = eos_id
-        return [values]
+        cut_ends = np.cumsum(lengths)[segments.is_truncated] - 1
+        return partial(_read, file.arrays, file.runs(starts, lengths), cut_ends, file.manifest.eos_id)
+
+
+def _read(
+    arrays: dict[Array, tuple[Path, str]], runs: Runs, cut_ends: Numbers, eos_id: int | None, array: Array
+) -> list[NDArray[Any]]:
+    """`cut_ends` are the last tokens of truncated documents, which become EOS."""
+    if array not in arrays:
+        return [np.ones(runs[1].sum(), np.uint8)]  # The mask of plain text, all of which is trained on.
+    values = _read_runs(arrays[array][0], np.dtype(arrays[array][1]), *runs)
+    if array == "ids" and eos_id is not None:
+        values[cut_ends] = eos_id
+    return [values]
 
 
 class SourceFile:
     """One split of one dataset. Positions count as if its documents were whole, in order and unpadded."""
 
     def __init__(self, folder: Path, manifest: Manifest, split_name: str) -> None:
-        self.folder, self.manifest, self.split = folder, manifest, manifest.sides[split_name]
+        self.manifest, self.split = manifest, manifest.sides[split_name]
+        self.arrays = {
+            array: (folder / file, dtype) for array, (file, dtype) in manifest.arrays(self.split).items()
+        }
         self.index = folder / self.split.index_file
         self.bounds: Numbers = np.fromfile(folder / self.split.offsets_file, "<i8")  # Of its documents.
         # In a packed file: where each contiguous extent begins, by position and in the file.
@@ -95,32 +109,29 @@ class SourceFile:
         gaps = np.flatnonzero(np.diff(pieces, prepend=-2) != 1)
         self._extents = np.append(joined[gaps], joined[-1]), places[gaps]
 
-    def read(self, array: Array, starts: Numbers, lengths: Numbers) -> NDArray[Any]:
-        """These runs, end to end."""
-        if not (stored := self.manifest.arrays(self.split).get(array)):
-            return np.ones(lengths.sum(), np.uint8)  # The mask of plain text, all of which is trained on.
-        path, dtype = self.folder / stored[0], np.dtype(stored[1])
-        if self._extents:
-            starts, lengths = _split_at_gaps(starts, lengths, *self._extents)
-        bounds, width = bounds_of(lengths), dtype.itemsize
-        tokens, low, high = np.empty(bounds[-1], dtype), int(starts.min()), int((starts + lengths).max())
-        if (high - low) * width <= len(starts) * _SEEK_BYTES:
-            nearby = read_array(path, dtype, low * width, high - low)
-            if len(nearby) < high - low:
-                raise mismatch(path, "it ends early")
-            copy_runs(tokens, bounds[:-1], nearby, starts - low, lengths)
-            return tokens
-        with path.open("rb", buffering=0) as file:
-            for at in np.argsort(starts).tolist():
-                run = tokens[bounds[at] : bounds[at + 1]]
-                if os.preadv(file.fileno(), [run.data], int(starts[at]) * width) < run.nbytes:
-                    raise mismatch(path, "it ends early")
+    def runs(self, starts: Numbers, lengths: Numbers) -> Runs:
+        """Where these runs lie in the file."""
+        return _split_at_gaps(starts, lengths, *self._extents) if self._extents else (starts, lengths)
+
+
+def _read_runs(path: Path, dtype: np.dtype[Any], starts: Numbers, lengths: Numbers) -> NDArray[Any]:
+    bounds, width = bounds_of(lengths), dtype.itemsize
+    tokens, low, high = np.empty(bounds[-1], dtype), int(starts.min()), int((starts + lengths).max())
+    if (high - low) * width <= len(starts) * _SEEK_BYTES:
+        nearby = read_array(path, dtype, low * width, high - low)
+        if len(nearby) < high - low:
+            raise mismatch(path, "it ends early")
+        copy_runs(tokens, bounds[:-1], nearby, starts - low, lengths)
         return tokens
+    with path.open("rb", buffering=0) as file:
+        for at in np.argsort(starts).tolist():
+            run = tokens[bounds[at] : bounds[at + 1]]
+            if os.preadv(file.fileno(), [run.data], int(starts[at]) * width) < run.nbytes:
+                raise mismatch(path, "it ends early")
+    return tokens
 
 
-def _split_at_gaps(
-    starts: Numbers, lengths: Numbers, bounds: Numbers, places: Numbers
-) -> tuple[Numbers, Numbers]:
+def _split_at_gaps(starts: Numbers, lengths: Numbers, bounds: Numbers, places: Numbers) -> Runs:
     """The runs as they lie in a packed file, given the bounds of its extents and their places there."""
     ends = starts + lengths
     first = bounds.searchsorted(starts, "right") - 1

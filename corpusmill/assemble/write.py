@@ -4,7 +4,6 @@ Documents that keep their order stream through in batches, so nothing is held fo
 Any other order is laid out whole, and copied in two passes. A mask is copied exactly as its ids are.
 """
 
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -16,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.assemble.order import Integers, Layout, Origins, Source
+from corpusmill.assemble.order import Integers, Layout, Origins, Read, Source
 from corpusmill.errors import OutputError, SettingsError
 from corpusmill.exports import export_bytes
 from corpusmill.settings.model import Export
@@ -24,9 +23,10 @@ from corpusmill.store.checksums import read_array
 from corpusmill.store.manifest import Array, FileRecord, Manifest, SplitRecord
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING
 from corpusmill.store.verify import Map, find_faults
-from corpusmill.store.writer import TokenFileWriter
+from corpusmill.store.writer import ArrayFile, Range, TokenFileWriter
 from corpusmill.workers.threads import Workers
 
+_Key = tuple[str, Array]  # A split's ids, or its mask.
 _INDEX_ROWS = 1 << 17  # Index rows that are made at a time.
 _BYTES_PER_SEGMENT = 24  # In the offsets and the index, roughly.
 _MUST_AGREE: dict[str, Callable[[Manifest], str | None]] = {
@@ -53,7 +53,7 @@ class Index(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The next documents of one or more splits, which one thread copies."""
+    """The next documents of one or more splits, which one worker copies."""
 
     indexes: dict[str, Index]  # By split.
     read: Callable[[Array], Sequence[Iterable[NDArray[Any]]]]  # For each split, its values in chunks.
@@ -63,7 +63,11 @@ class Batch(NamedTuple):
         indexes = {
             split_name: _index(layout, source.origins(), map) for split_name, layout in layouts.items()
         }
-        return cls(indexes, lambda array: [[values] for values in source.read([*layouts.values()], array)])
+        return cls(indexes, partial(_in_one_chunk, source.locate([*layouts.values()])))
+
+
+def _in_one_chunk(read: Read, array: Array) -> list[list[NDArray[Any]]]:
+    return [[values] for values in read(array)]
 
 
 class Target(NamedTuple):
@@ -94,11 +98,14 @@ def write(documents: Iterable[Batch] | Reordered, target: Target, workers: Worke
     """Write and sync the token file of each split, with its offsets, its index and any mask."""
     paths, dtype, seq_len, pad_id, masked = target
     with ExitStack() as stack:
+        # After a fault the drafts go first, which ends a long copy at its next write.
+        stack.callback(workers.cancel_and_wait)
         writers = {
-            split_name: stack.enter_context(TokenFileWriter(path, dtype, seq_len, pad_id, masked))
+            split_name: stack.enter_context(
+                TokenFileWriter(path, dtype, seq_len, pad_id, masked, syncs=workers.is_cluster)
+            )
             for split_name, path in paths.items()
         }
-        stack.callback(workers.cancel_and_wait)  # No thread may write to a file that is closed.
         if isinstance(documents, Reordered):
             _write_reordered(*documents, writers, workers)
         else:
@@ -112,8 +119,11 @@ def write(documents: Iterable[Batch] | Reordered, target: Target, workers: Worke
 
 def _write_batches(batches: Iterable[Batch], writers: dict[str, TokenFileWriter], workers: Workers) -> None:
     """This thread writes a batch's index, which tells where its tokens belong. A worker then copies them."""
-    first_writer = next(iter(writers.values()))
-    abandoned = threading.Event()  # A batch can be a whole file, which an interrupt must not wait for.
+    targets = {
+        (split_name, array): target
+        for split_name, writer in writers.items()
+        for array, target in writer.arrays.items()
+    }
 
     def add_to_index(batch: Batch) -> tuple[Batch, dict[str, int]]:
         starts = {
@@ -121,24 +131,28 @@ def _write_batches(batches: Iterable[Batch], writers: dict[str, TokenFileWriter]
         }
         return batch._replace(indexes={}), starts
 
-    def copy(placed: tuple[Batch, dict[str, int]]) -> None:
-        batch, starts = placed
-        for array in first_writer.arrays:
-            for (split_name, position), chunks in zip(starts.items(), batch.read(array), strict=True):
-                for values in chunks:
-                    if abandoned.is_set():
-                        return
-                    writers[split_name].arrays[array].write_final(position, values)
-                    position += len(values)
-
-    try:
-        for _ in workers.map(copy, map(add_to_index, batches)):
-            for writer in first_writer.arrays.values():
-                writer.start_sync()  # From this thread, since it can wait for the disk.
-    finally:
-        abandoned.set()
+    files = {key: target.file for key, target in targets.items()}
+    first_writer = next(iter(writers.values()))
+    copy = partial(_copy, files, [*first_writer.arrays])
+    for written in workers.spread(copy, map(add_to_index, batches), shared=first_writer.path.parent):
+        for key, its_range in written:
+            targets[key].ranges.append(its_range)
+        for writer in first_writer.arrays.values():
+            writer.start_sync()  # From this thread, since it can wait for the disk.
     for file in writers.values():
         file.pad_last_block()
+
+
+def _copy(
+    files: dict[_Key, ArrayFile], arrays: list[Array], placed: tuple[Batch, dict[str, int]]
+) -> list[tuple[_Key, Range]]:
+    (batch, starts), written = placed, []
+    for array in arrays:
+        for (split_name, position), chunks in zip(starts.items(), batch.read(array), strict=True):
+            for values in chunks:
+                written.append(((split_name, array), files[split_name, array].write_range(position, values)))
+                position += len(values)
+    return written
 
 
 def _write_reordered(
@@ -215,7 +229,8 @@ def validate_staged(staged: Path, manifest: Manifest, sample_faults: Iterable[st
 
     `sample_faults` compares some documents with their source. It is run only if all else is right.
     """
-    faults = chain(_count_faults(manifest), find_faults(staged, manifest, map=workers.map), sample_faults)
+    spread = partial(workers.spread, shared=staged)
+    faults = chain(_count_faults(manifest), find_faults(staged, manifest, map=spread), sample_faults)
     if fault := next(faults, None):
         raise OutputError(
             f"validation failed, so nothing was published: {fault} "

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from corpusmill.store.checksums import RANGE_BYTES, checksum, read_array
-from corpusmill.store.manifest import FileRecord, Manifest, SplitRecord
+from corpusmill.store.manifest import FileRecord, Findings, Manifest, SplitRecord
 
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+_SMALL_BYTES = 1 << 20  # A smaller file is checked sooner than it is handed to a worker.
 _MASK_SEGMENTS = 1 << 20  # Checked at a time.
 REBUILD = "Run the build again to replace it."
 
@@ -23,14 +24,14 @@ def find_faults(folder: Path, manifest: Manifest, *, map: Map = builtins.map) ->
     checked: set[object] = set()
     # Token files come last, since reading them relies on their offsets.
     for name, record in sorted(manifest.files.items(), key=lambda item: item[0] in token_files):
-        path = folder / name
+        path, its_map = folder / name, map if record.size > _SMALL_BYTES else builtins.map
         if fault := size_fault(path, path.stat().st_size if path.is_file() else None, record):
             faults.append(fault)
         elif name in token_files and not faults:
-            faults += _token_faults(folder, manifest, token_files[name], map)
+            faults += _token_faults(folder, manifest, token_files[name], its_map)
         elif name in token_files or (path.stat().st_ino, *record.blocks) not in checked:
             checked.add((path.stat().st_ino, *record.blocks))  # Exports are often links to the same tokens.
-            faults += [fault for fault in map(partial(_range_fault, path), record.ranges()) if fault][:1]
+            faults += [fault for fault in its_map(partial(_range_fault, path), record.ranges()) if fault][:1]
     masked = manifest.sides.values() if manifest.has_mask and not faults else ()
     return faults + [fault for split in masked if (fault := _mask_fault(folder, manifest, split))]
 
@@ -73,17 +74,22 @@ def _range_fault(path: Path, its_range: tuple[int, int, str]) -> str | None:
     return checksum_fault(path, its_range, read_array(path, "u1", *its_range[:2]))
 
 
-def _token_faults(folder: Path, manifest: Manifest, split: SplitRecord, map: Map) -> list[str]:
+def _check_tokens(
+    folder: Path, manifest: Manifest, split: SplitRecord, byte_range: tuple[int, int, str]
+) -> str | tuple[int, int]:
+    """A fault, or else the number of each delimiter."""
     path, width = folder / split.file, np.dtype(manifest.dtype).itemsize
+    ids = read_array(path, manifest.dtype, byte_range[0], byte_range[1] // width)
+    if fault := checksum_fault(path, byte_range, ids):
+        return fault
+    if manifest.tokenizer and ids.max(initial=0) >= manifest.tokenizer.vocab_size:
+        return f"{path}: id {ids.max()} is outside the vocabulary. {REBUILD}"
+    return _count_delimiters(folder, manifest, split, ids, byte_range[0] // width)
 
-    def check(byte_range: tuple[int, int, str]) -> str | tuple[int, int]:
-        ids = read_array(path, manifest.dtype, byte_range[0], byte_range[1] // width)
-        if fault := checksum_fault(path, byte_range, ids):
-            return fault
-        if manifest.tokenizer and ids.max(initial=0) >= manifest.tokenizer.vocab_size:
-            return f"{path}: id {ids.max()} is outside the vocabulary. {REBUILD}"
-        return _count_delimiters(folder, manifest, split, ids, byte_range[0] // width)
 
+def _token_faults(folder: Path, manifest: Manifest, split: SplitRecord, map: Map) -> list[str]:
+    brief = manifest.model_copy(update={"inputs": [], "files": {}, "findings": Findings()})  # It may travel.
+    path, check = folder / split.file, partial(_check_tokens, folder, brief, split)
     begun = ended = 0
     for result in map(check, manifest.files[split.file].ranges()):
         if isinstance(result, str):

@@ -2,10 +2,12 @@
 
 import ctypes
 import os
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -17,60 +19,90 @@ from corpusmill.store.manifest import Array as Array
 from corpusmill.store.manifest import FileRecord, SplitRecord
 from corpusmill.store.tables import INDEX_SCHEMA, PADDING, TableWriter
 
+_MASK = np.dtype("u1")
 _SYNC_FILE_RANGE_WRITE = 2
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux alone has it.
 
 
+class Range(NamedTuple):
+    """Values that lie in their final place."""
+
+    position: int
+    size: int  # In bytes.
+    checksum: str
+    trained: int  # Of a mask.
+
+
+@dataclass(frozen=True)
+class ArrayFile:
+    """A file with a value for each token, which any thread or machine that is given this can write to.
+
+    Its name is new for each attempt. So a worker that was frozen, and writes late, cannot reach a later file.
+    """
+
+    path: Path
+    dtype: np.dtype[Any]
+    pad: int
+    # Each write waits for the disk. One machine cannot sync another's writes, and NFS would widen them to pages.
+    syncs: bool
+
+    def write(self, pieces: Iterable[tuple[int, NDArray[Any]]]) -> None:
+        """Put values at their positions. By `pwrite`: a writable memory map dies of SIGBUS on a full disk."""
+        descriptor = os.open(self.path, os.O_WRONLY | (os.O_DSYNC if self.syncs else 0))
+        try:
+            for position, values in pieces:
+                rest, offset = values.view(np.uint8).data, position * self.dtype.itemsize
+                while rest:
+                    written = os.pwrite(descriptor, rest, offset)
+                    rest, offset = rest[written:], offset + written
+        finally:
+            os.close(descriptor)
+
+    def write_range(self, position: int, values: NDArray[Any]) -> Range:
+        self.write([(position, values)])
+        trained = int(np.count_nonzero(values)) if self.dtype == _MASK else 0
+        return Range(position, values.nbytes, checksum(values), trained)
+
+
+@contextmanager
+def draft_file(folder: Path, dtype: np.dtype[Any], pad: int, syncs: bool) -> Iterator[ArrayFile]:
+    """An empty file, which is removed afterwards unless it has been renamed."""
+    path = folder / f"{os.urandom(16).hex()}.draft"
+    path.touch()
+    try:
+        yield ArrayFile(path, dtype, pad, syncs)
+    finally:
+        path.unlink(missing_ok=True)
+
+
 class ArrayWriter:
-    """A file with a value for each token, which many threads write in any order."""
+    """Collects the ranges that were written to an `ArrayFile`, and gives the file its name."""
 
-    def __init__(self, path: Path, dtype: np.dtype[Any], pad: int, stack: ExitStack) -> None:
-        self.path, self.dtype, self.pad = path, dtype, pad
-        self._file = stack.enter_context(path.open("wb", buffering=0))
-        self._ranges: dict[int, tuple[int, str]] = {}
+    def __init__(self, path: Path, dtype: np.dtype[Any], pad: int, syncs: bool, stack: ExitStack) -> None:
+        self.path, self.file = path, stack.enter_context(draft_file(path.parent, dtype, pad, syncs))
+        self.ranges: list[Range] = []
+        self._handle = stack.enter_context(self.file.path.open("wb", buffering=0))
 
-    def write_final(self, position: int, ids: NDArray[Any]) -> None:
-        """Write final tokens, and keep their checksum."""
-        if len(ids):
-            self.write_scratch(position, ids)
-            self._ranges[position] = (ids.nbytes, checksum(ids))
-
-    def write_scratch(self, position: int, ids: NDArray[Any]) -> None:
-        """Write tokens that a later `write_final` replaces.
-
-        By `pwrite`: a writable memory map dies of SIGBUS on a full disk.
-        """
-        rest, offset = ids.view(np.uint8).data, position * self.dtype.itemsize
-        while rest:
-            written = os.pwrite(self._file.fileno(), rest, offset)
-            rest, offset = rest[written:], offset + written
+    def write_final(self, position: int, values: NDArray[Any]) -> None:
+        self.ranges.append(self.file.write_range(position, values))
 
     def start_sync(self, first: int = 0, stop: int = 0) -> None:
         """Let the disk take these tokens, or all, while the rest is made. Any fault shows in `finish`."""
         if _sync_file_range:
-            extent = (ctypes.c_int64(tokens * self.dtype.itemsize) for tokens in (first, stop - first))
-            _sync_file_range(self._file.fileno(), *extent, _SYNC_FILE_RANGE_WRITE)
+            extent = (ctypes.c_int64(tokens * self.file.dtype.itemsize) for tokens in (first, stop - first))
+            _sync_file_range(self._handle.fileno(), *extent, _SYNC_FILE_RANGE_WRITE)
 
     def sync(self, tokens: int) -> FileRecord:
-        """Sync a file that should now have so many values, and describe it."""
-        os.fsync(self._file.fileno())
-        ranges = [entry for _, entry in sorted(self._ranges.items())]
-        record = FileRecord(size=tokens * self.dtype.itemsize, blocks=ranges)
-        if sum(size for size, _ in ranges) != record.size:
+        """Sync and name a file that should now have so many values, and describe it."""
+        os.fsync(self._handle.fileno())
+        blocks = [(its.size, its.checksum) for its in sorted(self.ranges) if its.size]
+        record = FileRecord(size=tokens * self.file.dtype.itemsize, blocks=blocks)
+        if sum(size for size, _ in blocks) != record.size:
             raise OutputError(
                 f"{self.path}: the tokens written do not match the plan. Please report this bug."
             )
+        self.file.path.replace(self.path)
         return record
-
-
-class _MaskWriter(ArrayWriter):
-    def __init__(self, path: Path, stack: ExitStack) -> None:
-        super().__init__(path, np.dtype("u1"), 0, stack)
-        self.trained: list[int] = []  # For each range.
-
-    def write_final(self, position: int, ids: NDArray[Any]) -> None:
-        super().write_final(position, ids)
-        self.trained.append(int(np.count_nonzero(ids)))
 
 
 class TokenFileWriter(ArrayWriter):
@@ -83,6 +115,8 @@ class TokenFileWriter(ArrayWriter):
         seq_len: int | None,
         pad_id: int | None = None,
         masked: bool = False,
+        *,
+        syncs: bool = False,
     ) -> None:
         self.seq_len = seq_len
         self.tokens = self.documents = 0  # In the segments added so far.
@@ -91,8 +125,10 @@ class TokenFileWriter(ArrayWriter):
         self._segments = self._padding = 0
         self._text_bytes: int | None = 0
         with ExitStack() as stack:
-            super().__init__(path, dtype, pad_id or 0, stack)
-            self._mask = _MaskWriter(path.with_name(self._names.mask_file), stack) if masked else None
+            super().__init__(path, dtype, pad_id or 0, syncs, stack)
+            self._mask = (
+                ArrayWriter(path.with_name(self._names.mask_file), _MASK, 0, syncs, stack) if masked else None
+            )
             self._offsets = stack.enter_context(path.with_name(self._names.offsets_file).open("wb"))
             self._index = stack.enter_context(
                 TableWriter(path.with_name(self._names.index_file), INDEX_SCHEMA)
@@ -142,7 +178,7 @@ class TokenFileWriter(ArrayWriter):
             row = {"length": room, "doc": PADDING, "row": PADDING, "hash": 0, "text_bytes": 0}
             position = self.add_segments(pa.Table.from_pylist([row], INDEX_SCHEMA))
             for writer in self.arrays.values():
-                writer.write_final(position, np.full(room, writer.pad, writer.dtype))
+                writer.write_final(position, np.full(room, writer.file.pad, writer.file.dtype))
 
     def finish(self) -> tuple[SplitRecord, dict[str, FileRecord]]:
         """Sync and close the files, and describe them for the manifest."""
@@ -157,7 +193,7 @@ class TokenFileWriter(ArrayWriter):
             segments=self._segments,
             padding=self._padding,
             documents_cut=self.documents_cut,
-            trained_tokens=sum(self._mask.trained) if self._mask else None,
+            trained_tokens=sum(its.trained for its in self._mask.ranges) if self._mask else None,
             text_bytes=self._text_bytes,
         )
         return split, files | {name: record_file(self.path.with_name(name)) for name in names}

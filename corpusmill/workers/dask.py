@@ -1,17 +1,22 @@
-"""Workers on a Dask cluster. They fill the part cache on shared storage; only counts travel back."""
+"""Workers on a Dask cluster. They read and write on shared storage, so no token travels through Dask."""
 
 import json
 import logging
+import math
 import os
+import pickle
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from itertools import islice
+from operator import call
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from corpusmill import __version__
 from corpusmill.encoders.base import Encoder, TokenizerInfo
@@ -20,80 +25,146 @@ from corpusmill.folders import private_temp_folder
 from corpusmill.readers.types import Span
 from corpusmill.settings.model import is_scheduler_file
 from corpusmill.sources.locations import public_location
-from corpusmill.workers.threads import Advance, R, SpanWork, ThreadPool, Workers, same_encoder, usable_cores
+from corpusmill.workers.threads import (
+    Advance,
+    R,
+    SpanWork,
+    T,
+    ThreadPool,
+    Workers,
+    same_encoder,
+    usable_cores,
+)
 
 log = logging.getLogger(__name__)
 _CONNECT_S = 10
 _NO_WORKERS_S = 120  # How long a source waits for a cluster that has no worker.
 _PAUSED_S = 45  # How long it waits for one whose workers are all paused or silent.
 _SILENT_S = 20  # A worker that has sent no heartbeat for so long counts as paused.
-_POLL_S, _ROLL_CALL_S = 0.05, 2
+_POLL_S, _ROLL_CALL_S = 0.03, 2
+_CALLS_PER_THREAD = 3  # Under way at a time, of one source.
+_sees_output = WeakKeyDictionary[Any, bool]()  # By client.
+
+
+class _Unseen(CorpusmillError):
+    """A worker lacks a path."""
 
 
 @dataclass(frozen=True)
-class _Request(Generic[R]):
-    """What a worker needs beside the span."""
+class _Request:
+    """What a worker needs beside an item."""
 
-    work: SpanWork[R]
+    function: bytes  # Pickled. It takes the item and the worker's threads.
     version: str
-    tokenizer: TokenizerInfo
+    threads: int | None  # If not those that Dask gave the worker.
+    beacon: Path  # A file on the shared storage, which lives as long as results are awaited.
     shared: list[Path]
-    beacon: Path  # A file on the shared storage, which lives as long as the attempt.
 
 
 class DaskWorkers(Workers):
+    is_cluster = True
+
     def __init__(self, pool: ThreadPool, client: Any) -> None:
         super().__init__(pool)
-        self._client = client
+        self._client, self._roll = client, _Roll(client)
 
     def distribute(
         self, work: SpanWork[R], spans: list[Span], encoder: Encoder, advance: Advance, *, shared: list[Path]
     ) -> list[R]:
+        results = {}
+        for number, result in self._send(partial(_encode, work, encoder.info), spans, shared):
+            results[number] = result
+            advance(spans[number].size)
+        return [results[number] for number in range(len(spans))]
+
+    def spread(self, function: Callable[[T], R], items: Iterable[T], *, shared: Path) -> Iterator[R]:
+        if not self._can_see(shared):
+            yield from self.map(function, items)
+            return
+        early, upcoming = dict[int, R](), 0
+        for number, result in self._send(partial(_call, function), items, [shared]):
+            early[number] = result
+            while upcoming in early:
+                yield early.pop(upcoming)
+                upcoming += 1
+
+    def delegate(self, work: Callable[[Workers], R], *, shared: Path) -> R:
+        ((_, result),) = self._send(call, [work], [shared], self._pool.size)
+        return result
+
+    def _can_see(self, output: Path) -> bool:
+        """Workers may share only the cache. A worker is asked once a run."""
+        if self._client not in _sees_output:
+            try:
+                list(self._send(partial(_call, bool), [None], [output]))
+                _sees_output[self._client] = True
+            except _Unseen:
+                log.info("The Dask workers cannot see the output, so this process writes it.")
+                _sees_output[self._client] = False
+        return _sees_output[self._client]
+
+    def _send(
+        self,
+        function: Callable[[T, Workers], R],
+        items: Iterable[T],
+        shared: list[Path],
+        threads: int | None = None,
+    ) -> Iterator[tuple[int, R]]:
+        """Each item's number and result, as they come. The first of the shared paths is a folder that takes files."""
+        from distributed.protocol.pickle import dumps
+
         beacon = shared[0] / f"{os.urandom(16).hex()}.beacon"
-        request, results = _Request(work, __version__, encoder.info, shared[1:], beacon), {}
+        request = _Request(dumps(function), __version__, threads, beacon, shared[1:])
         beacon.touch()
         try:
             with _explained(self._client):
-                for number, result in self._as_completed(request, spans):
-                    results[number] = result
-                    advance(spans[number].size)
+                yield from self._as_completed(request, enumerate(map(dumps, items)))
         finally:
             beacon.unlink(missing_ok=True)
-        return [results[number] for number in range(len(spans))]
 
-    def _as_completed(self, request: _Request[R], spans: list[Span]) -> Iterator[tuple[int, R]]:
-        """Each span's number and result. Dask moves a dead worker's spans elsewhere, but not a paused one's."""
-        client, roll = self._client, _Roll(self._client)
-        pending = dict(enumerate(client.map(_work_on_span, spans, request=request, pure=False)))
-        last_running = last_roll_call = time.monotonic()
+    def _as_completed(
+        self, request: _Request, items: Iterator[tuple[int, bytes]]
+    ) -> Iterator[tuple[int, Any]]:
+        """Dask moves a dead worker's calls elsewhere, but not a paused one's."""
+        client, roll = self._client, self._roll
+        pending, sent = dict[int, Any](), dict[int, bytes]()
+
+        def submit(chosen: dict[int, bytes], **where: Any) -> None:
+            if chosen:
+                keys = [f"corpusmill-{os.urandom(16).hex()}" for _ in chosen]
+                futures = client.map(_work, [*chosen.values()], key=keys, request=request, **where)
+                pending.update(zip(chosen, futures, strict=True))
+                sent.update(chosen)
+
+        last_running = time.monotonic()
         try:
-            while pending:
+            while True:
                 self.raise_if_stopped()
                 if client.status != "running":
                     raise CancelledError
                 finished = [number for number, future in pending.items() if future.done()]
+                room = _CALLS_PER_THREAD * max(roll.threads, self._pool.size) - len(pending) + len(finished)
+                submit(dict(islice(items, max(room, 0))))
                 with suppress(TimeoutError):  # A frozen worker holds one of them.
                     if finished:
                         futures = [pending[number] for number in finished]
                         gathering = client.sync(client.gather, futures, callback_timeout=_SILENT_S)
                         for number, result in zip(finished, gathering, strict=True):
                             pending.pop(number).release()
+                            del sent[number]
                             yield number, result
-                if pending and time.monotonic() - last_roll_call > _ROLL_CALL_S:
+                if not pending:
+                    return
+                if time.monotonic() - roll.called_at > _ROLL_CALL_S:
                     running, paused = roll.call()
-                    last_roll_call = time.monotonic()
-                    last_running = last_roll_call if running else last_running
-                    _refuse_to_wait(paused, last_roll_call - last_running)
-                    for number in _held_by(paused, pending, client) if running else []:
+                    last_running = roll.called_at if running else last_running
+                    _refuse_to_wait(paused, roll.called_at - last_running)
+                    held = _held_by(paused, pending, client) if running else []
+                    for number in held:
                         pending[number].release()
-                        pending[number] = client.submit(
-                            _work_on_span,
-                            spans[number],
-                            request=request,
-                            pure=False,
-                            workers=running,
-                            allow_other_workers=True,
-                        )
+                    submit(
+                        {number: sent[number] for number in held}, workers=running, allow_other_workers=True
+                    )
                 time.sleep(_POLL_S)
         finally:
             for future in pending.values():
@@ -105,12 +176,14 @@ class _Roll:
 
     def __init__(self, client: Any) -> None:
         self._client = client
+        self.called_at, self.threads = -math.inf, 0  # The last call, and the threads of all workers then.
         # The last heartbeat, by the scheduler's clock and ours.
         self._heard: dict[str, tuple[float, float]] = {}
 
     def call(self) -> tuple[list[str], list[str]]:
         """The addresses of the running workers, and of the others."""
         workers, now, running = self._client.scheduler_info(n_workers=-1)["workers"], time.monotonic(), []
+        self.called_at, self.threads = now, sum(worker["nthreads"] for worker in workers.values())
         for address, worker in workers.items():
             if self._heard.get(address, (None,))[0] != worker["last_seen"]:
                 self._heard[address] = worker["last_seen"], now
@@ -120,7 +193,7 @@ class _Roll:
 
 
 def _held_by(paused: list[str], pending: dict[int, Any], client: Any) -> list[int]:
-    """The spans that these workers have taken, or whose results they hold."""
+    """The calls that these workers have taken, or whose results they hold."""
     if not paused:
         return []
     listings = client.processing(paused), client.has_what(paused)
@@ -148,7 +221,7 @@ def _explained(client: Any) -> Iterator[None]:
         yield
     except KilledWorker:
         raise CorpusmillError(
-            "One chunk killed several Dask workers in turn. Give them more memory, or lower --chunk-mb."
+            "One piece of work killed several Dask workers in turn. Give them more memory, or lower --chunk-mb."
         ) from None
     except Exception as error:
         # A client that has lost its scheduler fails in many ways, and may not know of the loss yet.
@@ -156,7 +229,7 @@ def _explained(client: Any) -> Iterator[None]:
         if isinstance(error, CorpusmillError) or (client.status == "running" and not is_lost):
             raise
         raise CorpusmillError(
-            "Encoding ended, since the Dask scheduler has gone. Start it and run again; finished parts are kept."
+            "The work ended, since the Dask scheduler has gone. Start it and run again; finished parts are kept."
         ) from None
 
 
@@ -168,9 +241,12 @@ def _has_no_traceback(record: logging.LogRecord) -> bool:
 @contextmanager
 def connect(dask: str, workers: int | None) -> Iterator[Any]:
     """Join a scheduler, or start one on loopback for `local`, and check its workers' versions. Yields a client."""
+    from dask import config
     from distributed import Client
 
     with ExitStack() as stack:
+        # A call brings the places of its documents, and Dask would advise against that at 10 MB.
+        stack.enter_context(config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}))
         for name in [
             name for name in logging.root.manager.loggerDict.copy() if name.startswith("distributed")
         ]:
@@ -256,30 +332,51 @@ def _require_version(worker: str, theirs: str | None, ours: str) -> None:
         )
 
 
-def _work_on_span(span: Span, *, request: _Request[R]) -> R:
-    """Runs on a worker."""
+class _WorkerThreads(Workers):
+    """One call's use of a Dask worker's threads."""
+
+    def __init__(self, pool: ThreadPool, beacon: Path) -> None:
+        super().__init__(pool)
+        self._beacon = beacon
+
+    def raise_if_stopped(self) -> None:
+        super().raise_if_stopped()
+        if not self._beacon.exists():  # The run has stopped or failed.
+            raise CorpusmillError("The run has ended.")
+
+
+def _work(item: bytes, *, request: _Request) -> Any:
+    """Runs on a worker, as do the functions below."""
     from distributed import get_worker
 
-    worker = get_worker()
-    name = f"{worker.address} on {socket.gethostname()}"
-    _require_version(name, __version__, request.version)  # It may have joined since the check.
+    _require_version(_own_name(), __version__, request.version)  # It may have joined since the check.
     for path in (request.beacon, *request.shared):
         if not path.exists():
-            raise CorpusmillError(
-                f"The Dask worker {name} cannot see {path.parent if path == request.beacon else path}. "
-                "Mount the input and the cache at the same paths on every worker."
+            raise _Unseen(
+                f"The Dask worker {_own_name()} cannot see {path.parent if path == request.beacon else path}. "
+                "Mount the input, the cache and the output at the same paths on every worker."
             )
+    size = min(request.threads, usable_cores()) if request.threads else get_worker().state.nthreads
+    with _WorkerThreads(_pool(size), request.beacon) as threads:
+        return pickle.loads(request.function)(pickle.loads(item), threads)
+
+
+def _own_name() -> str:
+    from distributed import get_worker
+
+    return f"{get_worker().address} on {socket.gethostname()}"
+
+
+def _call(function: Callable[[T], R], item: T, _threads: Workers) -> R:
+    return function(item)
+
+
+def _encode(work: SpanWork[R], tokenizer: TokenizerInfo, span: Span, threads: Workers) -> R:
     try:
-        encoder = same_encoder(request.tokenizer)
+        encoder = same_encoder(tokenizer)
     except SettingsError as error:
-        raise CorpusmillError(f"The Dask worker {name} cannot use the tokenizer: {error}") from None
-    with Workers(_pool(worker.state.nthreads)) as threads:
-
-        def advance(_: int) -> None:
-            if not request.beacon.exists():  # The run has stopped or failed.
-                raise CorpusmillError("The run has ended.")
-
-        return request.work([span], encoder, threads, advance)[0]
+        raise CorpusmillError(f"The Dask worker {_own_name()} cannot use the tokenizer: {error}") from None
+    return work([span], encoder, threads, lambda _: None)[0]
 
 
 @cache

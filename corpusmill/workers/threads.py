@@ -77,8 +77,11 @@ class ThreadPool:
 class Workers:
     """One attempt's use of the pool. When it is closed, none of its calls is still running.
 
-    `DaskWorkers` has the same interface, and differs only in where `distribute` runs.
+    `DaskWorkers` has the same interface, and differs only in where `distribute`, `spread` and `delegate` run.
+    What these are given must pickle.
     """
+
+    is_cluster = False  # There, a call may be cut short, made twice, or end long after its attempt.
 
     def __init__(self, pool: ThreadPool) -> None:
         self._pool = pool
@@ -149,6 +152,14 @@ class Workers:
     ) -> list[R]:
         """Do work that other machines could do too, if they see the paths in `shared`. It writes to the first."""
         return work(spans, encoder, self, advance)
+
+    def spread(self, function: Callable[[T], R], items: Iterable[T], *, shared: Path) -> Iterator[R]:
+        """As `map`, for calls that other machines could make too, if they see this folder of the output."""
+        return self.map(function, items)
+
+    def delegate(self, work: "Callable[[Workers], R]", *, shared: Path) -> R:
+        """Do work whose threads share memory. One other machine could do it too, if it sees this folder."""
+        return work(self)
 
     def __enter__(self) -> Self:
         return self

@@ -13,7 +13,7 @@ from corpusmill.errors import OutputError, SettingsError
 from corpusmill.hf import TokenDataset
 from corpusmill.loader import TokenFile, TokenLoader
 from corpusmill.loader.torch import PackedDataset, TextDataset
-from corpusmill.store.writer import ArrayWriter
+from corpusmill.store.writer import ArrayFile
 from support.building import manifest_of, settings_in, write_jsonl
 from support.chatting import conversations, talk, write_records
 from support.mixing import mix
@@ -75,12 +75,12 @@ def test_a_mix_never_cuts_a_conversation(tmp_path, chat, layout, fitting):
 
 def test_a_mix_with_a_wrong_mask_is_not_published(tmp_path, chat, monkeypatch):
     ten_of_each(tmp_path, chat)
-    write = ArrayWriter.write_scratch
+    write = ArrayFile.write_range
 
     def training_on_everything(self, position, values):
-        write(self, position, np.ones_like(values) if self.path.suffix == ".mask" else values)
+        return write(self, position, np.ones_like(values) if self.dtype == "u1" else values)
 
-    monkeypatch.setattr(ArrayWriter, "write_scratch", training_on_everything)
+    monkeypatch.setattr(ArrayFile, "write_range", training_on_everything)
     with pytest.raises(OutputError, match=r"mix_train\.mask differs from its source"):
         mix(tmp_path / "out", mix={"talk": 1}, pack="stream")
     assert not (tmp_path / "out/mixes/mix_train.bin").exists()

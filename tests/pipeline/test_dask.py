@@ -123,6 +123,52 @@ def test_a_cluster_gives_the_local_bytes_through_faults(tmp_path, local, monkeyp
         )
 
 
+DIES_WHILE_WRITING = """
+import os, pathlib
+from corpusmill.store.writer import ArrayFile
+from corpusmill.curation import spill
+
+write_range, add = ArrayFile.write_range, spill.Spill.add
+
+def dying_once(self, position, values):
+    if not pathlib.Path("died").exists():
+        pathlib.Path("died").touch()
+        write_range(self, position, values[: len(values) // 2])
+        os._exit(1)
+    pathlib.Path("wrote-" + self.path.parents[3].name).touch()
+    return write_range(self, position, values)
+
+def noted(*arguments, **options):
+    pathlib.Path("compared").touch()
+    return add(*arguments, **options)
+
+def dask_setup(worker):
+    ArrayFile.write_range, spill.Spill.add = dying_once, noted
+"""
+
+
+def test_workers_compare_write_and_mix_though_one_dies_in_the_middle_of_a_write(tmp_path, monkeypatch):
+    write_jsonl(tmp_path / "in/s/a.jsonl", prose(3000) + prose(50))
+    options = OPTIONS | {"chunk_mb": 0.1, "shuffle": True, "near_dedup": True, "mix": {"s": 1}}
+    (tmp_path / "dying.py").write_text(DIES_WHILE_WRITING)
+    with started(tmp_path, 2, "--preload", tmp_path / "dying.py") as (client, _, workers):
+        for name, where in (("here", {}), ("there", {"dask": client.scheduler.address})):
+            assert build(settings_in(tmp_path, **options, **where, output=tmp_path / name)).ok
+        assert [worker.poll() for worker in workers].count(1) == 1
+
+        # The workers share the cache, but to them this output is another folder.
+        (tmp_path / "private").mkdir()
+        monkeypatch.chdir(tmp_path / "private")
+        where |= {"output": "/proc/self/cwd/out", "cache_dir": tmp_path / "cache"}
+        assert build(settings_in(tmp_path, **options, **where)).ok
+    assert all((tmp_path / note).exists() for note in ("compared", "wrote-there", "wrote-mixes"))
+    for folder in ("", "mixes"):
+        here, there, private = (
+            contents(tmp_path / name / folder) for name in ("here", "there", "private/out")
+        )
+        assert here == there == private
+
+
 def test_paused_and_frozen_workers_never_hang_a_run(tmp_path, local, monkeypatch):
     for name, seconds in {"_SILENT_S": 4, "_ROLL_CALL_S": 0.2}.items():
         monkeypatch.setattr(cluster, name, seconds)
