@@ -46,8 +46,8 @@ def publish_summary(summary: Summary) -> None:
     files = whereabouts(summary, literal) or literal(str(summary.error))
     description = "\n\n".join([*losses, headline(summary), files, *errors])
     create_table_artifact(rows, key="corpusmill-summary", description=description)
-    if summary.mix:
-        _publish_mix(summary.mix)
+    if summary.mixes:
+        _publish_mixes(summary.mixes)
 
 
 def _first_few(alerts: list[Alert]) -> list[str]:
@@ -55,11 +55,16 @@ def _first_few(alerts: list[Alert]) -> list[str]:
     return [literal(str(alert)) for alert in alerts[:_MOST_ALERTS]] + more
 
 
-def _publish_mix(mix: MixSummary) -> None:
-    rows = [{**row.cells, "source": _name_cell(row.source)} for row in mix.sources]
-    lines = [mix.error] if mix.error else [*mix.remarks, *mix.warnings]
-    description = "\n\n".join([f"The mix {literal(mix.name)}: {mix.status}.", *map(literal, lines)])
-    create_table_artifact(rows, key="corpusmill-mix", description=description)
+def _publish_mixes(mixes: list[MixSummary]) -> None:
+    rows, lines = [], []
+    for mix in mixes:
+        rows += [
+            {"mix": _name_cell(mix.name), **row.cells, "source": _name_cell(row.source)}
+            for row in mix.sources
+        ]
+        lines.append(f"The mix {literal(mix.name)}: {mix.status}.")
+        lines += map(literal, [mix.error] if mix.error else [*mix.remarks, *mix.warnings])
+    create_table_artifact(rows, key="corpusmill-mix", description="\n\n".join(lines))
 
 
 def _row(source: SourceSummary) -> dict[str, Any]:

@@ -64,4 +64,4 @@ class Served(BaseModel):
     def shown(self) -> dict[str, str]:
         """What the form begins with. A field that is left so keeps its credentials."""
         places = {key: absolute(str(getattr(self.settings, key))) for key in ("input", "output")}
-        return masked(places | {"tokenizer": self.settings.tokenizer})
+        return masked(places | {"tokenizer": self.settings.tokenizer or ""})

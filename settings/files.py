@@ -10,11 +10,15 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from corpusmill.errors import SettingsError
 from corpusmill.settings.model import (
     BY_NAME,
     FIELDS,
+    MixTable,
     Settings,
+    SourceTable,
     Trait,
     choices_of,
     is_scheduler_file,
@@ -22,6 +26,7 @@ from corpusmill.settings.model import (
 )
 from corpusmill.settings.values import by_name, each_text
 
+TABLES: dict[str, type[BaseModel]] = {"sources": SourceTable, "mixes": MixTable}  # One for each name.
 _BUNDLED = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
 _PATHS, _PATHS_OR_NAMES = options_with(Trait.PATH), options_with(Trait.PATH_OR_NAME)
 
@@ -75,11 +80,12 @@ def parse_options(text: str, place: str, folder: Path) -> dict[str, Any]:
             "text in straight quotes, and paths with backslashes in single quotes."
         ) from None
     options = tidy_options(content, place, folder)
-    if isinstance(tables := options.get("sources"), dict):
-        options["sources"] = {
-            name: tidy_options(table, place, folder) if isinstance(table, dict) else table
-            for name, table in tables.items()
-        }
+    for key in TABLES:
+        if isinstance(tables := options.get(key), dict):
+            options[key] = {
+                name: tidy_options(table, place, folder) if isinstance(table, dict) else table
+                for name, table in tables.items()
+            }
     return options
 
 

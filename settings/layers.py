@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from corpusmill.errors import Diagnostic, SettingsError, flag_of
-from corpusmill.settings.files import read_options, read_preset
+from corpusmill.settings.files import TABLES, read_options, read_preset
 from corpusmill.settings.model import (
     BY_NAME,
     FIELDS,
@@ -138,10 +138,11 @@ def _added_up(layers: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _validated(layers: list[_Layer]) -> Settings:
     values = _added_up([layer.values for layer in layers])
-    if isinstance(values.get("sources"), dict):
-        # Each source's table comes from the first layer that has one.
-        tables = [given["sources"] for given, _ in layers if isinstance(given.get("sources"), dict)]
-        values["sources"] = dict(ChainMap(*tables))
+    for key in TABLES:
+        if isinstance(values.get(key), dict):  # Each name's table comes from the first layer that has one.
+            values[key] = dict(
+                ChainMap(*(given[key] for given, _ in layers if isinstance(given.get(key), dict)))
+            )
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
@@ -213,6 +214,8 @@ def _explain(fault: ErrorDetails, layers: list[_Layer]) -> str:
     if not fault["loc"]:
         return f"{_as_it_was_set(Diagnostic.of(cause), layers)}."
     field, name = str(fault["loc"][0]), str(fault["loc"][-1])
+    if fault["type"] == "missing" and field in TABLES:
+        return f"[{field}.{fault['loc'][1]}] has no {name}. Add them, as in: {name} = {{ wiki = 10 }}"
     if fault["type"] == "missing":
         return f"{flag_of(field)} is missing. Give it on the command line, or as {field} in a --config file."
     spell = next(layer.spell for layer in layers if field in layer.values)
@@ -224,9 +227,7 @@ def _explain(fault: ErrorDetails, layers: list[_Layer]) -> str:
             return f"{place}: there is no such option. Set {_variable(name[3:])}=false."
         if field == "sources" and name in Settings.model_fields:
             return f"{place}: this option holds for the whole run. Move it above the first [table]."
-        close = difflib.get_close_matches(
-            name, (SourceTable if field == "sources" else Settings).model_fields
-        )
+        close = difflib.get_close_matches(name, TABLES.get(field, Settings).model_fields)
         advice = f"Did you mean {close[0]}?" if close else "See corpusmill run --help."
         return f"{place}: there is no such option. {advice}"
     if field in options_with(Trait.SECRET):

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from enum import Flag, auto
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, Self, cast, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -24,6 +24,7 @@ from corpusmill.errors import Diagnostic, SettingsError
 from corpusmill.settings import values
 
 Export = Literal["megatron", "datatrove", "olmo", "nanogpt", "llmc", "nanotron"]
+TextFormat = Literal["parquet", "jsonl"]
 Pack = Literal["stream", "blocks", "best-fit"]
 Format = Literal[
     "parquet", "arrow", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "text", "wikiextractor", "html"
@@ -37,6 +38,8 @@ Count = Annotated[int, Field(ge=1, lt=2**63)]
 Share = Annotated[float, Field(ge=0, le=1)]
 # With Path first, pydantic would take a URL in JSON for a path.
 Output = Annotated[str | Path, BeforeValidator(values.folder_or_url), AfterValidator(values.path_unless_url)]
+Weights = Annotated[dict[str, Annotated[float, Field(gt=0, le=1e18)]], BeforeValidator(values.mix_weights)]
+Budget = Annotated[Count | None, BeforeValidator(values.token_count)]
 MixName = Annotated[str, AfterValidator(values.mix_name)]
 
 
@@ -123,15 +126,19 @@ class _Options(BaseModel):
         return bool(getattr(self, key) != type(self).model_fields[key].default)
 
 
+_TOKENS = Need("tokenizer", "on text alone: pass --tokenizer")
+
+
 class Locations(_Options):
     """What to build"""
 
     input: Location = _option(
         ..., "A folder of sources, one source, or a URL such as s3://bucket/corpus.", "INPUT", Trait.PATH
     )
-    tokenizer: Location = _option(
-        ...,
-        "A .model, a tokenizer.json, a folder or Hugging Face name that holds one, or binaryllm.",
+    tokenizer: Location | None = _option(
+        None,
+        "A .model, a tokenizer.json, a folder or Hugging Face name that holds one, or binaryllm. "
+        "A text export needs none.",
         "T",
         Trait.PATH_OR_NAME,
     )
@@ -141,6 +148,7 @@ class Locations(_Options):
         "RULE:SIZE for a vocabulary of your own), then any special tokens of its own, with commas between.",
         "RULE",
         Trait.FROM_DATA,
+        _TOKENS,
     )
     output: Output = _option(
         ...,
@@ -172,6 +180,7 @@ class Locations(_Options):
         "With one source: the exact name of its training file, in place of NAME_train.bin.",
         "FILE",
         Trait.TRIMMED,
+        _TOKENS,
     )
 
 
@@ -258,6 +267,13 @@ class ReadOptions(ShapeOptions):
         "GLOB",
         Trait.TRIMMED | Trait.INDIRECT | Trait.CUMULATIVE,
     )
+    keep_field: Names = _option(
+        [],
+        "A field for the text export's metadata. By default all go there, but none from a source with edits.",
+        "FIELD",
+        Trait.FROM_DATA,
+        Need("export", "without a text export: pass --export parquet"),
+    )
     max_malformed: Share = _option(0.01, "Fail a source when more than this share is malformed.", "SHARE")
     max_record_mb: float = _option(256, "Fail a source that has a larger record.", gt=0, le=2000)
     chunk_mb: float = _option(
@@ -318,9 +334,9 @@ class FilterOptions(_Options):
         "hangul=0.1. ascii means ASCII letters; other Unicode scripts go by name.",
         "NAME=SHARE",
     )
-    min_doc_tokens: Count = _option(1, "Drop documents with fewer tokens, before BOS and EOS.")
+    min_doc_tokens: Count = _option(1, "Drop documents with fewer tokens, before BOS and EOS.", need=_TOKENS)
     max_doc_tokens: Count | None = _option(
-        None, "Truncate documents to this many tokens, before BOS and EOS."
+        None, "Truncate documents to this many tokens, before BOS and EOS.", need=_TOKENS
     )
     max_repetition: Share | None = _option(
         None, "Drop documents that repeat more than this share of themselves, such as 0.3.", "SHARE"
@@ -361,6 +377,8 @@ class SourceTable(SourceOptions):
 
     path: Location | None = _option(None, "Where this source is, if not in the input.", traits=Trait.PATH)
     skip: bool = _option(False, "Leave this source out.")
+    license: str = _option("", "This source's licence, for the data card.")
+    url: str = _option("", "Where this source came from, for the data card.")
 
     @model_serializer(mode="wrap")
     def _given_only(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -403,9 +421,11 @@ class Packing(NamedTuple):
 class LayoutOptions(_Options):
     """Layout of the token files"""
 
-    eos: bool = _option(True, "Put the end-of-sequence id after every document.")
-    bos: bool = _option(False, "Put the beginning-of-sequence id before every document.")
-    eos_token: str | None = _option(None, "The token to use as EOS, in place of the tokenizer's.", "TOKEN")
+    eos: bool = _option(True, "Put the end-of-sequence id after every document.", need=_TOKENS)
+    bos: bool = _option(False, "Put the beginning-of-sequence id before every document.", need=_TOKENS)
+    eos_token: str | None = _option(
+        None, "The token to use as EOS, in place of the tokenizer's.", "TOKEN", need=_TOKENS
+    )
     bos_token: str | None = _option(
         None,
         "The token to use as BOS, in place of the tokenizer's.",
@@ -413,19 +433,30 @@ class LayoutOptions(_Options):
         need=Need("bos", "unless BOS is written: pass --bos"),
     )
     seed: int = _option(42, "The seed of the split and the shuffle.", traits=Trait.OF_MIX, ge=0, lt=2**63)
-    shuffle: bool = _option(False, "Shuffle the documents of each token file.")
+    shuffle: bool = _option(False, "Shuffle the documents of each token file.", need=_TOKENS)
     pack: Pack | None = _option(
         None,
         "stream: end to end. blocks: the same, with the last block padded. best-fit: no document "
         "that fits a block is cut. By default, stream for text and best-fit for conversations.",
         traits=Trait.OF_MIX,
+        need=_TOKENS,
     )
     seq_len: int | None = _option(
-        None, "Tokens in a block, for blocks and best-fit.", traits=Trait.OF_MIX, ge=2, le=2**24
+        None, "Tokens in a block, for blocks and best-fit.", traits=Trait.OF_MIX, need=_TOKENS, ge=2, le=2**24
     )
-    export: Annotated[list[Export], BeforeValidator(values.as_list)] = _option(
-        [], "Also write the files that these trainers read.", traits=Trait.OF_MIX
+    export: Annotated[list[Literal[Export, TextFormat]], BeforeValidator(values.as_list)] = _option(
+        [],
+        "Also write the files that these trainers read, or the text as parquet or jsonl.",
+        traits=Trait.OF_MIX,
     )
+
+    @property
+    def _token_exports(self) -> list[Export]:
+        return [cast(Export, name) for name in self.export if name in get_args(Export)]
+
+    @property
+    def _text_format(self) -> str | None:
+        return next((name for name in self.export if name in get_args(TextFormat)), None)
 
     def _packing(self, *, conversations: bool) -> Packing:
         """A conversation stays whole in a training row, unless the user names another packing."""
@@ -447,15 +478,14 @@ _WEIGHTS = Need("mix", "without weights: pass --mix NAME=WEIGHT")
 class MixOptions(_Options):
     """Mixing sources into one token file"""
 
-    mix: Annotated[dict[str, Annotated[float, Field(gt=0, le=1e18)]], BeforeValidator(values.mix_weights)] = (
-        _option(
-            {},
-            "A source's share of the mix's tokens, on any scale, as in wiki=10. "
-            "A pattern such as web_* shares its weight among its sources, by their tokens.",
-            "NAME=WEIGHT",
-        )
+    mix: Weights = _option(
+        {},
+        "A source's share of the mix's tokens, on any scale, as in wiki=10. "
+        "A pattern such as web_* shares its weight among its sources, by their tokens.",
+        "NAME=WEIGHT",
+        need=_TOKENS,
     )
-    mix_tokens: Annotated[Count | None, BeforeValidator(values.token_count)] = _option(
+    mix_tokens: Budget = _option(
         None,
         "The mix's token budget, such as 500M or 10B. By default, the most that repeats nothing.",
         need=_WEIGHTS,
@@ -473,6 +503,15 @@ class MixOptions(_Options):
             if name != "mix" and str(name).replace("-", "_") in MixOptions.model_fields:
                 raise ValueError(f"{name} is an option, not a source; move it above the first [table]")
         return table
+
+
+class MixTable(_Options):
+    """One of several mixes."""
+
+    weights: Weights = _option(..., "As --mix.", min_length=1)
+    tokens: Budget = _option(None, "As --mix-tokens.")
+    after: MixName | None = _option(None, "As --mix-after.")
+    max_epochs: float | None = _option(None, "As --max-epochs, which is its default.", gt=0, le=1e6)
 
 
 class RunOptions(_Options):
@@ -511,36 +550,65 @@ class Settings(RunOptions, MixOptions, LayoutOptions, CompareOptions, SourceOpti
     sources: dict[str, SourceTable] = _option(
         {}, "Reading, chat, filter and split options, a path or skip, for single sources by name."
     )
+    mixes: dict[MixName, MixTable] = _option({}, "Mixes by name, which are made in this order.", need=_TOKENS)
+
+    @property
+    def _each_mix(self) -> list[Self]:
+        """The settings of each mix, with its table in the place of the mix options."""
+        tables = [
+            {"mix_name": name, "mix": its.weights, "mix_tokens": its.tokens, "mix_after": its.after}
+            | {"max_epochs": its.max_epochs or self.max_epochs}
+            for name, its in self.mixes.items()
+        ]
+        return [self] * bool(self.mix) + [self.model_copy(update=table) for table in tables]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         resolved = {name: self._options_for(name) for name in (None, *self.sources)}
+        if self.tokenizer is None and (self._token_exports or not self._text_format):
+            raise ValueError(
+                "--tokenizer is missing. Give it on the command line, or as tokenizer in a --config file"
+            )
+        if len(set(self.export) - set(self._token_exports)) > 1:
+            raise ValueError("--export parquet and --export jsonl would hold the text twice: choose one")
         is_stream = self.pack == "stream" if self.pack else not any(its.chat for its in resolved.values())
         if self.pack and not is_stream and self.seq_len is None:
             raise ValueError(f"--pack {self.pack} needs a block length: pass --seq-len")
         if is_stream and self.seq_len is not None:
             raise ValueError(self._no_effect("seq_len", "on a stream: pass --pack blocks or --pack best-fit"))
         self._refuse_unmet_needs(resolved)
-        if self.mix_after == self.mix_name:
-            raise ValueError(
-                f"--mix-after {self.mix_after} would replace the mix that it follows: pass another --mix-name"
-            )
+        self._refuse_disordered_mixes()
         for name, options in resolved.items():
             if options.max_doc_tokens is not None and options.max_doc_tokens < options.min_doc_tokens:
                 where = "" if name is None else f" for source {name!r}"
                 raise ValueError(f"--max-doc-tokens is below --min-doc-tokens{where}: change one of them")
         return self
 
+    def _refuse_disordered_mixes(self) -> None:
+        names = [mix.mix_name for mix in self._each_mix]
+        for at, (name, after) in enumerate((mix.mix_name, mix.mix_after) for mix in self._each_mix):
+            if name in names[:at]:
+                raise ValueError(f"[mixes.{name}] has the name of the [mix]: rename one of them")
+            if after == name:
+                raise ValueError(
+                    f"--mix-after {name} would replace the mix that it follows: pass another --mix-name"
+                )
+            if after in names[at:]:
+                raise ValueError(
+                    f"the mix {name} follows {after}, which is made later: move [mixes.{after}] above it"
+                )
+
     def _refuse_unmet_needs(self, resolved: dict[str | None, SourceOptions]) -> None:
         """An option of the run must have an effect on some source, and one in a table on that source."""
         for key, field in Settings.model_fields.items():
-            if not (need := Option.of(field).need):
+            if not (need := Option.of(field).need) or (key == "max_epochs" and self.mixes):
                 continue
             holders = resolved.values() if need.option in SourceOptions.model_fields else [self]
             if self._is_changed(key) and not any(its._is_changed(need.option) for its in holders):
                 raise ValueError(self._no_effect(key, need.advice))
             for name, table in self.sources.items() if key in SourceOptions.model_fields else ():
-                if table._is_changed(key) and not resolved[name]._is_changed(need.option):
+                holder = resolved[name] if need.option in SourceOptions.model_fields else self
+                if table._is_changed(key) and not holder._is_changed(need.option):
                     raise ValueError(self._no_effect(key, need.advice, name))
 
     @classmethod

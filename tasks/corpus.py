@@ -63,8 +63,8 @@ def build_corpus(run: Run, runner: Runner) -> Summary:
             run, runner
         )  # The fast engine was wrong, so the reference takes over.
     leaks, error = mark_leaking_datasets(run, built)
-    mix = _mix(run, runner, written, error)
-    return finish(run, built, mix, warnings + built.warnings + leaks, error)
+    mixes = _mixes(run, runner, written, error)
+    return finish(run, built, mixes, warnings + built.warnings + leaks, error)
 
 
 def _build_sources(run: Run, runner: Runner) -> tuple[Built, Written]:
@@ -107,18 +107,23 @@ def _build_compared(run: Run, runner: Runner, survey: Survey, written: Written) 
     return found.warnings if found else []
 
 
-def _mix(
+def _mixes(
     run: Run, runner: Runner, written: Written, leak_check_error: str | None
-) -> MixSummary | Exception | None:
-    settings = run.plan.settings
-    mix = f"{MIXES_FOLDER}/{settings.mix_name}"
-    if settings.mix and settings.only:
-        log.info("%s: a run with --only makes no mix. Run without it, or use corpusmill mix.", mix)
-    if not settings.mix or settings.only:
-        return None
+) -> dict[str, MixSummary | Exception]:
+    """By name. A phase waits for the one that it follows."""
+    mixes = run.plan.settings._each_mix
+    if mixes and run.plan.settings.only:
+        log.info("A run with --only makes no mix. Run without it, or use corpusmill mix.")
+        return {}
     if leak_check_error:
-        return OutputError("it was not made, since validation could not be checked for leaks.", source=mix)
-    return runner.result(runner.submit(make_mix, mix=mix, sources=written))
+        cause = "it was not made, since validation could not be checked for leaks."
+        return {its.mix_name: OutputError(cause, source=f"{MIXES_FOLDER}/{its.mix_name}") for its in mixes}
+    made: dict[str, Submitted[MixSummary]] = {}
+    for its in mixes:
+        earlier = {name: mix for name, mix in made.items() if name == its.mix_after}
+        label = f"{MIXES_FOLDER}/{its.mix_name}"
+        made[its.mix_name] = runner.submit(make_mix, mix=label, sources=written, earlier=earlier)
+    return {name: runner.result(mix) for name, mix in made.items()}
 
 
 def _announce(run: Run, survey: Survey) -> list[str]:

@@ -13,6 +13,16 @@ from corpusmill.text import storable
 from corpusmill.workers.threads import Workers
 
 
+def check_pairs(plan: ReadPlan, job: Job) -> None:
+    if plan.pairs_file and not job.exports_text:
+        raise DataError(
+            f"{storable(plan.pairs_file)}: these are preference pairs (chosen, rejected), which a loss mask cannot "
+            "express. To write them as text, use --export parquet. To train on the prompt and its better answer, "
+            "pass --chat-field messages=chosen.",
+            source=job.label,
+        )
+
+
 def detect(
     listing: Listing,
     job: Job,
@@ -29,6 +39,7 @@ def detect(
     if missing := find_missing_field(plan.spans, job.field_uses, map=workers.map, check_stop=check_stop):
         scope = "in what --limit reads, " if is_cut else ""
         raise DataError(f"{scope}{missing}", source=storable(listing.source.name))
+    check_pairs(plan, job)
     if previous and not previous.partial and not options.text_unit:
         refuse_other_guess(previous.source, plan.text_unit, previous.findings.text_unit)
     return plan, [

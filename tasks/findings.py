@@ -54,12 +54,14 @@ def gather_findings(
         *_benchmark_warnings(benchmarks),
         *(selection.benchmarks.warnings if selection.benchmarks else []),
     ]
-    if job.chat:
+    if job.chat and job.token_files:
         from corpusmill.chat.encoder import chat_encoder
 
         chats = chat_encoder(job.chat, encoder)
         notes += _chat_notes(chats, tally, job.packing.pack)
-        warnings += _chat_warnings(chats, selection, tally)
+        warnings += _marker_warnings(chats)
+    if job.chat:
+        warnings += _chat_warnings(selection, tally)
     return Findings(
         text_fields=list(map(storable, reading.text_fields)),
         text_unit=reading.text_unit,
@@ -76,7 +78,7 @@ def gather_findings(
         scales=scales,
         examples=gather_examples(selection, tally, encoder),
         benchmarks=benchmarks,
-        conversation=_first_conversation(selection, encoder) if job.chat else [],
+        conversation=_first_conversation(selection, encoder) if job.chat and job.token_files else [],
     )
 
 
@@ -193,7 +195,7 @@ def _chat_notes(chats: "ChatEncoder", tally: Tally, pack: Pack) -> Iterator[str]
         )
 
 
-def _chat_warnings(chats: "ChatEncoder", selection: Selection, tally: Tally) -> Iterator[str]:
+def _marker_warnings(chats: "ChatEncoder") -> Iterator[str]:
     markers = dict.fromkeys(_MARKER.findall(chats.renderer.trial_text))
     if split := [marker for marker in markers if chats.encoder.token_id(marker) is None]:
         yield Diagnostic(
@@ -201,6 +203,9 @@ def _chat_warnings(chats: "ChatEncoder", selection: Selection, tally: Tally) -> 
             f"the template's markers are not single tokens of this tokenizer: {' '.join(split)}. "
             "Check that the two belong together. --chat-template plain needs no markers.",
         )
+
+
+def _chat_warnings(selection: Selection, tally: Tally) -> Iterator[str]:
     if unknown := tally.sums["trained_unknown"]:
         yield Diagnostic(
             "trained_unknown",

@@ -1,13 +1,15 @@
-"""The end of a run: what it has outdated, summary.json, report.html and the posted summary."""
+"""The end of a run: what it has outdated, summary.json, report.html, the cards and the posted summary."""
 
 import logging
 import time
 from contextlib import suppress
 from typing import NamedTuple
 
+from corpusmill.assemble.mix import published_mixes, summarize_mix
 from corpusmill.errors import CorpusmillError, OutputError, TooMuchLost, explain
 from corpusmill.exports import trainer_lines
 from corpusmill.report import render_report
+from corpusmill.report.cards import write_cards
 from corpusmill.report.notify import notify, now
 from corpusmill.runs.attempt import part_cache
 from corpusmill.runs.choosing import output_name
@@ -56,18 +58,17 @@ def mark_leaking_datasets(run: Run, built: Built) -> tuple[list[str], str | None
 
 
 def finish(
-    run: Run, built: Built, mix: MixSummary | Exception | None, warnings: list[str], error: str | None
+    run: Run, built: Built, made: dict[str, MixSummary | Exception], warnings: list[str], error: str | None
 ) -> Summary:
     plan, output, is_joint = run.plan, run.plan.output, built.survey.is_joint
     outcomes = [_outcome(run, job, built.outcomes[job.name]) for job in plan.jobs]
-    if isinstance(mix, Exception):
-        name = plan.settings.mix_name
-        mix = MixSummary(name=name, status="failed", error=_fault(mix, f"{MIXES_FOLDER}/{name}"))
+    mixes = {name: _mix_outcome(name, outcome) for name, outcome in made.items()}
     summary = Summary(
         output=str(output),
         finished=now(),
         sources=outcomes,
-        mix=mix,
+        mix=mixes.get(plan.settings.mix_name) if plan.settings.mix else None,
+        mixes=list(mixes.values()),
         partial=plan.is_trial,
         error=error,
     )
@@ -84,13 +85,16 @@ def finish(
         derived = StalenessReview(output, {output_name(label, plan.settings) for label in plan.present}).mark(
             built=manifests
         )
-        others = output.manifests(but=manifests)
+        others, all_mixes = output.manifests(but=manifests), published_mixes(output)
+        for its in (its for its in all_mixes if its.name not in made):
+            mixes[its.name] = summarize_mix(output, its, status="stale" if its.stale else "earlier")
         several = warn_of_several(tokenizers_of([*manifests.values(), *others]))
         templates = {job.name: (job.chat.template, job.chat.tool_template) for job in done if job.chat}
         several += keep_templates(output, plan.encoder, templates)
         summary = summary.model_copy(
             update={
                 "sources": outcomes,
+                "mixes": list(mixes.values()),
                 "warnings": [*warnings, *orphans, *derived, *several],
                 "delimiters": next((its.delimiters for its in manifests.values() if its.delimiters), ""),
                 "trainer_lines": trainer_lines(str(output), list(manifests.values())),
@@ -99,6 +103,7 @@ def finish(
         )
         output.write("summary.json", summary.model_dump_json(indent=1))
         output.write("report.html", render_report(summary, manifests, others))
+        write_cards(output, [*manifests.values(), *others], all_mixes)
     except OSError as fault:
         summary = summary.model_copy(update={"error": explain(fault, output)})
     notify(plan.settings.notify_url, summary)
@@ -114,6 +119,12 @@ def _outcome(run: Run, job: Job, outcome: SourceSummary | Exception) -> SourceSu
     return SourceSummary(
         source=job.label, name=job.name, status="failed", error=_fault(outcome, job.label), **counts
     )
+
+
+def _mix_outcome(name: str, outcome: MixSummary | Exception) -> MixSummary:
+    if isinstance(outcome, MixSummary):
+        return outcome
+    return MixSummary(name=name, status="failed", error=_fault(outcome, f"{MIXES_FOLDER}/{name}"))
 
 
 def _fault(error: Exception, subject: str) -> str:

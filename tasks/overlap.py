@@ -60,8 +60,12 @@ def _shares(plan: RunPlan, workers: Workers) -> dict[str, Share]:
     """Of every source that has a dataset in the output. The result is kept for as long as the datasets stay."""
     found = ((job, plan.output.published(job.name)) for job in plan.ranked)
     ranked: list[Manifest] = [
-        made for job, made in found if made and made.key and not made.stale and made.source == job.label
+        made
+        for job, made in found
+        if made and made.key and made.sides and not made.stale and made.source == job.label
     ]
+    if not ranked:
+        return {}
     indexes = [
         (made.source, [made.files[split.index_file].blocks for split in made.sides.values()])
         for made in ranked

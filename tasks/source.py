@@ -1,6 +1,7 @@
 """One source through the stages. There are two halves, since other sources may be compared between them."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,11 +28,13 @@ from corpusmill.store.tables import DROPPED_SUFFIX
 from corpusmill.tasks.compare import compare
 from corpusmill.tasks.count import Tally, count_records
 from corpusmill.tasks.detect import detect
+from corpusmill.tasks.export_text import export_text
 from corpusmill.tasks.filter import Filtered, apply_filters
 from corpusmill.tasks.findings import gather_findings
 from corpusmill.tasks.pack import pack
 from corpusmill.tasks.select import Selection, select
 from corpusmill.tasks.split import advise_fraction, split
+from corpusmill.tasks.text_records import TextExport
 from corpusmill.tasks.tokenize import Recipe, tokenize
 from corpusmill.tasks.validate import validate
 from corpusmill.text import format_bytes
@@ -74,7 +77,7 @@ def encode(attempt: Attempt) -> EncodedSource:
     """The first half: detect, tokenize, filter."""
     job, plan, inputs, workers = attempt.job, attempt.plan, attempt.inputs, attempt.workers
     reading, files = detect(inputs.listing, job, plan.settings.limit, workers, attempt.previous)
-    records = _tokenize(attempt, reading.spans, files)
+    records = _tokenize(replace(attempt, job=job.for_pairs(reading)), reading.spans, files)
     filtered = apply_filters(records, job.options, job.cleaning, workers)
     splitting = Splitting(inputs.listing, job.options, plan.settings)
     return EncodedSource(inputs, reading, filtered, splitting, attempt.seconds)
@@ -85,12 +88,19 @@ def _build(attempt: Attempt, encoded: EncodedSource, duplicates: Duplicates | No
     job, plan, workers = attempt.job, attempt.plan, attempt.workers
     selection = select(encoded.filtered, duplicates, encoded.leaks, job.benchmarks, plan.specials_of(job))
     tally = _count(attempt, selection, staged)
-    splits = split(selection, encoded.splitting, workers)
-    parts = selection.parts()
-    layout = pack(splits, parts, job.packing, plan.settings.seed if plan.settings.shuffle else None)
-    written = write(layout, _target(attempt, staged), workers)
+    splits, written = partial(split, selection, encoded.splitting, workers), Written({}, {})
+    exported: dict[str, int] = {}
+    if kind := plan.settings._text_format:
+        exported, files = export_text(selection, splits(), kind, job.name, staged, workers)
+        written.files.update(files)
+    if job.token_files:
+        parts = selection.parts()
+        layout = pack(splits(), parts, job.packing, plan.settings.seed if plan.settings.shuffle else None)
+        sides, files = write(layout, _target(attempt, staged), workers)
+        written = Written(sides, files | written.files)
     manifest = _describe(attempt, encoded, selection, tally, written, staged)
-    manifest = add_exports(staged, manifest, plan.settings.export, workers.raise_if_stopped)
+    manifest = manifest.model_copy(update={"exported_text": exported})
+    manifest = add_exports(staged, manifest, plan.settings._token_exports, workers.raise_if_stopped)
     attempt.enter(
         "validate", ", ".join(f"{its.tokens:,} {name} tokens" for name, its in written.sides.items())
     )
@@ -105,6 +115,7 @@ def write_dataset(
 
     `dependencies` is a digest of the other sources that it was compared with.
     """
+    attempt = replace(attempt, job=attempt.job.for_pairs(encoded.reading))
     job, plan, records = attempt.job, attempt.plan, encoded.filtered.records
     searched = job.benchmarks.load().index.fingerprint if job.benchmarks else ""
     content = Content(records.text_digest + searched, encoded.matches_digest(duplicates))
@@ -126,8 +137,16 @@ def write_dataset(
 
 def recipe_for(job: Job, plan: RunPlan, trust: EngineTrust) -> Recipe:
     signals = choose_signals(job.options, job.cleaning, job.benchmarks, sketches=plan.needs_sketches(job))
+    export = TextExport(job.kept_fields) if job.exports_text else None
     return Recipe(
-        part_cache(job, plan), signals, trust, plan.settings.force, job.chat, job.condition, job.cleaning
+        part_cache(job, plan),
+        signals,
+        trust,
+        plan.settings.force,
+        job.chat,
+        job.condition,
+        job.cleaning,
+        export,
     )
 
 
@@ -172,7 +191,8 @@ def _describe(
 ) -> Manifest:
     if (dropped := staged / (attempt.job.name + DROPPED_SUFFIX)).exists():
         written.files[dropped.name] = record_file(dropped)
-    warnings = advise_fraction(selection, written.tokens, encoded.splitting) + attempt.trust.warnings()
+    advice = advise_fraction(selection, written.tokens, encoded.splitting) if written.sides else []
+    warnings = advice + attempt.trust.warnings()
     return attempt.draft(
         inputs=selection.records.inputs,
         chunks=len(selection.records.parts),

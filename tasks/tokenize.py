@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import astuple, dataclass
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,8 @@ from corpusmill.sources.locations import is_url
 from corpusmill.store import parts
 from corpusmill.store.cache import PartCache, read_chunk_list, write_chunk_list
 from corpusmill.store.checksums import fingerprint
-from corpusmill.store.parts import Columns, Part, PartWriter, open_part, restamp, serialize_fields
+from corpusmill.store.parts import Columns, Part, PartWriter, open_part, restamp
+from corpusmill.tasks.text_records import TextExport
 from corpusmill.tasks.where import apply_where
 from corpusmill.workers.threads import Advance, Workers, completed
 
@@ -47,6 +49,7 @@ class Recipe:
     chat: Chat | None
     where: Condition | None
     cleaning: Cleaning
+    export: TextExport | None
 
     def key(self, span: Span, encoder: Encoder) -> str:
         """A digest of the settings and of the files' names, sizes and times. The text is checked separately."""
@@ -54,7 +57,9 @@ class Recipe:
         signals = [(signal.name, signal.key) for signal in self.signals]
         chat, where = self.chat and astuple(self.chat), self.where and self.where.identity
         versions = parts.PART_VERSION, readers.READER_VERSION
-        return fingerprint(versions, span.identity, tokenizer, signals, chat, where, self.cleaning.part_key)
+        return fingerprint(
+            versions, span.identity, tokenizer, signals, chat, where, self.cleaning.part_key, self.export
+        )
 
     def prepare(self, batch: TextBatch, witness: Witness = lambda *_: None) -> tuple[TextBatch, Columns]:
         """The stages between reading and encoding. Also gives the columns that they add."""
@@ -64,6 +69,11 @@ class Recipe:
         from corpusmill.tasks.edit import apply_edits
 
         return apply_edits(batch, self.cleaning.edits, self.chat, witness)
+
+    def exported(self, batch: TextBatch) -> tuple[FieldColumns, Columns]:
+        """What the text export needs stored, and the columns that it adds."""
+        exported, columns = self.export.records(batch, self.chat) if self.export else ({}, {})
+        return {(name,): [Values(np.arange(len(its)), its)] for name, its in exported.items()}, columns
 
     def stored_fields(self, batch: TextBatch) -> FieldColumns:
         own = [Values(np.arange(len(batch.texts)), batch.texts)]
@@ -143,7 +153,9 @@ def encode_chunk(
             if len(batch.texts):
                 encoded = _encode_batch(batch, columns, recipe, encoder, encode)
                 columns = measure(encoded, recipe.signals)
-                writer.add(columns, encoded.arrays, {"fields": recipe.stored_fields(encoded.read)})
+                exported, more = recipe.exported(batch)
+                fields = {"fields": recipe.stored_fields(encoded.read), "export": exported}
+                writer.add(columns | more, encoded.arrays, fields)
                 unknowns.add(encoded.texts, columns["unknown"])
                 causes = encoded.causes | causes
                 del encoded  # Its folded text is as large as the batch.
@@ -175,8 +187,9 @@ def read_chunk(
         digest.update(
             np.stack(list(columns.values()), axis=1, dtype=np.uint64, casting="unsafe").ravel().data
         )
-        if recipe.cleaning.stored_paths:
-            digest.update(serialize_fields(recipe.stored_fields(batch)).data)
+        if recipe.cleaning.stored_paths or recipe.export:  # What is stored of the fields counts too.
+            for values in chain.from_iterable(batch.columns.values()):
+                digest.update(pa.record_batch([values.records, values.array], ["", ""]).serialize())
         yield batch, columns | edited
 
 
@@ -193,8 +206,8 @@ def _encode_batch(
     if recipe.chat:
         from corpusmill.chat.rows import encode_conversations
 
-        sketches = any(signal.name == "sketches" for signal in recipe.signals)
-        return encode_conversations(batch, columns, recipe.chat, encoder, encode, sketches=sketches)
+        wanted = [signal.name for signal in recipe.signals]
+        return encode_conversations(batch, columns, recipe.chat, encoder, encode, wanted)
     ids, offsets = encode(encoder, batch.texts)
     return EncodedBatch(
         batch, columns | {"length": np.diff(offsets)}, {"ids": ids}, offsets, encoder.info.unk_id

@@ -44,9 +44,8 @@ def validate(
     workers: Workers,
 ) -> None:
     """Raises `OutputError` unless the staged dataset is fit to be published."""
-    validate_staged(
-        folder, manifest, _sample_faults(folder, manifest, selection, encoder, recipe, workers), workers
-    )
+    faults = _sample_faults(folder, manifest, selection, encoder, recipe, workers) if manifest.sides else ()
+    validate_staged(folder, manifest, faults, workers)
 
 
 def _sample_faults(

@@ -4,7 +4,6 @@ An argument that comes from an earlier task is that task's error if it failed.
 The stages are imported late, since they load Numba, which a run with nothing to do does not need.
 """
 
-import logging
 from typing import TYPE_CHECKING
 
 from corpusmill.assemble.mix import prepare_mix
@@ -13,14 +12,14 @@ from corpusmill.errors import DataError, OutputError, explain, is_transient
 from corpusmill.runs.attempt import attempt_at, keep_current
 from corpusmill.runs.run import Run, Shared
 from corpusmill.runs.survey import SourceStatus, Survey
-from corpusmill.store.mixes import MixSummary
+from corpusmill.store.mixes import MIXES_FOLDER, MixSummary
 from corpusmill.store.summary import SourceSummary
+from corpusmill.workers.progress import stage_log
 
 if TYPE_CHECKING:
     from corpusmill.tasks.across_sources import Comparison
     from corpusmill.tasks.source import EncodedSource
 
-log = logging.getLogger(__name__)
 Outcomes = dict[str, SourceSummary | Exception]  # By output name.
 
 
@@ -93,10 +92,16 @@ def _held_back(source: SourceStatus, failed: str | None, error: Exception) -> Da
     )
 
 
-def make_mix(run: Run, mix: str, sources: Outcomes) -> MixSummary:
+def make_mix(run: Run, mix: str, sources: Outcomes, earlier: dict[str, MixSummary | Exception]) -> MixSummary:
     """Make one token file from the datasets that the run built or found current."""
     plan, manifests = run.plan, []
-    matched = match_sources(plan.settings.mix, {job.name: job.label for job in plan.jobs})
+    (settings,) = (its for its in plan.settings._each_mix if mix == f"{MIXES_FOLDER}/{its.mix_name}")
+    for name, outcome in earlier.items():
+        if isinstance(outcome, Exception):
+            raise DataError(
+                f"it follows {name!r}, which failed, so any previous mix is as it was.", source=mix
+            )
+    matched = match_sources(settings.mix, {job.name: job.label for job in plan.jobs})
     named = {name for names in matched.values() for name in names}
     for job in (job for job in plan.jobs if job.name in named):
         if isinstance(sources[job.name], Exception):
@@ -105,13 +110,13 @@ def make_mix(run: Run, mix: str, sources: Outcomes) -> MixSummary:
             raise OutputError(f"another run is replacing its source {job.label!r}. Run again.", source=mix)
         manifests.append(manifest)
     others = [job.name for job in plan.jobs if job.name not in named]
-    prepared = prepare_mix(plan.output, manifests, plan.settings, others=others)
+    prepared = prepare_mix(plan.output, manifests, settings, others=others)
 
     def show_plan() -> None:
         for row in prepared.plan.sources:
-            log.info("%s: %s", mix, ", ".join(f"{title} {cell}" for title, cell in row.cells.items()))
+            stage_log.info("%s: %s", mix, ", ".join(f"{title} {cell}" for title, cell in row.cells.items()))
         for remark in prepared.plan.remarks:
-            log.info("%s: %s", mix, remark)
+            stage_log.info("%s: %s", mix, remark)
 
     with run.workers() as workers:
         return prepared.make(workers, before_writing=show_plan)

@@ -55,20 +55,29 @@ def test_a_stored_output_with_masks_opens_whole():
     }
 
 
+def test_a_stored_output_of_text_alone_opens_whole():
+    out = FIXTURES / "format-3/out"
+    assert list(verify_folder(out)) == [("notes", [])]
+    stored = {
+        path.name: [json.loads(line)["text"] for line in path.open()] for path in out.glob("text/notes/*")
+    }
+    assert stored == {"train-00000.jsonl": ["mill", "방아"], "validation-00000.jsonl": ["flour"]}
+
+
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
 def test_a_stored_config_gives_the_stored_tokens(folder, tmp_path):
     assert build(load_settings({"output": tmp_path}, config=folder / "config.toml")).ok
-    for name in ("notes_train.bin", "notes_val.bin"):
+    for name in (path.name for path in (folder / "out").glob("*.bin")):
         stored = segments(folder / "out" / name)
         assert [{key: row[key] for key in stored[0]} for row in segments(tmp_path / name)] == stored
-    for mask in (folder / "out").glob("*.mask"):
-        assert (tmp_path / mask.name).read_bytes() == mask.read_bytes()
+    for file in (*folder.glob("out/*.mask"), *folder.glob("out/text/notes/*")):
+        assert (tmp_path / file.relative_to(folder / "out")).read_bytes() == file.read_bytes()
     manifest = json.loads((tmp_path / "notes.manifest.json").read_text())
     assert f"format-{manifest['format_version']}" == folder.name
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    manifest = shutil.copytree(VERSIONS[-1] / "out", tmp_path / "out") / "notes.manifest.json"
+    manifest = shutil.copytree(VERSIONS[0] / "out", tmp_path / "out") / "notes.manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(OutputError, match="Upgrade corpusmill"):
         TokenFile(tmp_path / "out/notes_train.bin")

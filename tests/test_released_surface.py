@@ -12,6 +12,7 @@ RELEASES = sorted((Path(__file__).parent / "fixtures").glob("surface-*.json"))
 
 # What differs on purpose. CHANGELOG.md has the upgrade steps.
 CHANGED = {
+    "Settings.tokenizer": {"required": False, "default": "None"},
     "Settings.pack": {"default": "None"},
     **{f"{command} --preset": {"takes": "AppendAction None"} for command in ("run", "serve", "mix")},
     "run --where": {"takes": "AppendAction None"},

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from corpusmill import __version__
 from corpusmill.assemble.mix_plan import Supply, match_sources, plan_mix, supply_of
@@ -30,9 +30,27 @@ def finished_datasets(output: Destination) -> list[Manifest]:
     """The datasets in an output that can be mixed. Merged files are not among them: they repeat the others."""
     output.require_readable()
     found = map(output.read_manifest, output.names())
-    if not (datasets := [its for its in found if not its.is_derived]):
+    if not (datasets := [its for its in found if its.sides and not its.is_derived]):
         raise SettingsError(f"{output} holds no source's token files. Give the --output folder of a run.")
     return datasets
+
+
+def published_mixes(output: Destination) -> list[Manifest]:
+    return [its for its in output.below(MIXES_FOLDER).manifests() if its.mix]
+
+
+def summarize_mix(output: Destination, manifest: Manifest, **outcome: Any) -> MixSummary:
+    val = manifest.sides.get("val")
+    return MixSummary(
+        **dict(manifest.mix or ()),
+        **outcome,
+        partial=manifest.partial,
+        file=storable(output.below(MIXES_FOLDER).place(manifest.sides["train"].file)),
+        val_tokens=val.tokens - val.padding if val else 0,
+        padding_tokens=sum(split.padding for split in manifest.sides.values()),
+        trained_tokens=manifest.trained_tokens,
+        warnings=manifest.findings.warnings,
+    )
 
 
 def earlier_positions(output: Destination, settings: Settings) -> dict[str, MixPosition]:
@@ -90,23 +108,12 @@ class Mix:
     def _summary(
         self, manifest: Manifest, status: Literal["built", "cached"], reason: str | None = None
     ) -> MixSummary:
-        plan, val = manifest.mix or self.plan, manifest.sides.get("val")
         lines = [
             *trainer_lines(str(self.mixes), [manifest]),
-            *_weight_lines(self.output, self.datasets, plan),
+            *_weight_lines(self.output, self.datasets, manifest.mix or self.plan),
         ]
-        return MixSummary(
-            **dict(plan),
-            status=status,
-            reason=reason,
-            partial=manifest.partial,
-            file=storable(self.mixes.place(manifest.sides["train"].file)),
-            val_tokens=val.tokens - val.padding if val else 0,
-            padding_tokens=sum(split.padding for split in manifest.sides.values()),
-            trained_tokens=manifest.trained_tokens,
-            warnings=manifest.findings.warnings,
-            trainer_lines=list(map(storable, lines)),
-        )
+        lines = list(map(storable, lines))
+        return summarize_mix(self.output, manifest, status=status, reason=reason, trainer_lines=lines)
 
     def _refresh_manifest(self, previous: Manifest, made: MixRecord) -> Manifest:
         """The manifest of a current mix, brought up to date."""
@@ -129,7 +136,7 @@ class Mix:
             manifest, faults = write_mix(folder, self.datasets, self.plan, self.draft, staged, workers)
         for source in self.datasets:
             self._check_not_replaced(source)
-        manifest = add_exports(staged, manifest, self.settings.export, workers.raise_if_stopped)
+        manifest = add_exports(staged, manifest, self.settings._token_exports, workers.raise_if_stopped)
         validate_staged(staged, manifest, faults, workers)
         return manifest
 
@@ -169,7 +176,10 @@ def prepare_mix(
     )
     packing = settings._packing(conversations=any(its.has_mask for its in named))
     check_exports(
-        settings.export, dtype=named[0].dtype, pack=packing.pack, masked=any(its.has_mask for its in named)
+        settings._token_exports,
+        dtype=named[0].dtype,
+        pack=packing.pack,
+        masked=any(its.has_mask for its in named),
     )
     _check_destination(output.below(MIXES_FOLDER), settings, is_partial=any(its.partial for its in named))
     starts = {its.source: start_position(its, positions, settings) for its in named}
@@ -234,7 +244,7 @@ def _draft(datasets: list[Manifest], plan: MixRecord, packing: Packing, settings
     pads = [*(its.pad_id for its in datasets), first.eos_id, 0]
     pad = None if packing.pack == "stream" else next(token for token in pads if token is not None)
     recorded = settings.model_dump(mode="json", include={*MixOptions.model_fields, *LAYOUT_OF_MIX})
-    recorded |= packing._asdict()
+    recorded |= packing._asdict() | {"export": settings._token_exports}
     key = fingerprint(
         __version__,
         [recorded[name] for name in LAYOUT_OF_MIX],
@@ -265,7 +275,7 @@ def _draft(datasets: list[Manifest], plan: MixRecord, packing: Packing, settings
         inputs=inputs,
         findings=Findings(warnings=_warnings(datasets, plan)),
         sides={},
-        exports=list(settings.export),
+        exports=list(settings._token_exports),
         files={},
         mix=plan,
     )

@@ -76,6 +76,10 @@ class Supply(NamedTuple):
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Supply":
+        if not manifest.sides:
+            raise SettingsError(
+                f"{manifest.source!r} is written as text alone, so it cannot be mixed. Leave it out."
+            )
         train, val = manifest.sides["train"], manifest.sides.get("val")
         held_out = (val.tokens - val.padding, val.documents) if val else (0, 0)
         return cls(
@@ -165,6 +169,7 @@ def plan_mix(
         left_out=sorted(name for name in supplies if name not in shares),
         limited_by=limited_by,
         largest_budget=largest,
+        used_up=None if settings.mix_tokens or max_epochs <= 1 else limit(Fraction(1))[1],
         bytes_needed=_bytes_needed(
             [(supplies[name], taken[name]) for name in shares], settings, token_bytes(rows[0].name)
         ),
@@ -235,4 +240,4 @@ def _bytes_needed(taken: list[tuple[Supply, int]], settings: Settings, token_byt
         supply.documents * count // max(supply.tokens, 1) + supply.val_documents for supply, count in taken
     )
     masked = any(supply.has_mask for supply, _ in taken)
-    return dataset_bytes(tokens, segments, token_bytes, settings.export, masked=masked)
+    return dataset_bytes(tokens, segments, token_bytes, settings._token_exports, masked=masked)

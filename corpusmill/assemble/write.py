@@ -241,7 +241,7 @@ def validate_staged(staged: Path, manifest: Manifest, sample_faults: Iterable[st
 
 def _count_faults(manifest: Manifest) -> Iterator[str]:
     counts, sides = manifest.counts, manifest.sides.values()
-    documents = sum(split.documents for split in sides)
+    documents = sum(split.documents for split in sides) if sides else sum(manifest.exported_text.values())
     if counts.records != documents + sum(counts.dropped.values()):
         yield f"{counts.records:,} records were read, but {documents:,} written and {counts.dropped} dropped."
     expected = counts.text_tokens - counts.truncated_tokens + documents * manifest.specials.per_document

@@ -1,15 +1,14 @@
 """The strings of conversations that edits apply to: each message's text, its reasoning, and those in its tool calls."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import orjson
 import pyarrow as pa
 
-from corpusmill.chat.messages import Ambiguous, Conversation, Malformed
-from corpusmill.chat.shapes import AS_READ, Shapes, parse_record
+from corpusmill.chat.messages import Conversation
+from corpusmill.chat.shapes import AS_READ, Shapes
 from corpusmill.readers.chat_fields import REASONING
 
 _EDITED = {"content", "tool_calls", *REASONING}
@@ -21,23 +20,22 @@ class EditedRecords:
 
     def __init__(self, records: pa.Array, fields: Sequence[str]) -> None:
         shapes, self._records = Shapes(fields), records.view(pa.large_binary()).to_pylist()
-        self._conversations: dict[int, Conversation] = {}
+        self._conversations = list(map(shapes.or_empty, self._records))
         strings, owners = list[str](), list[int]()
 
         def note(string: str) -> str:
             strings.append(string)
             return string
 
-        for number, record in enumerate(self._records):
-            with suppress(Malformed, Ambiguous, RecursionError):
-                self._conversations[number] = _mapped(shapes.conversation(parse_record(record)[0]), note)
+        for number, conversation in enumerate(self._conversations):
+            _mapped(conversation, note)
             owners += [number] * (len(strings) - len(owners))
         self.strings, self.owners = pa.array(strings, pa.large_string()), np.array(owners, np.intp)
 
     def with_strings(self, strings: pa.Array) -> pa.Array:
         """The records, with these strings in the place of their own."""
         records, new = list(self._records), iter(strings.to_pylist())
-        for number, conversation in self._conversations.items():
+        for number, conversation in enumerate(self._conversations):
             if (edited := _mapped(conversation, lambda _: next(new))) != conversation:
                 records[number] = orjson.dumps({AS_READ: list(edited)})
         return pa.array(records, pa.large_binary()).view(pa.large_string())

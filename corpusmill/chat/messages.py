@@ -70,6 +70,16 @@ class Conversation(NamedTuple):
                 return True
         return False
 
+    @property
+    def masked_answers(self) -> int:
+        return sum("weight" in message for message in self.messages)
+
+    def with_system(self, system: str | None) -> "Conversation":
+        """With this system message, if it has none."""
+        if system is None or not self.messages or self.messages[0]["role"] in ("system", "developer"):
+            return self
+        return self._replace(messages=[{"role": "system", "content": system}, *self.messages])
+
     def identity(self, *, folded: bool = False) -> bytes:
         """What duplicates share. It leaves out a message's other keys, such as the time it was sent."""
         messages = [m if len(m) == 2 else {k: m[k] for k in _IDENTIFYING if k in m} for m in self.messages]

@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from corpusmill.chat.pairs import PAIRS_ROLE
 from corpusmill.encoders.base import Encoder
 from corpusmill.encoders.files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, file_of, tokenizer_config
+from corpusmill.encoders.untokenized import NO_TOKENIZER
 from corpusmill.errors import SettingsError
 from corpusmill.settings.model import Settings, SourceOptions, TrainOn
 
 CHAT_VERSION = 2  # In the key of chat parts and sets. Raise it when ids or masks would come out differently.
 _BUNDLED = ("chatml", "plain")
+_JOINING = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
 WAY_OUT = "Pass --chat-template with a Jinja file, or with chatml or plain."
 
 
@@ -32,12 +35,29 @@ class Chat:
     legacy: bool  # transformers' switch: a .model adds its leading space after special tokens too.
     version: int = CHAT_VERSION
 
+    @property
+    def reads_pairs(self) -> bool:
+        return PAIRS_ROLE in self.fields
+
+    @classmethod
+    def for_text(cls, options: SourceOptions, *, pairs: bool) -> "Chat":
+        """For a source that is written as text alone. Its ids, of its messages joined, serve only the filters."""
+        fields = (*options.chat_field, *[PAIRS_ROLE] * pairs)
+        return cls(
+            _JOINING, None, "{}", fields, options.chat_system, "all", check=False, limit=None, legacy=False
+        )
+
 
 def resolve_chat(options: SourceOptions, settings: Settings, encoder: Encoder) -> Chat:
     """Raises `SettingsError` if there is no template, or if it is not valid Jinja."""
     from corpusmill.chat.template import Template
 
-    name = encoder.info.name
+    if (name := encoder.info.name) == NO_TOKENIZER:
+        if options.chat_template or options.chat_arg:
+            raise SettingsError(
+                "--chat-template and --chat-arg have no effect on text alone: pass --tokenizer."
+            )
+        return Chat.for_text(options, pairs=False)
     folder = None if name == "binaryllm" else file_of(name).parent
     config = tokenizer_config(folder) if folder else {}
     templates = _given(options.chat_template) if options.chat_template else _own(folder, config)

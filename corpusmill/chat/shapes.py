@@ -22,6 +22,7 @@ from corpusmill.chat.messages import (
     rival_replies,
     untrained,
 )
+from corpusmill.chat.pairs import PAIRS_ROLE, SIDES, join_pair
 from corpusmill.readers.chat_fields import (
     ANSWER_KEYS,
     CHAT_PAIRS,
@@ -75,6 +76,8 @@ class Shapes:
     def __init__(self, roles: Sequence[str]) -> None:
         self._fields, self._exchanges = fields_by_role(roles), _exchanges(roles)
         self._taken = {pair.partition("=")[2] for pair in roles}
+        others = [pair for pair in roles if pair != PAIRS_ROLE]
+        self._sides = [Shapes([*others, f"messages={side}"]) for side in SIDES if PAIRS_ROLE in roles]
 
     def conversation(self, record: Any) -> Conversation:
         """Raises `Malformed`, or `Ambiguous` if the user must decide."""
@@ -95,6 +98,12 @@ class Shapes:
                     f"answers, or --chat-field ignore={key} to train on all."
                 )
         return conversation
+
+    def or_empty(self, record: bytes) -> Conversation:
+        """A record that is dropped, or that stops the run, gives one without messages."""
+        with suppress(Malformed, Ambiguous, RecursionError):
+            return self.conversation(parse_record(record)[0])
+        return Conversation([])
 
     def text(self, record: str) -> str | None:
         """For --where, which may yet drop a record that is in doubt. None if it is malformed."""
@@ -118,6 +127,10 @@ class Shapes:
             return Conversation(self._listed(record))
         if not isinstance(record, dict):
             raise Malformed("it is neither an object nor a list")
+        if self._sides:
+            if missing := [side for side in SIDES if record.get(side) is None]:
+                raise Malformed(f"it has no {missing[0]!r}, though its source holds preference pairs")
+            return join_pair(*(shapes._read(record) for shapes in self._sides))
         rest = self._usable(record)
         keys = TOOL_KEYS if _OBJECTS.match(str(rest.get("functions"))) else TOOL_KEYS[:1]
         tools = parsed(_take(rest, keys) or None, "'tools'") or None

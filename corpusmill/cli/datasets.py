@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 
 from corpusmill.assemble.merge import merge as merge_files
-from corpusmill.assemble.mix import finished_datasets, prepare_mix
+from corpusmill.assemble.mix import finished_datasets, prepare_mix, published_mixes
 from corpusmill.cli.commands import settings_from
 from corpusmill.cli.display import print_outcome, print_plan
 from corpusmill.cli.exits import print_lines, say, stop_on_signals
@@ -14,6 +14,8 @@ from corpusmill.curation.leaks import leaking_datasets
 from corpusmill.errors import OutputError, SettingsError, explain
 from corpusmill.exports import trainer_lines
 from corpusmill.process import keep_pandas_out
+from corpusmill.report.cards import write_cards
+from corpusmill.settings import Settings
 from corpusmill.settings.values import resembles_url
 from corpusmill.sources.locations import absolute
 from corpusmill.store.cache import cached_names, remove_parts
@@ -65,11 +67,21 @@ def mix(arguments: argparse.Namespace) -> int:
     # The datasets say whether they hold conversations, for which --seq-len alone is enough.
     arguments.chat = True
     settings = settings_from(arguments)
-    if not settings.mix:
+    if arguments.export and settings._text_format:
+        raise SettingsError(
+            f"--export {settings._text_format}: a mix has only tokens. Pass that to corpusmill run."
+        )
+    if not settings._each_mix:
         raise SettingsError("There is nothing to mix. Name the sources, as in --mix web=70 --mix code=30.")
     output = open_destination(
         absolute(str(settings.output)), settings.cache_dir and settings.cache_dir.expanduser()
     )
+    for its in [settings] if arguments.mix else settings._each_mix:
+        _make_mix(output, its, arguments)
+    return 0
+
+
+def _make_mix(output: Destination, settings: Settings, arguments: argparse.Namespace) -> None:
     prepared = prepare_mix(output, finished_datasets(output), settings)
     if arguments.seq_len and not prepared.draft.seq_len:
         raise SettingsError("--seq-len has no effect on a stream: pass --pack blocks or --pack best-fit.")
@@ -89,6 +101,7 @@ def mix(arguments: argparse.Namespace) -> int:
                 outcome = outcome.model_copy(
                     update={"warnings": outcome.warnings + StalenessReview(output).mark()}
                 )
+                write_cards(output, output.manifests(), published_mixes(output))
             except (OSError, MemoryError) as error:
                 raise OutputError(explain(error, prepared.mixes)) from error
     if arguments.json:
@@ -100,7 +113,6 @@ def mix(arguments: argparse.Namespace) -> int:
     sys.stdout.flush()
     for warning in outcome.warnings:
         say(f"warning: {warning}")
-    return 0
 
 
 def merge(arguments: argparse.Namespace) -> int:

@@ -51,13 +51,14 @@ def print_summary(summary: Summary, *, as_json: bool) -> None:
     else:
         print_lines(*(f"warning: {loss}" for loss in losses))
         _print_sources(summary.sources)
-        files = "Partial token files" if summary.partial else "Token files"
+        has_tokens = any(its.train_tokens or not its.documents for its in summary.sources)
+        files = f"{'partial ' * summary.partial}{'token' if has_tokens else 'text'} files".capitalize()
         print_lines(f"{summary.elapsed_s:.1f} s. {files} and report.html are in {summary.output}")
         print_lines(*filter(None, [summary.delimiters, *summary.trainer_lines]))
-        if summary.mix and summary.mix.sources:
+        for mix in (mix for mix in summary.mixes if mix.is_of_run and mix.sources):
             print()
-            print_plan(summary.mix)
-            print_outcome(summary.mix)
+            print_plan(mix)
+            print_outcome(mix)
     sys.stdout.flush()
     _say_reasons(summary)
     for source in summary.sources:
@@ -117,16 +118,20 @@ def _say_reasons(summary: Summary) -> None:
             source.reason not in Diagnostic.of(its).arguments for its in source.warnings
         ):
             names[source.reason].append(source.source)
-    if summary.mix and summary.mix.reason:
-        names[summary.mix.reason].append(f"{MIXES_FOLDER}/{summary.mix.name}")
+    for mix in summary.mixes:
+        if mix.reason:
+            names[mix.reason].append(f"{MIXES_FOLDER}/{mix.name}")
     for reason, its in names.items():
         say(f"{some_of(its)}: built again: {reason}.")
 
 
 def say_problems(outcome: Outcome, failed: str, said: Collection[Alert] = ()) -> None:
     """Errors come last, where they are seen."""
+    subjects = defaultdict[str, list[str]](list)  # Sources with one warning share its line.
     for warning in list_warnings(outcome):
         if warning not in said:
-            say(f"warning: {warning}")
+            subjects[warning.text] += [warning.subject] if warning.subject else []
+    for text, names in subjects.items():
+        say(f"warning: {Alert(text, some_of(names) if names else '')}")
     for error in list_errors(outcome, failed):
         say(f"error: {error}")

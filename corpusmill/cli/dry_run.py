@@ -17,6 +17,7 @@ from corpusmill.report.figures import (
     format_share,
     group_left_out,
 )
+from corpusmill.report.wording import list_errors
 from corpusmill.settings import Settings
 from corpusmill.text import format_bytes
 
@@ -33,18 +34,18 @@ def dry_run(settings: Settings, *, as_json: bool) -> int:
             for its in found.sources
         ]
         print_table(rows, {"source": "total"} | _sizes(found.sources), labels=3)
-        if usable := [source for source in found.sources if not source.error]:
+        if usable := [source for source in found.sources if source.tokens]:
             print()
             print_table(list(map(_fit, usable)), collapse_padding=True)
         details = (line for source in found.sources for line in _details(source))
         print_lines("", *details, "")
-        if found.mix and found.mix.sources:
-            print_plan(found.mix, is_estimate=any(source.status != "current" for source in found.sources))
-            print_lines(*([f"not current: {found.mix.reason}"] if found.mix.reason else []), "")
+        for mix in (mix for mix in found.mixes if mix.sources):
+            print_plan(mix, is_estimate=any(source.status != "current" for source in found.sources))
+            print_lines(*([f"not current: {mix.reason}"] if mix.reason else []), "")
         print_lines(*_totals(found))
     sys.stdout.flush()
     say_problems(found, "would fail")
-    return 1 if any(source.error for source in found.sources) or (found.mix and found.mix.error) else 0
+    return 1 if list_errors(found) else 0
 
 
 def _count(count: int, *, exact: bool) -> str:
@@ -83,9 +84,9 @@ def _details(source: SourceEstimate) -> Iterator[str]:
     if source.dropped:
         drops = (f"{_count(count, exact=source.exact)} {why}" for why, count in source.dropped.items())
         yield f"  dropped: {', '.join(drops)}"
-    count_of = partial(_count, exact=source.exact)
+    count_of, unit = partial(_count, exact=source.exact), "tokens" if source.tokens else "bytes"
     for why, alone in source.dropped_alone.items():
-        yield f"  {why}: {count_of(source.dropped_tokens[why])} tokens; it alone drops {count_of(alone)} documents"
+        yield f"  {why}: {count_of(source.dropped_tokens[why])} {unit}; it alone drops {count_of(alone)} documents"
     for name, count in source.edited.items():
         yield f"  edit {name}: {count_of(count)} documents, {format_growth(source.edited_bytes[name])}"
     if source.unknown_characters:
@@ -98,7 +99,7 @@ def _details(source: SourceEstimate) -> Iterator[str]:
         yield f"  left out: {', '.join(examples)}{more} ({why})"
     if rest := groups[_REASONS:]:
         yield f"  left out: {sum(group.files for group in rest):,} more for other reasons; --json lists all"
-    for sample in source.samples:
+    for sample in source.samples if source.tokens else ():
         more = "…" if sample.tokens > len(sample.opening) else ""
         yield f"  > {'│'.join(sample.opening)}{more} ({counted(sample.tokens, 'token')})"
 
@@ -118,7 +119,7 @@ def _totals(found: Estimate) -> Iterator[str]:
         yield f"Disk: about {output} of output and {cache} of cached parts; {free}"
         duration = "under a second" if found.seconds < 1 else f"about {format_seconds(found.seconds)}"
         yield f"Time: {duration} on {counted(found.workers, 'core')}, start-up aside"
-    elif not found.mix:
+    elif not found.mixes:
         yield "There is nothing to build."
     sampled = not all(source.exact for source in building)
     yield "Nothing was written." + (" Figures with ~ are estimated from a sample." if sampled else "")

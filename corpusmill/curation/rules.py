@@ -92,6 +92,14 @@ def rules_for(options: FilterOptions) -> list[Rule]:
             "--max-doc-tokens, or --seq-len",
             _has_status(Status.TOO_LONG),
         ),
+        Rule(
+            "equal_sides",
+            "The preference pair's two sides are the same.",
+            "see its chosen and rejected",
+            Test(
+                lambda rows: rows["equal_sides"] if "equal_sides" in rows else np.zeros(len(rows), np.bool_)
+            ),
+        ),
         Rule("blocked", "One of its fields is on a blocklist.", "--blocklist", _listed(options.blocklist)),
         Rule(
             "script",

@@ -21,7 +21,7 @@ STATISTICS = (
 )
 # The part's column for each signal that other options use too.
 SHARED_COLUMNS = {"tokens": "length", "bytes": "bytes", "repetition": "repetition"}
-BUILT_IN = (*SHARED_COLUMNS, "file", *STATISTICS)
+BUILT_IN = (*SHARED_COLUMNS, "file", "masked_answers", *STATISTICS)
 
 
 def column_of(signal: str) -> str:

@@ -77,6 +77,8 @@ def choose_signals(
         signals.append(Signal("repetition", _repetition))
     if not set(STATISTICS).isdisjoint(cleaning.signals):
         signals.append(Signal("statistics", _statistics, unicodedata.unidata_version))
+    if "masked_answers" in cleaning.signals:
+        signals.append(Signal(column_of("masked_answers"), _no_masked_answers))
     for model in cleaning.models:
         signals.append(
             Signal(f"score {model.name}", partial(_model_score, model), [model.file.key, model.label])
@@ -131,6 +133,10 @@ def _statistics(batch: EncodedBatch) -> Columns:
     from corpusmill.curation.statistics import measure_statistics
 
     return {column_of(name): its for name, its in measure_statistics(*string_buffers(batch.texts)).items()}
+
+
+def _no_masked_answers(batch: EncodedBatch) -> Columns:
+    return {column_of("masked_answers"): np.zeros(len(batch.texts), np.int32)}
 
 
 def _model_score(model: ModelScore, batch: EncodedBatch) -> Columns:

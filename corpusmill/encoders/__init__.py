@@ -8,6 +8,7 @@ from corpusmill.encoders.files import RULE_SEPARATOR, is_json, locate, read_toke
 from corpusmill.encoders.sentencepiece import SentencePieceEncoder
 from corpusmill.encoders.tiktoken import is_rank_file, is_tekken, load_rank_file, load_tekken
 from corpusmill.encoders.tokenizer_json import TokenizerJsonEncoder
+from corpusmill.encoders.untokenized import NO_TOKENIZER, Untokenized
 from corpusmill.errors import SettingsError
 
 __all__ = ["Encoder", "load_encoder"]
@@ -22,6 +23,8 @@ def load_encoder(spec: str | os.PathLike[str], *, tiktoken: str | None = None) -
     if RULE_SEPARATOR in os.fspath(spec):
         spec, _, named = os.fspath(spec).partition(RULE_SEPARATOR)
         tiktoken = tiktoken or named
+    if spec == NO_TOKENIZER:
+        return Untokenized()
     if spec == "binaryllm":
         return BinaryLLMEncoder()
     path, name = locate(spec)

@@ -28,7 +28,7 @@ from corpusmill.store.mixes import MIXES_FOLDER, MixSummary
 from corpusmill.store.status import Build, status
 from corpusmill.store.summary import SourceSummary
 from corpusmill.store.tokenizers import tokenizers_of, warn_of_several
-from corpusmill.tasks.detect import detect
+from corpusmill.tasks.detect import check_pairs, detect
 from corpusmill.tasks.where import find_missing_field
 from corpusmill.text import format_bytes, quoted, storable
 from corpusmill.workers.threads import ThreadPool, Workers, usable_cores
@@ -89,7 +89,8 @@ class Estimate(BaseModel, frozen=True):
     seconds: float
     warnings: list[str]
     delimiters: str = ""  # As in a manifest.
-    mix: MixSummary | None = None
+    mix: MixSummary | None = None  # That of --mix.
+    mixes: list[MixSummary] = []  # All that the run would make.
 
 
 class _Budget(NamedTuple):
@@ -116,8 +117,10 @@ def estimate(settings: Settings) -> Estimate:
         _with_note_on_leaks(its) if job.name in survey.validation else its
         for job, its in zip(plan.jobs, sources, strict=True)
     ]
-    mix = _estimate_mix(plan, sources) if settings.mix and not settings.only else None
-    disks = _disks(plan, sources, mix.bytes_needed if mix else 0)
+    mixes: dict[str, MixSummary] = {}
+    for its in () if settings.only else settings._each_mix:
+        mixes[its.mix_name] = _estimate_mix(plan, its, sources, mixes.get(its.mix_after or ""))
+    disks = _disks(plan, sources, sum(mix.bytes_needed for mix in mixes.values()))
     too_full = [
         f"{disk.folder}: the run needs about {format_bytes(disk.needed_bytes)} and "
         f"{format_bytes(disk.free_bytes)} is free. Free some space, or move --output or --cache-dir."
@@ -133,7 +136,8 @@ def estimate(settings: Settings) -> Estimate:
         seconds=round(seconds, 3),
         warnings=plan.warnings + _warn_of_tokenizers(plan, sources) + too_full,
         delimiters=plan.delimiters,
-        mix=mix,
+        mix=mixes.get(settings.mix_name) if settings.mix else None,
+        mixes=list(mixes.values()),
     )
 
 
@@ -147,7 +151,11 @@ def _with_note_on_leaks(source: SourceEstimate) -> SourceEstimate:
 def _warn_of_tokenizers(plan: RunPlan, sources: list[SourceEstimate]) -> list[str]:
     """Of the folder as the run would leave it."""
     ours = TokenizerRecord.model_validate(plan.encoder.info, from_attributes=True)
-    written = {job.name: ours for job, source in zip(plan.jobs, sources, strict=True) if not source.error}
+    written = {
+        job.name: ours
+        for job, source in zip(plan.jobs, sources, strict=True)
+        if job.token_files and not source.error
+    }
     return warn_of_several(tokenizers_of(plan.output.manifests(but=written)) | written)
 
 
@@ -187,12 +195,15 @@ def _sample(
     if plan.settings.limit:  # The sample is all that the run would read, so its counts are exact.
         reading, inputs = detect(listing, job, plan.settings.limit, workers)
         facts |= _describe(reading, listing)
-        return estimate_from(reading.spans, inputs, source, plan, workers)
+        return estimate_from(
+            reading.spans, inputs, replace(source, job=job.for_pairs(reading)), plan, workers
+        )
     spots = _choose_spots(job, listing, workers, budget, facts)
     inputs = [
         InputRecord(path=storable(file.path), size=file.size, version=file.version, format=layout.format)
         for file, layout in {spot.span.files[0]: spot.span.layouts[0] for spot in spots}.items()
     ]
+    source = replace(source, job=job.for_pairs(facts["reading"]))
     figures = estimate_from(list(bundle(spots)), inputs, source, plan, workers)
     if figures.get("is_validation_in_doubt") and budget.size < size <= _WHOLE_IN_DOUBT * budget.size:
         return _sample(source, listing, plan, workers, budget._replace(size=size), facts)
@@ -234,6 +245,7 @@ def _choose_spots(
     # Chunks never change the output. At this size, a file that can be read whole is one span.
     options = job.options.model_copy(update={"chunk_mb": 64})
     reading = plan_reading(replace(listing, files=list(chosen)), options, job.columns, map=workers.map)
+    check_pairs(reading, job)
     facts |= _describe(reading, listing)
     if unopened := len(listing.files) - len(chosen):
         facts["files"] += unopened
@@ -255,14 +267,19 @@ def _describe(reading: ReadPlan, listing: Listing) -> dict[str, Any]:
         "text_fields": [storable(name) for name in reading.text_fields],
         "left_out": [(storable(path), storable(why)) for path, why in reading.left_out],
         "text_unit": reading.text_unit,
+        "reading": reading,
         "notes": [storable(note) for note in reading.notes + listing.notes],
         "warnings": [storable(text) for text in reading.warnings + listing.warnings],
     }
 
 
-def _estimate_mix(plan: RunPlan, sources: list[SourceEstimate]) -> MixSummary:
-    """If its sources are current, it is planned as the run would. Otherwise their estimates stand in for them."""
-    settings, output, mixes = plan.settings, plan.output, plan.output.below(MIXES_FOLDER)
+def _estimate_mix(
+    plan: RunPlan, settings: Settings, sources: list[SourceEstimate], earlier: MixSummary | None
+) -> MixSummary:
+    """It is planned as the run would, if its sources and any earlier phase are current. Else estimates stand in."""
+    output, mixes = plan.output, plan.output.below(MIXES_FOLDER)
+    if earlier and not (earlier.error or earlier.reason) and mixes.published(earlier.name):
+        earlier = None
     by_name = {job.name: source for job, source in zip(plan.jobs, sources, strict=True)}
     try:
         matched = match_sources(settings.mix, {job.name: job.label for job in plan.jobs})
@@ -270,20 +287,26 @@ def _estimate_mix(plan: RunPlan, sources: list[SourceEstimate]) -> MixSummary:
         if failed := [source.source for source in named.values() if source.error]:
             raise DataError(f"its source {failed[0]!r} would fail.")
         current = {name: output.read_manifest(name) for name, its in named.items() if its.status == "current"}
-        if not (unbuilt := [source.source for name, source in named.items() if name not in current]):
+        unbuilt = [source.source for name, source in named.items() if name not in current]
+        if earlier and earlier.error:
+            raise DataError(f"it follows {earlier.name!r}, which would fail.")
+        if not unbuilt and not earlier:
             mix = prepare_mix(output, list(current.values()), settings, others=list(by_name.keys() - named))
             reason = status(
                 mixes, Build.of(mix.draft), partial(_is_there, mixes), force=settings.force
             ).reason
             return MixSummary(**dict(mix.plan), status="planned", reason=reason)
-        positions = earlier_positions(output, settings)
+        positions = earlier.planned_ends if earlier else earlier_positions(output, settings)
         supplies = {job.name: _estimated_supply(job, by_name[job.name]) for job in plan.jobs}
         for name, manifest in current.items():
-            start_position(manifest, positions, settings)  # It refuses a source that has changed.
+            start_position(
+                manifest, {} if earlier else positions, settings
+            )  # It refuses a source that has changed.
             supplies[name] = supply_of(output, manifest, settings)
         record = plan_mix(supplies, settings, positions, lambda _: plan.encoder.info.dtype.itemsize)
     except (CorpusmillError, OSError) as error:
         return MixSummary(name=settings.mix_name, status="failed", error=explain(error, settings.mix_name))
+    unbuilt += [earlier.name] if earlier else []
     reason = f"it draws on {quoted(unbuilt)}, which the run builds" if mixes.published(record.name) else None
     return MixSummary(**dict(record), status="planned", reason=reason)
 

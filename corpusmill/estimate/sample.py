@@ -172,7 +172,7 @@ def _run_stages(
     splitting = Splitting(listing, options, plan.settings)
     validation, advice = _validation(selection, rows.take(kept), tokens, splitting, workers, exact=exact)
 
-    warnings = main_loss(counts.records, counts.dropped) + advice
+    warnings = main_loss(counts.records, counts.dropped) + (advice if job.token_files else [])
     if (rate := counts.unknown_tokens / counts.text_tokens) > NOTABLE_UNKNOWN_RATE:
         warnings.append(f"{'' if exact else 'about '}{rate:.1%} of tokens are unknown to the tokenizer.")
     if options.dedup and not exact:
@@ -185,13 +185,13 @@ def _run_stages(
         **describe_counts(counts),
         **validation,
         "exact": exact,
-        "tokens": tokens,
+        "tokens": tokens if job.token_files else 0,
         "unknown_characters": commonest(
             read_details(part.path)["unknown_characters"] for part in records.parts
         ),
         "lengths": {f"p{percent}": int(length) for percent, length in zip(PERCENTILES, lengths, strict=True)},
         "samples": list(_documents_to_show(records, rows, kept, plan.encoder)),
-        "output_bytes": plan.bytes_needed(job, counts),
+        "output_bytes": plan.bytes_needed(job, counts) + counts.text_bytes * job.exports_text,
         "cache_bytes": _cache_bytes(records, rows, counts.records),
         "warnings": warnings,
     }
@@ -253,9 +253,10 @@ def _cache_bytes(records: SourceRecords, rows: Rows, all_records: int) -> int:
         name: np.dtype(section.dtype).itemsize for name, section in page.sections.items() if name != "rows"
     }
     per_token = sizes.pop("ids") + sizes.pop("mask", 0)
+    exported = float(rows[BYTE_WEIGHT] @ rows["exported_bytes"]) if sizes.pop("export", 0) else 0
     per_record = rows.table.drop_columns([RECORD_WEIGHT, BYTE_WEIGHT]).nbytes / len(rows)
     per_record += sum(page.sections[name].items * size for name, size in sizes.items()) / page.records
-    return round(float(rows[BYTE_WEIGHT] @ rows["length"] * per_token + all_records * per_record))
+    return round(float(rows[BYTE_WEIGHT] @ rows["length"] * per_token + all_records * per_record + exported))
 
 
 def _documents_to_show(

@@ -131,6 +131,32 @@ class TokenFile:
         segment = self._segments(number)[0]
         return _read_origin(self._index, segment)
 
+    @cached_property
+    def sources(self) -> list[str]:
+        """The names of the sources that its documents came from. A bare file is one, named after itself."""
+        if self.manifest and not self.manifest.is_derived:
+            return [self.manifest.source]
+        return self._segment_sources[0] if self.manifest else [self.path.stem]
+
+    def _sources_between(self, start: int, stop: int) -> NDArray[np.int32]:
+        """For each of these tokens that is no padding, its source's index in `sources`."""
+        if len(self.sources) == 1:
+            return np.zeros(stop - start, np.int32)
+        first, last = self._offsets.searchsorted([start + 1, stop]).tolist()
+        lengths = np.diff(self._offsets[first - 1 : last + 1].clip(start, stop))
+        return self._segment_sources[1][first - 1 : last].repeat(lengths)
+
+    @cached_property
+    def _segment_sources(self) -> tuple[list[str], NDArray[Any]]:
+        """The names, and each segment's index among them. It takes a byte a segment, for up to 127 sources."""
+        names: dict[str, int] = {}
+        pieces = [np.empty(0, np.int8)]
+        for batch in _parquet(self._index).iter_batches(columns=["source"]):
+            numbers = [names.setdefault(name, len(names)) for name in batch["source"].dictionary.to_pylist()]
+            lookup = np.array([*numbers, 0], np.min_scalar_type(-len(names) - 1))
+            pieces.append(lookup[batch["source"].indices.fill_null(len(numbers))])
+        return list(names), np.concatenate(pieces)
+
     def segment_starts(self, windows: NDArray[np.int64], length: int) -> NDArray[np.int64]:
         """Where a new document, piece or padding begins inside the windows that start at `windows`.
 

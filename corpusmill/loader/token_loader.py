@@ -70,8 +70,9 @@ class TokenLoader:
     Indexing, which is how `DataLoader(loader, batch_size=None)` reads, counts from the loaded state
     or from where `set_epoch` moved.
 
-    `extra` names more keys for each batch: `file` has each row's index in `loader.files`, and
-    `cu_seqlens` has the bounds of the documents in the flattened batch.
+    `extra` names more keys for each batch: `file` has each row's index in `loader.files`, `source` has
+    each input token's index in `loader.sources` or -1 for padding, and `cu_seqlens` has the bounds of
+    the documents in the flattened batch.
     """
 
     _state: State  # As it was made or loaded.
@@ -107,9 +108,11 @@ class TokenLoader:
         self.shuffle, self.drop_last = bool(shuffle), drop_last
         self._extra = (extra,) if isinstance(extra, str) else tuple(extra)
         if unknown := [name for name in self._extra if name not in EXTRAS]:
-            raise SettingsError(f"extra has {unknown[0]!r}. Choose from {' and '.join(map(repr, EXTRAS))}.")
+            raise SettingsError(f"extra has {unknown[0]!r}. Choose from {', '.join(map(repr, EXTRAS))}.")
         opened = open_files(files, self.seq_len, dtype=dtype, tokenizer=tokenizer)
         self.files = [each.file for each in opened]
+        names = self.sources if "source" in self._extra else []
+        self._source_numbers = [np.searchsorted(names, file.sources) for file in self.files if names]
         self._windows = np.array([each.windows for each in opened], np.int64)
         self.samples_per_epoch = int(self._windows.sum())
         total = sum(each.weight for each in opened)
@@ -137,6 +140,11 @@ class TokenLoader:
                 f"{start.pass_length} samples do not fill one step of {start.step_size}. Pass drop_last=False.",
                 stacklevel=2,
             )
+
+    @property
+    def sources(self) -> list[str]:
+        """The names of the sources in all of its files, sorted."""
+        return sorted({name for file in self.files for name in file.sources})
 
     def __len__(self) -> int:
         """The batches that indexing can give, the same on all ranks; `sys.maxsize` if endless."""
@@ -387,7 +395,7 @@ class TokenLoader:
             count = max(min(_PREPARED_ROWS, _PREPARED_TOKENS // self.seq_len) // self.batch_size, 1)
             batches = range(number, min(number + count, self._length))
             self._prepared = prepared = batches, self._prepare(batches)
-        return prepared[1].batch(number - prepared[0].start, self._extra)
+        return prepared[1].batch(number - prepared[0].start, self._extra, self._source_numbers)
 
     def _prepare(self, batches: range) -> BatchRows:
         if self._lacks_rank:  # The process group may be younger than the loader.

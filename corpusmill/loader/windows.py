@@ -22,7 +22,7 @@ File: TypeAlias = PathLike | TokenFile
 Files: TypeAlias = File | Iterable[File] | Mapping[File, float]
 IGNORED = -100  # The target that PyTorch's cross entropy leaves out.
 FILLER = -1  # In place of a file's index: a row that only fills a batch.
-EXTRAS = ("file", "cu_seqlens")
+EXTRAS = ("file", "cu_seqlens", "source")
 Arrays = dict[str, NDArray[Any]]
 
 
@@ -111,7 +111,7 @@ class BatchRows:
     ) -> None:
         self._size, self._seq_len = size, seq_len = shape
         self._dtype = np.result_type(*{file.dtype for file in files})
-        self._choices = choices
+        self._choices, self._files = choices, files
         self._ramp = np.arange(seq_len)
         starts, lengths = np.zeros_like(windows), np.zeros_like(windows)
         # Places where positions restart, counted through all rows: at each row, document and padding.
@@ -138,8 +138,10 @@ class BatchRows:
             for choice, start, length in zip(choices.tolist(), starts.tolist(), lengths.tolist(), strict=True)
         ]
 
-    def batch(self, number: int, extra: Collection[str] = ()) -> Arrays:
-        """New, contiguous arrays that the caller may keep or change."""
+    def batch(
+        self, number: int, extra: Collection[str] = (), sources: Sequence[NDArray[np.int64]] = ()
+    ) -> Arrays:
+        """New, contiguous arrays that the caller may keep or change. `sources` numbers those of each file."""
         size, seq_len = self._size, self._seq_len
         ids = np.empty((size, seq_len + 1), self._dtype)
         short = []
@@ -166,6 +168,14 @@ class BatchRows:
         if "cu_seqlens" in extra:
             lengths = self._run_lengths[runs]
             batch["cu_seqlens"] = np.append(0, lengths[lengths > 0].cumsum()).astype(np.int32)
+        if "source" in extra:
+            batch["source"] = np.full((size, seq_len), -1)
+            for at, its in enumerate(batch["source"], number * size):
+                if length := min(self._rows[at][3], seq_len):
+                    choice, start = self._choices[at], self._rows[at][2]
+                    its[:length] = sources[choice][
+                        self._files[choice]._sources_between(start, start + length)
+                    ]
         return batch
 
     def _apply_masks(self, targets: NDArray[np.int64], first: int) -> None:

@@ -65,12 +65,14 @@ def probe_conversations(seen: Collection[str], layout: Layout, roles: Sequence[s
     elif "messages" not in by_role:
         if "chosen" in usable and "rejected" in usable:
             is_transcript = isinstance(seen, Mapping) and seen["chosen"] == Kind.STRING
-            way_out = "To train on the prompt and its better answer, pass --chat-field messages=chosen."
             if is_transcript and not any(key in usable for key in PROMPT_KEYS):
-                way_out = "Each is one text, so write the side that you want as a list of messages."
-            raise NoTextField(
-                f"{place}: these are preference pairs (chosen, rejected), which a loss mask cannot express. {way_out}"
-            )
+                raise NoTextField(
+                    f"{place}: these are preference pairs (chosen, rejected) without a prompt. "
+                    "Each is one text, so write the side that you want as a list of messages."
+                )
+            wanted = dict.fromkeys(["chosen", "rejected", *PROMPT_KEYS, *named, *beside, *EXTRA_KEYS])
+            names = tuple(name for name in wanted if name in usable)
+            return Probe(layout._replace(fields=Fields(names, chat=tuple(roles), are_pairs=True)))
         lists = [key for key in LISTS if key in usable]
         pairs = [key for pair in CHAT_PAIRS if pair[0] in usable and pair[1] in usable for key in pair]
         if layout.format == "json" and layout.records is None and _are_keys_of_messages(seen):

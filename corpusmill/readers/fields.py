@@ -41,6 +41,7 @@ class Fields(NamedTuple):
     joined: bool = True  # Every name or path gives a part. Otherwise the first that a record has gives all.
     past_empty: int = 0  # Among this many first names, an empty value defers to the next.
     chat: tuple[str, ...] | None = None  # With --chat, its --chat-field. The text is then the record as JSON.
+    are_pairs: bool = False  # Its records are preference pairs.
 
     def text_of(self, record: Record) -> bytes | None:
         """The text, empty if there is none, or None if it is a number or an object."""

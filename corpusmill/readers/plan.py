@@ -96,6 +96,7 @@ def plan_probed(
         text_fields=list(dict.fromkeys(name for _, probe in data for name in probe.text_fields)),
         left_out=sorted(listing.left_out + left_out),
         text_unit=unit if texts else None,
+        pairs_file=next((file.path for file, probe in data if probe.layout.fields.are_pairs), None),
         notes=notes + list(_notes(data, options)),
         warnings=warn_of_left_out(left_out) + _warnings(probed),
     )

@@ -200,6 +200,7 @@ def assemble(excerpts: Iterable[Excerpt], batch_bytes: int) -> Iterator[TextBatc
             [excerpt.file for excerpt in group],
             {excerpt.file: excerpt.place for excerpt in group},
         )
+        layouts = {excerpt.file: excerpt.layout for excerpt in group}
         group.clear()  # Frees the unparsed lines, which are as large as their texts.
         first_rows = []
         for number, count in zip(files, rows, strict=True):
@@ -209,7 +210,7 @@ def assemble(excerpts: Iterable[Excerpt], batch_bytes: int) -> Iterator[TextBatc
             passed += count
         row = records.row + np.repeat(np.array(first_rows, np.int64), counts)
         file_of = np.repeat(np.array(files, np.int32), counts)
-        whole = TextBatch(*_checked(records), file_of, row, passed, records.columns, places)
+        whole = TextBatch(*_checked(records), file_of, row, passed, records.columns, places, layouts)
         batches = [whole.slice(*bounds) for bounds in pairwise(cut_points(whole.texts, batch_bytes))]
         del records, whole  # So a stage that replaces a batch's text frees the old one.
         while batches:

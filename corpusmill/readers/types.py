@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from corpusmill.readers.columns import FieldColumns
+    from corpusmill.readers.reader import Layout
     from corpusmill.settings.model import TextUnit
     from corpusmill.sources.types import InputFile
 
@@ -57,6 +58,7 @@ class TextBatch:
     next_row: int  # Rows of the last file that the chunk has passed so far, blank lines included.
     columns: FieldColumns = field(default_factory=dict)  # The fields that were asked for.
     places: Mapping[int, str] = field(default_factory=dict)  # The location of each file, for messages.
+    layouts: Mapping[int, Layout] = field(default_factory=dict)  # How each is read.
 
     def slice(self, start: int, stop: int) -> TextBatch:
         cut = slice(start, stop)
@@ -65,7 +67,14 @@ class TextBatch:
             path: [each.slice(start, stop) for each in column] for path, column in self.columns.items()
         }
         return TextBatch(
-            self.texts[cut], self.status[cut], self.file[cut], self.row[cut], next_row, columns, self.places
+            self.texts[cut],
+            self.status[cut],
+            self.file[cut],
+            self.row[cut],
+            next_row,
+            columns,
+            self.places,
+            self.layouts,
         )
 
 
@@ -119,5 +128,6 @@ class ReadPlan:
     text_fields: list[str]  # The distinct fields chosen.
     left_out: list[tuple[str, str]]  # The listing's, and files whose content showed that they are no data.
     text_unit: TextUnit | None = None  # If some file needs one.
+    pairs_file: str | None = None  # The first file that holds preference pairs.
     notes: list[str] = field(default_factory=list)  # Choices to tell the user, such as the text unit.
     warnings: list[str] = field(default_factory=list)  # What may be wrong with how the files are read.

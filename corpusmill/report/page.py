@@ -1,7 +1,7 @@
 """Rendering the report: one file, with no script and nothing to fetch."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +15,7 @@ from corpusmill.store.summary import SourceSummary, Summary
 from corpusmill.text import format_bytes, printable
 
 if TYPE_CHECKING:
-    from jinja2 import Template
+    from jinja2 import Environment
 
 _EXAMPLES = 8  # Of the files that were left out for one reason.
 
@@ -69,7 +69,8 @@ def render_report(summary: Summary, manifests: dict[str, Manifest], others: Sequ
         )
         for number, source in enumerate(sources)
     ]
-    return _template().render(
+    page = templates(_legible).get_template("page.html")
+    return page.render(
         summary=summary,
         sections=sections,
         losses=main_losses(summary),
@@ -119,13 +120,14 @@ def _legible(value: Any) -> Any:
 
 
 @cache
-def _template() -> "Template":
-    from jinja2 import Environment, PackageLoader, StrictUndefined
+def templates(as_text: Callable[[Any], Any]) -> "Environment":
+    """Every value passes through `as_text`, and is then escaped if the template is HTML."""
+    from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
     environment = Environment(
         loader=PackageLoader("corpusmill.report", "."),
-        autoescape=True,
-        finalize=_legible,
+        autoescape=select_autoescape(),
+        finalize=as_text,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -149,4 +151,4 @@ def _template() -> "Template":
         per=lambda part, whole: f"{part / whole:.2f}" if whole else "–",
         percent=lambda part, whole: round(100 * part / whole, 2) if whole else 0,
     )
-    return environment.get_template("page.html")
+    return environment

@@ -24,7 +24,7 @@ class Outcome(Protocol):
     @property
     def sources(self) -> Sequence[_Source]: ...
     @property
-    def mix(self) -> MixSummary | None: ...
+    def mixes(self) -> Sequence[MixSummary]: ...
     @property
     def warnings(self) -> Sequence[str]: ...
 
@@ -45,14 +45,17 @@ class Alert(NamedTuple):
 
 
 def list_errors(outcome: Outcome, failed: str = "failed") -> list[Alert]:
-    """Those of the sources, then of the mix, then of the run as a whole."""
+    """Those of the sources, then of the mixes, then of the run as a whole."""
     errors = [
         Alert(Diagnostic.of(its.error).about(its.source), f"{its.source!r} {failed}", f"source-{number}")
         for number, its in enumerate(outcome.sources)
         if its.error
     ]
-    if outcome.mix and outcome.mix.error:
-        errors.append(Alert(outcome.mix.error, f"the mix {failed}", "mix"))
+    errors += [
+        Alert(mix.error, f"the mix {failed}", f"mix-{number}")
+        for number, mix in enumerate(outcome.mixes)
+        if mix.error
+    ]
     if isinstance(outcome, Summary) and outcome.error:
         errors.append(Alert(outcome.error))
     return errors
@@ -64,7 +67,8 @@ def list_warnings(outcome: Outcome) -> list[Alert]:
         for number, its in enumerate(outcome.sources)
         for text in its.warnings
     )
-    return [*of_sources, *map(Alert, [*outcome.warnings, *(outcome.mix.warnings if outcome.mix else [])])]
+    of_mixes = dict.fromkeys(text for mix in outcome.mixes if mix.is_of_run for text in mix.warnings)
+    return [*of_sources, *map(Alert, [*outcome.warnings, *of_mixes])]
 
 
 def main_losses(summary: Summary) -> list[Alert]:
@@ -78,7 +82,8 @@ def headline(summary: Summary) -> str:
     counts = ", ".join(f"{count} {status}" for status, count in sorted(statuses.items()))
     train = sum(source.train_tokens for source in summary.sources)
     val = sum(source.val_tokens for source in summary.sources)
-    mix = f" Mix: {summary.mix.status}." if summary.mix else ""
+    mixes = [mix.status for mix in summary.mixes if mix.is_of_run]
+    mix = f" {'Mixes' if mixes[1:] else 'Mix'}: {', '.join(mixes)}." if mixes else ""
     partial = " The output is partial." * summary.partial
     return f"Sources: {counts}. Tokens: {train:,} train, {val:,} validation.{mix}{partial}"
 

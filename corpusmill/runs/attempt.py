@@ -75,7 +75,7 @@ class Attempt:
             source=job.label,
             key=build.key,
             partial=plan.is_trial,
-            dtype="uint16" if plan.encoder.info.dtype.itemsize == 2 else "uint32",
+            dtype="uint32" if plan.encoder.info.dtype.itemsize == 4 else "uint16",
             tokenizer=build.tokenizer,
             bos_id=plan.specials.bos,
             eos_id=plan.specials.eos,
@@ -88,7 +88,8 @@ class Attempt:
             exports=list(plan.settings.export),
             **facts,
         )
-        return refreshed(manifest.with_mask() if job.chat else manifest, self.inputs, plan.settings)
+        manifest = manifest.with_mask() if job.chat else manifest
+        return refreshed(manifest if manifest.sides else manifest.as_text(), self.inputs, plan.settings)
 
     def keep(self, previous: Manifest, dependencies: str | None) -> SourceSummary:
         """Leave the token files as they are, and bring the manifest up to date if it has to be."""
@@ -122,7 +123,8 @@ class Attempt:
         output, files, previous = self.plan.output, self.job.token_files, self.previous
         new = [file for file in files.values() if not previous or file not in previous.files]
         owners = list(filter(None, map(output.owner, new)))
-        if previous and (not previous.key or previous.sides["train"].file != files["train"]):
+        train = previous.sides.get("train") if previous and files else None
+        if previous and (not previous.key or (train and train.file != files["train"])):
             owners.append(previous)
         if owners:
             raise OutputError(

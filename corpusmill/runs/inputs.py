@@ -27,6 +27,7 @@ class Inputs:
     listing: Listing
     build: Build
     split_rule: SplitRule
+    credits: dict[str, str]  # As in a `Job`.
 
 
 def list_inputs(job: Job, plan: RunPlan, trust: EngineTrust) -> Inputs:
@@ -48,7 +49,9 @@ def list_inputs(job: Job, plan: RunPlan, trust: EngineTrust) -> Inputs:
         job.name, key, TokenizerRecord.model_validate(tokenizer, from_attributes=True), settings, files, stamp
     )
     method = "hash" if job.options.split == "given" and not listing.validation else job.options.split
-    return Inputs(listing, build, SplitRule(method, job.options.val_fraction, plan.settings.seed))
+    return Inputs(
+        listing, build, SplitRule(method, job.options.val_fraction, plan.settings.seed), job.credits
+    )
 
 
 def recorded_settings(job: Job, settings: Settings) -> dict[str, Any]:
@@ -107,6 +110,7 @@ def refreshed(manifest: Manifest, inputs: Inputs, settings: Settings) -> Manifes
             "stamp": inputs.build.stamp,
             "settings": manifest.settings | {"decontaminate": inputs.build.settings["decontaminate"]},
             "stale": None,
+            **inputs.credits,
             "findings": old.model_copy(update=findings),
         }
     )

@@ -24,7 +24,7 @@ def other_datasets(plan: RunPlan, written: Collection[str]) -> list[Manifest]:
     """
     names = {job.name for job in plan.ranked}
     locations = {storable(public_location(job.source.location)) for job in plan.ranked}
-    sets = [its for its in plan.output.manifests(but=written) if its.key and not its.mix]
+    sets = [its for its in plan.output.manifests(but=written) if its.key and its.sides and not its.mix]
     return [
         its
         for its in sets
@@ -106,6 +106,16 @@ def refuse_to_replace_whole(plan: RunPlan, jobs: list[Job]) -> None:
 def _refuse_other_tokenizers(plan: RunPlan) -> None:
     """No model can train on a folder whose sets were made by two tokenizers."""
     if plan.settings.force or plan.settings.train_file:  # The second names one file, not a folder's set.
+        return
+
+    if not plan.settings.tokenizer:
+        if with_tokens := [
+            job.name for job in plan.jobs if (its := plan.output.published(job.name)) and its.sides
+        ]:
+            raise SettingsError(
+                f"{plan.output} holds the token files of {some_of(with_tokens)}, which a run without --tokenizer "
+                "would remove. Pass --tokenizer, choose another --output, or pass --force."
+            )
         return
 
     def is_ours(manifest: Manifest | None) -> bool:

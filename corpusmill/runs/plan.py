@@ -22,11 +22,13 @@ from corpusmill.curation.named_files import NamedFile, find_named_file
 from corpusmill.curation.rules import script_ranges
 from corpusmill.curation.sql import Condition, FieldUse, checked_condition, field_uses
 from corpusmill.encoders import Encoder, load_encoder
+from corpusmill.encoders.untokenized import NO_TOKENIZER
 from corpusmill.errors import SettingsError, require
 from corpusmill.exports import check_exports
-from corpusmill.readers.columns import FieldPath
+from corpusmill.readers.columns import WHOLE_RECORD, FieldPath
+from corpusmill.readers.types import ReadPlan
 from corpusmill.runs.choosing import choose_sources, composed, output_name, token_files
-from corpusmill.settings.model import Packing, Settings, SourceOptions
+from corpusmill.settings.model import Packing, Settings, SourceOptions, SourceTable
 from corpusmill.sources.locations import public_location
 from corpusmill.sources.types import Source
 from corpusmill.store.destinations import Destination, open_destination
@@ -42,13 +44,26 @@ class Job:
 
     source: Source
     name: str  # Of its output.
-    token_files: dict[str, str]  # By split.
+    token_files: dict[str, str]  # By split. Empty if only its text is written.
     options: SourceOptions
     packing: Packing
     benchmarks: Benchmarks | None
     cleaning: Cleaning
     exempt: bool  # Its table switches deduplication off.
+    exports_text: bool
+    credits: dict[str, str]  # The `license` and `url` of its manifest.
     chat: Chat | None = None
+
+    def for_pairs(self, plan: ReadPlan) -> "Job":
+        """Preference pairs are written as text alone."""
+        if not plan.pairs_file:
+            return self
+        return replace(self, token_files={}, chat=Chat.for_text(self.options, pairs=True))
+
+    @property
+    def kept_fields(self) -> tuple[str, ...] | None:
+        """Those that the text export has as metadata. None stands for all. Edits do not reach them."""
+        return tuple(self.options.keep_field) if self.options.keep_field or self.options.edits else None
 
     @property
     def label(self) -> str:
@@ -61,12 +76,17 @@ class Job:
 
     @property
     def field_uses(self) -> list[FieldUse]:
-        return [*(field_uses(self.condition) if self.condition else ()), *self.cleaning.field_uses]
+        way_out = "If it is meant for other sources, put it in their [sources.NAME] tables."
+        kept = (
+            FieldUse("--keep-field", (tuple(name.split(".")),), way_out) for name in self.options.keep_field
+        )
+        return [*(field_uses(self.condition) if self.condition else ()), *self.cleaning.field_uses, *kept]
 
     @property
     def columns(self) -> tuple[FieldPath, ...]:
         """The fields to read."""
-        return tuple(dict.fromkeys(path for use in self.field_uses for path in use.paths))
+        whole = [WHOLE_RECORD] if self.exports_text and self.kept_fields != () else []
+        return (*dict.fromkeys(path for use in self.field_uses for path in use.paths), *whole)
 
 
 @dataclass(frozen=True)
@@ -129,6 +149,8 @@ class RunPlan:
         def named(token: int) -> str:
             return f"{self.encoder.decode(np.array([token], self.encoder.info.dtype))!r} (id {token})"
 
+        if self.encoder.info.name == NO_TOKENIZER:
+            return ""
         if all(job.chat for job in self.jobs):
             return "The chat template writes the delimiters."
         bos, eos, _ = self.specials
@@ -147,10 +169,14 @@ class RunPlan:
 
     def bytes_needed(self, job: Job, counts: Accounts) -> int:
         """Roughly the disk that a dataset takes, with its index and exports."""
+        if not job.token_files:
+            return 0
         delimiters = counts.documents * self.specials_of(job).per_document
         tokens = counts.text_tokens - counts.truncated_tokens + delimiters
         width = self.encoder.info.dtype.itemsize
-        return dataset_bytes(tokens, counts.documents, width, self.settings.export, masked=bool(job.chat))
+        return dataset_bytes(
+            tokens, counts.documents, width, self.settings._token_exports, masked=bool(job.chat)
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process loads the tokenizer for itself."""
@@ -167,7 +193,7 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     choice = choose_sources(settings, output, ignore)
     if settings.dask:
         require("distributed", extra="dask", purpose="--dask")
-    encoder = encoder or load_encoder(settings.tokenizer, tiktoken=settings.tiktoken)
+    encoder = encoder or load_encoder(settings.tokenizer or NO_TOKENIZER, tiktoken=settings.tiktoken)
     finders = cache_results(list_benchmarks), cache_results(find_named_file)
     jobs = {
         key: _job(source, choice.tables.get(key), settings, *finders) for key, source in choice.wanted.items()
@@ -175,13 +201,18 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     for key, job in jobs.items():
         dtype, pack = encoder.info.dtype.name, job.packing.pack
         check_exports(
-            settings.export, dtype=dtype, pack=pack, masked=job.options.chat, train_file=settings.train_file
+            settings._token_exports,
+            dtype=dtype,
+            pack=pack,
+            masked=job.options.chat,
+            train_file=settings.train_file,
         )
         if job.options.chat:
             named = {"bos": settings.bos_token is not None, "eos": settings.eos_token is not None}
             _special_ids(settings.model_copy(update=named), encoder)  # Refuses a token that does not exist.
             jobs[key] = replace(job, chat=resolve_chat(job.options, settings, encoder))
-    unused = {"bos": False, "eos": False} if all(job.chat for job in jobs.values()) else {}
+    has_delimiters = encoder.info.name != NO_TOKENIZER and not all(job.chat for job in jobs.values())
+    unused = {"bos": False, "eos": False} if not has_delimiters else {}
     specials = _special_ids(settings.model_copy(update=unused), encoder)
     for job in jobs.values():
         if job.benchmarks and not _was_used("benchmarks_key", job.benchmarks.key, output.published(job.name)):
@@ -196,9 +227,10 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
     # Sources that lose nothing come first. Without the corpus scope, only the estimate of overlap uses the order.
     ranked.sort(key=lambda job: job.options.dedup if settings.dedup_scope == "corpus" else not job.exempt)
     chosen = [job for key, job in jobs.items() if key in choice.chosen]
-    if not settings.only:  # Which makes no mix.
-        match_sources(settings.mix, {job.name: job.label for job in chosen})
-        earlier_positions(output, settings)
+    for mix in () if settings.only else settings._each_mix:
+        match_sources(mix.mix, {job.name: job.label for job in chosen})
+        if mix.mix_after not in [its.mix_name for its in settings._each_mix]:
+            earlier_positions(output, mix)
     unread = (warning for job in jobs.values() if job.benchmarks for warning in job.benchmarks.warnings)
     warnings = [*choice.warnings, *dict.fromkeys(unread)]
     if settings.limit:
@@ -248,13 +280,21 @@ def _job(
     options, name = settings._options_for(table), output_name(source.name, settings)
     for script in options.keep_script:
         script_ranges(script)
-    exempt = table is not None and "dedup" in settings.sources[table].model_fields_set and not options.dedup
+    given = settings.sources.get(table or "", SourceTable())
+    exempt = "dedup" in given.model_fields_set and not options.dedup
     benchmarks = None
     if options.decontaminate:
         benchmarks = listed(tuple(options.decontaminate), options.overlap, options.encoding)
-    packing = settings._packing(conversations=options.chat)
-    files = token_files(name, settings, options)
-    return Job(source, name, files, options, packing, benchmarks, parse_cleaning(options, find), exempt)
+    packing = settings._packing(conversations=options.chat and bool(settings.tokenizer))
+    files = token_files(name, settings, options) if settings.tokenizer else {}
+    credits, exports_text = (
+        {"license": given.license, "url": public_location(given.url)},
+        bool(settings._text_format),
+    )
+    cleaning = parse_cleaning(options, find, all_scores=exports_text)
+    if "tokens" in cleaning.signals and not settings.tokenizer:
+        raise SettingsError("--rule: signals.tokens needs a --tokenizer. Pass one, or use signals.words.")
+    return Job(source, name, files, options, packing, benchmarks, cleaning, exempt, exports_text, credits)
 
 
 def _was_used(setting: str, value: str | None, manifest: Manifest | None) -> bool:

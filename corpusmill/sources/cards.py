@@ -17,6 +17,7 @@ from corpusmill.sources import names
 from corpusmill.sources.locations import Storage, within
 from corpusmill.sources.splits import find_splits, is_validation_name, split_kind
 
+TEXT_EXPORT_TAG = "corpusmill-text-export"  # In the card of our own export, whose folders are sources.
 CARD_NAMES = (".huggingface.yaml", "README.md")  # The first overrides the second.
 _HEADER = re.compile(r"\s*---\r?\n(.*?)\n---[ \t]*(\r?\n|$)", re.DOTALL)
 _WILDCARD = re.compile(r"[*?[]")

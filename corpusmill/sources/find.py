@@ -142,6 +142,8 @@ def _is_one_dataset(storage: Storage, entries: list[Entry], folders: list[str]) 
     """Whether the folder is a saved dataset, a folder of splits, a Hugging Face download or an Iceberg table."""
     present = {entry.name for entry in entries}
     try:
+        if "README.md" in present and f"\n- {cards.TEXT_EXPORT_TAG}".encode() in storage.read("README.md"):
+            return False
         if "dataset_dict.json" in present or saved_shards(storage, "", present) is not None:
             return True
         if cards.read_card(storage, "", [entry.name for entry in entries if entry.kind == "file"]):

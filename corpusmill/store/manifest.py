@@ -21,9 +21,9 @@ from corpusmill.errors import Diagnostic, OutputError
 from corpusmill.settings.model import Pack, TextUnit
 from corpusmill.store.mixes import MixRecord
 
-FORMAT_VERSION = (
-    2  # The newest. Only a dataset with a mask has it, so that older loaders still open the others.
-)
+# A dataset has the oldest version that can hold it: 2 if it has a mask, and 3 if it is text alone.
+FORMAT_VERSION = 3
+TEXT_FOLDER, TEXT_SPLITS = "text", {"train": "train", "val": "validation"}
 SUFFIX = ".manifest.json"
 Array = Literal["ids", "mask"]  # The arrays that have a value for every token.
 MERGED = "merged_from"  # The key in a manifest's settings that marks a merge.
@@ -242,6 +242,8 @@ class Manifest(Record):
     source: str
     location: str = ""  # Where the source lay, without credentials.
     input: str = ""  # The run's input, likewise.
+    license: str = ""  # These two are as its table gives them.
+    url: str = ""
     key: str = ""  # Of the settings, the tokenizer, and the names, sizes and times of the input files.
     stamp: str = ""  # Of those files' inodes or addresses. If it differs, their text is read and compared.
     text_digest: str = ""  # Of every record's text and place.
@@ -262,8 +264,11 @@ class Manifest(Record):
     chunks: int = 0
     counts: Accounts = Accounts()
     findings: Findings = Findings()
-    sides: dict[str, SplitRecord]  # "train", and "val" unless the fraction was 0. A merge has one of them.
+    sides: dict[
+        str, SplitRecord
+    ]  # "train", and "val" unless the fraction was 0. A merge has one, and text none.
     exports: list[str] = []
+    exported_text: dict[str, int] = {}  # By split, the documents in the text export.
     mix: MixRecord | None = None  # Its plan, if the dataset is a mix.
     files: dict[str, FileRecord]  # Every file of the dataset but the manifest, by path from its folder.
 
@@ -283,14 +288,14 @@ class Manifest(Record):
 
     @property
     def split_rule(self) -> SplitRule | None:
-        """None for a mix or a merge."""
-        if "split" not in (settings := self.settings):
+        """None for a mix, a merge or text alone."""
+        if "split" not in (settings := self.settings) or not self.sides:
             return None
         return SplitRule(self.split or settings["split"], settings["val_fraction"], settings["seed"])
 
     @property
     def has_mask(self) -> bool:
-        return self.format_version >= 2
+        return self.format_version == 2
 
     @property
     def trained_tokens(self) -> int | None:
@@ -304,6 +309,14 @@ class Manifest(Record):
     def with_mask(self) -> "Manifest":
         """For a dataset that holds conversations. Their delimiters are a template's, so no BOS or EOS is promised."""
         return self.model_copy(update={"format_version": 2, "bos_id": None, "eos_id": None})
+
+    def as_text(self) -> "Manifest":
+        """For a dataset that has no token files, and so counts no tokens."""
+        counts = {name: its for name, its in self.counts if "token" not in name and name != "truncated"}
+        findings = self.findings.model_copy(update={"lengths": [], "unknown_characters": []})
+        kept = {"format_version": 3, "counts": Accounts(**counts), "findings": findings}
+        of_tokens = {"tokenizer", "bos_id", "eos_id", "pad_id", "seq_len"}
+        return self.model_copy(update=kept | dict.fromkeys(of_tokens) | {"delimiters": "", "pack": "stream"})
 
 
 def manifest_path(folder: Path, name: str) -> Path:
@@ -354,7 +367,11 @@ def _parse(text: bytes) -> Manifest:
         )
     else:
         manifest, is_whole = Manifest.model_validate(content), stored == _checksum(content)
-    if not is_whole or not manifest.sides or manifest.sides.keys() - {"train", "val"}:
+    if (
+        not is_whole
+        or bool(manifest.sides) == (manifest.format_version == 3)
+        or manifest.sides.keys() - {"train", "val"}
+    ):
         raise ValueError("it is not as it was written")
     return manifest
 

@@ -52,6 +52,7 @@ class MixRecord(BaseModel, frozen=True, defer_build=True):
     left_out: list[str] = []  # The sources that no weight names.
     limited_by: str | None = None  # The source that is the first to reach `max_epochs`.
     largest_budget: int = 0  # At which it does.
+    used_up: str | None = None  # If no budget was given: the source that set it, by ending its first epoch.
     bytes_needed: int = 0
     positions: dict[str, MixPosition] = {}  # By source, also for those that only earlier phases took from.
 
@@ -64,10 +65,27 @@ class MixRecord(BaseModel, frozen=True, defer_build=True):
         disk = format_bytes(self.bytes_needed)
         return [
             f"{self.tokens:,} tokens{after}. With validation and the index, about {disk} of disk.",
-            f"The source {self.limited_by!r} limits the budget: "
-            f"it reaches --max-epochs {self.max_epochs:g} at {self.largest_budget:,} tokens.",
+            self._limit,
             *([f"Not in the mix: {quoted(self.left_out)}."] if self.left_out else []),
         ]
+
+    @property
+    def _limit(self) -> str:
+        reaches = f"the source {self.limited_by!r} reaches --max-epochs {self.max_epochs:g}"
+        if self.used_up:
+            return (
+                f"The source {self.used_up!r} limits the budget, since without --mix-tokens nothing is repeated. "
+                f"With it, {self.largest_budget:,} tokens fit."
+            )
+        if self.tokens >= self.largest_budget:
+            return f"That is the largest budget that fits: {reaches}."
+        return f"The budget could rise to {self.largest_budget:,} tokens, where {reaches}."
+
+    @property
+    def planned_ends(self) -> dict[str, MixPosition]:
+        """About where a plan would stop. Its documents are not drawn yet."""
+        ends = {row.source: MixPosition(tokens=round(row.epochs * row.available)) for row in self.sources}
+        return self.positions | ends
 
     def with_taken(self, taken: list[int]) -> Self:
         """With what each source really gave. Conversations are never cut, so they can fall short."""
@@ -81,7 +99,7 @@ class MixRecord(BaseModel, frozen=True, defer_build=True):
 
 
 class MixSummary(MixRecord, frozen=True):
-    status: Literal["built", "cached", "failed", "planned"]
+    status: Literal["built", "cached", "failed", "planned", "earlier", "stale"]
     error: str | None = None
     reason: str | None = None  # Why the earlier mix was replaced.
     partial: bool = False  # Some source was built with --limit.
@@ -91,3 +109,8 @@ class MixSummary(MixRecord, frozen=True):
     trained_tokens: int | None = None  # Of both splits, if it has a mask.
     warnings: list[str] = []
     trainer_lines: list[str] = []
+
+    @property
+    def is_of_run(self) -> bool:
+        """Otherwise it only lies in the output."""
+        return self.status not in ("earlier", "stale")

@@ -151,7 +151,7 @@ def read_details(part: Path) -> dict[str, Any]:
     return {"unknown_characters": ([], []), "edits": {}} | details
 
 
-def serialize_fields(fields: FieldColumns, first: int = 0) -> NDArray[np.uint8]:
+def _serialize_fields(fields: FieldColumns, first: int) -> NDArray[np.uint8]:
     """For a batch whose records are numbered from `first` in its page."""
     stream = pa.BufferOutputStream()
     for path, column in fields.items():
@@ -177,7 +177,7 @@ class PartWriter:
     ) -> None:
         """Add a batch. A column of two dimensions is stored as an array, to keep the rows quick to read."""
         for name in filter(fields.get, fields):
-            self._arrays[name].append(serialize_fields(fields[name], sum(map(len, self._rows))))
+            self._arrays[name].append(_serialize_fields(fields[name], sum(map(len, self._rows))))
         wide = {name: values.ravel() for name, values in columns.items() if getattr(values, "ndim", 1) > 1}
         self._rows.append(
             Rows(pa.record_batch({name: columns[name] for name in columns if name not in wide}))

@@ -74,7 +74,8 @@ class Summary(Record):
     elapsed_s: float = 0
     partial: bool = False  # It was a run with --limit.
     sources: list[SourceSummary] = []
-    mix: MixSummary | None = None
+    mix: MixSummary | None = None  # That of --mix.
+    mixes: list[MixSummary] = []  # The run's in their order, and then the others in the output.
     error: str | None = None  # Why the run as a whole could not start or finish.
     warnings: list[str] = []
     delimiters: str = ""  # As in a manifest.
@@ -82,5 +83,5 @@ class Summary(Record):
 
     @property
     def ok(self) -> bool:
-        outcomes: list[SourceSummary | MixSummary | None] = [*self.sources, self.mix]
-        return self.error is None and all(its.status != "failed" for its in outcomes if its)
+        outcomes: list[SourceSummary | MixSummary] = [*self.sources, *self.mixes]
+        return self.error is None and all(its.status != "failed" for its in outcomes)
