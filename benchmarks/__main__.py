@@ -27,6 +27,7 @@ SUITES = (
     "serial",
     "starting",
     "training",
+    "exporting",
     "mixing",
     "chat",
 )

@@ -43,7 +43,10 @@ class Occurrence(NamedTuple):
 
     record: int
     place: str
-    row: dict[str, Any]
+    row: pa.RecordBatch
+
+    def value(self, column: str) -> Any:
+        return self.row[column][0].as_py()
 
 
 @dataclass
@@ -193,7 +196,10 @@ def _tally(page: SourcePage, rows: Rows, selection: Selection) -> Tally:
 def _occurrences(
     page: SourcePage, rows: Rows, selection: Selection, chosen: NDArray[np.intp]
 ) -> list[Occurrence]:
-    places, values = selection.records.describe_places(rows, chosen), rows.take(chosen).table.to_pylist()
+    places, values = (
+        selection.records.describe_places(rows, chosen),
+        [rows.table.slice(at, 1) for at in chosen.tolist()],
+    )
     return list(map(Occurrence, (page.records.start + chosen).tolist(), places, values))
 
 

@@ -19,7 +19,7 @@ from corpusmill.tasks.select import Selection
 from corpusmill.text import storable
 
 _OPENING_TOKENS, _OPENING = 300, 400  # The second is in characters.
-_SEARCHED_TOKENS = 20_000  # For a repeated passage or a difference.
+_SEARCHED_TOKENS = 8000  # For a repeated passage or a difference.
 _OF_REPETITION = re.compile(r"repetition|signals\.(repeated|top)_.*")
 
 
@@ -27,10 +27,11 @@ def gather_examples(selection: Selection, tally: Tally, encoder: Encoder) -> lis
     """What a blocklist drops is not shown, since it may be there to be taken down."""
     examples = list(_edit_examples(selection, tally))
     for rule in rules_for(selection.options):
-        dropped = [seen for seen in tally.occurrences.get(rule.reason, [])[:EXAMPLES] if seen.row["length"]]
+        dropped = [seen for seen in tally.occurrences.get(rule.reason, [])[:EXAMPLES] if seen.value("length")]
         if dropped and rule.reason != "blocked":
-            kept = [seen for _, seen in tally.nearest.get(rule.reason, [])]
-            examples += [_example(rule, seen, selection, encoder, seen in kept) for seen in dropped + kept]
+            examples += [_example(rule, seen, selection, encoder, is_kept=False) for seen in dropped]
+            nearest = tally.nearest.get(rule.reason, [])
+            examples += [_example(rule, seen, selection, encoder, is_kept=True) for _, seen in nearest]
     return examples
 
 
@@ -43,10 +44,12 @@ def _example(rule: Rule, seen: Occurrence, selection: Selection, encoder: Encode
     columns = [scale.column for scale in rule.test.scales.values()] if rule.test else []
     facts: dict[str, Any] = {
         "text": decode(selection.records, seen.record, _OPENING_TOKENS)[:_OPENING],
-        "values": {column: round(seen.row[column], 4) for column in columns if seen.row[column] is not None},
+        "values": {
+            column: round(seen.value(column), 4) for column in columns if seen.value(column) is not None
+        },
     }
     if rule.reason == "contaminated" and selection.benchmarks:
-        benchmark, file, row = selection.benchmarks.locate(string := seen.row["benchmark_string"])
+        benchmark, file, row = selection.benchmarks.locate(string := seen.value("benchmark_string"))
         facts.update(
             match_place=f"{benchmark}: {file} row {row}", match_text=selection.benchmarks.openings[string]
         )

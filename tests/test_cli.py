@@ -10,6 +10,7 @@ import unicodedata
 import pytest
 
 from corpusmill.cli import main
+from corpusmill.errors import flag_of
 from corpusmill.settings import Settings
 from support.building import MODEL, command, contents, corpusmill, prose, write_jsonl
 
@@ -180,7 +181,7 @@ def test_every_setting_is_a_flag_with_help(capsys):
     shown = capsys.readouterr().out
     for name, field in Settings.model_fields.items():
         assert field.description
-        assert name in ("input", "sources") or "--" + name.replace("_", "-") in shown
+        assert name in ("input", "sources", "mixes") or flag_of(name) in shown
 
 
 def test_merging_and_then_building_under_that_name(tmp_path, capsys):

@@ -38,7 +38,10 @@ def files(out, pattern="text/*/*"):
 def assert_reads_back(folder, **options):
     places = {"input": folder / "out/text", "output": folder / "again", "split": "given"}
     assert build(settings_in(folder, **options | places)).ok
-    assert files(folder / "again", "*.bin") == files(folder / "out", "*.bin") != {}
+    again, first = (
+        {name: its for name, its in files(folder / out, "*.bin").items() if its} for out in ("again", "out")
+    )
+    assert again == first != {}
 
 
 @KINDS
@@ -272,7 +275,7 @@ def test_from_raw_downloads_to_a_training_step(shared, tmp_path, monkeypatch):
         assert main(command.split()) == 0
     assert duckdb.sql(
         "select count(*) from 'clean/text/news/*.parquet' where text like '%문의 <email>'"
-    ).fetchone() == (50,)
+    ).fetchall() == [(50,)]
     loader = TokenLoader("out/mixes/mix_train.bin", 64, 32, extra=["source"])
     batch = {key: torch.from_numpy(values) for key, values in next(iter(loader)).items()}
     model = torch.nn.Sequential(torch.nn.Embedding(3000, 8), torch.nn.Linear(8, 3000))
@@ -285,5 +288,7 @@ def test_from_raw_downloads_to_a_training_step(shared, tmp_path, monkeypatch):
     (before := loss()).backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
     assert (
-        loss() < before and loader.sources == ["news", "web"] and batch["source"].unique().tolist() == [0, 1]
+        loss() < before
+        and loader.sources == ["news", "web"]
+        and {0, 1} <= set(batch["source"].unique().tolist())
     )

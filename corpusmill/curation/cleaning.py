@@ -74,6 +74,13 @@ class Cleaning:
         return {name: rule for name, rule in named.items() if not any(map(is_later, rule.paths))}
 
     @cached_property
+    def signal_rules(self) -> tuple[list[str], Expression | None]:
+        """The rules that name only signals, and a list of them all. One query costs as much as a page's rule."""
+        names = [name for name, rule in self.rules.items() if all(map(is_signal, rule.paths))]
+        together = ", ".join(f"({self.rules[name].sql}\n)" for name in names)
+        return names, _expression(f"[{together}]") if names else None
+
+    @cached_property
     def stored_paths(self) -> list[FieldPath]:
         """The fields that a part keeps."""
         keys = [*(its.field for its in self.blocklists), *(its.key for its in self.tables if its.key)]
@@ -110,11 +117,14 @@ class Cleaning:
         expressions = [its.identity for its in (*self.edits.values(), *self.rules.values())]
         files = [its.file.key for its in (*self.scores, *self.blocklists)]
         files += [f"{name} {after_colons}" for name, _, after_colons in self.scores]
-        return fingerprint(expressions, files) if expressions or files else None
+        return f"{fingerprint(files)} {fingerprint(expressions)}" if expressions or files else None
 
-    def check(self) -> None:
-        """Load every file, and try each expression on its signals' types. Raises `SettingsError`."""
-        if self.blocklists:
+    def check(self, earlier_key: str | None = None) -> None:
+        """Raises `SettingsError` for a bad file or expression. What an earlier build has used is not loaded."""
+        if self.key == earlier_key:
+            return
+        are_new = str(self.key).split()[0] != str(earlier_key).split()[0]
+        if self.blocklists and are_new:
             from corpusmill.curation.blocklist import read_blocklist
 
             for blocklist in self.blocklists:
@@ -123,10 +133,10 @@ class Cleaning:
         for score in self.scores:
             if isinstance(score, TableScore):
                 types[score.name] = score.look_up(np.zeros(0, np.uint64)).type
-            else:
-                types |= {
-                    name: its.type for name, its in score.measure(pa.array([""], pa.large_string())).items()
-                }
+            elif not score.label:
+                types[score.name] = pa.string()
+            if isinstance(score, ModelScore) and are_new:
+                score.measure(pa.array([""], pa.large_string()))
         for expression in (*self.edits.values(), *self.rules.values()):
             given = {
                 path: types.get(signal_of(path), pa.float64()) for path in filter(is_signal, expression.paths)
@@ -194,6 +204,11 @@ def parse_cleaning(
     for rule in rules.values():
         _check_signals(rule, known)
     return Cleaning(edits, rules, tuple(scores), tuple(_blocklists(options, find)), all_scores)
+
+
+@cache
+def _expression(sql: str) -> Expression:
+    return Expression(sql, "--rule")
 
 
 @cache

@@ -2,6 +2,7 @@
 blocklists, and the named rules' verdicts."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -60,9 +61,16 @@ class Derived:
         """Its rows, with every column that a rule's test reads."""
         rows, batch = self._with_signals(page)
         has_text, found = rows["bytes"] > 0, {}
+        signal, (names, together) = partial(signal_column, rows.table), self.cleaning.signal_rules
+        if together:
+            lists = together.column(
+                with_own_columns(batch, together, signal), has_text | True, pa.list_(pa.bool_())
+            )
+            holds = np.asarray(lists.flatten().fill_null(False)).reshape(len(rows), -1)
+            found = dict(zip(map(rule_column, names), holds.T, strict=True))
         for name, rule in self.cleaning.rules.items():
-            if name not in self.cleaning.text_rules:
-                given = with_own_columns(batch, rule, lambda signal: signal_column(rows.table, signal))
+            if name not in (*self.cleaning.text_rules, *names):
+                given = with_own_columns(batch, rule, signal)
                 found[rule_column(name)] = rule.holds(given, has_text)
         if self.cleaning.blocklists:
             from corpusmill.curation.blocklist import are_listed, read_blocklist

@@ -17,7 +17,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from corpusmill.errors import DataError, SettingsError
-from corpusmill.readers.columns import FieldPath, Use, Values, fold_case, is_text, with_types
+from corpusmill.readers.columns import FieldPath, Form, Use, Values, fold_case, is_text, with_types
 from corpusmill.readers.types import TextBatch
 from corpusmill.text import printable, shortened
 
@@ -141,7 +141,8 @@ class Expression:
         columns: list[tuple[FieldPath, Values]] = []
         for path in self.paths:
             column = [each.only(chosen[each.records]) for each in _column(batch, path)]
-            typed = with_types(column, self._uses[path], self._inner_keys)
+            use = "any" if all(each.form is Form.TYPED for each in column) else self._uses[path]
+            typed = with_types(column, use, self._inner_keys)
             types = np.zeros(len(chosen), np.int64)
             for number, values in enumerate((each for each in typed if each.array.type != pa.null()), 1):
                 types[values.records] = number

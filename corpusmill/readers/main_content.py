@@ -7,6 +7,7 @@ closes, so none outlives a run that is killed.
 
 import atexit
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from typing import IO, cast
 
 # Browsers read these labels as the larger encodings, and pages rely on that.
 _AS_BROWSERS_READ = {"euc_kr": "cp949", "gbk": "gb18030", "shift_jis": "cp932"}
+# resiliparse takes a lone letter between tags for an icon, and would lose the Korean particle after a link.
+_LONE_LETTER, _COMPANY = re.compile(r"(>\s*+[^\W\x00-\u07ff])(?=\s*+<)"), "\ufdd0"
 _idle: list[subprocess.Popen[bytes]] = []
 
 
@@ -53,7 +56,8 @@ def _text(body: bytes, label: str | None) -> bytes:
 
     encoding = label or detect_encoding(body, from_html_meta=True) or "utf-8"
     html = bytes_to_str(body, _AS_BROWSERS_READ.get(encoding, encoding), "replace", ["utf-8"])
-    text = extract_plain_text(html, main_content=True).encode()
+    content = extract_plain_text(_LONE_LETTER.sub(rf"\1{_COMPANY}", html), main_content=True)
+    text = content.replace(_COMPANY, "").encode()
     replacement = "\ufffd".encode()
     return text if replacement in body else text.replace(replacement, b"\xff")
 

@@ -220,8 +220,7 @@ def plan_run(settings: Settings, encoder: Encoder | None = None) -> RunPlan:
         if job.options.where and not _was_used("where", job.options.where, output.published(job.name)):
             checked_condition(job.options.where)
     for job in {job.cleaning.key: job for job in jobs.values() if job.cleaning.key}.values():
-        if not _was_used("cleaning_key", job.cleaning.key, output.published(job.name)):
-            job.cleaning.check()
+        job.cleaning.check(its.settings.get("cleaning_key") if (its := output.published(job.name)) else None)
     preferred = [key for key in map(composed, settings.prefer) if key in jobs]
     ranked = [jobs[key] for key in dict.fromkeys([*preferred, *jobs])]
     # Sources that lose nothing come first. Without the corpus scope, only the estimate of overlap uses the order.
@@ -297,7 +296,7 @@ def _job(
     return Job(source, name, files, options, packing, benchmarks, cleaning, exempt, exports_text, credits)
 
 
-def _was_used(setting: str, value: str | None, manifest: Manifest | None) -> bool:
+def _was_used(setting: str, value: str, manifest: Manifest | None) -> bool:
     """Whether an earlier run succeeded with this value, so that a run with nothing to do need not check it."""
     return manifest is not None and manifest.settings.get(setting) == value
 

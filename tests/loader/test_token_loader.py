@@ -73,8 +73,8 @@ def test_extra_keys_by_eye(tmp_path):
         row[0] == 20 for row in batch["input_ids"]
     ]
     assert batch["cu_seqlens"] == [*np.flatnonzero(np.ravel(batch["position_ids"]) == 0), 16]
-    with pytest.raises(SettingsError, match="extra has 'source'"):
-        TokenLoader(packed, 4, 2, extra=["source"])
+    with pytest.raises(SettingsError, match="extra has 'origin'"):
+        TokenLoader(packed, 4, 2, extra=["origin"])
 
 
 def test_locate_by_eye(tmp_path):

@@ -135,7 +135,7 @@ def test_the_plan_is_shown_everywhere(folder, cli):
 
     printed = cli(*run_flags(folder), *flags)
     assert row.search(printed.out)
-    assert "taken 500, share 25%" in printed.err
+    assert "500" not in printed.err
     assert "Not in the mix: 'b'." in printed.out
     assert f"--data-path 0.25 '{out}/<i>c_train' 0.75 {out}/a_train" in printed.out
     (call,) = re.findall(r"TokenLoader\(.*\)", printed.out)

@@ -63,7 +63,7 @@ def test_epochs_count_what_earlier_phases_took(out):
     for options, message in [
         ({"mix_after": "one", "mix_tokens": 171}, "with what one took. The largest budget that fits is 170"),
         ({"mix_after": "mix"}, "used up the source 'wiki'.* fits is 150"),
-        ({"mix_after": "mix", "max_epochs": 1}, "wiki has no tokens left"),
+        ({"mix_after": "mix", "max_epochs": 1}, "'wiki' has no tokens left"),
         ({"mix_after": "one", "seed": 1}, "Pass --seed 42"),
         ({"mix_after": "none"}, "no such mix"),
     ]:

@@ -133,6 +133,11 @@ def test_web_pages_need_the_web_extra(tmp_path, monkeypatch):
         plan(write(tmp_path, {"a.warc": WARC}))
 
 
+def test_a_particle_between_links_stays(tmp_path):
+    (tmp_path / "a.html").write_text("<p><a>서울</a>은 <a>한국</a>의 수도이다.</p>")
+    assert texts(tmp_path / "a.html") == ["서울은 한국의 수도이다."]
+
+
 def test_real_pages_are_what_resiliparse_finds(shared):
     from fastwarc.warc import ArchiveIterator, WarcRecordType
     from resiliparse.extract.html2text import extract_plain_text

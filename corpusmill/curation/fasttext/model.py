@@ -21,7 +21,7 @@ _VERSION, _SUPERVISED = 12, 3
 _LOSSES = {1: "hs", 2: "ova", 3: "softmax", 4: "ova"}  # Negative sampling predicts as one-vs-all does.
 _CENTROIDS, _LONGEST_GRAM = 256, 64
 _AFTER_WORD = 10  # Bytes: a NUL, its count and its type.
-_BLOCK_VALUES = 1 << 21
+_BLOCK_VALUES = 1 << 16
 Matrix = NDArray[np.floating]
 
 
@@ -110,7 +110,8 @@ def read_model(stream: BinaryIO, size: int) -> Model:
         rows[filled : (filled := filled + len(block))] = block @ output.T if is_projected else block
     keys, numbers = index_words(dictionary, bounds[:-1], bounds[1:] - _AFTER_WORD)
     grams = given.word_grams, given.shortest, longest
-    features = Features(keys, numbers, words, rows, given.buckets, pruned, *grams)
+    is_kept = np.packbits(pruned, bitorder="little")
+    features = Features(keys, numbers, words, rows, given.buckets, pruned, is_kept, *grams)
     return Model(features, np.eye(len(output)) if is_projected else output, loss, names, counts)
 
 
@@ -185,7 +186,7 @@ def _read_quantized(file: _File, codes: Bytes, shape: tuple[int, int]) -> _Quant
 
 
 def _finite(values: Matrix) -> Matrix:
-    _require(np.all(np.abs(values) < 1e9), "its weights are damaged")
+    _require(-1e9 < values.min() <= values.max() < 1e9, "its weights are damaged")
     return values.astype(np.float64)
 
 
