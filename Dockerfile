@@ -6,7 +6,7 @@ ENV PATH=$VIRTUAL_ENV/bin:$PATH \
     NUMBA_CACHE_DIR=$VIRTUAL_ENV/kernels \
     PIP_NO_CACHE_DIR=1 \
     PIP_DISABLE_PIP_VERSION_CHECK=1
-ARG EXTRAS=hf,tiktoken,dask,s3,http
+ARG EXTRAS=hf,tiktoken,dask,s3,http,web
 
 # corpusmill/ holds links to the three folders beside it, so all four keep their places.
 COPY pyproject.toml README.md LICENSE /opt/source/

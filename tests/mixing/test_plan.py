@@ -71,7 +71,7 @@ def test_epochs_count_what_earlier_phases_took(out):
             prepared(out, mix={"wiki": 1}, mix_name="two", **options)
     for changed in (numbered_documents([10] * 5)[::-1], numbered_documents([10] * 6)):
         make_set(out, "wiki", changed)
-        with pytest.raises(SettingsError, match="wiki has changed since"):
+        with pytest.raises(SettingsError, match="'wiki' has changed since"):
             prepared(out, mix={"wiki": 1}, mix_after="one")
 
 

@@ -153,7 +153,7 @@ def _key(text: Bytes, at: int, end: int) -> u64:
         key, at = (key ^ key >> u64(32) ^ u64(load64(text, at))) * _SPREAD, at + 8
     key = (key ^ key >> u64(32) ^ u64(load64(text, at)) & _FIRST_BYTES[u64(end - at)]) * _SPREAD
     key = (key ^ key >> u64(32)) * _SPREAD
-    return (key ^ key >> u64(32)) | u64(1 << 63)
+    return u64(key ^ key >> u64(32) | u64(1 << 63))
 
 
 @inline
@@ -296,7 +296,9 @@ def _sum_rows(
                     rows, hashed = rows + entries[u64(slot), _ROWS], u64(entries[u64(slot), _HASH])
                     for length in range(min(words, features.word_grams - 1), 0, -1):
                         recent[u64(length)] = gram = recent[u64(length - 1)] * GRAM_FACTOR + hashed
-                        pending[u64(grams)] = _bucket_row(features, np.int64(gram % u64(features.buckets)))
+                        pending[u64(grams)] = _bucket_row(
+                            features, int(np.int64(gram % u64(features.buckets)))
+                        )
                         grams += pending[u64(grams)] >= 0
                     recent[0], words = hashed, words + 1
                 if has_ended:
