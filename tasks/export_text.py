@@ -107,8 +107,8 @@ def _survey(selection: Selection, workers: Workers) -> tuple[_Shape, int]:
 def _files(selection: Selection, splits: Iterable[SplitPage]) -> Iterator[tuple[str, list[_Piece]]]:
     """Each file's split and pieces, as soon as they are known."""
     passed, waiting = Counter[str](), defaultdict[str, list[_Piece]](list)
-    for documents, members in splits:
-        page = selection.records.pages[documents["page"][0]]
+    for number, _, members in splits:
+        page = selection.records.pages[number]
         kept, sizes = (
             np.flatnonzero(selection.verdicts[page.records].kept),
             page.read_rows()["exported_bytes"],
