@@ -14,6 +14,7 @@ from benchmarks.harness import Bench, Figure
 SUITES = (
     "encoding",
     "whole_run",
+    "default_command",
     "formats",
     "raw_inputs",
     "memory",

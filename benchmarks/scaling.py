@@ -45,23 +45,24 @@ def figures(bench: Bench) -> Iterator[Figure]:
         if fill is _files:
             yield Figure(f"{count:,} {what} of 20 records: time", seconds(large), "s", at_most=10)
         if fill is _documents:
-            yield from _plans(bench, folders[count], count, peak(large))
+            yield from plans(bench, folders[count], count, peak(large))
 
 
 def one_line_documents(bench: Bench, count: int) -> Path:
     return corpora.made(bench, f"_documents-{count}", partial(_documents, bench, count))
 
 
-def _plans(bench: Bench, folder: Path, count: int, base_mb: float) -> Iterator[Figure]:
+def plans(bench: Bench, folder: Path, count: int, base_mb: float) -> Iterator[Figure]:
     for flags in ("--shuffle", "--pack best-fit --seq-len 2048"):
         command = bench.mill(folder, bench.korean, "--no-prefect", *flags.split())
         runs = [bench.fresh(*command)]  # Memory hardly varies.
         detail = f"{peak(runs):.0f} MB and {seconds(runs):.1f} s in all"
         yield Figure(
-            f"The same with {flags}: more memory",
-            (peak(runs) - base_mb) * 1e6 / count,
+            f"{count:,} one-line documents with {flags}: more memory",
+            max(peak(runs) - base_mb, 0) * 1e6 / count,
             "bytes a document",
             detail,
+            at_most=48,
         )
 
 

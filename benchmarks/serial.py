@@ -19,12 +19,12 @@ _START_UP = ("importlib._bootstrap", "once.<locals>.get", "load_encoder (", "num
 
 def figures(bench: Bench) -> Iterator[Figure]:
     for family, tokenizer in (("Unigram", bench.korean), ("BPE", corpora.gpt2())):
-        yield _figure(
-            bench, family, bench.mill(corpora.one_file(bench), tokenizer, "--no-prefect", "--workers", 1)
-        )
+        yield figure(bench, family, tokenizer, at_most=2)
 
 
-def _figure(bench: Bench, family: str, command: list[object]) -> Figure:
+def figure(bench: Bench, family: str, tokenizer: Path, *, at_most: float) -> Figure:
+    command = bench.mill(corpora.one_file(bench), tokenizer, "--no-prefect", "--workers", 1)
+
     def measure() -> tuple[float, float, float]:
         return _worker_under_gil(bench, command), *_thread_seconds(bench, command)
 
@@ -32,7 +32,9 @@ def _figure(bench: Bench, family: str, command: list[object]) -> Figure:
     under_gil, others, total = (statistics.median(column) for column in zip(*runs, strict=True))
     detail = f"{under_gil:.2f} under the GIL and {others:.2f} on other threads, of {total:.1f} core-seconds"
     share = 100 * (under_gil + others) / total
-    return Figure(f"{family}: under the GIL or on one thread, after start-up", share, "%", detail, at_most=2)
+    return Figure(
+        f"{family}: under the GIL or on one thread, after start-up", share, "%", detail, at_most=at_most
+    )
 
 
 def _worker_under_gil(bench: Bench, command: list[object]) -> float:

@@ -48,5 +48,5 @@ def figures(bench: Bench) -> Iterator[Figure]:
         "Ten copies, --no-prefect, against tokenize_extra.py", size, seconds(runs["plain"]), theirs, 18
     )
     yield ratio(
-        "Ten copies, with Prefect, against tokenize_extra.py", size, seconds(runs["prefect"]), theirs, 9
+        "Ten copies, with Prefect, against tokenize_extra.py", size, seconds(runs["prefect"]), theirs, 12
     )
