@@ -86,6 +86,10 @@ class SentencePieceEncoder(LibraryEncoder):
 
     def _encode_reference(self, texts: pa.Array) -> Encoded:
         documents = texts.view(pa.large_binary()).to_numpy(zero_copy_only=False).tolist()
+        if (
+            len(documents) == 1
+        ):  # For a list the library starts a thread, which takes longer than a short text.
+            return from_rows([self.processor.encode_as_numpy(documents[0])], self.info.dtype)
         return from_rows(self.processor.encode_as_numpy(documents), self.info.dtype)
 
 

@@ -53,6 +53,10 @@ def read_array(path: Path, dtype: np.dtype[Any] | str, start: int, count: int) -
     A plain read, since pages of a memory map count as the process's memory and fault on I/O errors.
     """
     array = np.empty(count, dtype)
-    with path.open("rb") as file:
-        file.seek(start)
-        return array[: file.readinto(array.view(np.uint8).data) // array.itemsize]
+    unread, descriptor = array.view(np.uint8).data, os.open(path, os.O_RDONLY)
+    try:
+        while unread and (size := os.preadv(descriptor, [unread], start)):
+            unread, start = unread[size:], start + size
+    finally:
+        os.close(descriptor)
+    return array[: (array.nbytes - len(unread)) // array.itemsize]
