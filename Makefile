@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: example test lint release
 
 example: $(VENV)/.installed
-	$(BIN)/corpusmill run examples/corpus --tokenizer examples/tokenizer.model --output out --val-fraction 0.1
+	$(BIN)/corpusmill run --config examples/example.toml
 	$(BIN)/corpusmill verify out
 
 test: $(VENV)/.installed-for-tests

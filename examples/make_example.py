@@ -1,7 +1,8 @@
-"""Rebuild corpus/ and tokenizer.model beside this script: python examples/make_example.py [FOLDER]
+"""Rebuild corpus/, raw/ and tokenizer.model beside this script: python examples/make_example.py [FOLDER]
 
 The documents are drawn from sentences.toml with a fixed seed. Each source is just large enough for
-`--val-fraction 0.1` to fill a training window with validation tokens.
+`--val-fraction 0.1` to fill a training window with validation tokens. raw/ imitates two web crawls,
+with menus, addresses, junk pages and duplicates to clean away.
 """
 
 import json
@@ -9,6 +10,7 @@ import random
 import re
 import sys
 import tomllib
+import zipfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,6 +19,7 @@ import sentencepiece
 
 HERE = Path(__file__).parent
 DOCUMENTS = {"ko_weather": 330, "en_recipes": 250, "walks": 300}
+PAGES = {"en_web": 400, "ko_web": 200}
 
 
 def compose(slots: list[list[str]], count: int, rng: random.Random) -> list[str]:
@@ -38,6 +41,33 @@ def write_corpus(corpus: Path, texts: dict[str, list[str]]) -> None:
     for part in range(2):
         paragraphs = (text.replace(". ", ".\n") for text in texts["walks"][part::2])
         (corpus / f"walks/part-{part}.txt").write_bytes(("\n\n".join(paragraphs) + "\n").encode())
+
+
+def crawl(site: dict[str, list], count: int, rng: random.Random) -> list[dict[str, str]]:
+    """Articles of any length inside a site's menus. Some are junk instead, and some repeat an earlier page."""
+    pages: list[dict[str, str]] = []
+    for number in range(count):
+        host, kind = rng.choice(["www", "blog", "news", "forum", "mirror"]), rng.random()
+        if pages and kind < 0.12:
+            text = rng.choice(pages)["text"] + rng.choice(["", f"\n{site['reposted'][0]}"])
+        else:
+            slots = site["article"][: round(rng.triangular(3, len(site["article"]), 9))]
+            lines = [compose([slot], 1, rng)[0] for slot in slots]
+            if kind > 0.9:
+                lines += compose([site["junk"]], 1, rng) * rng.randint(3, 9)
+            elif kind > 0.7:
+                lines += compose([site["contact"]], 1, rng)
+            text = "\n".join([*site["header"], *lines, *site["footer"]])
+        pages.append({"url": f"https://{host}.example.org/{number}", "text": text})
+    return pages
+
+
+def write_crawl(path: Path, pages: list[dict[str, str]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w") as archive:
+        for part in range(2):
+            lines = "".join(json.dumps(page, ensure_ascii=False) + "\n" for page in pages[part::2])
+            archive.writestr(zipfile.ZipInfo(f"pages-{part}.jsonl"), lines, zipfile.ZIP_DEFLATED)
 
 
 def train_tokenizer(path: Path, documents: list[str]) -> None:
@@ -66,6 +96,8 @@ def main(folder: Path) -> None:
     texts = {source: compose(sentences[source], count, rng) for source, count in DOCUMENTS.items()}
     write_corpus(folder / "corpus", texts)
     train_tokenizer(folder / "tokenizer.model", [text for source in texts.values() for text in source])
+    for source, count in PAGES.items():
+        write_crawl(folder / "raw" / source / "crawl.zip", crawl(sentences[source], count, rng))
 
 
 if __name__ == "__main__":
