@@ -1,4 +1,4 @@
-# Prefect on PostgreSQL, corpusmill's deployment, and a Dask cluster. See docs/docker.md.
+# Prefect on PostgreSQL, corpusmill's deployment, and a Dask cluster. See docs/guides/docker.md.
 name: corpusmill
 
 x-corpusmill: &corpusmill

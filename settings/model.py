@@ -130,7 +130,7 @@ _TOKENS = Need("tokenizer", "on text alone: pass --tokenizer")
 
 
 class Locations(_Options):
-    """What to build"""
+    """Sources and names"""
 
     input: Location = _option(
         ..., "A folder of sources, one source, or a URL such as s3://bucket/corpus.", "INPUT", Trait.PATH

@@ -182,6 +182,7 @@ def test_every_setting_is_a_flag_with_help(capsys):
     for name, field in Settings.model_fields.items():
         assert field.description
         assert name in ("input", "sources", "mixes") or flag_of(name) in shown
+    assert shown.index("--near-dedup") < shown.index("--export") < shown.index("--tiktoken")
 
 
 def test_merging_and_then_building_under_that_name(tmp_path, capsys):

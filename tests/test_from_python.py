@@ -28,5 +28,5 @@ def test_one_string_is_not_taken_for_a_document_a_letter(method):
 
 
 def test_the_manual_installs_nothing_from_an_index_under_our_name():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     assert [page.name for page in pages if "corpusmill[" in page.read_text()] == []

@@ -1,4 +1,4 @@
-"""Conversations -> ids and a loss mask. See docs/chat.md.
+"""Conversations -> ids and a loss mask. See docs/reference/chat.md.
 
 A record becomes OpenAI's messages (`shapes`), the messages a text whose answers are known (`forms`,
 `template`, `turns`), and that text ids and a mask (`tokens`). `losses` checks what the template kept.

@@ -28,6 +28,12 @@ _GROUPS = (
     model.MixOptions,
     model.RunOptions,
 )
+# The help of run and serve begins with these.
+_COMMON = (
+    *("input", "tokenizer", "output"),
+    *("preset", "near_dedup", "decontaminate", "chat"),
+    *("val_fraction", "seq_len", "mix", "mix_tokens", "export", "limit"),
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -39,7 +45,7 @@ class Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     def dispatch() -> int:
-        parser = _parser()
+        parser = make_parser()
         arguments = parser.parse_args(argv)
         if arguments.command is None:
             parser.print_help(sys.stderr)
@@ -52,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return exit_status(dispatch)
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="corpusmill", description="Turn folders of text into memory-mappable token files.")
     parser.add_argument("--version", action="version", version=f"corpusmill {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
@@ -112,8 +118,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_settings_flags(mix, only={*model.MixOptions.model_fields, *options_with(Trait.OF_MIX)})
 
     merge = command("datasets:merge", "Join token files into one, with an index and a manifest.")
-    merge.add_argument("files", type=Path, nargs="+", metavar="FILE.bin")
-    merge.add_argument("--output", type=Path, required=True, metavar="FILE.bin")
+    merge.add_argument("files", type=Path, nargs="+", metavar="FILE.bin", help="The token files, in order.")
+    merge.add_argument("--output", type=Path, required=True, metavar="FILE.bin", help="The merged file.")
     merge.add_argument("--dtype", choices=["uint16", "uint32"], help="Of files that have no manifest.")
     merge.add_argument(
         "--eos-id", type=int, metavar="N", help="Ends documents in files that have no manifest."
@@ -163,23 +169,26 @@ def _sample_size(text: str) -> float:
 
 
 def _add_settings_flags(parser: argparse.ArgumentParser, only: Collection[str] = ()) -> None:
-    for options in _GROUPS:
-        group = parser.add_argument_group(options.__doc__)
-        for name, field in options.model_fields.items():
-            if only and name not in only:
-                continue
-            if name == "input":
-                group.add_argument(name, nargs="?", metavar="INPUT", help=field.description)
-            elif not (options is model.ReadOptions and name in model.ChatOptions.model_fields):
-                group.add_argument(flag_of(name), dest=name, **_flag_options(field))
-    files = parser.add_argument_group(
-        "Settings from files (flags beat CORPUSMILL_* variables, which beat these)"
-    )
-    files.add_argument(
-        "--config", metavar="FILE", help="A TOML file with keys as the flags. Beats the preset."
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="A TOML file with keys as the flags. Flags beat CORPUSMILL_* variables, which beat this file.",
     )
     if only:
-        files.add_argument("--preset", action="append", metavar="NAME", help="As for run.")
+        parser.add_argument("--preset", action="append", metavar="NAME", help="As for run.")
+    titles = dict.fromkeys(() if only else _COMMON, "What most runs set")
+    for options in _GROUPS:
+        for name in options.model_fields:
+            is_of_chat = options is model.ReadOptions and name in model.ChatOptions.model_fields
+            if (not only or name in only) and not is_of_chat:
+                titles.setdefault(name, str(options.__doc__))
+    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(titles.values())}
+    for name, title in titles.items():
+        field = Settings.model_fields[name]
+        if name == "input":
+            groups[title].add_argument(name, nargs="?", metavar="INPUT", help=field.description)
+        else:
+            groups[title].add_argument(flag_of(name), dest=name, **_flag_options(field))
 
 
 def _flag_options(field: FieldInfo) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from corpusmill.settings.layers import load_settings
 
 def main(argv: Sequence[str] | None = None) -> int:
     def command() -> int:
-        arguments = _parser().parse_args(argv)
+        arguments = make_parser().parse_args(argv)
         # Variables meant for `corpusmill run` must not change what this script writes.
         settings = load_settings(_flags(arguments), preset="korean-extra", environ={})
         from corpusmill.cli.run import execute
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return exit_status(command)
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = Parser(
         prog="tokenize-extra", description="Tokenize Korean and English text into flat .bin files."
     )

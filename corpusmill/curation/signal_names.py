@@ -1,4 +1,4 @@
-"""The built-in signals that a rule can name. docs/signals.md defines each."""
+"""The built-in signals that a rule can name. docs/reference/rules.md defines each."""
 
 COUNTS = ("words", "sentences", "lines", "stop_words")
 STATISTICS = (

@@ -1,4 +1,4 @@
-"""A writer for each trainer's format. Each streams its input. docs/exports.md gives the layouts."""
+"""A writer for each trainer's format. Each streams its input. docs/reference/exports.md gives the layouts."""
 
 import errno
 import gzip

@@ -1,4 +1,4 @@
-"""The manifest: what a dataset holds, and what it was made from. See docs/formats.md."""
+"""The manifest: what a dataset holds, and what it was made from. See docs/reference/formats.md."""
 
 import json
 from collections.abc import Iterator

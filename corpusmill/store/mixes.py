@@ -1,4 +1,4 @@
-"""What a manifest and a summary say of a mix. See docs/mixing.md."""
+"""What a manifest and a summary say of a mix. See docs/reference/formats.md."""
 
 from typing import Literal, Self
 

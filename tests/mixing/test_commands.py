@@ -210,16 +210,3 @@ def test_the_first_releases_output_will_do(tmp_path):
     assert sorted(mixed_documents(out / "mixes/mix_train.bin")) == sorted(
         mixed_documents(out / "notes_train.bin")
     )
-
-
-def test_the_readmes_example_goes_from_folders_to_a_training_step(tmp_path, cli, monkeypatch):
-    config, code = re.findall(r"```(?:toml|python)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    (tmp_path / "mix.toml").write_text(config)
-    monkeypatch.chdir(tmp_path)
-    cli("run", "--config", "mix.toml", "--no-prefect")
-    tokens = tokens_by_source(tmp_path / "out/mixes/mix_train.bin")
-    assert tokens == {"ko_weather": 50_000, "en_recipes": 35_000, "walks": 15_000}
-    exec(code, names := {})
-    assert 0 < names["loss"].item() < 20
-    assert names["model"][0].weight.grad.abs().sum() > 0

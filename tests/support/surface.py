@@ -28,9 +28,9 @@ PUBLIC = {
 
 def flags():
     """Each spelling of each command's flags: what it takes, its default and its choices."""
-    main = commands._parser()
+    main = commands.make_parser()
     (below,) = [action.choices for action in main._actions if isinstance(action, argparse._SubParsersAction)]
-    parsers = {"corpusmill": main, "tokenize-extra": tokenize_extra._parser(), **below}
+    parsers = {"corpusmill": main, "tokenize-extra": tokenize_extra.make_parser(), **below}
     return {
         f"{command} {spelling}": {
             "takes": f"{type(action).__name__.strip('_')} {action.nargs}",

@@ -1,1 +1,1 @@
-"""The compiled BPE engine, for byte-level and SentencePiece vocabularies. docs/encoder.md has the method."""
+"""The compiled BPE engine, for byte-level and SentencePiece vocabularies. CONTRIBUTING.md has the method."""

@@ -1,1 +1,1 @@
-"""The compiled engines for Unigram models. docs/encoder.md has the method."""
+"""The compiled engines for Unigram models. CONTRIBUTING.md has the method."""
