@@ -16,9 +16,9 @@ INTRODUCTION = """\
 # Options
 
 The flags under the subheadings of `run` are settings. A setting such as `--val-fraction` is also the
-[config key](running.md#config-files) `val_fraction` and the variable `CORPUSMILL_VAL_FRACTION`. The keys of `--edit`, `--score`
-and `--rule` are plural. A setting without a value has a `--no-` form, which is `false` in a config.
-A `[sources.NAME]` table may set those marked †."""
+[config key](running.md#config-files) `val_fraction` and the variable `CORPUSMILL_VAL_FRACTION`. The keys of
+`--edit`, `--score` and `--rule` are plural. A setting without a value has a `--no-` form, which is `false` in
+a config. A `[sources.NAME]` table may set those marked †."""
 
 
 def entry(name: str, text: str) -> str:
