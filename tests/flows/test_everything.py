@@ -3,9 +3,11 @@
 import signal
 
 from corpusmill import build
+from corpusmill.errors import flag_of
 from corpusmill.settings.layers import load_settings
+from corpusmill.training.classifier import train
 from support.building import MODEL, contents, verify_folder
-from support.cleaning import write_dirty_corpus
+from support.cleaning import ESSAYS, write_dirty_corpus
 from support.copies import plant_copies
 from support.prefect import Api, Command, free_port
 from support.s3 import s3, s3_server  # noqa: F401
@@ -24,28 +26,43 @@ bos = true
 shuffle = true
 pack = "blocks"
 seq_len = 64
-export = ["megatron"]
+export = ["megatron", "parquet"]
 mix_tokens = "20k"
 mix = {{ a = 2, b = 1, c = 2 }}
+mixes.late = {{ tokens = "2k", after = "mix", weights = {{ a = 1 }} }}
+preset = "pii"
+edits.ending = "replace(text, 'the end', 'finis')"
+rules.worst = "signals.quality_rank >= 0.1 and signals.words > 0"
+sources.b = {{ rules.worst = "", license = "CC0" }}
 """
+
+
+def named_files(folder):
+    return {
+        "decontaminate": f"{folder}/exam",
+        "scores": f"quality={folder}/lists/quality.bin::good",
+        "blocklist": f"text={folder}/lists/blocked.txt",
+    }
 
 
 def test_it_gives_the_bytes_of_a_local_run(home, s3, tmp_path):  # noqa: F811
     write_dirty_corpus(tmp_path)
     plant_copies(tmp_path / "in", "c")
     (tmp_path / "job.toml").write_text(CONFIG)
-    local = {"input": tmp_path / "in", "output": tmp_path / "out", "decontaminate": tmp_path / "exam"}
+    (tmp_path / "lists").mkdir()
+    (tmp_path / "lists/quality.bin").write_bytes(train(ESSAYS[:15], ESSAYS[15:], seed=0).model)
+    (tmp_path / "lists/blocked.txt").write_text("\n".join(ESSAYS[5:9]))
+    local = {"input": tmp_path / "in", "output": tmp_path / "out", **named_files(tmp_path)}
     summary = build(load_settings(local, config=tmp_path / "job.toml"))
     reasons = {reason for source in summary.sources for reason in source.dropped}
-    assert summary.ok and reasons >= {"where", "repetitive", "contaminated", "duplicate"}
+    assert summary.ok and reasons >= {"where", "repetitive", "contaminated", "duplicate", "blocked", "worst"}
 
-    for folder in ("in", "exam"):
+    for folder in ("in", "exam", "lists"):
         s3.put_folder(tmp_path / folder, folder)
     flags = [
         "--output",
         f"{s3.url}/out",
-        "--decontaminate",
-        f"{s3.url}/exam",
+        *(word for key, value in named_files(s3.url).items() for word in (flag_of(key), value)),
         "--cache-dir",
         tmp_path / "cache",
     ]
@@ -70,5 +87,5 @@ def test_it_gives_the_bytes_of_a_local_run(home, s3, tmp_path):  # noqa: F811
 
     assert not any(faults for _, faults in verify_folder(f"{s3.url}/out"))
     s3.system.get(f"{s3.url}/out", str(tmp_path / "copy"), recursive=True)
-    for folder in (".", "mixes"):
+    for folder in (".", "mixes", "text/a", "text/c"):
         assert contents(tmp_path / "copy" / folder) == contents(tmp_path / "out" / folder) != {}

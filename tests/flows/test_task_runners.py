@@ -33,6 +33,8 @@ def test_processes_give_the_bytes_of_a_run_without_prefect(served, tmp_path):
         "tokenizer": MODEL,
         "near_dedup": True,
         "shuffle": True,
+        "preset": "pii",
+        "rules": {"shortest": "signals.words_rank > 0.05"},
         "sources": {"b": {"val_fraction": 0.3, "where": "length(text) > 10"}},
         "mix": {"a": 1, "c": 2},
     }
