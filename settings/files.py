@@ -20,11 +20,12 @@ from corpusmill.settings.model import (
     Settings,
     SourceTable,
     Trait,
+    add_up,
     choices_of,
     is_scheduler_file,
     options_with,
 )
-from corpusmill.settings.values import by_name, each_text
+from corpusmill.settings.values import each_text
 
 TABLES: dict[str, type[BaseModel]] = {"sources": SourceTable, "mixes": MixTable}  # One for each name.
 _BUNDLED = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
@@ -99,7 +100,7 @@ def tidy_options(table: dict[str, Any], place: str, folder: Path) -> dict[str, A
         if key in options:
             raise SettingsError(f"{place}: {spelling} sets {key} a second time. Remove one of them.")
         with suppress(ValueError):  # The model will say what is wrong with it.
-            value = by_name(value) if key in BY_NAME else value
+            value = add_up(key, value) if key in BY_NAME else value
         options[key] = each_text(value, partial(_tidy_text, key, folder))
     return options
 

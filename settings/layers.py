@@ -25,10 +25,11 @@ from corpusmill.settings.model import (
     SourceOptions,
     SourceTable,
     Trait,
+    add_up,
     options_with,
     takes_several,
 )
-from corpusmill.settings.values import as_list, by_name
+from corpusmill.settings.values import as_list
 
 _PREFIX = "CORPUSMILL_"
 _COMMAND_FLAGS = {"dry_run", "no_prefect", "json", "cron", "timezone"}
@@ -64,7 +65,9 @@ def load_settings(
     if not all(map(str.strip, conditions)):
         raise SettingsError("--where: the condition is empty. Write one, such as: int_score >= 3.")
     added = {key: getattr(settings, key)[-count:] for key, count in lists.items() if count}
-    return _with_removals(settings, conditions, added | {key: by_name(flags.get(key, {})) for key in BY_NAME})
+    return _with_removals(
+        settings, conditions, added | {key: add_up(key, flags.get(key, {})) for key in BY_NAME}
+    )
 
 
 def _preset_layer(preset: object) -> _Layer:
@@ -108,7 +111,7 @@ def laid_over(served: Settings, fields: dict[str, Any], lines: dict[str, Any]) -
         changed.model_copy(update=_sums(served, changed, lines, "") | {"where": served.where}),
         [changed.where] if changed.where and "where" in lines else [],
         {key: getattr(changed, key) for key in _LISTS if key in lines}
-        | {key: by_name(lines.get(key, {})) for key in BY_NAME},
+        | {key: add_up(key, lines.get(key, {})) for key in BY_NAME},
     )
     for name, table in tables.items():
         sums = _sums(served._options_for(name), changed.sources[name], table, f"sources.{name}.")
@@ -156,7 +159,10 @@ def _with_removals(settings: Settings, conditions: list[str], added: dict[str, A
 
     def added_to(table: SourceTable) -> SourceTable:
         owns = {key: own for key in added if (own := getattr(table, key))}
-        news = {key: own | added[key] if key in BY_NAME else own + added[key] for key, own in owns.items()}
+        news = {
+            key: add_up(key, [own, added[key]]) if key in BY_NAME else own + added[key]
+            for key, own in owns.items()
+        }
         if "where" in table.model_fields_set:
             news["where"] = _conjunction(table.where, *conditions)
         return table.model_copy(update=news)

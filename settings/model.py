@@ -93,6 +93,11 @@ def _option(
     return field
 
 
+def add_up(key: str, tables: Any) -> dict[str, Any]:
+    """The entries of an option that goes by name. One field can have several blocklists."""
+    return dict((values.lists_by_name if key == "blocklist" else values.by_name)(tables))
+
+
 def choices_of(annotation: Any) -> list[str]:
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
@@ -322,7 +327,7 @@ class FilterOptions(_Options):
         "NAME=SQL",
         Trait.BY_NAME,
     )
-    blocklist: ByName = _option(
+    blocklist: Annotated[dict[str, list[str]], BeforeValidator(values.lists_by_name)] = _option(
         {},
         "Drop the records whose field is listed in this file. A host covers its URLs and subdomains.",
         "FIELD=PATH",
@@ -628,8 +633,10 @@ class Settings(RunOptions, MixOptions, LayoutOptions, CompareOptions, SourceOpti
         found["preset"] = list(dict.fromkeys(self.preset + table.preset))
         layers = [*map(self._read_preset, found["preset"]), vars(self), vars(table)]
         for key in BY_NAME:
-            entries = values.by_name([layer.get(key, {}) for layer in layers])
-            found[key] = {name: its for name, its in entries.items() if its != ""}
+            entries = add_up(key, [layer.get(key, {}) for layer in layers])
+            if key == "blocklist":
+                entries = {name: list(dict.fromkeys(filter(None, paths))) for name, paths in entries.items()}
+            found[key] = {name: its for name, its in entries.items() if its}
         return SourceOptions(**found)
 
     def _read_preset(self, preset: str) -> dict[str, Any]:

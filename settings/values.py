@@ -5,9 +5,10 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from fractions import Fraction
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -117,19 +118,30 @@ def _pairs(value: Any, form: str) -> list[str] | None:
 
 def by_name(value: Any) -> Any:
     """A table, NAME=VALUE, or a list of such, in which a later value replaces an earlier one of its name."""
-    if isinstance(value, list | tuple):
-        return {name: its for item in value for name, its in by_name(item).items()}
+    return dict(_entries(value))
+
+
+def lists_by_name(value: Any) -> Any:
+    """Likewise, but the values of one name are gathered. An empty one replaces those before it, and stays."""
+    lists: dict[str, list[Any]] = {}
+    for name, given in _entries(value):
+        for item in given or [""] if isinstance(given, list) else [given]:
+            lists[name] = [*lists.get(name, []), item] if item else [""]
+    return lists
+
+
+def _entries(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, str) and (pair := re.fullmatch(r"\s*([\w.-]+)\s*=(.*)", value, re.DOTALL)):
         value = {pair[1]: pair[2]}
-    if not isinstance(value, dict):
+    if isinstance(value, list | tuple):
+        yield from chain.from_iterable(map(_entries, value))
+    elif not isinstance(value, dict):
         raise ValueError("write NAME=VALUE, with a name of letters, digits and underscores")
-    table: dict[str, Any] = {}
-    for name, its in value.items():
+    for name, its in value.items() if isinstance(value, dict) else ():
         if isinstance(its, dict):  # TOML reads meta.url = ... as a table.
-            table |= by_name({f"{name}.{key}": inner for key, inner in its.items()})
+            yield from _entries({f"{name}.{key}": inner for key, inner in its.items()})
         else:
-            table[name] = its.strip() if isinstance(its, str) else location(its)
-    return table
+            yield name, its.strip() if isinstance(its, str) else location(its)
 
 
 def script_shares(value: Any) -> Any:

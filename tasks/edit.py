@@ -28,6 +28,7 @@ def apply_edits(
     conversations = EditedRecords(batch.texts, chat.fields) if chat else None
     owners = conversations.owners if conversations else np.arange(len(batch.texts))
     strings, columns = _for_strings(batch, conversations) if conversations else batch, {}
+    changes = []
     for name, edit in edits.items():
         old, has_text = strings.texts, _sizes(strings.texts) > 0
         given = replace(strings, columns=without_text(strings, edit.paths))
@@ -38,9 +39,11 @@ def apply_edits(
             strings = replace(strings, texts=pc.if_else(pa.array(is_changed), new, old))
         records, firsts = np.unique(owners[changed], return_index=True)
         for record, string in zip(records[:EXAMPLES].tolist(), changed[firsts].tolist(), strict=False):
-            witness(name, record, old[string].as_py(), new[string].as_py())
+            changes.append((string, (name, record, old[string].as_py(), new[string].as_py())))
         growth = np.bincount(owners, _sizes(strings.texts) - _sizes(old), len(batch.texts)).astype(np.int32)
         columns[edit_column(name)] = pa.array(growth, mask=~np.isin(np.arange(len(growth)), records))
+    for string, change in changes:
+        witness(*change, strings.texts[string].as_py())
     texts = conversations.with_strings(strings.texts) if conversations else strings.texts
     status = np.where((_sizes(texts) == 0) & (_sizes(batch.texts) > 0), Status.EMPTY, batch.status)
     return replace(batch, texts=texts, status=status.astype(np.uint8)), columns

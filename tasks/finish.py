@@ -13,7 +13,7 @@ from corpusmill.report.cards import write_cards
 from corpusmill.report.notify import notify, now
 from corpusmill.runs.attempt import part_cache
 from corpusmill.runs.choosing import output_name
-from corpusmill.runs.other_datasets import mark_orphans, other_datasets
+from corpusmill.runs.other_datasets import mark_orphans, mark_unblocked, other_datasets
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.run import Run
 from corpusmill.runs.survey import Survey
@@ -79,7 +79,7 @@ def finish(
         are_needed = plan.is_trial or (is_joint and (plan.shares_sources or not summary.ok))
         if not plan.settings.keep_parts and not are_needed:
             _give_up_parts(plan, plan.consulted if is_joint else done)
-        orphans = mark_orphans(plan, built.survey.listed)
+        orphans = mark_orphans(plan, built.survey.listed) + mark_unblocked(plan, manifests)
         with run.workers() as workers:
             outcomes = with_duplicated_shares(outcomes, plan, workers)
         derived = StalenessReview(output, {output_name(label, plan.settings) for label in plan.present}).mark(

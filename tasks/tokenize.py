@@ -143,9 +143,9 @@ def encode_chunk(
     digest, unknowns, causes, next_row = xxhash.xxh3_128(), UnknownCharacters(encoder), dict[str, str](), 0
     edits, passed = defaultdict[str, dict[int, tuple[Excerpt, Excerpt]]](dict), 0
 
-    def keep_example(edit: str, record: int, before: str, after: str) -> None:
+    def keep_example(edit: str, record: int, *texts: str) -> None:
         if len(edits[edit]) < EXAMPLES:
-            edits[edit][passed + record] = show_edit(before, after)
+            edits[edit][passed + record] = show_edit(*texts)
 
     with PartWriter(path) as writer:
         for batch, columns in read_chunk(chunk, recipe, encoder, digest, workers, keep_example):

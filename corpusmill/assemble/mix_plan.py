@@ -144,7 +144,9 @@ def plan_mix(
     largest, limited_by = limit(max_epochs)
     budget = settings.mix_tokens or limit(min(max_epochs, Fraction(1)))[0]
     if not 0 < budget <= largest:
-        raise _budget_error(settings, largest, limited_by, limit(Fraction(1))[1])
+        error = _budget_error(settings, largest, limited_by, limit(Fraction(1))[1])
+        keys = f" Under [mixes.{settings.mix_name}], those options are the keys tokens and max_epochs."
+        raise SettingsError(f"{error}{keys * (settings.mix_name in settings.mixes)}")
     taken = _apportion(budget, groups)
     rows = [
         MixShare(

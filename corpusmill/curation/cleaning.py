@@ -112,6 +112,10 @@ class Cleaning:
         return [[(name, edit.identity) for name, edit in self.edits.items()], self.stored_paths]
 
     @property
+    def blocklists_key(self) -> list[str]:
+        return [f"{its.field.sql} {its.file.key}" for its in self.blocklists]
+
+    @property
     def key(self) -> str | None:
         """It tells what a build key's settings do not: the order of edits and rules, and the state of the files."""
         expressions = [its.identity for its in (*self.edits.values(), *self.rules.values())]
@@ -233,6 +237,8 @@ def _check_signals(rule: Condition, known: list[str]) -> None:
 
 
 def _blocklists(options: FilterOptions, find: Callable[[str, str], NamedFile]) -> Iterator[Blocklist]:
-    for name, location in options.blocklist.items():
+    for name, locations in options.blocklist.items():
         flag = f"--blocklist {name}"
-        yield Blocklist(field_as(name, "varchar", flag), find(flag, location))
+        yield from (
+            Blocklist(field_as(name, "varchar", flag), find(flag, location)) for location in locations
+        )

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from corpusmill.curation.cleaning import RANK, Cleaning, with_own_columns
-from corpusmill.curation.named_files import hash_strings
+from corpusmill.curation.named_files import hash_keys
 from corpusmill.curation.rules import field_column, is_signal, rule_column
 from corpusmill.curation.signal_names import column_of
 from corpusmill.curation.sql import field_as
@@ -94,9 +94,7 @@ class Derived:
         for table in self.cleaning.tables:
             has_text = rows["bytes"] > 0
             keys = (
-                hash_strings(table.key.column(batch, has_text, pa.large_string()))
-                if table.key
-                else rows["hash"]
+                hash_keys(table.key.column(batch, has_text, pa.large_string())) if table.key else rows["hash"]
             )
             found[column_of(table.name)] = table.look_up(keys)
         rows = rows.with_columns(**found)

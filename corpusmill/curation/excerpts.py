@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 
 Excerpt = tuple[str, str, str]  # What comes before the marked passage, that, and what follows.
-Witness = Callable[
-    [str, int, str, str], None
-]  # Is given an edit's name, a record, and its text before and after.
+# Is given an edit's name and a record, and its text before that edit, after it, and after all.
+Witness = Callable[[str, int, str, str, str], None]
 _CONTEXT, _MARKED, _COMPARED = 100, 300, 2000  # Characters.
 _WORD = re.compile(r"\s+|[A-Za-z0-9]+|[^\W\x00-\x7f]+|.", re.DOTALL)
 _PERSONAL = re.compile(r"\S+@\S+|\d")
@@ -31,11 +30,21 @@ def first_difference(one: str, other: str) -> tuple[Excerpt, Excerpt]:
     return excerpt(one, words[0], *bounds[:2]), excerpt(other, words[1], *bounds[2:])
 
 
-def show_edit(before: str, after: str) -> tuple[Excerpt, Excerpt]:
-    """What an edit took out must not come back in a report, so replaced text, digits and addresses are blanked."""
+def show_edit(before: str, after: str, final: str) -> tuple[Excerpt, Excerpt]:
+    """What edits take out must not come back in a report. So words that the final text lacks are blanked, as
+    are digits and addresses. Only lines that were removed whole can be read."""
     (_, old, _), (earlier, new, later) = first_difference(before, after)
-    earlier, later = _without_personal(earlier), _without_personal(later)
-    return (earlier, _blanked(old) if new else _without_personal(old), later), (earlier, new, later)
+    are_lines = not new.strip() and (earlier.rstrip(" ")[-1:] in "\n" or old[:1] == "\n")
+    are_lines &= later.lstrip(" ")[:1] in "\n" or old.rstrip(" ")[-1:] in "\n…"
+
+    def surviving(text: str) -> str:
+        return _without_personal(
+            _WORD.sub(lambda word: word[0] if word[0] in final else _blanked(word[0]), text)
+        )
+
+    earlier, later = surviving(earlier), surviving(later)
+    old = _without_personal(old) if are_lines else _blanked(old)
+    return (earlier, old, later), (earlier, surviving(new), later)
 
 
 def repeated_passage(text: str) -> Excerpt | None:

@@ -79,10 +79,14 @@ def find_named_file(flag: str, given: str) -> NamedFile:
     return NamedFile(flag, location, key, listing)
 
 
-def hash_strings(strings: pa.Array) -> NDArray[np.uint64]:
-    """Of a `large_string` array. Null hashes as the empty string."""
+def hash_keys(strings: pa.Array) -> NDArray[np.uint64]:
+    """Of a `large_string` array. Null hashes as the empty string, and 7.0 as 7, since pandas saves ids so."""
+    import pyarrow.compute as pc
+
     from corpusmill.native.slices import hash_slices
 
+    if pc.any(pc.ends_with(strings, ".0")).as_py():
+        strings = pc.replace_substring_regex(strings, r"^(-?\d+)\.0$", r"\1")
     return hash_slices(*string_buffers(strings.fill_null("")))
 
 

@@ -136,8 +136,10 @@ def _has_status(*statuses: Status) -> Test:
     return Test(lambda rows: np.logical_or.reduce([rows["status"] == status.value for status in statuses]))
 
 
-def _listed(blocklist: Mapping[str, str]) -> Test | None:
-    each = (f"{field} is not in {location_parts(path)[-1]}" for field, path in blocklist.items())
+def _listed(blocklist: Mapping[str, list[str]]) -> Test | None:
+    each = (
+        f"{field} is not in {location_parts(path)[-1]}" for field in blocklist for path in blocklist[field]
+    )
     return Test(lambda rows: rows["blocked"], " and ".join(each)) if blocklist else None
 
 

@@ -7,9 +7,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from corpusmill.arrow import string_buffers
-from corpusmill.curation.named_files import NamedFile, find_sorted, hash_strings
+from corpusmill.curation.named_files import NamedFile, find_sorted, hash_keys
 from corpusmill.curation.sql import Expression, field_as
 from corpusmill.errors import SettingsError
+from corpusmill.readers.columns import NULL_SPELLINGS
 from corpusmill.readers.types import TextBatch
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources import names
@@ -101,6 +102,8 @@ def _read_model(file: NamedFile) -> "Model":
 
 def _read_table(file: NamedFile, score: TableScore) -> tuple[NDArray[np.uint64], pa.Array]:
     """Its keys in order, and their values. Those are numbers if all of them are."""
+    import pyarrow.compute as pc
+
     key = score.key or Expression(_HASH_SQL, file.flag)
     text, number = (field_as(score.name, kind, file.flag) for kind in ("varchar", "double"))
 
@@ -108,22 +111,34 @@ def _read_table(file: NamedFile, score: TableScore) -> tuple[NDArray[np.uint64],
         every = np.ones(len(batch.texts), np.bool_)
         keys = key.column(batch, every, pa.large_string() if score.key else pa.uint64())
         values = number.column(batch, every, pa.float64())
-        hashes = hash_strings(keys) if score.key else keys
-        labels = text.column(batch, np.asarray(values.is_null()), pa.large_string())
-        return pa.table({"key": hashes, "number": values, "label": labels}).filter(keys.is_valid())
+        hashes = hash_keys(keys) if score.key else keys
+        labels = text.column(batch, every, pa.large_string())
+        is_missing = pc.match_substring_regex(labels, f"(?i)^({NULL_SPELLINGS})$").fill_null(True)
+        is_listed = pc.and_not(keys.is_valid(), is_missing)
+        return pa.table({"key": hashes, "number": values, "label": labels}).filter(is_listed)
 
     pieces = list(map(read, file.batches(ReadOptions(), key.paths + text.paths)))
-    table = pa.concat_tables(pieces) if pieces else pa.table({"number": [], "label": []})
-    column = "number" if table["number"].null_count < len(table) else "label"
-    if not len(table := table.filter(table[column].is_valid())):
+    if not any(pieces):
         raise SettingsError(
             f"{file.flag}: no row of {file.location} has both {score.field!r} and {score.name!r}. "
             "Give the score the name of its column, and put the column that identifies a record after ::."
         )
+    table = pa.concat_tables(pieces)
+    words = table["label"].filter(table["number"].is_null())
+    if 0 < len(words) < len(table) / 2 or (
+        len(words) and pc.all(pc.match_substring_regex(words, r"^-?\d+,\d+$")).as_py()
+    ):
+        raise SettingsError(
+            f"{file.flag}: {file.location} has the score {words[0].as_py()[:40]!r} among numbers. "
+            "Write each with a decimal point, or leave its cell empty."
+        )
+    column = "label" if len(words) else "number"
     order = np.argsort(keys := table["key"].to_numpy(), kind="stable")
     keys, values = keys[order], table[column].combine_chunks().take(order)
     twice = np.flatnonzero(keys[1:] == keys[:-1])
-    if score.key and not values.take(twice).equals(values.take(twice + 1)):
+    firsts, seconds = (values.take(its).to_numpy(zero_copy_only=False) for its in (twice, twice + 1))
+    # A model may score one text a little differently in another batch.
+    if not (np.array_equal(firsts, seconds) if len(words) else np.allclose(firsts, seconds, 0.01, 0.01)):
         raise SettingsError(
             f"{file.flag}: {file.location} gives different scores for one {score.field!r}. "
             "Keep one row for each, or look rows up by a field that is unique."

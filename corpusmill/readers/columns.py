@@ -23,12 +23,13 @@ Use = Literal["text", "number", "any"]  # What an expression takes a field for.
 TEXT: FieldPath = ("text",)
 WHOLE_RECORD: FieldPath = ()  # All fields: a table's row as a struct, or the bytes of any other record.
 _DEPTH = 32  # What lies deeper inside a field is null.
+NULL_SPELLINGS = r"|null|nan|na|#?n/a|none|\\n"  # As pandas, R and databases write them.
 _SPELLINGS = {  # The first that fits decides.
     r"-?\d{1,18}": pa.int64(),
     r"-?\d{19,38}": pa.decimal128(38),
     r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|-?inf(inity)?": pa.float64(),
     r"true|false": pa.bool_(),
-    r"|null|nan|na|#?n/a|none|\\n": pa.null(),  # As pandas, R and databases write them.
+    NULL_SPELLINGS: pa.null(),
 }
 
 

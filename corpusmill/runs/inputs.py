@@ -10,6 +10,7 @@ from corpusmill.readers import types as readers
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.trust import EngineTrust
 from corpusmill.settings.model import LayoutOptions, Settings, Trait, options_with
+from corpusmill.settings.values import each_text
 from corpusmill.sources.listing import list_files
 from corpusmill.sources.locations import public_location
 from corpusmill.sources.types import Listing
@@ -63,10 +64,8 @@ def recorded_settings(job: Job, settings: Settings) -> dict[str, Any]:
     shared["similarity"] = settings.similarity if job.options.near_dedup else None
     shared["decontaminate"] = job.benchmarks.locations if job.benchmarks else []
     shared["benchmarks_key"] = job.benchmarks and job.benchmarks.key
-    shared["cleaning_key"] = job.cleaning.key
-    for key in options_with(Trait.BY_NAME):
-        if key in options_with(Trait.PATH):
-            shared[key] = {name: public_location(path) for name, path in getattr(job.options, key).items()}
+    shared |= {"cleaning_key": job.cleaning.key, "blocklists_key": job.cleaning.blocklists_key}
+    shared |= each_text({"scores": job.options.scores, "blocklist": job.options.blocklist}, public_location)
     return job.options.model_dump(mode="json") | shared
 
 

@@ -49,6 +49,20 @@ def mark_orphans(plan: RunPlan, listed: dict[str, Inputs]) -> list[str]:
     return warnings
 
 
+def mark_unblocked(plan: RunPlan, current: Collection[str]) -> list[str]:
+    """Mark as stale what the run has not brought up to date with a blocklist, since it may hold what is listed."""
+    warnings = []
+    for job in (job for job in plan.ranked if job.cleaning.blocklists and job.name not in current):
+        manifest = plan.output.published(job.name)
+        if manifest and manifest.settings.get("blocklists_key") != job.cleaning.blocklists_key:
+            warnings.append(
+                f"{manifest.name}{SUFFIX} was built without the present blocklist, so it may hold what is listed. "
+                f"Build {job.label!r} again. To take it down whole, skip it, and delete that manifest and its files."
+            )
+            plan.output.mark_stale(manifest, warnings[-1])
+    return warnings
+
+
 def _is_orphan(manifest: Manifest, plan: RunPlan) -> bool:
     job = next((job for job in plan.jobs if job.name == manifest.name), None)
     with suppress(CorpusmillError, OSError):  # Another run's business, or for `verify` to name.

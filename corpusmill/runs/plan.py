@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache as cache_results
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -305,7 +306,9 @@ def _named_paths(settings: Settings) -> list[Path]:
     """Of benchmarks, models, scores and blocklists."""
     tables = map(settings._options_for, (None, *settings.sources))
     given = [
-        path for its in tables for path in (*its.decontaminate, *its.scores.values(), *its.blocklist.values())
+        path
+        for its in tables
+        for path in (*its.decontaminate, *its.scores.values(), *chain(*its.blocklist.values()))
     ]
     return [Path(public_location(location)) for location, _ in map(split_field, given)]
 

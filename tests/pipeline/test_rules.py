@@ -84,6 +84,9 @@ def test_edits_reach_every_string_of_a_conversation(tmp_path):
 PERSONAL = {
     "메일은 kim.a+b@mail.example.co.kr입니다": "메일은 <email>입니다",
     "전화010-1234-5678로, 02)123-4567,031.123.4567": "전화<phone>로, <phone>,<phone>",
+    "홍길동@naver.com josé@corp.com a@münchen.de 'o'brien@corp.com'": "<email> <email> <email> '<email>'",
+    "010 - 1234 - 5678, 010–1234–5678, 010\xa01234\xa05678": "<phone>, <phone>, <phone>",
+    "1.010-1234-5678, 0082-10-1234-5678, +1 415.555.2671": "1.<phone>, <phone>, <phone>",
     "(02) 1234-5678 01012345678.": "<phone> <phone>.",
     "+82-10-1234-5678, +1 (415) 555-2671, +33.1.23.45.67.89, 415-555-2671": "<phone>, <phone>, <phone>, <phone>",
     "주민번호 900101-1234567이고 850315-2******": "주민번호 <id>이고 <id>",
@@ -212,7 +215,20 @@ BLOCKED = [
     "ads.net/1",
 ]
 BLOCKED += ["https://xn--bj0bj06e.kr/글", "bob@mail.org"]
-ALLOWED = ["https://notspam.example/spam.example", "https://www.news.org/a/b", "https://mail.org", "", None]
+LISTED += '::1 j.com k.com\n"i.com"\n||p.com^\nu.com/*\nc.com/%ED%95%9C\nIssue #5\nlee\n7\n'
+BLOCKED += [
+    "j.com",
+    "//k.com/x",
+    "https://i.com?to=a@ok.com",
+    "p.com",
+    "u.com/a",
+    "http://c.com/한",
+    "Issue #5",
+    7.0,
+]
+BLOCKED += [["https://ok.com", "https://i.com/a"]]
+ALLOWED = ["Issue", "kim.lee", ["https://ok.com"]]
+ALLOWED += ["https://notspam.example/spam.example", "https://www.news.org/a/b", "https://mail.org", "", None]
 
 
 @pytest.mark.parametrize(
@@ -227,6 +243,30 @@ def test_a_blocklist_as_people_save_it(tmp_path, saved):
     listed.write_text(LISTED + "mail.org", saved[0], newline=saved[1])
     again = built(tmp_path, blocklist={"meta.url": listed})
     assert (again.dropped, again.chunks_reused) == ({"blocked": len(BLOCKED) + 1}, 1)
+
+
+def test_a_dataset_that_a_new_blocklist_empties_is_stale_with_its_mix(tmp_path, capsys):
+    write(tmp_path, [{"text": "page", "url": "http://spam.example"}])
+    (listed := tmp_path / "list.txt").write_text("other.example")
+    assert build(settings := settings_in(tmp_path, blocklist={"url": listed}, mix={"s": 1})).ok
+    listed.write_text(LISTED)
+    assert "To take it down whole, skip it" in build(settings).warnings[0]
+    assert main(["verify", f"{tmp_path}/out"]) == 1
+    assert re.findall(r"(\S+): FAILED", capsys.readouterr().out) == ["s", "mixes/mix"]
+
+
+def test_no_example_of_an_edit_shows_what_another_takes_out(tmp_path):
+    write_jsonl(
+        tmp_path / "in/s/a.jsonl", ["Home page\nAsk Jane Roe at j@x.com for the password hunter today"]
+    )
+    edits = {"menu": "replace(text, E'Home page\\n', '')", "name": "replace(text, 'Jane Roe', '<name>')"}
+    built(tmp_path, preset="pii", edits=edits | {"secret": "regexp_replace(text, 'hunt\\w+ ', '')"})
+    examples = json.dumps(manifest(tmp_path)["findings"]["examples"])
+    assert (
+        "Home page" in examples
+        and "for the password" in examples
+        and not re.search("Jane|hunter|x.com", examples)
+    )
 
 
 def test_a_source_that_lacks_the_listed_field_stops_until_its_table_says_so(tmp_path):
@@ -265,6 +305,8 @@ def test_a_source_that_lacks_the_listed_field_stops_until_its_table_says_so(tmp_
         (["--score", "a=t.csv"], "as in PATH::id"),
         (["--score", "b=t.csv::id"], "has both 'id' and 'b'"),
         (["--score", "a=t.csv::id"], "different scores for one 'id'"),
+        (["--score", "c=t.csv::id"], "has the score '1,5' among numbers"),
+        (["--blocklist", "url=t.csv"], "t.csv is named as a table"),
         (["--blocklist", "url=absent.txt"], "there is no such file"),
     ],
 )
@@ -272,7 +314,7 @@ def test_a_mistake_stops_the_run_before_any_work(tmp_path, monkeypatch, capsys, 
     monkeypatch.chdir(tmp_path)
     starred(tmp_path)
     (tmp_path / "model.bin").write_text("<html>Not found</html>")
-    (tmp_path / "t.csv").write_text("id,a\n1,2\n1,3\n")
+    (tmp_path / "t.csv").write_text("id;a;c\n1;2;1,5\n1;3;2\n")
     assert main(["run", "in", "--tokenizer", "binaryllm", "--output", "out", "--dry-run", *flags]) == 2
     assert message in capsys.readouterr().err
 
@@ -285,12 +327,14 @@ def test_presets_the_config_a_table_and_flags_add_up_by_name(tmp_path):
         '[sources.web]\npreset = ["own.toml"]\nrules = {c = "table", d = "table", e = ""}\n'
     )
     settings = load_settings(
-        {"rules": ["d=flag"], "preset": ["korean-extra"]}, config=tmp_path / "c.toml", environ={}
+        {"rules": ["d=flag"], "blocklist": ["meta.url=more.txt"], "preset": ["korean-extra"]},
+        config=tmp_path / "c.toml",
+        environ={},
     )
     web = settings._options_for("web")
     assert web.rules == {"a": "own", "b": "config", "c": "table", "d": "flag"}
     assert list(web.edits) == ["email", "resident_number", "phone", "last"] and web.min_doc_tokens == 100
-    assert web.blocklist == {"meta.url": f"{tmp_path}/list.txt"}
+    assert web.blocklist == {"meta.url": [f"{tmp_path}/list.txt", "more.txt"]}
     assert settings._options_for(None).rules == {"b": "config", "c": "config", "d": "flag"}
     with pytest.raises(ValueError, match="preset korean-extra: it sets keep_script"):
         settings_in(tmp_path, sources={"web": {"preset": "korean-extra"}})
