@@ -13,8 +13,9 @@ from corpusmill.curation.cleaning import Cleaning
 from corpusmill.curation.derived import Derived
 from corpusmill.curation.rules import Verdicts, judge, rules_for
 from corpusmill.errors import DataError, TooMuchLost
-from corpusmill.readers.encoding import refuse_other_encoding, refuse_rare_accents
-from corpusmill.readers.types import Span, is_garbled, is_repaired
+from corpusmill.readers.encoding import refuse_other_encoding
+from corpusmill.readers.spans import Span, refuse_rare_accents
+from corpusmill.readers.types import is_garbled, is_repaired
 from corpusmill.settings.model import SourceOptions
 from corpusmill.store.parts import SourcePage, SourceRecords, faulty
 from corpusmill.workers.threads import Workers

@@ -13,7 +13,8 @@ from corpusmill.curation.duplicates import Duplicates
 from corpusmill.curation.leaks import Leaks
 from corpusmill.curation.signals import choose_signals
 from corpusmill.exports import add_exports
-from corpusmill.readers.types import ReadPlan, Span
+from corpusmill.readers.spans import Span
+from corpusmill.readers.types import ReadPlan
 from corpusmill.runs.attempt import Attempt, part_cache
 from corpusmill.runs.inputs import Inputs
 from corpusmill.runs.plan import Job, RunPlan

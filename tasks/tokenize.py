@@ -24,7 +24,8 @@ from corpusmill.encoders.unknown import UnknownCharacters
 from corpusmill.native.slices import hash_slices
 from corpusmill.readers import types as readers
 from corpusmill.readers.columns import FieldColumns, Values, is_text
-from corpusmill.readers.types import Chunk, Span, TextBatch
+from corpusmill.readers.spans import Chunk, Span
+from corpusmill.readers.types import TextBatch
 from corpusmill.runs.trust import EngineTrust, SpotCheck, TokenizerMismatch
 from corpusmill.sources.locations import is_url
 from corpusmill.store import parts

@@ -15,8 +15,8 @@ from corpusmill.chat.shapes import Shapes
 from corpusmill.curation.sql import Condition, FieldUse
 from corpusmill.native.slices import gathered
 from corpusmill.readers.columns import FieldPath, is_text
-from corpusmill.readers.spans import FileSpan, single_files
-from corpusmill.readers.types import Span, Status, TextBatch
+from corpusmill.readers.spans import Span, single_files
+from corpusmill.readers.types import Status, TextBatch
 from corpusmill.text import printable
 
 _START, _STEP = 64 << 10, 4 << 20  # The bytes of each file that are looked at first, and then at a time.
@@ -78,7 +78,7 @@ def find_missing_field(
     )
 
 
-def _files(spans: Sequence[Span]) -> Iterator[FileSpan]:
+def _files(spans: Sequence[Span]) -> Iterator[Span]:
     """Each file once, whole."""
     previous = None
     for span in single_files(spans):
@@ -88,7 +88,7 @@ def _files(spans: Sequence[Span]) -> Iterator[FileSpan]:
 
 
 def _search(
-    wanted: frozenset[FieldPath], is_start: bool, check_stop: Callable[[], None], span: FileSpan
+    wanted: frozenset[FieldPath], is_start: bool, check_stop: Callable[[], None], span: Span
 ) -> set[FieldPath]:
     """Those of the fields that a span of one file has."""
     found: set[FieldPath] = set()
@@ -100,7 +100,7 @@ def _search(
     return found
 
 
-def _field_names(span: FileSpan) -> Iterable[str]:
+def _field_names(span: Span) -> Iterable[str]:
     (file,), (layout,) = span.files, span.layouts
     with span.storage.open(file) as stream:
         return span.reader.field_names(stream, layout, span.storage.place(file.path))

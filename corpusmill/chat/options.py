@@ -14,7 +14,7 @@ from corpusmill.encoders.untokenized import NO_TOKENIZER
 from corpusmill.errors import SettingsError
 from corpusmill.settings.model import Settings, SourceOptions, TrainOn
 
-CHAT_VERSION = 2  # In the key of chat parts and sets. Raise it when ids or masks would come out differently.
+CHAT_VERSION = 2  # In the key of chat parts and datasets. Raise it when ids or masks would change.
 _BUNDLED = ("chatml", "plain")
 _JOINING = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
 WAY_OUT = "Pass --chat-template with a Jinja file, or with chatml or plain."

@@ -48,9 +48,8 @@ _OBJECTS = re.compile(r"\[\s*\{")  # How a list of them begins, also where a tab
 _LIST = re.compile(r"""\[\s*([][{'"]|array\()""")
 _LABEL = re.compile(r"\(?[A-Ja-j][).]?")  # An answer that picks an option.
 _SENTENCE = 60  # Characters.
-_WORD = re.compile(
-    r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]+"
-)  # Some have no spaces.
+# Some scripts have no spaces.
+_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]+")
 
 
 def parse_record(record: bytes) -> tuple[Any, bool]:
@@ -58,10 +57,7 @@ def parse_record(record: bytes) -> tuple[Any, bool]:
     try:
         return orjson.loads(record), False
     except orjson.JSONDecodeError:
-        return _parse_leniently(record)
-
-
-def _parse_leniently(record: bytes) -> tuple[Any, bool]:
+        pass
     try:
         value = json.loads(record.decode().lstrip("\ufeff"), strict=False, parse_constant=lambda _: None)
         mended, status = repair(to_utf8(json.dumps(value, ensure_ascii=False)))
@@ -232,10 +228,8 @@ class Shapes:
                 break
         else:
             raise Malformed(f"it has no messages, and no question with an answer, among {list_fields(rest)}")
-        asked, given = (
-            [asking, "input"] if asking == "instruction" and "input" in rest else [asking],
-            {**rest},
-        )
+        asked = [asking, "input"] if asking == "instruction" and "input" in rest else [asking]
+        given = dict(rest)
         prompt = self._turn("user", _prompt(rest.pop(asking), asking, rest))
         messages = self._continued(prompt, rest.pop(answering))
         if not rest and not system:
@@ -428,9 +422,8 @@ def _unread_content(fields: dict[str, Any], messages: list[Message]) -> list[str
         # Alpaca's `text` is the question in a prompt of its own.
         if not needed or (is_choice and is_list) or (is_text and not (question and question in whole)):
             unread.add(path)
-    if any(
-        map(OPTION_NAME.search, unread)
-    ):  # The advice names all, in order, though the question may spell one.
+    # The advice names all options, in order, though the question may spell one.
+    if any(map(OPTION_NAME.search, unread)):
         unread.update(filter(OPTION_NAME.search, found))
     return [path for path in found if path in unread]
 

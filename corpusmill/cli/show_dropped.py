@@ -2,8 +2,10 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from corpusmill.chat.shapes import Shapes
-from corpusmill.curation.benchmarks import strings_of
-from corpusmill.errors import CorpusmillError, OutputError, SettingsError, explain
-from corpusmill.report.rereading import Place, describe_items, list_used_benchmarks, read_records
+from corpusmill.curation.benchmarks import Benchmarks, is_within, list_benchmarks, read_items, strings_of
+from corpusmill.errors import CorpusmillError, DataError, OutputError, SettingsError, explain
+from corpusmill.readers.columns import WHOLE_RECORD
+from corpusmill.readers.plan import plan_reading
+from corpusmill.readers.spans import single_files, single_records
+from corpusmill.settings.model import ReadOptions
+from corpusmill.sources.locations import Storage
+from corpusmill.sources.types import InputFile, Listing, Source
 from corpusmill.store.destinations import open_destination
 from corpusmill.store.manifest import Manifest
 from corpusmill.store.tables import DROPPED_SUFFIX, describe_place
@@ -21,6 +28,7 @@ from corpusmill.text import legible, printable, storable
 
 _CHARACTERS = 1000  # Of each text.
 _CONTEXT = 200  # On each side of a passage that matches a benchmark.
+Place = tuple[str, int]  # A file and a row.
 Drop = dict[str, Any]  # A row of the list.
 
 
@@ -40,7 +48,7 @@ def show_dropped(path: Path, reason: str | None, count: int) -> Iterator[str]:
     drops = _first_drops(
         path, {why: min(count, total) for why, total in totals.items() if reason in (None, why)}
     )
-    texts = read_records(manifest, {(drop["file"], drop["row"]) for drop in drops})
+    texts = _read_records(manifest, {(drop["file"], drop["row"]) for drop in drops})
     matches = _read_matches(path.parent, manifest, drops)
     for drop in drops:
         place = _describe(manifest, (drop["file"], drop["row"]))
@@ -62,9 +70,8 @@ def _first_drops(path: Path, wanted: dict[str, int]) -> list[Drop]:
     with pq.ParquetFile(path) as file:
         for batch in file.iter_batches():
             for reason, drops in found.items():
-                drops += batch.filter(pc.equal(batch["reason"], reason))[
-                    : wanted[reason] - len(drops)
-                ].to_pylist()
+                matching = batch.filter(pc.equal(batch["reason"], reason))
+                drops += matching[: wanted[reason] - len(drops)].to_pylist()
             if sum(map(len, found.values())) == sum(wanted.values()):
                 break
     return [drop for drops in found.values() for drop in drops]
@@ -89,9 +96,9 @@ def _read_matches(
         its = None if is_benchmark else by_source.get(name)
         try:
             if is_benchmark:
-                texts = describe_items(name, manifest, places)
+                texts = _describe_items(name, manifest, places)
             elif its:
-                texts = read_records(its, places)
+                texts = _read_records(its, places)
             else:
                 raise OutputError(
                     f"The source {name!r} has no dataset in this folder, so its place is not known."
@@ -116,7 +123,7 @@ def _marked(text: str, manifest: Manifest) -> str:
             text = storable("\n".join(string for _, string in strings_of(json.loads(text))))
     passage = None
     with suppress(CorpusmillError, OSError):  # Its item is shown next, with the reason.
-        passage = find_passage(list_used_benchmarks(manifest).load().index, text)
+        passage = find_passage(_list_used_benchmarks(manifest).load().index, text)
     if not passage:
         return _opening(text)
     start, end = passage
@@ -131,3 +138,65 @@ def _opening(text: str, size: int = _CHARACTERS) -> str:
 
 def _indented(text: str) -> str:
     return "    " + legible(text or "[no text]").replace("\n", "\n    ")
+
+
+def _read_records(manifest: Manifest, places: Collection[Place]) -> dict[Place, str]:
+    """Each record's text, or else its lines as they are. Raises `DataError` if its file has changed."""
+    paths = {path for path, _ in places}
+    inputs = [file for file in manifest.inputs if file.path in paths]
+    if any(file.format == "text" for file in inputs):  # All of them decide together what a document is.
+        inputs = [file for file in manifest.inputs if file.path in paths or file.format == "text"]
+    listing = _listing(manifest.location, [InputFile(file.path, file.size, file.version) for file in inputs])
+    options = ReadOptions(
+        **{key: manifest.settings[key] for key in ReadOptions.model_fields.keys() & manifest.settings}
+    )
+    spans = {span.files[0].path: span for span in single_files(plan_reading(listing, options).spans)}
+    found = {}
+    for path in paths & spans.keys():
+        span, rows = spans[path], {row for file, row in places if file == path}
+        layout = span.layouts[0]._replace(columns=(WHOLE_RECORD,) if span.reader.is_text else ())
+        whole_file = replace(span, layouts=(layout,), extent=None)
+        for record in islice(single_records(whole_file, rows), len(rows)):
+            found[path, record.row] = record.text or (record.whole or b"").decode(errors="replace").rstrip()
+    return found
+
+
+def _list_used_benchmarks(manifest: Manifest) -> Benchmarks:
+    """Raises `DataError` if they are no longer those of the build."""
+    settings = manifest.settings
+    benchmarks = list_benchmarks(tuple(settings["decontaminate"]), settings["overlap"], settings["encoding"])
+    if benchmarks.key != settings["benchmarks_key"]:
+        raise DataError(f"{manifest.name}: the benchmarks have changed since the build. Run the build again.")
+    return benchmarks
+
+
+def _describe_items(benchmark: str, manifest: Manifest, places: Collection[Place]) -> dict[Place, str]:
+    """The strings of a benchmark's items, a line for each field that was searched for."""
+    benchmarks = _list_used_benchmarks(manifest)
+    named = [each for each in benchmarks.listed if each.name == benchmark]
+    fields, listing = [each.only_field for each in named], named[0].listing
+    listing = replace(listing, files=[file for file in listing.files if file.path in dict(places)])
+    return {
+        (file, row): "\n".join(
+            f"{path}: {string}"
+            for path, string in strings_of(record)
+            if any(is_within(path, field) for field in fields)
+        )
+        for file, row, record in read_items(listing, ReadOptions(encoding=benchmarks.encoding))
+        if (file, row) in places
+    }
+
+
+def _listing(location: str, files: list[InputFile]) -> Listing:
+    storage = Storage(location)
+    if (root := storage.entry()) is None:
+        raise DataError(
+            f"{location}: the source is no longer there. Put it back, or run the build where it is now."
+        )
+    storage = Storage(location, is_file=root.kind == "file")
+    for file in files:
+        if (now := storage.entry(file.path)) is None or (now.size, now.version) != (file.size, file.version):
+            raise DataError(
+                f"{storage.place(file.path)}: the file has changed since the build. Run the build again."
+            )
+    return Listing(Source("", location), files, [], is_file=root.kind == "file")

@@ -25,7 +25,7 @@ from corpusmill.text import storable
 
 if TYPE_CHECKING:
     from corpusmill.curation.contamination import BenchmarkIndex
-    from corpusmill.readers.spans import FileSpan
+    from corpusmill.readers.spans import Span
 
 _SHOWN = 400  # The characters of each string that are kept for the report.
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -196,7 +196,7 @@ def read_items(listing: Listing, options: ReadOptions) -> Iterator[tuple[str, in
         yield from ((file.path, row, value) for row, value in chain(first, records))
 
 
-def _values(span: "FileSpan") -> Iterator[tuple[int, Any]]:
+def _values(span: "Span") -> Iterator[tuple[int, Any]]:
     from corpusmill.readers.spans import single_records
 
     place, layout = span.storage.place(span.files[0].path), span.layouts[0]

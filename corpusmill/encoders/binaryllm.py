@@ -54,10 +54,7 @@ class BinaryLLMEncoder(Encoder):
         bos_id=BOS_ID,
         eos_id=EOS_ID,
     )
-
-    @property
-    def engine(self) -> str:
-        return "numpy"
+    engine = "numpy"
 
     def decode(self, ids: Ids) -> str:
         return "".join(

@@ -19,10 +19,7 @@ class _OfBytes(TokenizerInfo):
 
 class Untokenized(Encoder):
     info = _OfBytes(name=NO_TOKENIZER, fingerprint="", versions={}, vocab_size=256)
-
-    @property
-    def engine(self) -> str:
-        return NO_TOKENIZER
+    engine = NO_TOKENIZER
 
     def decode(self, ids: Ids) -> str:
         return ids.astype(np.uint8).tobytes().decode(errors="replace")

@@ -19,7 +19,7 @@ from corpusmill.readers.types import ReadPlan
 from corpusmill.runs.inputs import list_inputs, refreshed, warn_of_other_settings
 from corpusmill.runs.other_datasets import checked_plan
 from corpusmill.runs.plan import Job, RunPlan
-from corpusmill.runs.survey import SourceStatus, survey_sources
+from corpusmill.runs.survey import SourceStatus, Survey, survey_sources
 from corpusmill.settings import Settings
 from corpusmill.sources.types import Listing
 from corpusmill.store.destinations import Destination
@@ -38,6 +38,7 @@ SAMPLE_BYTES = 24 << 20, 128 << 10, 4 << 20
 FILES_OPENED = 4096, 16, 1024
 _WHOLE_IN_DOUBT = 8  # A source of up to so many samples is read whole, if its validation may be too small.
 _COPY_BYTES_PER_S = 500e6  # Assumed for parts and output, since a sample stays in the page cache.
+_LEAKS_NOTE = "Training documents whose text is in validation will be dropped. They are counted as kept here."
 
 
 class SourceEstimate(BaseModel, frozen=True):
@@ -103,20 +104,12 @@ class _Budget(NamedTuple):
 def estimate(settings: Settings) -> Estimate:
     """Raises `CorpusmillError` for bad settings. A source that would fail does not raise."""
     plan = checked_plan(settings)
-    budget = _Budget(
-        *(
-            min(max(total // len(plan.jobs), least), most)
-            for total, least, most in (SAMPLE_BYTES, FILES_OPENED)
-        )
-    )
+    limits = SAMPLE_BYTES, FILES_OPENED
+    budget = _Budget(*(min(max(total // len(plan.jobs), least), most) for total, least, most in limits))
     # More threads than cores would wait for each other, and the wait would be timed.
     with ThreadPool(min(settings.workers or usable_cores(), usable_cores())) as pool:
         survey = survey_sources(plan, partial(_is_there, plan.output))
-        sources = [_estimate_source(survey.sources[job.name], plan, pool, budget) for job in plan.jobs]
-    sources = [
-        _with_note_on_leaks(its) if job.name in survey.validation else its
-        for job, its in zip(plan.jobs, sources, strict=True)
-    ]
+        sources = [_estimate_source(job, survey, plan, pool, budget) for job in plan.jobs]
     mixes: dict[str, MixSummary] = {}
     for its in () if settings.only else settings._each_mix:
         mixes[its.mix_name] = _estimate_mix(plan, its, sources, mixes.get(its.mix_after or ""))
@@ -141,13 +134,6 @@ def estimate(settings: Settings) -> Estimate:
     )
 
 
-def _with_note_on_leaks(source: SourceEstimate) -> SourceEstimate:
-    if source.status != "to build":
-        return source
-    note = "Training documents whose text is in validation will be dropped. They are counted as kept here."
-    return source.model_copy(update={"exact": False, "notes": [*source.notes, note]})
-
-
 def _warn_of_tokenizers(plan: RunPlan, sources: list[SourceEstimate]) -> list[str]:
     """Of the folder as the run would leave it."""
     ours = TokenizerRecord.model_validate(plan.encoder.info, from_attributes=True)
@@ -160,9 +146,9 @@ def _warn_of_tokenizers(plan: RunPlan, sources: list[SourceEstimate]) -> list[st
 
 
 def _estimate_source(
-    source: SourceStatus, plan: RunPlan, pool: ThreadPool, budget: _Budget
+    job: Job, survey: Survey, plan: RunPlan, pool: ThreadPool, budget: _Budget
 ) -> SourceEstimate:
-    job = source.job
+    source = survey.sources[job.name]
     facts: dict[str, Any] = {"source": job.label, "reason": source.reason}  # Shown even after a fault.
     try:
         inputs = source.inputs or list_inputs(job, plan, source.trust)
@@ -173,31 +159,28 @@ def _estimate_source(
             built = _describe_built(refreshed(source.current, inputs, plan.settings))
             return SourceEstimate(status="current", **facts | built)
         with Workers(pool) as workers:
-            figures = _sample(replace(source, inputs=inputs), listing, plan, workers, budget, facts)
+            figures = _sample(replace(source, inputs=inputs), plan, workers, budget, facts)
         if previous and not previous.partial and not job.options.text_unit:
             refuse_other_guess(job.label, facts["text_unit"], previous.findings.text_unit)
         figures["warnings"] += facts["warnings"] + warn_of_other_settings(previous, inputs)
+        if job.name in survey.validation:
+            figures |= {"exact": False, "notes": [*facts["notes"], _LEAKS_NOTE]}
         return SourceEstimate(status="to build", **facts | figures)
     except (CorpusmillError, OSError, MemoryError) as error:
         return SourceEstimate(status="would fail", error=explain(error, job.label), **facts)
 
 
 def _sample(
-    source: SourceStatus,
-    listing: Listing,
-    plan: RunPlan,
-    workers: Workers,
-    budget: _Budget,
-    facts: dict[str, Any],
+    source: SourceStatus, plan: RunPlan, workers: Workers, budget: _Budget, facts: dict[str, Any]
 ) -> dict[str, Any]:
     """The figures of a sample. How the source would be read is added to `facts`."""
-    job, size = source.job, facts["input_bytes"]
+    assert source.inputs
+    job, listing, size = source.job, source.inputs.listing, facts["input_bytes"]
     if plan.settings.limit:  # The sample is all that the run would read, so its counts are exact.
         reading, inputs = detect(listing, job, plan.settings.limit, workers)
         facts |= _describe(reading, listing)
-        return estimate_from(
-            reading.spans, inputs, replace(source, job=job.for_pairs(reading)), plan, workers
-        )
+        source = replace(source, job=job.for_pairs(reading))
+        return estimate_from(reading.spans, inputs, source, plan, workers)
     spots = _choose_spots(job, listing, workers, budget, facts)
     inputs = [
         InputRecord(path=storable(file.path), size=file.size, version=file.version, format=layout.format)
@@ -206,7 +189,7 @@ def _sample(
     source = replace(source, job=job.for_pairs(facts["reading"]))
     figures = estimate_from(list(bundle(spots)), inputs, source, plan, workers)
     if figures.get("is_validation_in_doubt") and budget.size < size <= _WHOLE_IN_DOUBT * budget.size:
-        return _sample(source, listing, plan, workers, budget._replace(size=size), facts)
+        return _sample(source, plan, workers, budget._replace(size=size), facts)
     return figures
 
 
@@ -292,16 +275,12 @@ def _estimate_mix(
             raise DataError(f"it follows {earlier.name!r}, which would fail.")
         if not unbuilt and not earlier:
             mix = prepare_mix(output, list(current.values()), settings, others=list(by_name.keys() - named))
-            reason = status(
-                mixes, Build.of(mix.draft), partial(_is_there, mixes), force=settings.force
-            ).reason
-            return MixSummary(**dict(mix.plan), status="planned", reason=reason)
+            found = status(mixes, Build.of(mix.draft), partial(_is_there, mixes), force=settings.force)
+            return MixSummary(**dict(mix.plan), status="planned", reason=found.reason)
         positions = earlier.planned_ends if earlier else earlier_positions(output, settings)
         supplies = {job.name: _estimated_supply(job, by_name[job.name]) for job in plan.jobs}
         for name, manifest in current.items():
-            start_position(
-                manifest, {} if earlier else positions, settings
-            )  # It refuses a source that has changed.
+            start_position(manifest, {} if earlier else positions, settings)  # Refuses one that has changed.
             supplies[name] = supply_of(output, manifest, settings)
         record = plan_mix(supplies, settings, positions, lambda _: plan.encoder.info.dtype.itemsize)
     except (CorpusmillError, OSError) as error:

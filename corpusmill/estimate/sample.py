@@ -22,8 +22,8 @@ from corpusmill.curation.signals import EncodedBatch, Signal
 from corpusmill.encoders.base import Encoder, Ids
 from corpusmill.encoders.unknown import UnknownCharacters, commonest
 from corpusmill.errors import DataError, explain
-from corpusmill.readers.sample import Sample, Spot, read_spots
-from corpusmill.readers.types import Span
+from corpusmill.readers.sample import Reading, Spot, as_chunk, read_spot
+from corpusmill.readers.spans import Span
 from corpusmill.runs.plan import Job, RunPlan
 from corpusmill.runs.survey import SourceStatus
 from corpusmill.sources.types import InputFile, Listing
@@ -64,9 +64,8 @@ class Spots:
         return tuple(spot.span.files[0] for spot in self.spots)
 
     def count_invalid_bytes(self, path: str) -> int:
-        return next(spot.span for spot in self.spots if spot.span.files[0].path == path).count_invalid_bytes(
-            path
-        )
+        span = next(spot.span for spot in self.spots if spot.span.files[0].path == path)
+        return span.count_invalid_bytes(path)
 
 
 def bundle(spots: list[Spot]) -> Iterator[Spots]:
@@ -100,7 +99,7 @@ def estimate_from(
 class _Encoded(NamedTuple):
     parts: list[Part]
     seconds: float  # For all that they stand for.
-    is_whole: bool = True
+    is_whole: bool
 
 
 def _tokenize(
@@ -115,17 +114,19 @@ def _tokenize(
 
     def encode(span: Span | Spots) -> _Encoded:
         encoder.encode(["A thread sets up its engine on first use."])
-        sample = read_spots(span.spots) if isinstance(span, Spots) else None
-        weights = np.ones((len(span.files), 2))
-        if sample:
-            weights[:] = [(its.per_record, its.per_byte) for its in sample.readings]
+        weights, readings = np.ones((len(span.files), 2)), []
+        if isinstance(span, Spots):
+            readings = list(map(read_spot, span.spots))
+            weights[:] = [(its.per_record, its.per_byte) for its in readings]
         weighted = replace(recipe, signals=[*recipe.signals, Signal("weights", partial(_weights, weights))])
         started, parts = time.perf_counter(), []
-        for chunk in [sample] if sample else cast(Span, span).chunks():
+        for chunk in [as_chunk(readings)] if isinstance(span, Spots) else span.chunks():
             path = recipe.cache.folder / os.urandom(8).hex()
             parts.append(encode_chunk(chunk, path, "", weighted, encoder, Encoder.encode, workers))
         seconds = time.perf_counter() - started
-        return _Encoded(parts, _scaled(seconds, sample) if sample else seconds, bool((weights == 1).all()))
+        return _Encoded(
+            parts, _scaled(seconds, readings) if readings else seconds, bool((weights == 1).all())
+        )
 
     # Kernels are loaded or compiled before anything is timed.
     UnknownCharacters(encoder).add(pa.array(["a"], pa.large_string()), np.ones(1, np.uint32))
@@ -134,20 +135,18 @@ def _tokenize(
         encode(Spots([replace(spot, limit=1)]))
     encoded = workers.gather(encode, spans)
     records = join_parts(label, inputs, cast(list[Span], spans), [each.parts for each in encoded])
-    return replace(records, is_sample=not all(each.is_whole for each in encoded)), sum(
-        each.seconds for each in encoded
-    )
+    is_sample = not all(each.is_whole for each in encoded)
+    return replace(records, is_sample=is_sample), sum(each.seconds for each in encoded)
 
 
 def _weights(by_file: NDArray[np.float64], batch: EncodedBatch) -> Columns:
     return dict(zip((RECORD_WEIGHT, BYTE_WEIGHT), by_file[batch.columns["file"]].T, strict=True))
 
 
-def _scaled(seconds: float, sample: Sample) -> float:
+def _scaled(seconds: float, readings: list[Reading]) -> float:
     """The time for all that a sample stands for, from the time that it took to encode."""
-    return sum(
-        its.seconds + seconds * its.per_byte * its.size / max(sample.size, 1) for its in sample.readings
-    )
+    size = max(sum(its.size for its in readings), 1)
+    return sum(its.seconds + seconds * its.per_byte * its.size / size for its in readings)
 
 
 def _run_stages(
@@ -159,9 +158,8 @@ def _run_stages(
     except DataError as error:
         if not records.is_sample:
             raise
-        raise DataError(
-            f"in a sample, {explain(error, job.label).about(job.label)}", source=job.label
-        ) from None
+        cause = explain(error, job.label).about(job.label)
+        raise DataError(f"in a sample, {cause}", source=job.label) from None
     exact = not records.is_sample and not (options.dedup and (plan.compares_sources or options.near_dedup))
     duplicates = compare([filtered], plan.settings.similarity, scratch, workers, {})[0] if exact else None
     selection = select(filtered, duplicates, None, None, plan.specials_of(job))
@@ -216,11 +214,8 @@ def _validation(
         fraction, doubts = splitting.options.val_fraction, _advise_by_odds(lengths, weights, splitting)
         documents = round(fraction * weights.sum())
         tokens = round(fraction * all_tokens) if documents else 0
-        return {
-            "val_documents": documents,
-            "val_tokens": tokens,
-            "is_validation_in_doubt": bool(doubts),
-        }, doubts
+        size = {"val_documents": documents, "val_tokens": tokens}
+        return size | {"is_validation_in_doubt": bool(doubts)}, doubts
     to_val = ~np.concatenate([page.splits["train"] for page in pages])
     # Delimiters and truncated documents grow with the number of records, and other text with its size.
     text = np.where(lengths == kept["length"] + selection.specials.per_document, kept["length"], 0)

@@ -250,9 +250,8 @@ def _nanogpt(exporter: Exporter) -> None:
         if exporter.manifest.tokenizer:
             vocab_size = exporter.manifest.tokenizer.vocab_size
         else:
-            vocab_size = 1 + max(
-                (int(ids.max()) for ids in exporter.tokens(0, exporter.split.tokens)), default=0
-            )
+            highest = (int(ids.max()) for ids in exporter.tokens(0, exporter.split.tokens))
+            vocab_size = 1 + max(highest, default=0)
         with exporter.create(f"{folder}/meta.pkl") as file:
             pickle.dump({"vocab_size": vocab_size}, file, protocol=4)
 

@@ -79,11 +79,8 @@ def _olmo_paths(output: str, manifests: Iterable[Manifest], suffix: str) -> str:
 
 def _nanogpt(output: str, manifest: Manifest) -> Iterator[str]:
     if _exported_split(manifest, "nanogpt", "train"):
-        note = (
-            ""
-            if _exported_split(manifest, "nanogpt", "val")
-            else " (it also needs a val.bin with tokens there)"
-        )
+        has_val = _exported_split(manifest, "nanogpt", "val")
+        note = "" if has_val else " (it also needs a val.bin with tokens there)"
         yield f"nanoGPT: --dataset={shlex.quote(f'{output}/{nanogpt_folder(manifest)}')}{note}"
 
 
@@ -106,10 +103,8 @@ def _llmc(output: str, manifest: Manifest) -> Iterator[str]:
     if manifest.dtype == "uint16":
         program, names = "llm.c", ("-i", "-j")
     else:
-        program, names = (
-            "llm.c's train_llama3.py (its C trainers read uint16 only)",
-            ("--input_bin", "--input_val_bin"),
-        )
+        program = "llm.c's train_llama3.py (its C trainers read uint16 only)"
+        names = ("--input_bin", "--input_val_bin")
     flags = [
         f"{flag} {shlex.quote(f'{output}/llmc/{split.stem}_??????.bin')}"
         for flag, split_name in zip(names, _SPLITS, strict=True)

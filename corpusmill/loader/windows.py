@@ -73,10 +73,8 @@ def _check_compatible(files: list[TokenFile]) -> None:
         if (place := file.path.resolve()) in seen:
             raise SettingsError(f"{file.path} is listed twice. List it once, with a weight.")
         seen.add(place)
-        if file.manifest and file.manifest.tokenizer:
-            by_tokenizer[file.manifest.tokenizer.fingerprint] = (
-                f"{file.path} ({file.manifest.tokenizer.name})"
-            )
+        if made_with := file.manifest and file.manifest.tokenizer:
+            by_tokenizer[made_with.fingerprint] = f"{file.path} ({made_with.name})"
     if len(by_tokenizer) > 1:
         names = " and ".join(by_tokenizer.values())
         raise OutputError(f"{names} were made with different tokenizers. Build them with the same one.")

@@ -20,11 +20,8 @@ SYSTEM_KEYS = ("system", "system_prompt", "system_message", "system_instruction"
 TOOL_KEYS, LABEL_KEYS = ("tools", "functions"), ("label", "kto_tag")
 # These are read beside a shape's own fields.
 EXTRA_KEYS = dict.fromkeys([*SYSTEM_KEYS, *TOOL_KEYS, *LABEL_KEYS, "history", *REASONING, VARIABLES])
-ANSWER_KEYS = (
-    "chosen",
-    "rejected",
-    "completion",
-)  # Under messages=, these continue one of the `PROMPT_KEYS`.
+# Under messages=, these continue one of the `PROMPT_KEYS`.
+ANSWER_KEYS = ("chosen", "rejected", "completion")
 PROMPT_KEYS = ("prompt", "question", "instruction", *LISTS, "input")
 
 _CONTENT = re.compile(

@@ -8,13 +8,13 @@ up on a file with one stray byte, which must still be read.
 import codecs
 import io
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from corpusmill.arrow import Bytes, Positions
 from corpusmill.errors import DataError
-from corpusmill.readers.types import Span, Status
+from corpusmill.readers.types import Status
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -130,20 +130,6 @@ def count_invalid_bytes(pieces: Iterable[bytes]) -> int:
         if beyond_ascii >= _ENOUGH_CHARACTERS or _ESCAPED.search(piece):
             break
     return invalid if invalid * 2 > beyond_ascii else 0
-
-
-def refuse_rare_accents(repaired: Mapping[str, Span], given: str | None) -> None:
-    """Fail where the files with repaired records, each given with a span of it, are not UTF-8 at all.
-
-    Western text can have so few accents that each looks like a stray byte. Only the whole file tells.
-    """
-    invalid = 0
-    for path, span in () if given else repaired.items():
-        if (invalid := invalid + span.count_invalid_bytes(path)) > 1:
-            raise DataError(
-                f"{path}: what is not ASCII in it is not valid UTF-8. {NAME_THE_ENCODING} "
-                "If it is damaged UTF-8, --encoding utf-8 replaces those bytes with U+FFFD."
-            )
 
 
 def refuse_garbled_start(head: bytes, place: str) -> None:

@@ -15,9 +15,9 @@ from corpusmill.readers.columns import WHOLE_RECORD, FieldPath
 from corpusmill.readers.fields import MOST_PARTS
 from corpusmill.readers.formats import READERS, probe_file, probe_files
 from corpusmill.readers.reader import MB, Layout, Probe
-from corpusmill.readers.spans import FileSpan
+from corpusmill.readers.spans import Span
 from corpusmill.readers.text import choose_unit, needs_unit, with_unit
-from corpusmill.readers.types import ReadPlan, Span
+from corpusmill.readers.types import ReadPlan
 from corpusmill.settings.model import FilterOptions, ReadOptions, TextUnit
 from corpusmill.sources import names
 from corpusmill.sources.locations import Storage
@@ -102,7 +102,7 @@ def plan_probed(
     )
 
 
-def plan_whole_records(listing: Listing, options: ReadOptions) -> Iterator[FileSpan]:
+def plan_whole_records(listing: Listing, options: ReadOptions) -> Iterator[Span]:
     """A span for each file, with all the fields of its records. No text field is needed, and nothing is asked about."""
     storage = Storage.of(listing)
     probes = ((file, probe_file(storage, file, options, find_text=False)) for file in listing.files)
@@ -110,9 +110,8 @@ def plan_whole_records(listing: Listing, options: ReadOptions) -> Iterator[FileS
     texts = [(file, layout) for file, layout in layouts if needs_unit(layout)]
     unit = options.text_unit or (choose_unit(storage, texts) if texts else "line")
     for file, layout in layouts:
-        yield FileSpan(
-            storage, (file,), (with_unit(layout, unit, options)._replace(columns=(WHOLE_RECORD,)),)
-        )
+        layout = with_unit(layout, unit, options)._replace(columns=(WHOLE_RECORD,))
+        yield Span(storage, (file,), (layout,))
 
 
 def _spans(storage: Storage, data: Iterable[Probed], chunk_bytes: int) -> Iterator[Span]:
@@ -136,13 +135,13 @@ def _spans(storage: Storage, data: Iterable[Probed], chunk_bytes: int) -> Iterat
 
 
 def _bundle_span(storage: Storage, bundle: Sequence[Probed]) -> Span:
-    return FileSpan(storage, tuple(file for file, _ in bundle), tuple(probe.layout for _, probe in bundle))
+    return Span(storage, tuple(file for file, _ in bundle), tuple(probe.layout for _, probe in bundle))
 
 
 def _file_spans(storage: Storage, file: InputFile, probe: Probe, chunk_bytes: int) -> list[Span]:
     layout = probe.layout
     extents = READERS[layout.format].split(probe, file.size, chunk_bytes, storage.place(file.path))
-    span = partial(FileSpan, storage, (file,), (layout,))
+    span = partial(Span, storage, (file,), (layout,))
     if extents is not None:
         return [span(extent, chunk_bytes if extent.sequential else None) for extent in extents]
     is_one_chunk = layout.unit == "file" or (file.size <= chunk_bytes and not layout.compression)
@@ -321,7 +320,7 @@ def _duplicates(
     first_in: dict[str, InputFile] = {}
     sizes: dict[InputFile, int] = {}
     for file in group:
-        batch = next(FileSpan(storage, (file,), (layouts[file],)).batches(_SAMPLE_BYTES))
+        batch = next(Span(storage, (file,), (layouts[file],)).batches(_SAMPLE_BYTES))
         lines = set(map(str.strip, "\n".join(batch.texts.to_pylist())[:_SAMPLE_BYTES].splitlines()))
         sizes[file], shared = sum(map(len, lines)), Counter[InputFile]()
         for line in lines:

@@ -3,7 +3,7 @@
 import io
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import BinaryIO, NamedTuple, cast
 
@@ -13,9 +13,9 @@ from corpusmill.readers.columns import FieldPath
 from corpusmill.readers.formats import probe_file
 from corpusmill.readers.plan import Probed, plan_probed
 from corpusmill.readers.reader import MB, Excerpt, Sampled, Window
-from corpusmill.readers.spans import FileChunk, FileSpan, assemble, single_files
+from corpusmill.readers.spans import Chunk, Span, single_files
 from corpusmill.readers.text import choose_unit, needs_unit, with_unit
-from corpusmill.readers.types import BATCH_BYTES, ReadPlan, Span, TextBatch
+from corpusmill.readers.types import ReadPlan
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources import names
 from corpusmill.sources.locations import Storage
@@ -30,7 +30,7 @@ _SWELLING = 8  # A source that is stored within the budget is read whole, unless
 class Spot:
     """A place to read at."""
 
-    span: FileSpan  # Of one file.
+    span: Span  # Of one file.
     at: float  # From 0 to 1 within the span, where its format lets reading start anywhere.
     limit: int  # The bytes of text after which to stop.
     weight: float  # The stored bytes of the source that it stands for.
@@ -47,19 +47,6 @@ class Reading(NamedTuple):
     @property
     def size(self) -> int:
         return sum(excerpt.size for excerpt in self.excerpts)
-
-
-@dataclass(frozen=True)
-class Sample:
-    """What was read at several spots, as one chunk. In its batches, `file` is the index of a record's spot."""
-
-    readings: list[Reading]
-    size: int  # Of the records that were read.
-    digest = ""
-
-    def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]:
-        numbered = enumerate(self.readings)
-        return assemble((e._replace(file=n) for n, its in numbered for e in its.excerpts), batch_bytes)
 
 
 def choose_files(files: Sequence[InputFile], count: int) -> dict[InputFile, float]:
@@ -101,19 +88,18 @@ def choose_spots(spans: Sequence[Span], factors: Mapping[InputFile, float], budg
     ]
 
 
-def read_spots(spots: Iterable[Spot]) -> Sample:
-    readings = list(map(_read_spot, spots))
-    return Sample(readings, sum(reading.size for reading in readings))
+def as_chunk(readings: Sequence[Reading]) -> Chunk:
+    """In its batches, `file` is the index of a record's reading."""
+    excerpts = [each._replace(file=number) for number, its in enumerate(readings) for each in its.excerpts]
+    return Chunk(excerpts, sum(its.size for its in readings))
 
 
-def _read_spot(spot: Spot) -> Reading:
+def read_spot(spot: Spot) -> Reading:
     """Read whole records at a spot. Both factors are exactly 1 if they are all that it stands for."""
     span, started = spot.span, time.perf_counter()
     (file,), (layout,) = span.files, span.layouts
-    window, place = (
-        Window(span.extent, span.size, file.size, spot.at, spot.limit),
-        span.storage.place(file.path),
-    )
+    window = Window(span.extent, span.size, file.size, spot.at, spot.limit)
+    place = span.storage.place(file.path)
     with span.storage.open(file) as opened:
         counted = _Counting(opened)
         stream = cast(BinaryIO, counted)
@@ -171,7 +157,7 @@ def plan_first_records(
 ) -> tuple[ReadPlan, bool]:
     """As `plan_reading`, and whether the limit was reached. Files are opened in turn, until they hold enough."""
 
-    def count(chunk: FileChunk, most: int | None) -> int:
+    def count(chunk: Chunk, most: int | None) -> int:
         found = 0
         for batch in replace(chunk, limit=most).batches(MB):
             check_stop()
@@ -190,7 +176,7 @@ def plan_first_records(
             unit = unit or choose_unit(storage, [(file, layout)], among=sum(1 for _ in alike))
             layout = with_unit(layout, unit, options)
         is_counted = file.path not in listing.validation  # A given validation split is read whole.
-        whole = FileChunk(FileSpan(storage, (file,), (layout,)), file.size)
+        whole = Chunk(Span(storage, (file,), (layout,)), file.size)
         counts[file] = count(whole, wanted if is_counted else None)
         if is_counted and not (wanted := wanted - counts[file]):
             break
@@ -199,7 +185,7 @@ def plan_first_records(
         return plan, False
 
     # All spans but the last are a whole run's too, which reuses their parts.
-    tail = [cast(FileSpan, span) for span in plan.spans if span.files[-1] == probed[-1][0]]
+    tail = [span for span in plan.spans if span.files[-1] == probed[-1][0]]
     spans, wanted = plan.spans[: -len(tail)], sum(counts[file] for file in tail[0].files)
     for span in tail:
         for number, chunk in enumerate(span.chunks()):

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import accumulate, chain, groupby, pairwise
@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64
 
 from corpusmill.arrow import Bytes, Positions, cut_points, string_buffers
+from corpusmill.errors import DataError
 from corpusmill.readers.columns import WHOLE_RECORD, concatenate
-from corpusmill.readers.encoding import count_invalid_bytes, is_all_utf8, repair
+from corpusmill.readers.encoding import NAME_THE_ENCODING, count_invalid_bytes, is_all_utf8, repair
 from corpusmill.readers.formats import READERS
 from corpusmill.readers.lines import LineReader, text_pieces
 from corpusmill.readers.reader import MB, Excerpt, Extent, Layout, Parsed, Reader, Records
 from corpusmill.readers.streams import read_tiny
-from corpusmill.readers.types import BATCH_BYTES, READER_VERSION, Span, Status, TextBatch
+from corpusmill.readers.types import BATCH_BYTES, READER_VERSION, Status, TextBatch
 from corpusmill.sources.locations import Storage
 from corpusmill.sources.types import InputFile
 
@@ -28,8 +29,11 @@ _SMALLEST_READ = 64
 
 
 @dataclass(frozen=True)
-class FileSpan:
-    """Whole files, or an extent of one."""
+class Span:
+    """What one worker can read by itself: an extent of a file, a bundle of files, or an unsplittable file.
+
+    It is small and picklable. Successive chunks of the same single file continue each other's rows.
+    """
 
     storage: Storage = field(repr=False, compare=False)
     files: tuple[InputFile, ...]
@@ -45,14 +49,17 @@ class FileSpan:
 
     @property
     def size(self) -> int:
+        """Stored bytes, for showing progress."""
         return self.extent.size if self.extent else sum(file.size for file in self.files)
 
     @property
     def sequential(self) -> bool:
+        """Whether it can give several chunks, which are then held in memory. Otherwise it gives one."""
         return self.chunk_bytes is not None
 
     @cached_property
     def identity(self) -> str:
+        """All that decides its chunks and their records."""
         numbers = {layout: number for number, layout in enumerate(dict.fromkeys(self.layouts))}
         files = [
             (file.path, file.size, file.version, numbers[layout])
@@ -61,8 +68,8 @@ class FileSpan:
         extent = self.extent and self.extent[:2]
         return json.dumps([READER_VERSION, files, [*numbers], extent, self.chunk_bytes, self.limit])
 
-    def chunks(self) -> Iterator["FileChunk"]:
-        chunks = self._held_chunks(self.chunk_bytes) if self.chunk_bytes else [FileChunk(self, self.size)]
+    def chunks(self) -> Iterator["Chunk"]:
+        chunks = self._held_chunks(self.chunk_bytes) if self.chunk_bytes else [Chunk(self, self.size)]
         for number, chunk in enumerate(chunks):
             if self.limit and number == self.limit[0]:
                 yield replace(chunk, limit=self.limit[1])
@@ -74,9 +81,9 @@ class FileSpan:
         return assemble(self._all_excerpts(batch_bytes), batch_bytes)
 
     def count_invalid_bytes(self, path: str) -> int:
-        file, layout = next(
-            each for each in zip(self.files, self.layouts, strict=True) if each[0].path == path
-        )
+        """Those at the start of one of its files, if that is read as UTF-8 and shows no sign of being so."""
+        index = [file.path for file in self.files].index(path)
+        file, layout = self.files[index], self.layouts[index]
         if layout.encoding != "utf-8" or not READERS[layout.format].is_text:
             return 0
         with self.storage.open(file) as stream:
@@ -94,7 +101,7 @@ class FileSpan:
                 for excerpt in self._excerpts(stream, index, size):
                     yield excerpt._replace(file=index) if index else excerpt
 
-    def _held_chunks(self, chunk_bytes: int) -> Iterator["FileChunk"]:
+    def _held_chunks(self, chunk_bytes: int) -> Iterator["Chunk"]:
         excerpts: list[Excerpt] = []
         held = reported = 0
         with self.storage.open(self.files[0]) as stream:
@@ -103,11 +110,11 @@ class FileSpan:
                 origin = stream.tell() if origin is None else origin
                 if held >= chunk_bytes:
                     passed = min(max(stream.tell() - origin, reported), self.size)
-                    yield FileChunk(excerpts, passed - reported)
+                    yield Chunk(excerpts, passed - reported)
                     excerpts, held, reported = [], 0, passed
                 excerpts.append(excerpt)
                 held += excerpt.held_bytes
-        yield FileChunk(excerpts, self.size - reported)
+        yield Chunk(excerpts, self.size - reported)
 
     def _excerpts(self, stream: BinaryIO, index: int, size: int) -> Iterator[Excerpt]:
         layout, place = self.layouts[index], self.storage.place(self.files[index].path)
@@ -124,16 +131,17 @@ def _is_plain(layout: Layout) -> bool:
 
 
 @dataclass(frozen=True)
-class FileChunk:
-    records: FileSpan | list[Excerpt] = field(
-        repr=False
-    )  # A span that is still to be read, or what is held of one.
-    size: int
+class Chunk:
+    """About `chunk_mb` of text: the unit that is encoded and cached. Any thread may read it."""
+
+    records: Span | list[Excerpt] = field(repr=False)  # A span still to be read, or what is held of one.
+    size: int  # Its share of the span's `size`.
     limit: int | None = None  # It ends after so many records.
 
     @property
     def digest(self) -> str:
-        if isinstance(self.records, FileSpan):
+        """Of a held chunk's content, since a stream's own checksum comes only at its end. Otherwise ""."""
+        if isinstance(self.records, Span):
             return ""
         state = xxh3_64()
         for content in (excerpt.content for excerpt in self.records):
@@ -147,7 +155,7 @@ class FileChunk:
         return state.hexdigest()
 
     def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]:
-        if isinstance(self.records, FileSpan):
+        if isinstance(self.records, Span):
             batches = self.records.batches(batch_bytes)
         else:
             batches = assemble(self.records, batch_bytes)
@@ -163,11 +171,25 @@ def _first_records(batches: Iterable[TextBatch], wanted: int) -> Iterator[TextBa
         yield batch
 
 
-def single_files(spans: Iterable[Span]) -> Iterator[FileSpan]:
+def single_files(spans: Iterable[Span]) -> Iterator[Span]:
     """The spans of a plan, with each bundle taken apart."""
-    for span in cast(Iterable[FileSpan], spans):
+    for span in spans:
         for file, layout in zip(span.files, span.layouts, strict=True):
             yield replace(span, files=(file,), layouts=(layout,))
+
+
+def refuse_rare_accents(repaired: Mapping[str, Span], given: str | None) -> None:
+    """Fail where the files with repaired records, each given with a span of it, are not UTF-8 at all.
+
+    Western text can have so few accents that each looks like a stray byte. Only the whole file tells.
+    """
+    invalid = 0
+    for path, span in () if given else repaired.items():
+        if (invalid := invalid + span.count_invalid_bytes(path)) > 1:
+            raise DataError(
+                f"{path}: what is not ASCII in it is not valid UTF-8. {NAME_THE_ENCODING} "
+                "If it is damaged UTF-8, --encoding utf-8 replaces those bytes with U+FFFD."
+            )
 
 
 class SingleRecord(NamedTuple):
@@ -177,7 +199,7 @@ class SingleRecord(NamedTuple):
     whole: Any  # Its value in the column `WHOLE_RECORD`, if that was read: a dict or bytes.
 
 
-def single_records(span: FileSpan, rows: Collection[int] | None = None) -> Iterator[SingleRecord]:
+def single_records(span: Span, rows: Collection[int] | None = None) -> Iterator[SingleRecord]:
     """The records of a span of one whole file as Python values, or only those in some rows."""
     for batch in span.batches():
         chosen = np.full(len(batch.row), True) if rows is None else np.isin(batch.row, list(rows))
@@ -196,10 +218,8 @@ def assemble(excerpts: Iterable[Excerpt], batch_bytes: int) -> Iterator[TextBatc
     file = passed = 0
     for group in _groups(excerpts, batch_bytes):
         records, counts, rows = _parse(group)
-        files, places = (
-            [excerpt.file for excerpt in group],
-            {excerpt.file: excerpt.place for excerpt in group},
-        )
+        files = [excerpt.file for excerpt in group]
+        places = {excerpt.file: excerpt.place for excerpt in group}
         layouts = {excerpt.file: excerpt.layout for excerpt in group}
         group.clear()  # Frees the unparsed lines, which are as large as their texts.
         first_rows = []

@@ -69,9 +69,8 @@ class TableReader(Reader):
             else:
                 fields, example = pick_columns(kinds, options, place, _first_rows(table, layout))
                 probe = Probe(layout._replace(fields=fields), fields.names, example=example)
-                if not options.format and any(
-                    kinds[name] == Kind.LIST or "." in name for name in fields.names
-                ):
+                may_join = any(kinds[name] == Kind.LIST or "." in name for name in fields.names)
+                if may_join and not options.format:
                     _refuse_one_long_row(table, probe.layout, place)
         if units is None or layout.compression:
             return probe
@@ -274,9 +273,8 @@ def _arrow_reader(table: BinaryIO) -> pa.ipc.RecordBatchFileReader | pa.ipc.Reco
 def _arrow_batches(table: BinaryIO, extent: Extent | None) -> Iterator[pa.RecordBatch]:
     reader = _arrow_reader(table)
     if isinstance(reader, pa.ipc.RecordBatchFileReader):
-        yield from map(
-            reader.get_batch, range(extent.start, extent.stop) if extent else range(reader.num_record_batches)
-        )
+        numbers = range(extent.start, extent.stop) if extent else range(reader.num_record_batches)
+        yield from map(reader.get_batch, numbers)
     elif extent:
         table.seek(extent.start)
         while table.tell() < extent.stop:

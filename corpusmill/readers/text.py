@@ -129,12 +129,8 @@ def _between(separators: list[tuple[int, int]], text: bytearray, layout: Layout,
     text += TAIL
     data = np.frombuffer(text, np.uint8)
     feeds = line_ends(data)
-    records = Records(
-        copy_texts(data, starts, ends),
-        np.zeros(len(starts), np.uint8),
-        feeds.searchsorted(starts),
-        len(feeds),
-    )
+    texts, status = copy_texts(data, starts, ends), np.zeros(len(starts), np.uint8)
+    records = Records(texts, status, feeds.searchsorted(starts), len(feeds))
     return Excerpt(records, len(text) - len(TAIL), layout, place)
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING:
     import numpy as np
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
     from corpusmill.readers.columns import FieldColumns
     from corpusmill.readers.reader import Layout
+    from corpusmill.readers.spans import Span
     from corpusmill.settings.model import TextUnit
-    from corpusmill.sources.types import InputFile
 
 READER_VERSION = 3  # Raise it when the same files and options would give other records or chunks.
 BATCH_BYTES = 16 << 20  # Each batch costs a millisecond or two under the GIL, whatever its size.
@@ -61,62 +61,12 @@ class TextBatch:
     layouts: Mapping[int, Layout] = field(default_factory=dict)  # How each is read.
 
     def slice(self, start: int, stop: int) -> TextBatch:
-        cut = slice(start, stop)
         next_row = self.next_row if stop == len(self.texts) else int(self.row[stop - 1]) + 1
         columns = {
             path: [each.slice(start, stop) for each in column] for path, column in self.columns.items()
         }
-        return TextBatch(
-            self.texts[cut],
-            self.status[cut],
-            self.file[cut],
-            self.row[cut],
-            next_row,
-            columns,
-            self.places,
-            self.layouts,
-        )
-
-
-class Chunk(Protocol):
-    """About `chunk_mb` of text: the unit that is encoded and cached. Any thread may read it."""
-
-    @property
-    def size(self) -> int:
-        """Its share of the span's `size`."""
-
-    @property
-    def digest(self) -> str:
-        """Of a held chunk's content, since a stream's own checksum comes only at its end. Otherwise ""."""
-
-    def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[TextBatch]: ...
-
-
-class Span(Protocol):
-    """What one worker can read by itself: a range of a file, a bundle of files, or an unsplittable file.
-
-    It is small and picklable. Successive chunks of the same single file continue each other's rows.
-    """
-
-    @property
-    def files(self) -> tuple[InputFile, ...]: ...
-
-    @property
-    def size(self) -> int:
-        """Stored bytes, for showing progress."""
-
-    @property
-    def identity(self) -> str:
-        """All that decides its chunks and their records: files, range, format, field, options."""
-
-    @property
-    def sequential(self) -> bool:
-        """Whether it can give several chunks, which are then held in memory. Otherwise it gives one."""
-
-    def chunks(self) -> Iterator[Chunk]: ...
-
-    def count_invalid_bytes(self, path: str) -> int:
-        """Those at the start of one of its files, if that is read as UTF-8 and shows no sign of being so."""
+        by_record = {name: getattr(self, name)[start:stop] for name in ("texts", "status", "file", "row")}
+        return replace(self, **by_record, next_row=next_row, columns=columns)
 
 
 @dataclass(frozen=True)

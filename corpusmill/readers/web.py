@@ -90,9 +90,8 @@ class WebReader(Reader):
         status = np.array([page.status for page in pages], np.uint8)
         found = _texts(pages, layout, excerpts[0].place)
         for at, text in enumerate(found if layout.format == "warc" else ()):
-            if (
-                b"\xff" in text and repair(text)[1] == Status.GARBLED
-            ):  # No --encoding could mend one page of a crawl.
+            # No --encoding could mend one page of a crawl.
+            if b"\xff" in text and repair(text)[1] == Status.GARBLED:
                 found[at], status[at] = b"", Status.MALFORMED
         texts = pa.array(found, pa.large_binary())
         urls = pa.array([page.url for page in pages], pa.string())
@@ -114,10 +113,9 @@ def _archived_pages(pieces: Iterator[bytes], layout: Layout, place: str) -> Iter
     """FastWARC takes a file that is cut short for a whole one, so each record's length is checked here."""
     from fastwarc.warc import ArchiveIterator
 
+    stream = cast(BinaryIO, PieceStream(pieces))
     try:
-        for record in ArchiveIterator(
-            cast(BinaryIO, PieceStream(pieces)), parse_http=False, stream_detect=False
-        ):
+        for record in ArchiveIterator(stream, parse_http=False, stream_detect=False):
             headers, block = record.headers, record.reader.read(layout.max_record)
             if len(block) + record.consume() != record.content_length or "Content-Length" not in headers:
                 raise OSError("it ends in the middle of a record")

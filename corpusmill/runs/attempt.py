@@ -105,15 +105,11 @@ class Attempt:
         removed = output.publish(staged, manifest, self.raise_if_stopped, force=self.plan.settings.force)
         note_comparison(output, manifest, dependencies)
         if gone := [name for name in removed if not name.endswith(".dropped.parquet")]:
-            warnings.append(
-                Diagnostic("files_removed", f"removed what these settings no longer make: {', '.join(gone)}.")
-            )
+            warning = f"removed what these settings no longer make: {', '.join(gone)}."
+            warnings.append(Diagnostic("files_removed", warning))
         if self.previous and self.previous.location != manifest.location:
-            warnings.append(
-                Diagnostic(
-                    "other_location", f"replaced an output that was built from {self.previous.location}."
-                )
-            )
+            warning = f"replaced an output that was built from {self.previous.location}."
+            warnings.append(Diagnostic("other_location", warning))
         warnings += warn_of_other_settings(self.previous, self.inputs)
         warnings += output.leftovers(manifest)
         return outcome.model_copy(update={"status": "built", "warnings": warnings})
@@ -148,9 +144,8 @@ def attempt_at(
     with ExitStack() as stack:
         wait_until = run.stop if plan.shares_sources else None
         _take_lock(stack, plan.output.writing, job.name, wait_until)
-        if (
-            plan.cache.resolve() != (plan.output.folder / STATE_FOLDER).resolve()
-        ):  # Other outputs may share it.
+        # Other outputs may share such a cache.
+        if plan.cache.resolve() != (plan.output.folder / STATE_FOLDER).resolve():
             _take_lock(stack, partial(locked, plan.cache), job.name, wait_until)
         workers = stack.enter_context(run.workers())  # They end before the locks go.
         attempt = Attempt(run, job, source.trust, inputs, plan.output.published(job.name), workers, started)

@@ -18,16 +18,16 @@ from corpusmill.text import storable
 
 
 def other_datasets(plan: RunPlan, written: Collection[str]) -> list[Manifest]:
-    """The sets of sources that belong with this run's in its output, and that it does not write.
+    """The datasets that belong with this run's in its output, and that it does not write.
 
     Those whose source has gone do not count, nor do other builds of the run's own sources under another --name.
     """
     names = {job.name for job in plan.ranked}
     locations = {storable(public_location(job.source.location)) for job in plan.ranked}
-    sets = [its for its in plan.output.manifests(but=written) if its.key and its.sides and not its.mix]
+    datasets = [its for its in plan.output.manifests(but=written) if its.key and its.sides and not its.mix]
     return [
         its
-        for its in sets
+        for its in datasets
         if (its.name in names or its.location not in locations) and not _is_orphan(its, plan)
     ]
 
@@ -118,8 +118,8 @@ def refuse_to_replace_whole(plan: RunPlan, jobs: list[Job]) -> None:
 
 
 def _refuse_other_tokenizers(plan: RunPlan) -> None:
-    """No model can train on a folder whose sets were made by two tokenizers."""
-    if plan.settings.force or plan.settings.train_file:  # The second names one file, not a folder's set.
+    """No model can train on a folder whose datasets were made by two tokenizers."""
+    if plan.settings.force or plan.settings.train_file:  # The second names one file, not a folder's dataset.
         return
 
     if not plan.settings.tokenizer:
@@ -133,11 +133,8 @@ def _refuse_other_tokenizers(plan: RunPlan) -> None:
         return
 
     def is_ours(manifest: Manifest | None) -> bool:
-        return bool(
-            manifest
-            and manifest.tokenizer
-            and manifest.tokenizer.fingerprint == plan.encoder.info.fingerprint
-        )
+        made_with = manifest and manifest.tokenizer
+        return bool(made_with and made_with.fingerprint == plan.encoder.info.fingerprint)
 
     others = [its for its in other_datasets(plan, {job.name for job in plan.jobs}) if not is_ours(its)]
     if others and not all(is_ours(plan.output.published(job.name)) for job in plan.jobs):

@@ -28,7 +28,7 @@ from corpusmill.errors import SettingsError, require
 from corpusmill.exports import check_exports
 from corpusmill.readers.columns import WHOLE_RECORD, FieldPath
 from corpusmill.readers.types import ReadPlan
-from corpusmill.runs.choosing import choose_sources, composed, output_name, token_files
+from corpusmill.runs.choosing import Ignored, choose_sources, composed, output_name, token_files
 from corpusmill.settings.model import Packing, Settings, SourceOptions, SourceTable
 from corpusmill.sources.locations import public_location
 from corpusmill.sources.types import Source
@@ -101,9 +101,7 @@ class RunPlan:
     specials: SpecialIds
     output: Destination
     cache: Path
-    ignore: tuple[
-        Path, ...
-    ]  # Our own folders and the files that options name, should they lie inside the input.
+    ignore: Ignored  # Our own folders and the files that options name, should they lie inside the input.
     present: set[str]  # The labels of all sources, also those that are skipped.
     warnings: list[str]
 
@@ -287,10 +285,8 @@ def _job(
         benchmarks = listed(tuple(options.decontaminate), options.overlap, options.encoding)
     packing = settings._packing(conversations=options.chat and bool(settings.tokenizer))
     files = token_files(name, settings, options) if settings.tokenizer else {}
-    credits, exports_text = (
-        {"license": given.license, "url": public_location(given.url)},
-        bool(settings._text_format),
-    )
+    credits = {"license": given.license, "url": public_location(given.url)}
+    exports_text = bool(settings._text_format)
     cleaning = parse_cleaning(options, find, all_scores=exports_text)
     if "tokens" in cleaning.signals and not settings.tokenizer:
         raise SettingsError("--rule: signals.tokens needs a --tokenizer. Pass one, or use signals.words.")

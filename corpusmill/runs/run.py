@@ -36,9 +36,8 @@ class Shared(Generic[T]):
     def save(self) -> Path:
         with _saving:
             if self._value is not None and not self._path.exists():
-                self._path.parent.mkdir(
-                    mode=0o700, parents=True, exist_ok=True
-                )  # Whoever writes a pickle runs code.
+                # Whoever writes a pickle runs code.
+                self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 with self._path.open("wb") as file:
                     pickle.dump(self._value, file)
         return self._path

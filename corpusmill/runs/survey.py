@@ -1,8 +1,7 @@
-"""Which other sources decide a source's verdicts: those above it in rank, and those whose validation it may hold.
+"""What a run or a dry run has to do: each source's files, what its dataset depends on, and whether that is current.
 
-Sources that are split by one hash and one fraction agree on every text, so a run of those compares nothing.
-
-What a run has to do: each source's files, and whether its dataset is current. A dry run asks the same here.
+A source depends on those above it in rank, and on those whose validation it may hold. Sources that are split by one
+hash and one fraction agree on every text, so a run of those compares nothing.
 """
 
 import time
@@ -28,7 +27,7 @@ class ValidationSources(NamedTuple):
     """Those whose validation one source's training documents must be compared with."""
 
     jobs: list[Job]  # Their parts give the validation that they are about to have.
-    sets: list[Manifest]  # Published sets that the run leaves as they are.
+    sets: list[Manifest]  # Published datasets that the run leaves as they are.
     digest: str  # Of all that. Empty if it is only the source itself.
 
 

@@ -19,17 +19,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import BinaryIO, NamedTuple, cast
 
 from corpusmill.errors import DataError
 from corpusmill.sources import names
-from corpusmill.sources.compression import PieceStream, compression_of, damaged, decompressed
+from corpusmill.sources.compression import (
+    FileRange,
+    PieceStream,
+    ReadAt,
+    compression_of,
+    damaged,
+    decompressed,
+)
 from corpusmill.sources.types import Entry, InputFile
 
 _MOST_GROWTH, _HARMLESS_BYTES = 200, 32 << 20
-_LARGEST_HELD = (
-    8 << 20
-)  # A larger member of a ZIP file is streamed, and so read from its start by one worker.
+_LARGEST_HELD = 8 << 20  # A larger member of a ZIP file is streamed, from its start and by one worker.
 _PIECE = 256 << 10
 _LITTER = re.compile(r"(?i)/(?:__MACOSX/|\._|(?:\.DS_Store|Thumbs\.db|desktop\.ini)$)")
 _EMPTY_STEP = re.compile(r"/\.{0,2}(?=/|$)")
@@ -37,6 +42,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")  # Its signature, and the lengths of t
 _GZIP_HEADER, _GZIP_TRAILER = b"\x1f\x8b\x08" + bytes(7), struct.Struct("<II")
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, struct.error, zlib.error, lzma.LZMAError)
 
 
 class _Member(NamedTuple):
@@ -44,6 +50,10 @@ class _Member(NamedTuple):
     size: int
     is_regular: bool
     zipped: zipfile.ZipInfo | None = None
+
+    @property
+    def deflated(self) -> zipfile.ZipInfo | None:
+        return self.zipped if self.zipped and self.zipped.compress_type == zipfile.ZIP_DEFLATED else None
 
 
 @dataclass(eq=False)
@@ -93,7 +103,7 @@ class Archive:
             elif member.zipped:
                 yield _unzipping(read_at, member.zipped)
             else:
-                yield io.BufferedReader(_Window(read_at, member.start, member.size))
+                yield io.BufferedReader(FileRange(read_at, member.start, member.size))
 
     def read_all(self, paths: Sequence[str]) -> list[bytes]:
         """Small members, for the cost of opening the archive once."""
@@ -102,7 +112,7 @@ class Archive:
             return _contents(read_at, [members[path] for path in paths])
 
     @contextmanager
-    def _reading(self) -> Iterator["_ReadAt"]:
+    def _reading(self) -> Iterator[ReadAt]:
         index = _index(self)
         with self.open_file(self.file) as stream, _explaining(self):
             if not index.compression:
@@ -113,50 +123,16 @@ class Archive:
             yield lambda size, start: os.pread(plain.fileno(), size, start)
 
 
-_ReadAt = Callable[[int, int], bytes]  # From a size and a start.
-
-
 def _read_at(stream: BinaryIO, size: int, start: int) -> bytes:
     stream.seek(start)
     return stream.read(size)
-
-
-class _Window(io.RawIOBase):
-    """A range of a file, as a file."""
-
-    def __init__(self, read_at: _ReadAt, start: int, size: int) -> None:
-        self._read_at, self._start, self._size, self._position = read_at, start, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        size = max(0, min(len(buffer), self._size - self._position))
-        data = self._read_at(size, self._start + self._position)
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
 
 
 @contextmanager
 def _explaining(archive: Archive) -> Iterator[None]:
     try:
         yield
-    except (
-        zipfile.BadZipFile,
-        tarfile.TarError,
-        EOFError,
-        struct.error,
-        zlib.error,
-        lzma.LZMAError,
-    ) as error:
+    except _DAMAGE as error:
         kind = "ZIP" if names.suffix(archive.file.path) == "zip" else "tar"
         raise damaged(archive.place, kind, str(error) or "a member ends early") from None
 
@@ -239,13 +215,11 @@ def _spool(archive: Archive) -> BinaryIO:
     return plain
 
 
-def _contents(read_at: _ReadAt, members: list[_Member]) -> list[bytes]:
+def _contents(read_at: ReadAt, members: list[_Member]) -> list[bytes]:
     """Deflated members are framed as one gzip file, so that one call outside the GIL unpacks and checks them all."""
     import pyarrow as pa
 
-    deflated = [
-        each.zipped for each in members if each.zipped and each.zipped.compress_type == zipfile.ZIP_DEFLATED
-    ]
+    deflated = [info for each in members if (info := each.deflated)]
     framed: list[bytes] = []
     for info in deflated:
         data = read_at(info.compress_size, _data_start(read_at, info))
@@ -255,28 +229,23 @@ def _contents(read_at: _ReadAt, members: list[_Member]) -> list[bytes]:
         plain = pa.CompressedInputStream(pa.BufferReader(b"".join(framed)), "gzip").read(size + 1)
         if len(plain) == size:
             take = io.BytesIO(plain).read
-            return [
-                take(each.size)
-                if each.zipped and each.zipped.compress_type == zipfile.ZIP_DEFLATED
-                else _content(read_at, each)
-                for each in members
-            ]
+            return [take(each.size) if each.deflated else _content(read_at, each) for each in members]
     return [_content(read_at, member) for member in members]
 
 
-def _content(read_at: _ReadAt, member: _Member) -> bytes:
+def _content(read_at: ReadAt, member: _Member) -> bytes:
     if member.zipped:
         return _unzipping(read_at, member.zipped).read(member.size + 1)
     return read_at(member.size, member.start)
 
 
-def _unzipping(read_at: _ReadAt, info: zipfile.ZipInfo) -> BinaryIO:
+def _unzipping(read_at: ReadAt, info: zipfile.ZipInfo) -> BinaryIO:
     """`ZipFile.open` would need the archive kept open, or its list of members read again."""
-    stored = _Window(read_at, _data_start(read_at, info), info.compress_size)
+    stored = FileRange(read_at, _data_start(read_at, info), info.compress_size)
     return cast(BinaryIO, zipfile.ZipExtFile(cast(BinaryIO, stored), "r", info))
 
 
-def _data_start(read_at: _ReadAt, info: zipfile.ZipInfo) -> int:
+def _data_start(read_at: ReadAt, info: zipfile.ZipInfo) -> int:
     signature, name, extra = _LOCAL_HEADER.unpack(read_at(_LOCAL_HEADER.size, info.header_offset))
     if signature != b"PK\x03\x04":
         raise zipfile.BadZipFile(f"{info.filename} is not where its list of members says")

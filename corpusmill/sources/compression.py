@@ -1,4 +1,4 @@
-"""A file's content in pieces of bounded size, whether it is compressed or not."""
+"""A file's content in pieces of bounded size, whether it is compressed or not, and pieces or ranges as a file."""
 
 import bz2
 import io
@@ -26,6 +26,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "bzip2": bz2.BZ2Decompressor,
     "xz": lzma.LZMADecompressor,
 }
+ReadAt = Callable[[int, int], bytes]  # From a size and a start.
 ZIP_MEMBER = "zip"  # A stream that decompresses by itself. Each seek back costs a pass from its start.
 _LARGEST_PIECE = 1 << 20
 _LARGEST_READ = 256 << 10  # Each member's end copies the rest of a read, and some files have millions.
@@ -93,3 +94,28 @@ class PieceStream(io.RawIOBase):
         data = self._held[at : at + size]
         self._position += len(data)
         return data
+
+
+class FileRange(io.RawIOBase):
+    """A range of a file, as a file. `read_at` may give fewer bytes than it is asked for."""
+
+    def __init__(self, read_at: Callable[[int, int], bytes | memoryview], start: int, size: int) -> None:
+        self._read_at, self._start, self._size, self._position = read_at, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if (size := min(len(buffer), self._size - self._position)) <= 0:
+            return 0
+        data = self._read_at(size, self._start + self._position)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

@@ -4,7 +4,7 @@ In order of precedence: --include and --exclude, what a dataset card or a saved 
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -59,7 +59,7 @@ def list_files(
         is_excluded=names.matcher(options.exclude, storage.root),
     )
     found = walk.members(name, root) if is_file else list(walk.folder("", [real] if real else []))
-    rules = _Rules(found, options, storage.root, notes)
+    rules = _Rules(found, options, storage.root, walk.is_excluded, notes)
     if options.include:
         rules.apply_include()
         declared = {item.path for item in rules.kept()}
@@ -91,14 +91,13 @@ def list_files(
         rules.notes.append(
             f"Left out as test or validation data: {names.some_of(held_out)}. --include reads them."
         )
-    warnings = [
-        *rules.warnings,
-        *names.warn_of_left_out(left_out),
-        *_warn_of_held_out_names(
-            [file.path for file in files if file.path in suspects and file.path not in validation]
-        ),
-        *names.warn_of_missing_shards((file.path for file in files), (item.path for item in rules.found)),
-    ]
+    warnings = rules.warnings + names.warn_of_left_out(left_out)
+    if doubtful := suspects.intersection(file.path for file in files) - validation:
+        cause = f"read, though named like test or validation data: {names.some_of(doubtful)}."
+        warnings.append(Diagnostic("held_out_names", f"{cause} --exclude leaves them out."))
+    warnings += names.warn_of_missing_shards(
+        (file.path for file in files), (item.path for item in rules.found)
+    )
     return Listing(
         source,
         files,
@@ -119,6 +118,7 @@ class _Rules:
     found: list[Candidate]
     options: ReadOptions
     root: str  # The source's location, with which a glob may start.
+    is_excluded: Callable[[str], bool]
     notes: list[str]
     warnings: list[str] = field(default_factory=list)
     validation: set[str] = field(default_factory=set)  # The paths of the source's own validation split.
@@ -135,9 +135,8 @@ class _Rules:
                 item.excluded_because = None if included(item.path) else names.NOT_INCLUDED
 
     def apply_exclude(self) -> None:
-        excluded = names.matcher(self.options.exclude, self.root)
         for item in self.found:
-            if excluded(item.path):
+            if self.is_excluded(item.path):
                 item.excluded_because = "matched by --exclude"
 
     def apply_format(self) -> None:
@@ -172,17 +171,11 @@ class _Rules:
             ]
             below = {path for path, item in named if item.excluded_because is None and item.shard is None}
             all_paths = sorted({path for path, item in named if item.include_can_override})
-            choice = cards.choose(
-                card, sorted(below), all_paths, names.matcher(self.options.exclude, self.root)
-            )
+            choice = cards.choose(card, sorted(below), all_paths, self.is_excluded)
             if choice is None:
                 if below:
-                    self.warnings.append(
-                        Diagnostic(
-                            "card_ignored",
-                            f"{card.place} names none of the files that are here, so it is ignored.",
-                        )
-                    )
+                    warning = f"{card.place} names none of the files that are here, so it is ignored."
+                    self.warnings.append(Diagnostic("card_ignored", warning))
                 continue
             decided += (prefix,)
             declared |= {item.path for path, item in named if path in choice.train}
@@ -190,12 +183,9 @@ class _Rules:
             self.validation |= {item.path for path, item in named if path in choice.validation}
             self.notes.append(choice.note)
             if choice.missing:
+                cause = f"{card.place} names training data that is not here: {names.some_of(choice.missing)}."
                 self.warnings.append(
-                    Diagnostic(
-                        "card_incomplete",
-                        f"{card.place} names training data that is not here: {names.some_of(choice.missing)}. "
-                        "The download may be incomplete.",
-                    )
+                    Diagnostic("card_incomplete", f"{cause} The download may be incomplete.")
                 )
             for path, item in named:
                 if path in choice.train or item.excluded_because or item.shard is not None:
@@ -220,7 +210,7 @@ class _Rules:
             return
         others = {item.path: item.entry.size for item in self.kept() if not names.may_be_metadata(item.path)}
         sizes = {path: item.entry.size for path, item in pages.items()}
-        chosen = unread.real_part(sizes, others, unread.is_document, every_split=True) if others else pages
+        chosen = unread.real_part(sizes, others, every_split=True) if others else pages
         if sum(sizes[path] for path in chosen) > sum(others.values()):
             for path in chosen:
                 pages[path].excluded_because = None
@@ -328,17 +318,6 @@ def _refuse_ambiguous(storage: Storage, paths: list[str], ambiguous: set[str]) -
             "To train on them, name all the files to read with --include. To leave them out, pass "
             f"{names.exclusion(storage.root, ambiguous, paths)}"
         )
-
-
-def _warn_of_held_out_names(paths: list[str]) -> list[str]:
-    if not paths:
-        return []
-    return [
-        Diagnostic(
-            "held_out_names",
-            f"read, though named like test or validation data: {names.some_of(paths)}. --exclude leaves them out.",
-        )
-    ]
 
 
 def _unversioned_notes(files: list[InputFile]) -> list[str]:

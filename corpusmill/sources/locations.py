@@ -21,6 +21,7 @@ from uuid import uuid4
 from corpusmill.errors import CorpusmillError, DataError, SettingsError, require
 from corpusmill.sources import names
 from corpusmill.sources.archives import Archive
+from corpusmill.sources.compression import FileRange
 from corpusmill.sources.types import Entry, InputFile, Listing
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]*://")
@@ -102,7 +103,7 @@ class Storage:
 
     def real_path(self, path: str = "") -> Path | None:
         """Where a local path leads once its links are followed."""
-        return None if self.remote else Path(os.path.realpath(self.place(path)))
+        return None if self.remote else self.identity(path)
 
     def identity(self, path: str = "") -> Path:
         """What to look for among the paths that a run ignores, where a URL is resolved as if it were a path."""
@@ -184,7 +185,7 @@ class Storage:
 
     def _open_plain(self, file: InputFile) -> BinaryIO:
         if self.remote:
-            return cast(BinaryIO, io.BufferedReader(_RangedReader(self, file)))
+            return cast(BinaryIO, io.BufferedReader(FileRange(_Readahead(self, file).read_at, 0, file.size)))
         return open(self.place(file.path), "rb")  # noqa: PTH123
 
     def _check_unchanged(self, file: InputFile) -> None:
@@ -205,48 +206,25 @@ class Storage:
         return path.partition("/")[2] if self._is_file else path
 
 
-class _RangedReader(io.RawIOBase):
+class _Readahead:
     """A remote file, read by range requests. The readahead grows for as long as the reads are sequential."""
 
     def __init__(self, storage: Storage, file: InputFile) -> None:
-        self._storage, self._file, self._position = storage, file, 0
+        self._storage, self._file = storage, file
         self._buffer, self._buffer_start, self._sequential_bytes = memoryview(b""), 0, 0
 
-    def readable(self) -> bool:
-        return True
+    def read_at(self, size: int, start: int) -> memoryview:
+        if not 0 <= start - self._buffer_start < len(self._buffer):
+            self._fetch(size, start)
+        return self._buffer[start - self._buffer_start :][:size]
 
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(0, offset + (0, self._position, self._file.size)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._file.size:
-            return 0
-        if not 0 <= self._position - self._buffer_start < len(self._buffer):
-            self._fetch(len(buffer))
-        data = self._buffer[self._position - self._buffer_start :][: len(buffer)]
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def _fetch(self, wanted: int) -> None:
-        start, path = self._position, self._file.path
-        self._sequential_bytes = (
-            self._sequential_bytes + len(self._buffer)
-            if start == self._buffer_start + len(self._buffer)
-            else 0
-        )
-        size = min(
-            max(wanted + _MIN_READAHEAD, min(self._sequential_bytes // 2, _MAX_READAHEAD)),
-            self._file.size - start,
-        )
-        self._buffer, self._buffer_start = (
-            memoryview(self._storage.read_range(path, start, start + size)),
-            start,
-        )
+    def _fetch(self, wanted: int, start: int) -> None:
+        path, is_sequential = self._file.path, start == self._buffer_start + len(self._buffer)
+        self._sequential_bytes = self._sequential_bytes + len(self._buffer) if is_sequential else 0
+        size = max(wanted + _MIN_READAHEAD, min(self._sequential_bytes // 2, _MAX_READAHEAD))
+        size = min(size, self._file.size - start)
+        self._buffer = memoryview(self._storage.read_range(path, start, start + size))
+        self._buffer_start = start
         if len(self._buffer) == size:
             return
         place = self._storage.place(path)
@@ -308,10 +286,8 @@ class RemoteFiles:
     def read(self, path: str, start: int | None = None, stop: int | None = None) -> bytes:
         # For each range, hf:// would open a file that reads 5 MB ahead, and then drop it.
         options = {"cache_type": "none"} if self._url.startswith("hf://") else {}
-        return cast(
-            bytes,
-            self._call(path, lambda system, key: system.cat_file(key, start=start, end=stop, **options)),
-        )
+        data = self._call(path, lambda system, key: system.cat_file(key, start=start, end=stop, **options))
+        return cast(bytes, data)
 
     def pin(self) -> str | None:
         """An hf:// URL at the commit that it means now, so that a push cannot mix two states of a dataset."""
@@ -403,9 +379,8 @@ def _file_system(url: str) -> tuple[Any, str]:
 def _http_status(error: BaseException) -> int | None:
     """The status behind an error of aiohttp or huggingface_hub, which may be wrapped in another."""
     for fault in (error, error.__cause__):
-        status = getattr(fault, "status", None) or getattr(
-            getattr(fault, "response", None), "status_code", None
-        )
+        response = getattr(fault, "response", None)
+        status = getattr(fault, "status", None) or getattr(response, "status_code", None)
         if isinstance(status, int) and status >= 400:
             return status
     return None

@@ -74,22 +74,11 @@ _METADATA = re.compile(
     r"(.*[._-])?(meta|metadata|info|config|stats|statistics|manifest|index|schema|state|summary|croissant)\.json"
 )
 # Unless they are in capitals, these names may as well be a document's title or a table's subject.
-_PLAIN_WORDS = {
-    "copying",
-    "notice",
-    "citation",
-    "changelog",
-    "contributing",
-    "authors",
-    "licenses",
-    "licences",
-}
+_PLAIN_WORD = re.compile(r"copying|notice|citation|changelog|contributing|authors|licen[cs]es")
 _LARGEST_DESCRIPTION = 1 << 20
 _MOST_GLOBS = 10
-# Shards, as in train-00001-of-00042.parquet and part-7.jsonl.
-_SHARD_OF_TOTAL = re.compile(
-    r"[._-]?(\d{1,7})-of-(\d{1,7})(?:-[0-9a-f]{8,})?"
-)  # Hugging Face once added a hash.
+# Shards, as in train-00001-of-00042.parquet and part-7.jsonl. Hugging Face once added a hash.
+_SHARD_OF_TOTAL = re.compile(r"[._-]?(\d{1,7})-of-(\d{1,7})(?:-[0-9a-f]{8,})?")
 _NUMBERED_SHARD = re.compile(r"(?:part|shard|chunk)[._-]?(\d{1,6})(?!\d)")
 _MOST_SHARD_WARNINGS = 10
 
@@ -163,7 +152,9 @@ def why_not_data(name: str, size: int = 0) -> str | None:
         is_users = name.startswith(".") and not name.startswith("._") and FORMATS.get(kind, "json") != "json"
         return HIDDEN if is_users else "a hidden or tool file"
     if _DESCRIPTION.fullmatch(name.lower()):
-        is_plain_word = kind in FORMATS and stem(name).lower() in _PLAIN_WORDS and not stem(name).isupper()
+        is_plain_word = (
+            kind in FORMATS and _PLAIN_WORD.fullmatch(stem(name).lower()) and not stem(name).isupper()
+        )
         return LIKE_A_DESCRIPTION if is_plain_word or size > _LARGEST_DESCRIPTION else DESCRIPTION
     if name.startswith("cache-") and name.endswith(".arrow"):
         return "a cache file of the datasets library"
@@ -184,12 +175,10 @@ def warn_of_left_out(left_out: Iterable[Sequence[str]]) -> list[str]:
         return []
     count = sum(map(len, by_reason.values()))
     examples = ", ".join(f"{some_of(paths)} ({why})" for why, paths in by_reason.items())
-    return [
-        Diagnostic(
-            "files_not_read",
-            f"files not read: {count:,}, such as {examples}. --exclude leaves them out without this warning.",
-        )
-    ]
+    warning = (
+        f"files not read: {count:,}, such as {examples}. --exclude leaves them out without this warning."
+    )
+    return [Diagnostic("files_not_read", warning)]
 
 
 def some_of(items: Iterable[str], limit: int = 3) -> str:
@@ -264,11 +253,9 @@ def warn_of_missing_shards(read: Iterable[str], present: Iterable[str]) -> list[
         count = total or max(shards) - first + 1
         if len(shards) < count and not is_read.isdisjoint(shards.values()):
             missing = next(number for number in range(first, first + count) if number not in shards)
-            warnings.append(
-                Diagnostic(
-                    "shards_missing",
-                    f"shards missing: {count - len(shards):,} of the {count:,} like {shards[min(shards)]}, first "
-                    f"number {missing}. The download may be incomplete.",
-                )
+            warning = (
+                f"shards missing: {count - len(shards):,} of the {count:,} like {shards[min(shards)]}, first "
+                f"number {missing}. The download may be incomplete."
             )
+            warnings.append(Diagnostic("shards_missing", warning))
     return warnings[:_MOST_SHARD_WARNINGS]

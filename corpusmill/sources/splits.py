@@ -156,11 +156,8 @@ def _parse(name: str) -> _Name:
     subject = tuple(word for word in _WORD.findall(rest) if word not in _STOP_WORDS)
     may_be_one_document = names.FORMATS.get(names.suffix(name), "text") in ("text", "json", "html")
     may_be_title = may_be_one_document and (" " in name or name[:2].istitle()) and not _AFTER_DOT.search(stem)
-    words = [
-        word
-        for word in _WORD.findall(_SHARD_NUMBER.sub(" ", stem) if role else "")
-        if word not in _STOP_WORDS
-    ]
+    spelled = _WORD.findall(_SHARD_NUMBER.sub(" ", stem)) if role else []
+    words = [word for word in spelled if word not in _STOP_WORDS]
     last = words[-1:] + stem.split(".")[1:]
     ends_as_split = any(_HELD_OUT.fullmatch(word) and not _TOPIC.fullmatch(word) for word in last)
     return _Name(role, subject, shard_numbers > 0, may_be_title, ends_as_split)

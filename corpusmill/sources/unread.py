@@ -63,17 +63,11 @@ def check_unread_files(walk: Walk, found: Sequence[Candidate], undeclared: Colle
     around = [*found, *_in_folders(walk)]
     read = {item.path: item.entry.size for item in around if item.excluded_because is None}
     stems = {names.stem(step) for path in read for step in (path, *names.folders_above(path))}
-    holders, total = {item.path: item for item in suspects}, sum(read.values())
+    why_unread, total = {item.path: item.excluded_because for item in suspects}, sum(read.values())
     sizes = {item.path: size for item in suspects if (size := _unread_size(item, stems, total))}
     lost: dict[str | None, set[str]] = defaultdict(set)
-    for path in real_part(
-        sizes,
-        read,
-        is_document,
-        with_validation=walk.with_validation,
-        every_split=walk.every_split,
-    ):
-        lost[holders[path].excluded_because].add(holders[path].path)
+    for path in real_part(sizes, read, with_validation=walk.with_validation, every_split=walk.every_split):
+        lost[why_unread[path]].add(path)
     if not lost:
         return
     listed = "; ".join(f"{names.some_of(paths)} ({why})" for why, paths in lost.items())
@@ -164,10 +158,15 @@ def _unread_size(item: Candidate, stems: set[str], total: int) -> int:
     return 0 if is_named and total >= item.entry.size else item.entry.size
 
 
+def _is_document(path: str) -> bool:
+    why = names.why_not_data(path.rpartition("/")[2])
+    return names.suffix(path) in _DOCUMENTS or why in (names.DESCRIPTION, names.LIKE_A_DESCRIPTION)
+
+
 def real_part(
     unread: Mapping[str, int],
     read: Mapping[str, int],
-    is_document: Callable[[str], bool],
+    is_document: Callable[[str], bool] = _is_document,
     *,
     with_validation: bool = False,
     every_split: bool = False,
@@ -201,11 +200,6 @@ def _may_hold_text(path: str) -> bool:
         return names.suffix(path.rpartition(".")[0]) in names.FORMATS
     is_auxiliary = names.suffix(path) in _NO_TEXT or _NO_TEXT_NAME.fullmatch(path.rpartition("/")[2].lower())
     return not is_auxiliary and not names.may_be_metadata(path)
-
-
-def is_document(path: str) -> bool:
-    why = names.why_not_data(path.rpartition("/")[2])
-    return names.suffix(path) in _DOCUMENTS or why in (names.DESCRIPTION, names.LIKE_A_DESCRIPTION)
 
 
 def _is_companion(path: str, stems: set[str]) -> bool:

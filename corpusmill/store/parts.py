@@ -22,18 +22,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from corpusmill.readers.columns import FieldColumns, FieldPath, Form, Values
-from corpusmill.readers.types import Span, Status
+from corpusmill.readers.types import Status
 from corpusmill.store.checksums import checksum, fingerprint, read_array
 from corpusmill.store.manifest import InputRecord
 from corpusmill.store.tables import describe_place
 from corpusmill.text import storable
+
+if TYPE_CHECKING:
+    from corpusmill.readers.spans import Span
 
 PART_VERSION = 8  # In the key of every part and output. Raise it when a part would come out differently.
 PAGE_BYTES, PAGE_ROWS = 8 << 20, 1 << 16  # Of ids, and of records.
@@ -280,7 +283,7 @@ class SourcePage:
     records: slice  # Within the source.
     files: NDArray[np.int32]  # The source's number for each of the span's files.
     first_row: int  # The row of its file at which its chunk begins.
-    span: Span
+    span: "Span"
     chunk: int  # Within the span.
     first_in_chunk: int  # The records of its chunk that come before it.
 
@@ -335,7 +338,7 @@ class SourceRecords:
 
 
 def join_parts(
-    source: str, inputs: list[InputRecord], spans: Sequence[Span], parts: list[list[Part]]
+    source: str, inputs: list[InputRecord], spans: Sequence["Span"], parts: list[list[Part]]
 ) -> SourceRecords:
     """Put the parts of each span in a row. Successive chunks of one file continue each other's rows."""
     numbers = {file.path: number for number, file in enumerate(inputs)}

@@ -26,22 +26,22 @@ _HELD_OUT = 10  # One document in so many.
 
 class Trained(NamedTuple):
     model: bytes
-    documents: int  # Of each side, with those that are held out.
+    documents: int  # Of each class, with those that are held out.
     held_out: int
     accuracy: float
 
 
 def train(good: list[str], bad: list[str], seed: int) -> Trained:
-    """Both sides come shuffled, and give the same number of documents. One that is on both is left out."""
+    """Both classes come shuffled, and give the same number of documents. One that is in both is left out."""
     common = {*good} & {*bad}
-    sides = [[text for text in side if text not in common] for side in (good, bad)]
-    if (count := min(map(len, sides))) < _HELD_OUT:
+    classes = [[text for text in texts if text not in common] for texts in (good, bad)]
+    if (count := min(map(len, classes))) < _HELD_OUT:
         raise DataError(
-            f"--good has {len(sides[0])} documents of its own and --bad {len(sides[1])}. "
+            f"--good has {len(classes[0])} documents of its own and --bad {len(classes[1])}. "
             f"Give each at least {_HELD_OUT}, and better thousands."
         )
     held_out = count // _HELD_OUT
-    words, rows, bounds = _features([text for side in sides for text in side[held_out:count]])
+    words, rows, bounds = _features([text for texts in classes for text in texts[held_out:count]])
     is_good = np.arange(len(bounds) - 1) < count - held_out
     random = np.random.default_rng(seed)
     order = np.concatenate([random.permutation(len(is_good)) for _ in range(_EPOCHS)])
@@ -51,7 +51,7 @@ def train(good: list[str], bad: list[str], seed: int) -> Trained:
     stored = io.BytesIO()
     write_binary_model(stored, words, [f"{LABEL}{name}".encode() for name in ("good", "bad")], weights)
     model = read_model(io.BytesIO(stored.getvalue()), stored.tell())
-    tests = (string_buffers(pa.array(side[:held_out], pa.large_string())) for side in sides)
+    tests = (string_buffers(pa.array(texts[:held_out], pa.large_string())) for texts in classes)
     right = sum(np.count_nonzero(model.predict(*its, None)[0] == label) for label, its in enumerate(tests))
     return Trained(stored.getvalue(), count, held_out, int(right) / (2 * held_out))
 
@@ -62,10 +62,8 @@ def _features(texts: list[str]) -> tuple[list[bytes], NDArray[np.int32], Positio
     split = pc.ascii_split_whitespace(pc.replace_substring(lines, "\0", " "))
     tokens = split.flatten()
     is_word = pc.and_not(pc.not_equal(tokens, ""), pc.starts_with(tokens, LABEL))
-    owners, encoded = (
-        np.asarray(split.value_parent_indices().filter(is_word)),
-        tokens.filter(is_word).dictionary_encode(),
-    )
+    owners = np.asarray(split.value_parent_indices().filter(is_word))
+    encoded = tokens.filter(is_word).dictionary_encode()
     numbers, (data, ends) = np.asarray(encoded.indices), string_buffers(encoded.dictionary)
     hashes = hash_words(data, ends[:-1].copy(), ends[1:].copy())[1][numbers]
 
@@ -74,11 +72,8 @@ def _features(texts: list[str]) -> tuple[list[bytes], NDArray[np.int32], Positio
     rows = np.stack([(is_known.cumsum() - 1)[numbers], pairs], axis=1, dtype=np.int32, casting="unsafe")
     is_used = np.stack([is_known[numbers], np.diff(owners, prepend=-1) == 0], axis=1)
     counts = np.bincount(owners, is_used.sum(axis=1)).astype(np.int64)
-    return (
-        encoded.dictionary.filter(is_known).cast(pa.large_binary()).to_pylist(),
-        rows[is_used],
-        bounds_of(counts),
-    )
+    words = encoded.dictionary.filter(is_known).cast(pa.large_binary()).to_pylist()
+    return words, rows[is_used], bounds_of(counts)
 
 
 @kernel

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from corpusmill.errors import DataError
-from corpusmill.readers.encoding import NAME_THE_ENCODING, refuse_rare_accents
+from corpusmill.readers.encoding import NAME_THE_ENCODING
 from corpusmill.readers.plan import plan_reading
 from corpusmill.readers.reader import MB
-from corpusmill.readers.sample import Spot, choose_files, choose_spots, read_spots
-from corpusmill.readers.spans import FileSpan
-from corpusmill.readers.types import Span, Status, is_repaired
+from corpusmill.readers.sample import Spot, as_chunk, choose_files, choose_spots, read_spot
+from corpusmill.readers.spans import Span, refuse_rare_accents
+from corpusmill.readers.types import Status, is_repaired
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources.listing import list_files
 from corpusmill.sources.types import Source
@@ -43,7 +43,7 @@ def sample_texts(
         log.info("%s: %s", source.name, note)
     for warning in listing.warnings + plan.warnings:
         log.warning("%s: %s", source.name, warning)
-    limits = Counter[tuple[FileSpan, float]]()
+    limits = Counter[tuple[Span, float]]()
     for spot in choose_spots(plan.spans, chosen, _EXCESS * budget_bytes):
         # A table is entered only where a row group starts, so the spots in one of its spans are read as one.
         limits[spot.span, spot.at if spot.span.reader.is_text else 0] += spot.limit
@@ -52,7 +52,7 @@ def sample_texts(
     repaired: dict[str, Span] = {}
     records = damaged = 0
     for (span, at), limit in limits.items():
-        for batch in read_spots([Spot(span, at, limit, weight=1)]).batches():
+        for batch in as_chunk([read_spot(Spot(span, at, limit, weight=1))]).batches():
             texts += filter(None, batch.texts.to_pylist())
             records += len(batch.status)
             damaged += int(np.isin(batch.status, [Status.MALFORMED, Status.GARBLED]).sum())

@@ -15,14 +15,13 @@ from functools import cache, partial
 from itertools import islice
 from operator import call
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from corpusmill import __version__
 from corpusmill.encoders.base import Encoder, TokenizerInfo
 from corpusmill.errors import CorpusmillError, SettingsError
 from corpusmill.folders import private_temp_folder
-from corpusmill.readers.types import Span
 from corpusmill.settings.model import is_scheduler_file
 from corpusmill.sources.locations import public_location
 from corpusmill.workers.threads import (
@@ -35,6 +34,9 @@ from corpusmill.workers.threads import (
     same_encoder,
     usable_cores,
 )
+
+if TYPE_CHECKING:
+    from corpusmill.readers.spans import Span
 
 log = logging.getLogger(__name__)
 _CONNECT_S = 10
@@ -69,7 +71,13 @@ class DaskWorkers(Workers):
         self._client, self._roll = client, _Roll(client)
 
     def distribute(
-        self, work: SpanWork[R], spans: list[Span], encoder: Encoder, advance: Advance, *, shared: list[Path]
+        self,
+        work: SpanWork[R],
+        spans: list["Span"],
+        encoder: Encoder,
+        advance: Advance,
+        *,
+        shared: list[Path],
     ) -> list[R]:
         results = {}
         for number, result in self._send(partial(_encode, work, encoder.info), spans, shared):
@@ -371,7 +379,7 @@ def _call(function: Callable[[T], R], item: T, _threads: Workers) -> R:
     return function(item)
 
 
-def _encode(work: SpanWork[R], tokenizer: TokenizerInfo, span: Span, threads: Workers) -> R:
+def _encode(work: SpanWork[R], tokenizer: TokenizerInfo, span: "Span", threads: Workers) -> R:
     try:
         encoder = same_encoder(tokenizer)
     except SettingsError as error:

@@ -14,7 +14,7 @@ from corpusmill.errors import SettingsError, Stopped
 
 if TYPE_CHECKING:
     from corpusmill.encoders.base import Encoder, TokenizerInfo
-    from corpusmill.readers.types import Span
+    from corpusmill.readers.spans import Span
 
 T = TypeVar("T")
 R = TypeVar("R")

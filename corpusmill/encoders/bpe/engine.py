@@ -78,12 +78,9 @@ _CACHE_MB = 32  # On English, half that is 6% slower.
 def byte_level_from_json(encoder: Encoder, file: JsonConfig) -> WordEngine:
     model = file.config["model"]
     rule, adds_space = _pretokenizer_rule(file.splitters)
-    if file.normalizers == [{"type": "NFC"}]:
-        passes = with_added_tokens(file, nfc_passes())
-    elif file.normalizers:
+    if file.normalizers not in ([], [{"type": "NFC"}]):
         raise UnsupportedError("its normalizer is not NFC")
-    else:
-        passes = with_added_tokens(file, [])
+    passes = with_added_tokens(file, nfc_passes() if file.normalizers else [])
     if rule == SMOLLM:
         # `Digits` follows the Unicode of the library's compiler, which adds numerals in plane 1.
         passes.append(

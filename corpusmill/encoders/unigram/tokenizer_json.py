@@ -99,10 +99,8 @@ def _parse_scores_as_tokenizers(scores: list[Any]) -> NDArray[np.float64]:
     numbers = pc.split_pattern(pa.array([orjson.dumps(scores)[1:-1].decode()]), ",").flatten()
     if pc.any(pc.match_substring(numbers, "e")).as_py():
         parts = pc.split_pattern(pc.binary_join_element_wise(numbers, "0", "e"), "e")
-        numbers, exponents = (
-            pc.list_element(parts, 0),
-            np.asarray(pc.list_element(parts, 1).cast(pa.float64())),
-        )
+        numbers = pc.list_element(parts, 0)
+        exponents = np.asarray(pc.list_element(parts, 1).cast(pa.float64()))
     else:
         exponents = np.zeros(len(numbers))
     digits = np.asarray(pc.replace_substring(numbers, ".", "").cast(pa.float64()))
