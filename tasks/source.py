@@ -96,7 +96,9 @@ def _build(attempt: Attempt, encoded: EncodedSource, duplicates: Duplicates | No
         written.files.update(files)
     if job.token_files:
         parts = selection.parts()
-        layout = pack(splits(), parts, job.packing, plan.settings.seed if plan.settings.shuffle else None)
+        layout = pack(
+            splits(), parts, job.packing, plan.settings.seed if plan.settings.shuffle else None, workers
+        )
         sides, files = write(layout, _target(attempt, staged), workers)
         written = Written(sides, files | written.files)
     manifest = _describe(attempt, encoded, selection, tally, written, staged)

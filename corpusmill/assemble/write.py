@@ -60,9 +60,11 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, source: Source, layouts: dict[str, Layout]) -> "Batch":
-        indexes = {
-            split_name: _index(layout, source.origins(), map) for split_name, layout in layouts.items()
-        }
+        """Its index is made at once, so the writer's own thread has only to store it."""
+        origins, indexes = source.origins(), {}
+        for split_name, layout in layouts.items():
+            tables, documents_cut = _index(layout, origins, map)
+            indexes[split_name] = Index(list(tables), documents_cut)
         return cls(indexes, partial(_in_one_chunk, source.locate([*layouts.values()])))
 
 
