@@ -137,12 +137,9 @@ class DaskWorkers(Workers):
         client, roll = self._client, self._roll
         pending, sent = dict[int, Any](), dict[int, bytes]()
 
-        def submit(chosen: dict[int, bytes], **where: Any) -> None:
-            if chosen:
-                keys = [f"corpusmill-{os.urandom(16).hex()}" for _ in chosen]
-                futures = client.map(_work, [*chosen.values()], key=keys, request=request, **where)
-                pending.update(zip(chosen, futures, strict=True))
-                sent.update(chosen)
+        def submit(number: int, item: bytes, **where: Any) -> None:
+            key, sent[number] = f"corpusmill-{os.urandom(16).hex()}", item
+            pending[number] = client.submit(_work, item, request=request, key=key, **where)
 
         last_running = time.monotonic()
         try:
@@ -152,7 +149,8 @@ class DaskWorkers(Workers):
                     raise CancelledError
                 finished = [number for number, future in pending.items() if future.done()]
                 room = _CALLS_PER_THREAD * max(roll.threads, self._pool.size) - len(pending) + len(finished)
-                submit(dict(islice(items, max(room, 0))))
+                for number, item in islice(items, max(room, 0)):
+                    submit(number, item)
                 with suppress(TimeoutError):  # A frozen worker holds one of them.
                     if finished:
                         futures = [pending[number] for number in finished]
@@ -167,12 +165,9 @@ class DaskWorkers(Workers):
                     running, paused = roll.call()
                     last_running = roll.called_at if running else last_running
                     _refuse_to_wait(paused, roll.called_at - last_running)
-                    held = _held_by(paused, pending, client) if running else []
-                    for number in held:
+                    for number in _held_by(paused, pending, client) if running else []:
                         pending[number].release()
-                    submit(
-                        {number: sent[number] for number in held}, workers=running, allow_other_workers=True
-                    )
+                        submit(number, sent[number], workers=running, allow_other_workers=True)
                 time.sleep(_POLL_S)
         finally:
             for future in pending.values():
