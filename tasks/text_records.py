@@ -13,8 +13,8 @@ import orjson
 import pyarrow as pa
 
 from corpusmill.arrow import string_buffers
+from corpusmill.chat.messages import SIDES, split_pair
 from corpusmill.chat.options import Chat
-from corpusmill.chat.pairs import SIDES, split_pair
 from corpusmill.chat.shapes import Shapes
 from corpusmill.readers.chat_fields import (
     ANSWER_KEYS,

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from corpusmill.chat.pairs import PAIRS_ROLE
-from corpusmill.encoders.base import Encoder
+from corpusmill.chat.messages import PAIRS_ROLE
+from corpusmill.encoders.base import NO_TOKENIZER, Encoder
 from corpusmill.encoders.files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, file_of, tokenizer_config
-from corpusmill.encoders.untokenized import NO_TOKENIZER
 from corpusmill.errors import SettingsError
 from corpusmill.settings.model import Settings, SourceOptions, TrainOn
 

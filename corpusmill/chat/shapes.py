@@ -10,19 +10,21 @@ from typing import Any
 import orjson
 
 from corpusmill.chat.messages import (
+    PAIRS_ROLE,
     ROLES,
+    SIDES,
     Ambiguous,
     Conversation,
     Malformed,
     Message,
     is_false,
+    join_pair,
     parsed,
     read_content,
     read_message,
     rival_replies,
     untrained,
 )
-from corpusmill.chat.pairs import PAIRS_ROLE, SIDES, join_pair
 from corpusmill.readers.chat_fields import (
     ANSWER_KEYS,
     CHAT_PAIRS,

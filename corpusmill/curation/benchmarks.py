@@ -32,6 +32,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _LIST_SHARE = 0.9  # An object only wraps its lists if they hold this much of its text.
 _LONGEST_TITLE = 100  # Characters. A longer string beside an inner list is a passage that belongs to it.
 _loading = threading.Lock()
+Item = tuple[str, int]  # Its file and its row.
 
 
 class Benchmark(NamedTuple):
@@ -39,11 +40,6 @@ class Benchmark(NamedTuple):
     location: str  # Without credentials.
     only_field: str | None
     listing: Listing
-
-
-class Item(NamedTuple):
-    file: str
-    row: int
 
 
 @dataclass(frozen=True)
@@ -109,9 +105,8 @@ def list_benchmarks(given: tuple[str, ...], overlap: int, encoding: str | None) 
             raise SettingsError(
                 f"--decontaminate {name}: there are no data files here. Give the benchmark's files."
             )
-        listed.append(
-            Benchmark(name if last_parts[last_part] > 1 else storable(last_part), name, only_field, listing)
-        )
+        label = name if last_parts[last_part] > 1 else storable(last_part)
+        listed.append(Benchmark(label, name, only_field, listing))
     files = [[(file.path, file.size, file.version) for file in each.listing.files] for each in listed]
     key = fingerprint([(each.name, each.only_field) for each in listed], files, overlap, encoding)
     stamp = fingerprint([file.stamp for each in listed for file in each.listing.files])
@@ -132,7 +127,7 @@ def _load(benchmarks: Benchmarks) -> LoadedBenchmarks:
     openings = [storable(string[:_SHOWN]) for *_, string in strings]
     warnings = []
     for each, its in zip(benchmarks.listed, items, strict=True):
-        if unused := {storable(file.path) for file in each.listing.files} - {item.file for item in its}:
+        if unused := {storable(file.path) for file in each.listing.files} - {file for file, _ in its}:
             cause = f"nothing is searched for from {some_of(sorted(unused))}. Check their fields."
             warnings.append(storable(f"--decontaminate {each.location}: {cause}"))
     return LoadedBenchmarks(index, [each.name for each in benchmarks.listed], items, openings, warnings)
@@ -149,7 +144,7 @@ def _read_strings(
             fields |= dict.fromkeys(path for path, _ in strings)
             if wanted := [pair for pair in strings if is_within(pair[0], benchmark.only_field)]:
                 yield from ((len(items), path, string) for path, string in wanted)
-                items.append(Item(storable(file), row))
+                items.append((storable(file), row))
     except (DataError, OSError) as error:
         raise SettingsError(f"--decontaminate: {explain(error, benchmark.location)}") from None
     if not items:
@@ -187,10 +182,8 @@ def read_items(listing: Listing, options: ReadOptions) -> Iterator[tuple[str, in
         (file,), (layout,) = span.files, span.layouts
         records = _values(span)
         first = list(islice(records, 2))
-        is_json = span.reader.is_ragged and not options.records
-        may_wrap = is_json and (
-            layout.format == "json" or names.FORMATS.get(names.suffix(file.path)) != "jsonl"
-        )
+        is_lines = layout.format != "json" and names.FORMATS.get(names.suffix(file.path)) == "jsonl"
+        may_wrap = span.reader.is_ragged and not options.records and not is_lines
         if may_wrap and len(first) == 1 and isinstance(first[0][1], dict):
             first = list(enumerate(_unwrapped([first[0][1]], is_outermost=True)))
         yield from ((file.path, row, value) for row, value in chain(first, records))

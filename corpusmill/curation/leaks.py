@@ -83,11 +83,8 @@ def leaking_datasets(
     )
     for output, manifest in datasets:
         if manifest.split_rule in exposed and (sources := _sources_leaked(output, manifest, validation, map)):
-            whose = quoted(sorted(sources))
-            yield (
-                manifest,
-                f"The training file of {manifest.source!r} holds text that is in the validation of {whose}.",
-            )
+            whose = f"the validation of {quoted(sorted(sources))}"
+            yield manifest, f"The training file of {manifest.source!r} holds text that is in {whose}."
 
 
 def _sources_leaked(output: Destination, manifest: Manifest, validation: Validation, map: Map) -> set[str]:

@@ -2,13 +2,12 @@
 
 import os
 
-from corpusmill.encoders.base import Encoder
+from corpusmill.encoders.base import NO_TOKENIZER, Encoder, Untokenized
 from corpusmill.encoders.binaryllm import BinaryLLMEncoder
 from corpusmill.encoders.files import RULE_SEPARATOR, is_json, locate, read_tokenizer_file
 from corpusmill.encoders.sentencepiece import SentencePieceEncoder
 from corpusmill.encoders.tiktoken import is_rank_file, is_tekken, load_rank_file, load_tekken
 from corpusmill.encoders.tokenizer_json import TokenizerJsonEncoder
-from corpusmill.encoders.untokenized import NO_TOKENIZER, Untokenized
 from corpusmill.errors import SettingsError
 
 __all__ = ["Encoder", "load_encoder"]

@@ -12,12 +12,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.arrow import bounds_of
+from corpusmill.arrow import bounds_of, string_buffers
 
 Ids = NDArray[Any]  # uint16 or uint32
 Encoded = tuple[Ids, NDArray[np.int64]]  # Flat ids, and the offsets of the rows in them.
 Texts: TypeAlias = pa.Array | pa.ChunkedArray | Sequence[str]
 T = TypeVar("T")
+NO_TOKENIZER = "no tokenizer"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +102,28 @@ class Encoder(ABC):
     @abstractmethod
     def _encode_reference(self, texts: pa.Array) -> Encoded:
         """Encode a `large_string` array without nulls."""
+
+
+class _OfBytes(TokenizerInfo):
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype("u1")
+
+
+class Untokenized(Encoder):
+    """The stand-in in a run that writes only text. Its ids are the bytes, and no file holds them."""
+
+    info = _OfBytes(name=NO_TOKENIZER, fingerprint="", versions={}, vocab_size=256)
+    engine = NO_TOKENIZER
+
+    def decode(self, ids: Ids) -> str:
+        return ids.astype(np.uint8).tobytes().decode(errors="replace")
+
+    def token_id(self, token: str) -> int | None:
+        return None
+
+    def _encode_reference(self, texts: pa.Array) -> Encoded:
+        return string_buffers(texts)
 
 
 class UnsupportedError(Exception):

@@ -1,6 +1,7 @@
 """Training batches from a weighted mix of token files."""
 
 import ctypes
+import math
 import os
 import sys
 import warnings
@@ -209,10 +210,8 @@ class TokenLoader:
         real = samples[samples < position.pass_end]
         numbers, ordinals = position.blend.sample(real)
         choices = np.array([self._index_of(number, step) for number in numbers.tolist()], np.int64)
-        rows = []
-        for choice, window in zip(
-            choices, self._windows_at(choices, numbers, ordinals).tolist(), strict=True
-        ):
+        rows, windows = [], self._windows_at(choices, numbers, ordinals).tolist()
+        for choice, window in zip(choices, windows, strict=True):
             file = self.files[choice]
             start = window * window_stride(file, self.seq_len)
             rows.append(Location(file.path, start, file._documents_between(start, start + self.seq_len)))
@@ -416,11 +415,8 @@ def _called_from(package: str) -> bool:
 
 
 def whole_number(name: str, value: object, lowest: int, highest: int | None = None) -> int:
-    if (
-        not isinstance(value, Integral)
-        or int(value) < lowest
-        or (highest is not None and int(value) > highest)
-    ):
+    most = math.inf if highest is None else highest
+    if not isinstance(value, Integral) or not lowest <= int(value) <= most:
         allowed = f"of at least {lowest}" if highest is None else f"from {lowest} to {highest}"
         raise SettingsError(f"{name} is {value!r}. Give a whole number {allowed}.")
     return int(value)

@@ -1,9 +1,12 @@
 """JSON lines, JSON arrays, and lists of records within a JSON document.
 
-A clean record makes no Python object.
+A clean record makes no Python object. JSON that is not one value a line is rewritten as if it were. ijson finds the
+list that `--records` names. A plain array stays with our own kernel, because ijson gives up on a whole file for one
+faulty element or one NaN, and holds the GIL.
 """
 
 import io
+import json
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,10 +18,11 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill.arrow import Bytes, Positions, binary_array, join_columns, string_buffers
+from corpusmill.errors import DataError
 from corpusmill.readers import json_kernels, json_values
 from corpusmill.readers.chat_fields import probe_conversations
 from corpusmill.readers.columns import WHOLE_RECORD, FieldPath, Form, Values, as_strings
-from corpusmill.readers.encoding import to_utf8
+from corpusmill.readers.encoding import to_text, to_utf8
 from corpusmill.readers.fields import (
     MOST_PARTS,
     USUAL,
@@ -32,19 +36,20 @@ from corpusmill.readers.fields import (
     text_sizes,
     values_at,
 )
-from corpusmill.readers.json_arrays import NoSuchList, find_records, json_pieces
 from corpusmill.readers.lines import (
     LineReader,
     Lines,
     copy_texts,
     cut_at_records,
     refuse_large_records,
+    text_pieces,
     text_records,
 )
 from corpusmill.readers.reader import MB, Head, Layout, Probe, Records
 from corpusmill.readers.types import Status
 from corpusmill.settings.model import ReadOptions
 from corpusmill.sources import names
+from corpusmill.sources.compression import damaged
 
 _ARRAY = re.compile(rb'\[\s*([{"\]]|null|$)')
 _OBJECT = re.compile(rb'\{\s*"')
@@ -61,6 +66,10 @@ _FORMS = {
     json_kernels.LITERAL: Form.LITERAL,
     json_kernels.NESTED: Form.NESTED,
 }
+# ijson refuses a file for one stray byte, and silently alters lone surrogates. So it gets each byte as a
+# character of Latin-1, and \u escapes in a disguise that no such text can hold.
+_ESCAPE, _DISGUISE = "\\u", "\\b\u0100"
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=float, check_circular=False)
 
 
 class JsonReader(LineReader):
@@ -71,8 +80,8 @@ class JsonReader(LineReader):
         place = head.place
         if options.records:
             try:
-                prefix = find_records(head.stream, layout, options.records, place)
-            except NoSuchList as error:
+                prefix = _find_records(head.stream, layout, options.records, place)
+            except _NoSuchList as error:
                 if _may_be_metadata(place):
                     return Probe(layout, no_data=str(error))
                 raise
@@ -89,7 +98,7 @@ class JsonReader(LineReader):
         return layout.format == "jsonl" and super().can_seek(layout)
 
     def pieces(self, stream: BinaryIO, layout: Layout, size: int, place: str) -> Iterable[bytes]:
-        return json_pieces(stream, layout, size, place)
+        return _json_pieces(stream, layout, size, place)
 
     def parse(self, lines: Lines, layout: Layout) -> Records:
         fields, wanted = layout.fields, layout.wanted_columns
@@ -247,9 +256,8 @@ def _probe_text(sample: Iterator[Any], layout: Layout, options: ReadOptions, pla
             return Probe(layout, no_data=str(error))
         wanted = options.text_column
         is_lone_fault = len(objects) == 1 and not seen.keys().isdisjoint(USUAL)
-        if seen and (
-            (wanted and not options.text_fallback) or (strings < len(objects) and not is_lone_fault)
-        ):
+        is_required = wanted and not options.text_fallback
+        if seen and (is_required or (strings < len(objects) and not is_lone_fault)):
             raise
         # Bare strings, or nothing but faults, which are counted when they are read.
         return Probe(layout._replace(fields=Fields(tuple(wanted)) if wanted else Fields(USUAL, joined=False)))
@@ -295,10 +303,10 @@ def _usual_probe(layout: Layout) -> Probe:
 
 def _sample(stream: BinaryIO, layout: Layout, place: str) -> Iterator[Any]:
     if layout.records is None:
-        first_line = takewhile(lambda piece: b"\n" not in piece, json_pieces(stream, layout, _STEP, place))
+        first_line = takewhile(lambda piece: b"\n" not in piece, _json_pieces(stream, layout, _STEP, place))
         refuse_large_records(first_line, layout, place)
     size = 0
-    for lines in cut_at_records(json_pieces(stream, layout, _STEP, place), layout, place):
+    for lines in cut_at_records(_json_pieces(stream, layout, _STEP, place), layout, place):
         for line in _LINE.finditer(lines.data):
             yield json_values.outline(lines.data[line.start() : line.end()])
         if size > _SAMPLE_BYTES:  # So there is a look past a first record of any size.
@@ -346,3 +354,90 @@ def _flags_for(record: Record, path: str) -> str | None:
             flags = ["--records", records, *(["--text-column", column] if column else [])]
             return f"For a document an element, pass {shlex.join(flags)}."
     return None
+
+
+def _json_pieces(stream: BinaryIO, layout: Layout, size: int, place: str) -> Iterable[bytes]:
+    """A JSON file as UTF-8, with a line for each record."""
+    pieces = text_pieces(stream, layout, size, place)
+    if layout.records is not None:
+        found = _parse_with_ijson(pieces, layout, place, prefix=layout.records)
+        return (_revealed("".join(f"{_ENCODER.encode(item)}\n" for item in items)) for items in found)
+    return array_lines(pieces, place) if layout.format == "json" else pieces
+
+
+def array_lines(pieces: Iterable[bytes], place: str) -> Iterator[bytes]:
+    state = np.zeros(5, np.int64)
+    for piece in pieces:
+        out = np.empty(2 * len(piece) + 64, np.uint8)
+        yield out[: json_kernels.elements_to_lines(np.frombuffer(piece, np.uint8), out, state)].tobytes()
+    if state[:3].any():
+        raise damaged(place, "JSON", "a bracket or a quote is never closed")
+
+
+def _find_records(stream: BinaryIO, layout: Layout, path: str, place: str) -> str:
+    """The ijson prefix of the elements at a path, which also names each list on the way to them."""
+    lists: dict[str, None] = {}
+    keys: list[str | None] = []  # For each object that is open, its latest key. None stands for a list.
+    for events in _parse_with_ijson(text_pieces(stream, layout, _STEP, place), layout, place, prefix=None):
+        for prefix, event, value in events:
+            if event == "map_key":
+                keys[-1] = json_values.parse(_revealed(_ENCODER.encode(value)))
+            elif event in ("start_map", "start_array"):
+                if event == "start_array":
+                    found = ".".join(key for key in keys if key is not None)
+                    if found == path:
+                        return f"{prefix}.item"
+                    if len(lists) < 20 and found:
+                        lists[found] = None
+                keys.append(None)
+            elif event in ("end_map", "end_array"):
+                keys.pop()
+    raise _NoSuchList(
+        f"{place}: there is no list at {path!r}. Its lists are: {', '.join(map(repr, lists)) or 'none'}. "
+        "Name the right one with --records, or leave the file out with --exclude."
+    )
+
+
+class _NoSuchList(DataError):
+    """A file lacks the list that `--records` names."""
+
+
+def _parse_with_ijson(
+    pieces: Iterable[bytes], layout: Layout, place: str, *, prefix: str | None
+) -> Iterator[list[Any]]:
+    """The values at a prefix, or all of ijson's events, in as many lists as it takes."""
+    import ijson
+
+    found = ijson.sendable_list()
+    if prefix is None:
+        parser = ijson.parse_coro(found, multiple_values=True)
+    else:
+        parser = ijson.items_coro(found, prefix, multiple_values=True)
+    held, fed = bytearray(), 0
+    try:
+        for piece in pieces:
+            held += piece
+            # ijson scans an unfinished string again with every piece, so pieces grow while nothing ends.
+            if held and len(held) >= fed and not held.endswith(b"\\"):
+                parser.send(_disguised(held))
+                fed = 0 if found else fed + len(held)
+                held.clear()
+                yield found
+                found.clear()
+            if fed > layout.max_record:
+                raise layout.too_large(place)
+        parser.send(_disguised(held + b" "))
+        parser.close()
+    except ijson.JSONError as error:
+        cause = error.args[0]
+        cause = to_text(cause) if isinstance(cause, bytes) else str(cause)
+        raise damaged(place, "JSON", cause.partition("\n")[0]) from None
+    yield found
+
+
+def _disguised(data: bytearray) -> bytes:
+    return data.decode("latin-1").replace(_ESCAPE, _DISGUISE).encode()
+
+
+def _revealed(text: str) -> bytes:
+    return text.replace(_DISGUISE, _ESCAPE).encode("latin-1")

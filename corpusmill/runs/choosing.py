@@ -49,9 +49,8 @@ def token_files(name: str, settings: Settings, options: SplitOptions) -> dict[st
     if settings.train_file:
         train, path = settings.train_file, Path(settings.train_file)
         val = train.replace("train", "val") if "train" in path.stem else f"{path.stem}_val{path.suffix}"
-    return (
-        {"train": train, "val": val} if options.val_fraction or options.split == "given" else {"train": train}
-    )
+    has_validation = options.val_fraction or options.split == "given"
+    return {"train": train, "val": val} if has_validation else {"train": train}
 
 
 Ignored = tuple[Path, ...]

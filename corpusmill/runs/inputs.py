@@ -46,13 +46,11 @@ def list_inputs(job: Job, plan: RunPlan, trust: EngineTrust) -> Inputs:
     )
     stamp = fingerprint([file.stamp for file in listing.files], job.benchmarks and job.benchmarks.stamp)
     files = {storable(file.path): (file.size, file.version) for file in listing.files}
-    build = Build(
-        job.name, key, TokenizerRecord.model_validate(tokenizer, from_attributes=True), settings, files, stamp
-    )
+    record = TokenizerRecord.model_validate(tokenizer, from_attributes=True)
+    build = Build(job.name, key, record, settings, files, stamp)
     method = "hash" if job.options.split == "given" and not listing.validation else job.options.split
-    return Inputs(
-        listing, build, SplitRule(method, job.options.val_fraction, plan.settings.seed), job.credits
-    )
+    split_rule = SplitRule(method, job.options.val_fraction, plan.settings.seed)
+    return Inputs(listing, build, split_rule, job.credits)
 
 
 def recorded_settings(job: Job, settings: Settings) -> dict[str, Any]:
@@ -71,11 +69,9 @@ def recorded_settings(job: Job, settings: Settings) -> dict[str, Any]:
 
 def warn_of_other_settings(previous: Manifest | None, inputs: Inputs) -> list[str]:
     """A warning if the settings or the tokenizer are not those of the dataset that is replaced."""
-    if (
-        not previous
-        or not previous.split_rule
-        or not (changes := list(changed_settings(previous, inputs.build)))
-    ):
+    if not previous or not previous.split_rule:
+        return []
+    if not (changes := list(changed_settings(previous, inputs.build))):
         return []
     warning = "its dataset is replaced under other settings: {}."
     old, new = previous.split_rule, inputs.split_rule

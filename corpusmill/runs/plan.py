@@ -23,7 +23,7 @@ from corpusmill.curation.named_files import NamedFile, find_named_file
 from corpusmill.curation.rules import script_ranges
 from corpusmill.curation.sql import Condition, FieldUse, checked_condition, field_uses
 from corpusmill.encoders import Encoder, load_encoder
-from corpusmill.encoders.untokenized import NO_TOKENIZER
+from corpusmill.encoders.base import NO_TOKENIZER
 from corpusmill.errors import SettingsError, require
 from corpusmill.exports import check_exports
 from corpusmill.readers.columns import WHOLE_RECORD, FieldPath

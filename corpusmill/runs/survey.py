@@ -157,6 +157,7 @@ def survey_sources(plan: RunPlan, is_intact: Callable[[Manifest], bool]) -> Surv
     for job, (manifest, reason) in zip(plan.consulted, statuses, strict=True):
         inputs, its_dependencies = listed.get(job.name), dependencies.get(job.name)
         is_fresh = bool(manifest and inputs and refreshed(manifest, inputs, plan.settings) == manifest)
+        key = fingerprint(str(plan.output), inputs.build.digest, its_dependencies) if inputs else None
         sources[job.name] = SourceStatus(
             job=job,
             trust=trust,
@@ -167,9 +168,7 @@ def survey_sources(plan: RunPlan, is_intact: Callable[[Manifest], bool]) -> Surv
             reason=reason,
             must_decide=job.name not in settled,
             is_untouched=job.name in settled and is_fresh,
-            cache_key=fingerprint(str(plan.output), inputs.build.digest, its_dependencies)
-            if inputs
-            else None,
+            cache_key=key,
         )
     is_joint = plan.compares_sources or any(job.name in validation for job in plan.jobs)
     return Survey(sources, validation, trust, is_joint)

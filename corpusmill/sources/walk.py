@@ -223,10 +223,8 @@ def own_output_files(storage: Storage, folder: str, names: Collection[str], *, i
             if "format_version" in manifest and isinstance(manifest.get("files"), dict):
                 ours.update([name], (path.partition("/")[0] for path in manifest["files"]))
     if ours or is_output:
-        ours.update(
-            ["summary.json", "report.html", "DATACARD.md"],
-            (name for name in names if name.endswith(_OUR_SUFFIXES)),
-        )
+        ours.update(["summary.json", "report.html", "DATACARD.md"])
+        ours.update(name for name in names if name.endswith(_OUR_SUFFIXES))
         ours.update(filter(_TOKENIZER_FOLDER.fullmatch, names))
     return ours
 

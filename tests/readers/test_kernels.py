@@ -16,7 +16,7 @@ from corpusmill.readers import json_kernels, json_values, kernels
 from corpusmill.readers.csv import CsvReader
 from corpusmill.readers.fields import USUAL, Fields
 from corpusmill.readers.formats import READERS
-from corpusmill.readers.json_arrays import array_lines
+from corpusmill.readers.json import array_lines
 from corpusmill.readers.reader import Dialect, Excerpt, Layout
 from corpusmill.readers.types import Status
 from support.reading import jsonl, texts, write

@@ -258,11 +258,8 @@ def _plan_any_answer(group: _Group, anchor: bytes, plan: Plan, lengths: Lengths)
     """Several answers are alternatives, as in Natural Questions, so the question is whole with one of them."""
     short, question = group.answers & group.numbers.keys() - {anchor}, group.numbers[anchor]
     answers = [group.numbers[each] for each in short if len(anchor) + len(each) >= lengths.shortest]
-    if (
-        anchor != group.question
-        or len(short) < 2
-        or all(abs(each - question) > NEIGHBOURS for each in answers)
-    ):
+    are_far = all(abs(each - question) > NEIGHBOURS for each in answers)
+    if anchor != group.question or len(short) < 2 or are_far:
         return False
     plan.listed[question] = True
     plan.evidence.points[answers] = 1
