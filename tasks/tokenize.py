@@ -205,10 +205,10 @@ def _encode_batch(
     batch: TextBatch, columns: Columns, recipe: Recipe, encoder: Encoder, encode: Encode
 ) -> EncodedBatch:
     if recipe.chat:
-        from corpusmill.chat.rows import encode_conversations
+        from corpusmill.chat.encoder import chat_encoder
 
         wanted = [signal.name for signal in recipe.signals]
-        return encode_conversations(batch, columns, recipe.chat, encoder, encode, wanted)
+        return chat_encoder(recipe.chat, encoder).encode(batch, columns, encode, wanted)
     ids, offsets = encode(encoder, batch.texts)
     return EncodedBatch(
         batch, columns | {"length": np.diff(offsets)}, {"ids": ids}, offsets, encoder.info.unk_id

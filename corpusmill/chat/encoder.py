@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from hashlib import shake_128
 from itertools import compress, pairwise, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import orjson
@@ -16,30 +17,25 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest, xxh64_intdigest
 
 from corpusmill.arrow import bounds_of, cut_points
 from corpusmill.chat.losses import find_loss, is_switch
-from corpusmill.chat.messages import Ambiguous, Conversation, Malformed
+from corpusmill.chat.messages import Ambiguous, Conversation, Malformed, is_trained
 from corpusmill.chat.options import Chat
 from corpusmill.chat.shapes import NOT_PARSED, Shapes, parse_record
-from corpusmill.chat.shortening import Shortening
 from corpusmill.chat.template import Rejected
 from corpusmill.chat.tokens import BREAK, Encode, Masked, Tokens
 from corpusmill.chat.turns import Renderer, Stretches
-from corpusmill.encoders.base import Encoded, Encoder
+from corpusmill.curation.signal_names import column_of
+from corpusmill.curation.signals import EncodedBatch
+from corpusmill.encoders.base import Encoder
 from corpusmill.errors import DataError
 from corpusmill.native.slices import gathered
+from corpusmill.readers.chat_fields import REASONING
 from corpusmill.readers.types import Status, TextBatch
-from corpusmill.store.parts import faulty
+from corpusmill.store.parts import Columns, faulty
 from corpusmill.text import storable
 
 _STEP_BYTES = 1 << 19  # Of records that are held as Python objects at a time.
+_TRIED_IN_TURN = 2  # Among so few cuts, bisection would save no rendering.
 _READABLE = (Status.OK, Status.REPAIRED, Status.GARBLED)
-
-
-class EncodedChats(NamedTuple):
-    batch: TextBatch  # With each conversation's text and status in the place of its record's.
-    tokens: Masked  # A record that is dropped has none.
-    columns: dict[str, NDArray[Any]]  # For the rows of a part.
-    causes: dict[str, str]  # Of the first record of each kind in `store.parts.faulty`.
-    folded: list[bytes]  # On request, a digest of each conversation with case and white space folded.
 
 
 @dataclass(slots=True)
@@ -58,8 +54,41 @@ class _Draft:
     refusal: str = ""  # Why it stops the run, and the way out.
 
 
-def by_reference(encoder: Encoder, texts: pa.Array) -> Encoded:
-    return encoder.encode_reference(texts)
+class _Shortening:
+    """A bisection of the cuts, and then a descent from the longest that may fit.
+
+    Many templates write only the last answer's reasoning, so a longer conversation can have fewer tokens.
+    The bisection therefore measures each cut without that reasoning, which gives a bound that grows.
+    """
+
+    def __init__(self, conversation: Conversation) -> None:
+        self._whole = conversation
+        self._cuts = [at + 1 for at, message in enumerate(conversation.messages[:-1]) if is_trained(message)]
+        self._low = 0  # The cuts below this one may fit. Those that cannot are removed.
+
+    def trial(self) -> Conversation | None:
+        """The next one to measure, until the bisection is over."""
+        if len(self._cuts) - self._low <= _TRIED_IN_TURN:
+            return None
+        *earlier, last = self._whole.messages[: self._cuts[self._middle]]
+        last = {key: value for key, value in last.items() if key not in REASONING}
+        if "content" in last:
+            last["content"] = last["content"].rpartition("</think>")[2]
+        return self._whole._replace(messages=[*earlier, last])
+
+    def narrow(self, *, fits: bool) -> None:
+        if fits:
+            self._low = self._middle + 1
+        else:
+            del self._cuts[self._middle :]
+
+    def shorter(self) -> Conversation:
+        """Each call gives a shorter one, and at last one without messages."""
+        return self._whole._replace(messages=self._whole.messages[: self._cuts.pop() if self._cuts else 0])
+
+    @property
+    def _middle(self) -> int:
+        return (self._low + len(self._cuts)) // 2
 
 
 @lru_cache(8)
@@ -81,8 +110,20 @@ class ChatEncoder:
         if specials.normalizing:
             self._check_normalized_specials(specials.normalizing)
 
-    def encode(self, batch: TextBatch, encode: Encode, *, fold: bool = False) -> EncodedChats:
-        records = batch.texts.view(pa.large_binary())
+    def encode(
+        self, batch: TextBatch, known: Columns, encode: Encode, signals: Collection[str]
+    ) -> EncodedBatch:
+        """The batch with each conversation's text and status in the place of its record's, for signals and rules.
+
+        It brings its own `status`, `hash`, `ids_hash` and any `sketches` and masked answers, and these columns:
+
+        question_hash    XXH64 of the first user message
+        cut_tokens       lost with its last turns
+        trained_unknown  unknown tokens that are trained on
+        typed_specials   special tokens that are spelled out in its messages
+        refused          whether it stops the run
+        """
+        records, fold = batch.texts.view(pa.large_binary()), "sketches" in signals
         steps, causes, folded = [], dict[str, str](), list[bytes]()
         for start, stop in pairwise(cut_points(records, _STEP_BYTES)):
             given = records[start:stop].to_numpy(zero_copy_only=False), batch.status[start:stop].tolist()
@@ -97,8 +138,14 @@ class ChatEncoder:
         texts, tokens, columns = zip(*steps, strict=True)
         joined = {name: np.concatenate([its[name] for its in columns]) for name in columns[0]}
         batch = replace(batch, texts=pa.concat_arrays(texts).view(pa.large_string()), status=joined["status"])
+        if (masked := column_of("masked_answers")) in signals:
+            conversations = map(self._shapes.or_empty, records.to_pylist())
+            joined[masked] = np.array([its.masked_answers for its in conversations], np.int32)
+        if fold:
+            joined["sketches"] = _sketches(folded)
         ids, mask = (np.concatenate([its[kind] for its in tokens]) for kind in (0, 1))
-        return EncodedChats(batch, Masked(ids, mask, bounds_of(joined["length"])), joined, causes, folded)
+        arrays, offsets = {"ids": ids, "mask": mask}, bounds_of(joined["length"])
+        return EncodedBatch(batch, known | joined, arrays, offsets, self.encoder.info.unk_id, causes)
 
     def text_of(self, record: bytes) -> bytes:
         return self._read(record, Status.OK).text
@@ -107,7 +154,7 @@ class ChatEncoder:
         """What is kept of a record's conversation, and its ids by the reference library."""
         draft = self._read(record, Status.OK)
         draft.is_plain = False  # So that the template itself is the judge.
-        tokens, _ = self._fit([draft], by_reference)
+        tokens, _ = self._fit([draft], Encoder.encode_reference)
         return draft.conversation, tokens
 
     def _new_renderer(self, has_tools: bool, switches: tuple[tuple[str, Any], ...]) -> Renderer:
@@ -155,17 +202,12 @@ class ChatEncoder:
             text, question = conversation.text, conversation.question
             identity = xxh3_64_intdigest(conversation.identity())
             folded = xxh3_128_digest(conversation.identity(folded=True)) if fold else b""
-            messages = conversation.messages
             is_plain = conversation.tools is None and conversation.variables is None
-            for message in messages:
+            for message in conversation.messages:
                 is_plain = is_plain and len(message) == 2 and "content" in message
-            if (
-                self.chat.system is not None
-                and messages
-                and messages[0]["role"] not in ("system", "developer")
-            ):
-                messages.insert(0, {"role": "system", "content": self.chat.system})
-                is_plain = is_plain and not self.special.search(self.chat.system)
+            if (system := self.chat.system) is not None:
+                own, conversation = conversation, conversation.with_system(system)
+                is_plain = is_plain and (conversation is own or not self.special.search(system))
             typed: list[str] = []
             if not is_plain or self.special.search(text):
                 conversation = Conversation(*self._as_text(list(conversation), typed))
@@ -200,29 +242,27 @@ class ChatEncoder:
         starts, lengths, whole = np.zeros((3, len(drafts)), np.int64)
         ids, mask = np.zeros(0, self.encoder.info.dtype), np.zeros(0, np.uint8)
         pending = [at for at, draft in enumerate(drafts) if draft.status in _READABLE]
-        shortenings: dict[int, Shortening] = {}
+        shortenings: dict[int, _Shortening] = {}
         while rendered := dict(self._render(drafts, pending)):
             tokens, numbers = self._tokens.encode(list(rendered.values()), encode), np.array(list(rendered))
             sizes = np.diff(tokens.offsets)
             whole[numbers] = np.maximum(whole[numbers], sizes)
             fits = sizes <= (self.chat.limit or sizes)
-            starts[numbers[fits]], lengths[numbers[fits]] = (
-                len(ids) + bounds_of(sizes[fits])[:-1],
-                sizes[fits],
-            )
+            starts[numbers[fits]] = len(ids) + bounds_of(sizes[fits])[:-1]
+            lengths[numbers[fits]] = sizes[fits]
             ids, mask = (
                 np.concatenate([held, gathered(new, tokens.offsets[:-1][fits], sizes[fits])])
                 for held, new in ((ids, tokens.ids), (mask, tokens.mask))
             )
             too_long = numbers[~fits].tolist()
             if too_long and not shortenings:
-                shortenings = {at: Shortening(drafts[at].conversation) for at in too_long}
+                shortenings = {at: _Shortening(drafts[at].conversation) for at in too_long}
                 self._bisect(drafts, shortenings, encode)
             pending = [at for at in too_long if _shorten(drafts[at], shortenings[at])]
         fitted = Masked(gathered(ids, starts, lengths), gathered(mask, starts, lengths), bounds_of(lengths))
         return fitted, whole - lengths
 
-    def _bisect(self, drafts: list[_Draft], shortenings: dict[int, Shortening], encode: Encode) -> None:
+    def _bisect(self, drafts: list[_Draft], shortenings: dict[int, _Shortening], encode: Encode) -> None:
         """Each round halves the search of every conversation, with one call to the encoder."""
         while trials := {
             at: replace(drafts[at], conversation=trial)
@@ -259,16 +299,25 @@ class ChatEncoder:
         """Such a tokenizer gives a special token or its spelling, depending on the text beside it."""
         text = self.renderer.trial_text
         expected, _ = normalizing.encode_reference([text])
-        if not np.array_equal(expected, self._tokens.encode([[text]], by_reference).ids):
+        if not np.array_equal(expected, self._tokens.encode([[text]], Encoder.encode_reference).ids):
             raise DataError(
                 f"{self.encoder.info.name} looks for its special tokens after normalising the text, and so "
                 'misreads the chat template\'s. Set "normalized" to false for them in its added_tokens.'
             )
 
 
-def _shorten(draft: _Draft, shortening: Shortening) -> bool:
+def _shorten(draft: _Draft, shortening: _Shortening) -> bool:
     """Whether an answer is left."""
     draft.conversation, draft.refusal = shortening.shorter(), ""
     if not draft.conversation.has_answer:
         draft.status = Status.TOO_LONG
     return draft.status != Status.TOO_LONG
+
+
+def _sketches(folded: list[bytes]) -> NDArray[np.uint8]:
+    """One word can make another question. So in the place of a MinHash, which measures shared text, the sketch is a
+    long hash: equal for conversations that are equal with case and white space folded, otherwise unrelated."""
+    from corpusmill.curation.minhash import SKETCH_BYTES
+
+    hashes = b"".join(shake_128(digest).digest(SKETCH_BYTES) for digest in folded)
+    return np.frombuffer(hashes, np.uint8).reshape(-1, SKETCH_BYTES)

@@ -5,7 +5,7 @@ named arrays: the ids, and any mask, sketches and fields. Later stages read one 
 memory whatever the documents' size. Parts are not synced: one that a crash damaged fails its checksums and is
 encoded again.
 
-Every table has these columns. `curation.signals` and `chat.rows` add the others.
+Every table has these columns. `curation.signals` and `chat.encoder` add the others.
 
     status   a `readers.types.Status`
     file     the index of the record's file in its span

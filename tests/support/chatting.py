@@ -108,8 +108,8 @@ def encode_records(tokenizer, records, **options):
     encoder, zeros = load_encoder(tokenizer), np.zeros(len(records), np.uint8)
     chats = chat_encoder(resolve_chat(settings, settings, encoder), encoder)
     batch = TextBatch(pa.array(map(json.dumps, records), pa.large_string()), zeros, zeros, zeros, 0)
-    ids, mask, offsets = chats.encode(batch, lambda by, texts: by.encode(texts)).tokens
-    rows = (np.split(array, offsets[1:-1]) for array in (ids, mask))
+    encoded = chats.encode(batch, {}, lambda by, texts: by.encode(texts), ())
+    rows = (np.split(encoded.arrays[name], encoded.offsets[1:-1]) for name in ("ids", "mask"))
     return [(one.tolist(), other.tolist()) for one, other in zip(*rows, strict=True)]
 
 
