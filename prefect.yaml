@@ -1,4 +1,4 @@
-# Deploys the flow to a process work pool, as tokenize-corpus/pool. See docs/prefect.md.
+# Deploys the flow to a process work pool, as tokenize-corpus/pool. See docs/reference/prefect.md.
 name: corpusmill
 pull: [] # The worker has corpusmill installed.
 

@@ -265,7 +265,7 @@ def connect(dask: str, workers: int | None) -> Iterator[Any]:
             raise SettingsError(
                 f"--dask {public_location(dask)}: no Dask scheduler answers {where} ({type(error).__name__}). "
                 "Check that it is running at that address, which begins with tls:// if it uses TLS, and that this "
-                "run has its TLS settings (see docs/clusters.md). Or pass --dask local."
+                "run has its TLS settings (see docs/guides/clusters.md). Or pass --dask local."
             ) from None
 
         def version() -> str | None:  # Nested, so that it is sent whole and runs under any release.

@@ -245,8 +245,8 @@ def test_the_cluster_of_the_manual_takes_no_other_client(tmp_path):
     """Its lines for TLS, as they are written."""
     if not shutil.which("openssl"):
         unavailable("openssl is not installed")
-    manual = (Path(__file__).parents[2] / "docs/clusters.md").read_text()
-    lines = re.search(r"```sh\n(.*?)```", manual, re.DOTALL)[1]
+    manual = (Path(__file__).parents[2] / "docs/guides/clusters.md").read_text()
+    lines = re.search(r"```bash\n(.*?)```", manual, re.DOTALL)[1]
     shell = ["env", f"HOME={tmp_path}", "bash", "-ec", f'{lines}exec "$@"', "bash"]
     card = tmp_path / "scheduler.json"
     write_jsonl(tmp_path / "in/s/a.jsonl", prose(5))
