@@ -4,6 +4,7 @@ Blocks marked `sh` and `python` are run. Those marked `bash` need a server, so t
 A `toml` block is saved under the name in its first line.
 """
 
+import os
 import re
 import runpy
 import shlex
@@ -65,7 +66,19 @@ def follow(page):
 
 
 @pytest.fixture(scope="module")
-def example(tmp_path_factory):
+def readmes_run(tmp_path_factory):
+    """The README's command as it is written, with Prefect, whose server starts while the other tests run."""
+    folder = tmp_path_factory.mktemp("readme")
+    (folder / "examples").symlink_to(ROOT / "examples")
+    blocks = "".join(block for _, block in BLOCK.findall((ROOT / "README.md").read_text()))
+    (words,) = (words for words in commands(blocks) if words[0] not in SET_UP)
+    environment = os.environ | {"PREFECT_HOME": str(folder / "prefect")}
+    with subprocess.Popen([sys.executable, "-m", *words], cwd=folder, env=environment) as process:
+        yield process, folder
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory, readmes_run):
     """A checkout after `make example`."""
     folder = tmp_path_factory.mktemp("checkout")
     shutil.copytree(ROOT / "examples", folder / "examples")
@@ -89,14 +102,6 @@ def test_the_example_has_something_to_clean(example):
     )
 
 
-def test_the_readmes_command_as_it_is_written_with_prefect(checkout, tmp_path, monkeypatch):
-    monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
-    blocks = "".join(block for _, block in BLOCK.findall((ROOT / "README.md").read_text()))
-    (words,) = (words for words in commands(blocks) if words[0] not in SET_UP)
-    subprocess.run([sys.executable, "-m", *words], check=True)
-    assert TokenFile("tokens/ko_web_train.bin").manifest.counts.dropped["duplicate"]
-
-
 def test_the_tutorial_ends_in_a_training_step(checkout):
     names = follow(ROOT / "docs/tutorial.md")
     assert len(names["mix"]) == 100_000
@@ -110,6 +115,12 @@ def test_a_guides_commands_succeed(guide, checkout, request):
         Path("lid.176.ftz").symlink_to(request.getfixturevalue("shared") / "web/lid.176.ftz")
     follow(guide)
     assert f"(docs/guides/{guide.name})" in (ROOT / "README.md").read_text()
+
+
+def test_the_readmes_command_succeeds(readmes_run):
+    process, folder = readmes_run
+    assert process.wait() == 0
+    assert TokenFile(folder / "tokens/ko_web_train.bin").manifest.counts.dropped["duplicate"]
 
 
 def prose(page):
