@@ -24,3 +24,11 @@ together() {
 }
 
 test_tools() { make .venv/.installed-for-tests; }
+
+programs() {
+  if ! command -v chromium || ! /usr/bin/python3 -c 'import fasttext'; then
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq chromium python3-fasttext >/dev/null
+  fi
+  command -v weed || micromamba create --quiet --yes --prefix "$tools/conda" --channel conda-forge seaweedfs
+}

@@ -1,6 +1,6 @@
-"""Keeping credentials out of what Prefect stores and shows.
+"""The config that a deployment serves, and masking credentials in what Prefect stores and shows.
 
-The config that a deployment serves. It reaches each run in the environment, so no credential reaches the server.
+The config reaches each run in the environment, so no credential reaches the server.
 """
 
 import base64

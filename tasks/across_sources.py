@@ -83,7 +83,7 @@ def _find_leaks(
     plan: RunPlan, encoded: dict[str, EncodedSource], exposed: dict[str, ValidationSources], workers: Workers
 ) -> dict[str, Leaks | None]:
     upcoming = {job.name for its in exposed.values() for job in its.jobs}
-    published = {manifest.name: manifest for its in exposed.values() for manifest in its.sets}
+    published = {manifest.name: manifest for its in exposed.values() for manifest in its.datasets}
     held_out = Validation(
         [
             upcoming_validation(encoded[name].filtered, encoded[name].splitting, workers)

@@ -133,7 +133,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     tokenizer.add_argument("--output", required=True, metavar="FOLDER", help="A new or empty folder.")
     tokenizer.add_argument("--vocab-size", type=int, required=True, metavar="N", help="Such as 32000.")
-    reading = model.ReadOptions.model_fields.keys() - model.ChatOptions.model_fields.keys()
+    reading = model.ReadOptions.model_fields.keys() - model.ChatOptions.model_fields.keys() - {"keep_field"}
     _add_settings_flags(tokenizer, only={"input", "single", "only", "loose_files", "mix", "seed", *reading})
 
     classifier = command(

@@ -51,8 +51,7 @@ def print_summary(summary: Summary, *, as_json: bool) -> None:
     else:
         print_lines(*(f"warning: {loss}" for loss in losses))
         _print_sources(summary.sources)
-        has_tokens = any(its.train_tokens or not its.documents for its in summary.sources)
-        files = f"{'partial ' * summary.partial}{'token' if has_tokens else 'text'} files".capitalize()
+        files = f"{'partial ' * summary.partial}{'token' if _has_tokens(summary.sources) else 'text'} files".capitalize()
         print_lines(f"{summary.elapsed_s:.1f} s. {files} and report.html are in {summary.output}")
         print_lines(*filter(None, [summary.delimiters, *summary.trainer_lines]))
         for mix in (mix for mix in summary.mixes if mix.is_of_run and mix.sources):
@@ -71,6 +70,10 @@ def print_summary(summary: Summary, *, as_json: bool) -> None:
     say_problems(summary, "failed", said=losses)
 
 
+def _has_tokens(sources: list[SourceSummary]) -> bool:
+    return any(its.train_tokens or its.val_tokens or not its.documents for its in sources)
+
+
 def _print_sources(sources: list[SourceSummary]) -> None:
     counts = [
         {
@@ -86,9 +89,8 @@ def _print_sources(sources: list[SourceSummary]) -> None:
         for source in sources
     ]
     sums = {title: sum(its[title] for its in counts) for title in counts[0]}
-    titles = [
-        title for title in sums if sums[title] or title not in ("truncated", "trained", "padding", "cut")
-    ]
+    always = ["documents", "dropped", *["train tokens", "val tokens"] * _has_tokens(sources)]
+    titles = [title for title in sums if sums[title] or title in always]
     rows = [
         {"source": source.source, "status": source.status} | {title: f"{its[title]:,}" for title in titles}
         for source, its in zip(sources, counts, strict=True)

@@ -27,7 +27,7 @@ class ValidationSources(NamedTuple):
     """Those whose validation one source's training documents must be compared with."""
 
     jobs: list[Job]  # Their parts give the validation that they are about to have.
-    sets: list[Manifest]  # Published datasets that the run leaves as they are.
+    datasets: list[Manifest]  # Published datasets that the run leaves as they are.
     digest: str  # Of all that. Empty if it is only the source itself.
 
 
@@ -54,7 +54,7 @@ def validation_sources(plan: RunPlan, listed: Mapping[str, Inputs]) -> dict[str,
     for job in jobs:
         if found[job.name][:2] == ([job], []):
             found[job.name] = found[job.name]._replace(digest="")
-    return {name: sources for name, sources in found.items() if sources.jobs or sources.sets}
+    return {name: sources for name, sources in found.items() if sources.jobs or sources.datasets}
 
 
 def ranks_validation_first(plan: RunPlan, listed: Mapping[str, Inputs]) -> list[Job]:

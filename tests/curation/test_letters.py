@@ -87,7 +87,7 @@ def test_every_machine_and_python_measures_the_same(fold, words):
     letters = fold(everything, noise(30), noise(500) * 3, "ab" * 5000)
     measures = letters.data.tobytes(), sketch(letters).tobytes(), measure_repetition(letters).tobytes()
     measures += (words(everything).data.tobytes(), words(everything).breaks.tobytes())
-    assert (PART_VERSION, xxhash.xxh64_hexdigest(b"".join(measures))) == (7, "b48a287d0efed96c")
+    assert (PART_VERSION, xxhash.xxh64_hexdigest(b"".join(measures))) == (8, "b48a287d0efed96c")
 
 
 def test_a_document_is_measured_alike_in_any_batch(fold):

@@ -135,6 +135,7 @@ def test_a_rule_on_real_text(shared, tmp_path, rule):
     check_json(tmp_path, config | {"pre_tokenizer": split_then_bytes(*RULES[rule].patterns)}, BPE, texts)
 
 
+@pytest.mark.release
 def test_tekken_with_llama_3s_pattern_is_split_as_mistral_does(tmp_path):
     """The file is made as Mistral Small 3.1's was: by transformers' converter, with its default pattern."""
     path = packaged("mistral_common", "data/tekken_240911.json")

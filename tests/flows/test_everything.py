@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from corpusmill import build
 from corpusmill.errors import flag_of
 from corpusmill.settings.layers import load_settings
@@ -45,6 +47,7 @@ def named_files(folder):
     }
 
 
+@pytest.mark.release
 def test_it_gives_the_bytes_of_a_local_run(home, s3, tmp_path):  # noqa: F811
     write_dirty_corpus(tmp_path)
     plant_copies(tmp_path / "in", "c")

@@ -84,8 +84,8 @@ def test_the_files_are_built_though_the_server_dies(site, home, tmp_path):
         site.delay = 0
         command.process.wait(60)
         command.finish(0)
-    _starting, warning, *overlaps = command.messages
-    assert len(overlaps) == 12 and all("of its tokens are duplicates" in line for line in overlaps)
+    _starting, warning, overlap = command.messages
+    assert overlap.startswith("warning: s0, s1, s10 and 9 more: about 100% of its tokens are duplicates")
     assert warning.startswith("warning: Prefect's server stopped answering")
     assert [source["status"] for source in json.loads(command.stdout)["sources"]] == ["built"] * 13
     assert (tmp_path / "out/remote_train.bin").stat().st_size == DOCUMENTS * 4 * 4

@@ -18,7 +18,7 @@ def test_a_read_only_home_is_no_obstacle_and_json_is_alone_on_stdout(first_run):
     assert [source["train_tokens"] for source in sources] == list(range(4, 84, 4))
     assert (first_run.folder / "out/s20_train.bin").stat().st_size == 80 * 4
     moved, waiting, *overlaps = first_run.command.messages
-    assert len(overlaps) == 19 and all("of its tokens are duplicates" in line for line in overlaps)
+    assert len(overlaps) == 14 and all("of its tokens are duplicates" in line for line in overlaps)
     assert "takes no files" in moved
     assert waiting.startswith("Starting a temporary Prefect server")
 

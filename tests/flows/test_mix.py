@@ -12,7 +12,9 @@ def test_the_mix_is_the_last_task_and_its_plan_an_artifact(served, tmp_path):
     waited_for = {edge["id"] for edge in tasks["mix"]["task_inputs"]["sources"]}
     assert waited_for == {tasks["news"]["id"], tasks["wiki"]["id"]}
     (plan,) = [table for table in api.artifacts(run, "table") if table["key"] == "corpusmill-mix"]
-    assert json.loads(plan["data"]) == [
+    rows = json.loads(plan["data"])
+    assert [row.pop("mix") for row in rows] == ["mix", "mix"]
+    assert rows == [
         {"source": "news", "available": "4,936", "taken": "1,900", "share": "95%", "epochs": "0.385"},
         {"source": "wiki", "available": "80", "taken": "100", "share": "5%", "epochs": "1.25"},
     ]

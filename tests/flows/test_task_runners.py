@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from corpusmill import build
 from support.building import MODEL, contents, settings_in
 from support.copies import ACROSS, plant_copies
@@ -55,6 +57,7 @@ def test_processes_give_the_bytes_of_a_run_without_prefect(served, tmp_path):
     assert any(line["message"].startswith("a: validate") for line in served.api.logs(run))
 
 
+@pytest.mark.release
 def test_processes_share_the_workers_and_stop_on_cancel(served, site, tmp_path):
     options = {
         "input": site.source,

@@ -86,6 +86,7 @@ def midway(tmp_path, address):
             process.kill()
 
 
+@pytest.mark.release
 def test_a_cluster_gives_the_local_bytes_through_faults(tmp_path, local, monkeypatch):
     with started(tmp_path, 2) as (client, scheduler, workers):
         address = client.scheduler.address
@@ -169,6 +170,7 @@ def test_workers_compare_write_and_mix_though_one_dies_in_the_middle_of_a_write(
         assert here == there == private
 
 
+@pytest.mark.release
 def test_paused_and_frozen_workers_never_hang_a_run(tmp_path, local, monkeypatch):
     for name, seconds in {"_SILENT_S": 4, "_ROLL_CALL_S": 0.2}.items():
         monkeypatch.setattr(cluster, name, seconds)

@@ -58,7 +58,10 @@ MOMENTS = [
 ]
 
 
-@pytest.mark.parametrize(("operation", "nth"), MOMENTS)
+@pytest.mark.parametrize(
+    ("operation", "nth"),
+    [pytest.param(*moment, marks=[pytest.mark.release] * (at % 3 > 0)) for at, moment in enumerate(MOMENTS)],
+)
 def test_a_kill_at_any_moment_loses_nothing(tmp_path, scene, operation, nth):
     arguments, old, new = scene
     folder = tmp_path / "out/.corpusmill/parts/s"

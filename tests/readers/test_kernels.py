@@ -191,6 +191,7 @@ def test_each_kernel_is_compiled_for_one_signature(tmp_path):
     assert [len(kernel.signatures) for kernel in compiled] == [1] * 7
 
 
+@pytest.mark.release
 def test_kernels_stay_in_bounds(tmp_path):
     environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
     command = [
