@@ -12,9 +12,8 @@ from benchmarks.chart import draw
 from benchmarks.harness import Bench, Figure
 
 SUITES = (
-    "encoding",
-    "whole_run",
     "default_command",
+    "encoding",
     "formats",
     "raw_inputs",
     "memory",

@@ -17,7 +17,7 @@ _BASELINE = "korean_64k"
 
 
 def figures(bench: Bench) -> Iterator[Figure]:
-    yield _against_datatrove(bench)
+    yield from _against_datatrove(bench)
     tokenizers = {  # Each with the libraries that give its ids.
         "Mistral": (bench.shared / "tokenizers/mistral_v1.model", ["gigatoken", "sentencepiece"]),
         "GPT-2": (corpora.gpt2(), ["gigatoken", "tokenizers"]),
@@ -63,23 +63,31 @@ def _speed_alone(bench: Bench, library: str, tokenizer: Path) -> float:
     return float(run(python, PEERS / "library_alone.py", library, tokenizer, corpora.as_jsonl(bench)).output)
 
 
-def _against_datatrove(bench: Bench) -> Figure:
+def _against_datatrove(bench: Bench) -> Iterator[Figure]:
+    """The default command, with Prefect. datatrove gets one copy, and its rate stands for ten."""
     folder, tokenizer, sizes = corpora.as_jsonl(bench), corpora.gpt2(), set()
-    load_encoder(tokenizer).encode(["The kernels are compiled before any run is timed."])
+    home = {"PREFECT_HOME": str(bench.scratch / "prefect")}
+    bench.fresh(*bench.mill(folder, tokenizer), env=home)  # Kernels and Prefect's database then exist.
 
     def counted(pattern: str, *argv: object) -> float:
-        usage = bench.fresh(*argv)
+        usage = bench.fresh(*argv, env=home)
         sizes.add(sum(file.stat().st_size for file in bench.out.rglob(pattern)))
         return usage.seconds
 
     datatrove = [os.environ["PEERS_PYTHON"], PEERS / "with_datatrove.py", folder, tokenizer, bench.out]
     times = replace(bench, runs=1).alternate(  # datatrove needs minutes for one run.
         {
-            "ours": partial(counted, "*.bin", *bench.mill(folder, tokenizer, *_FLAGS)),
+            "ours": partial(counted, "*.bin", *bench.mill(folder, tokenizer)),
             "theirs": partial(counted, "*.ds", *datatrove),
         }
     )
     if len(sizes) != 1:
         raise SystemExit(f"datatrove and corpusmill wrote different numbers of bytes: {sizes}")
     ours, theirs = (statistics.median(times[name]) for name in ("ours", "theirs"))
-    return ratio("GPT-2 on JSONL, against datatrove", corpora.text_bytes(bench), ours, theirs, 8)
+    size, ten = (
+        corpora.text_bytes(bench),
+        bench.fresh(*bench.mill(corpora.copies(bench), tokenizer), env=home),
+    )
+    work = "The default command with GPT-2, {}, against datatrove".format
+    yield ratio(work("ten copies"), size * corpora.COPIES, ten.seconds, theirs * corpora.COPIES, 8)
+    yield ratio(work("one copy"), size, ours, theirs, 8)

@@ -5,9 +5,8 @@ parent is killed, let Ctrl-C end it before the run is recorded as stopped, and c
 waiting. So the process is started here, around Prefect's public `create_app`. It needs seconds for its
 imports, so this module can start it before this process has imported Prefect.
 
-The file in which `corpusmill serve` leaves its server's password for the user and the user's other commands.
-
-`serve` locks the file for as long as it holds the port. Without that lock, whoever listens there is a stranger.
+`corpusmill serve` leaves its server's password in a file, for the user's other commands. It locks that file for as
+long as it holds the port. Without that lock, whoever listens there is a stranger.
 """
 
 import atexit

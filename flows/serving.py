@@ -1,7 +1,4 @@
-"""The deployment tokenize-corpus/default: its parameters, its schedule, and what becomes of its runs.
-
-Serving the deployment until a signal comes: the server, Prefect's runner, and the watch over both.
-"""
+"""Serving the deployment tokenize-corpus/default until a signal comes: its schedule, its runner and its server."""
 
 import asyncio
 import json

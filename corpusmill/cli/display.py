@@ -51,7 +51,8 @@ def print_summary(summary: Summary, *, as_json: bool) -> None:
     else:
         print_lines(*(f"warning: {loss}" for loss in losses))
         _print_sources(summary.sources)
-        files = f"{'partial ' * summary.partial}{'token' if _has_tokens(summary.sources) else 'text'} files".capitalize()
+        kind = "token" if _has_tokens(summary.sources) else "text"
+        files = f"{'partial ' * summary.partial}{kind} files".capitalize()
         print_lines(f"{summary.elapsed_s:.1f} s. {files} and report.html are in {summary.output}")
         print_lines(*filter(None, [summary.delimiters, *summary.trainer_lines]))
         for mix in (mix for mix in summary.mixes if mix.is_of_run and mix.sources):
