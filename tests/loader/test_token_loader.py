@@ -208,12 +208,11 @@ def test_a_state_follows_content_not_paths(tmp_path):
         TokenLoader(path, 2, 1).load_state_dict(state)
 
 
-def test_a_state_notices_one_changed_token_between_the_samples(tmp_path, monkeypatch):
-    monkeypatch.setattr("corpusmill.loader.token_file._SAMPLE_TOKENS", 1)
-    (ids,) = numbered_documents([6400])
+def test_a_state_notices_one_changed_token_between_the_samples(tmp_path):
+    ids = [10] * 6_400_000 + [2]  # 64 samples of 65,536 tokens leave gaps in so many.
     state = TokenLoader(make_set(tmp_path, "wiki", [ids]), 2, 1).state_dict()
-    TokenLoader(make_set(tmp_path, "wiki", [ids], block=1000), 2, 1).load_state_dict(state)
-    ids[3333] = 5
+    TokenLoader(make_set(tmp_path, "wiki", [ids], block=100_000), 2, 1).load_state_dict(state)
+    ids[90_000] = 5
     with pytest.raises(OutputError, match="files have changed"):
         TokenLoader(make_set(tmp_path, "wiki", [ids]), 2, 1).load_state_dict(state)
 

@@ -171,9 +171,7 @@ def test_workers_compare_write_and_mix_though_one_dies_in_the_middle_of_a_write(
 
 
 @pytest.mark.release
-def test_paused_and_frozen_workers_never_hang_a_run(tmp_path, local, monkeypatch):
-    for name, seconds in {"_SILENT_S": 4, "_ROLL_CALL_S": 0.2}.items():
-        monkeypatch.setattr(cluster, name, seconds)
+def test_paused_and_frozen_workers_never_hang_a_run(tmp_path, local):
     with started(tmp_path, 2) as (client, _, workers):
         options = OPTIONS | {"dask": client.scheduler.address}
         with ThreadPoolExecutor(1) as thread:
@@ -184,7 +182,6 @@ def test_paused_and_frozen_workers_never_hang_a_run(tmp_path, local, monkeypatch
         assert contents(tmp_path / "out") == local
 
         workers[0].send_signal(signal.SIGCONT)
-        monkeypatch.setattr(cluster, "_PAUSED_S", 1)
         # Every worker is now past its share of the memory limit, at which Dask pauses it.
         client.run(lambda dask_worker: setattr(dask_worker.memory_manager, "memory_pause_fraction", 1e-9))
         until(
@@ -270,9 +267,9 @@ def test_a_local_cluster(tmp_path, local):
     assert result.returncode == 0 and contents(tmp_path / "out") == local
 
 
-def test_an_absent_scheduler_is_a_clear_error(tmp_path, monkeypatch):
+@pytest.mark.release  # Each case waits ten seconds for the scheduler.
+def test_an_absent_scheduler_is_a_clear_error(tmp_path):
     write_jsonl(tmp_path / "in/s/a.jsonl", prose(5))
-    monkeypatch.setattr(cluster, "_CONNECT_S", 0.3)
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{reserved.getsockname()[1]}"

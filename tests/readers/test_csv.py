@@ -93,10 +93,9 @@ def test_one_bad_row_does_not_make_a_quoted_tsv_unquoted(tmp_path):
     assert outcomes(tmp_path) == [('say "a"', "ok", 1), ("b\n3\tc", "ok", 2), ("", "malformed", 4)]
 
 
-@pytest.mark.parametrize("plain", [0, 20_000])
-def test_quotes_that_fit_two_readings_are_asked_about(tmp_path, monkeypatch, plain):
-    monkeypatch.setattr("corpusmill.readers.csv._QUOTING_BYTES", 1000)
-    write(tmp_path, {"a.tsv": "id\ttext\n" + "0\tplain\n" * plain + '1\t"a\n2\tb"\n3\tc\n'})
+@pytest.mark.parametrize("plain", [0, 20_000])  # The second is past the 8 MB that are sampled.
+def test_quotes_that_fit_two_readings_are_asked_about(tmp_path, plain):
+    write(tmp_path, {"a.tsv": "id\ttext\n" + f"0\t{'plain' * 100}\n" * plain + '1\t"a\n2\tb"\n3\tc\n'})
     with pytest.raises(DataError, match=f"a.tsv: the quotes on line {plain + 2} .*--format tsv-unquoted"):
         texts(tmp_path)
     assert texts(tmp_path, format="tsv-unquoted")[plain:] == ['"a', 'b"', "c"]

@@ -72,7 +72,7 @@ LARGE = {
     "one-group.parquet": (parquet({"text": DOCS}), True),
     "one-batch.arrow": (arrow({"text": DOCS}), True),
     "dictionary.arrow": (arrow({"text": pa.array(DOCS).dictionary_encode()}, 100), True),
-    "a.jsonl.gz": (gzip.compress(jsonl(*DOCS).encode()), True),
+    "a.jsonl.gz": (gzip.compress(jsonl(*DOCS).encode(), compresslevel=0), True),
     "a.json": (json.dumps(DOCS), True),
     "a.csv": ("\n".join(["text", *DOCS]), True),
 }
@@ -284,8 +284,6 @@ def test_an_io_fault_stays_an_os_error(tmp_path, name, monkeypatch):
             raise OSError(5, "Input/output error")
 
     spans = plan(write(tmp_path, {name: LARGE[name][0]})).spans
-    # The kernel that reads tiny files leaves any that it cannot read to the usual way.
-    monkeypatch.setattr("corpusmill.readers.streams._read_files", lambda *_: None)
     monkeypatch.setattr(
         "corpusmill.sources.locations.open", lambda path, *_: Failing(io.FileIO(path)), raising=False
     )

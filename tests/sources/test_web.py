@@ -168,11 +168,11 @@ def test_a_server_that_is_down_does_not_make_the_file_missing(serve):
         sources(f"{server.url}/a.jsonl")
 
 
-def test_a_server_without_ranges_serves_only_small_files(serve, tmp_path, monkeypatch):
+def test_a_server_without_ranges_serves_only_small_files(serve, tmp_path):
     write(tmp_path, {"a.jsonl": jsonl(*DOCS)})
     url = f"{serve().url}/a.jsonl"
     assert texts(url, chunk_mb=0.03) == DOCS
-    monkeypatch.setattr(locations, "_LARGEST_WITHOUT_RANGES", 1000)
+    write(tmp_path, {"a.jsonl": jsonl("a" * (1 << 20)) * 64})
     with pytest.raises(DataError, match=r"cannot send a part of a file. Download"):
         texts(url)
 
@@ -187,7 +187,7 @@ def hub(serve, monkeypatch):
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(HfFileSystem, "_cache", {})
+    HfFileSystem.clear_instance_cache()
     return server
 
 

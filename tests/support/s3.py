@@ -106,7 +106,7 @@ def use_endpoint(url, monkeypatch):
         "no_proxy": "127.0.0.1",
     }.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(s3fs.S3FileSystem, "_cache", {})
+    s3fs.S3FileSystem.clear_instance_cache()
 
 
 @pytest.fixture
