@@ -18,4 +18,4 @@ def test_the_mix_is_the_last_task_and_its_plan_an_artifact(served, tmp_path):
         {"source": "news", "available": "4,936", "taken": "1,900", "share": "95%", "epochs": "0.385"},
         {"source": "wiki", "available": "80", "taken": "100", "share": "5%", "epochs": "1.25"},
     ]
-    assert "The source 'wiki' limits the budget" in plan["description"]
+    assert "rise to 6,400 tokens, where the source 'wiki' reaches --max-epochs 4" in plan["description"]
