@@ -92,15 +92,10 @@ def warm_pipeline(folder: Path) -> None:
     (folder / "items.txt").write_text(
         "An item of a benchmark, which is long enough to be searched for in any text."
     )
-    for unit in ("line", "paragraph"):
-        options = {
-            "text_unit": unit,
-            "decontaminate": folder / "items.txt",
-            "pack": "best-fit",
-            "seq_len": 16,
-            "mix": {"in": 1},
-        } | filters
-        places = {"input": folder / "in", "tokenizer": "binaryllm", "output": folder / "out"}
+    stages = {"decontaminate": folder / "items.txt", "pack": "best-fit", "seq_len": 16, "mix": {"in": 1}}
+    places = {"input": folder / "in", "tokenizer": "binaryllm", "output": folder / "out"}
+    # A run that reads no field but the text has a JSON kernel of its own.
+    for options in ({"text_unit": "line"}, {"text_unit": "paragraph"} | filters | stages):
         if not (summary := build(Settings.model_validate(options | places))).ok:
             raise SystemExit(summary.model_dump_json())
 
