@@ -120,7 +120,7 @@ def test_a_guides_commands_succeed(guide, checkout, request):
 def test_the_readmes_command_succeeds(readmes_run):
     process, folder = readmes_run
     assert process.wait() == 0
-    assert TokenFile(folder / "tokens/ko_web_train.bin").manifest.counts.dropped["duplicate"]
+    assert TokenFile(folder / "my-tokens/ko_web_train.bin").manifest.counts.dropped["duplicate"]
 
 
 def prose(page):

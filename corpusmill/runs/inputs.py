@@ -73,7 +73,7 @@ def warn_of_other_settings(previous: Manifest | None, inputs: Inputs) -> list[st
         return []
     if not (changes := list(changed_settings(previous, inputs.build))):
         return []
-    warning = "its dataset is replaced under other settings: {}."
+    warning = "the settings differ from those of the last build: {}."
     old, new = previous.split_rule, inputs.split_rule
     # Validation files stay where they are, and so does what a hash holds out, unless the fraction falls.
     may_move = "random" in (old.method, new.method) or (

@@ -20,7 +20,7 @@ MOVED = " Documents of its earlier validation can now be in training."
 
 
 def replacements(source):
-    start = "its dataset is replaced under other settings: "
+    start = "the settings differ from those of the last build: "
     return [warning.removeprefix(start) for warning in source.warnings if warning.startswith(start)]
 
 

@@ -193,7 +193,7 @@ def test_parts_can_be_left_out(tmp_path, first):
 
 def test_a_validation_file_no_longer_wanted_is_removed_and_reported(tmp_path, first):
     warning, changed = built(tmp_path, chunk_mb=0.005).warnings
-    assert "under other settings: --val-fraction from" in changed
+    assert "from those of the last build: --val-fraction from" in changed
     assert "s_val.bin" in warning and not list((tmp_path / "out").glob("s_val*"))
 
 
