@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import compress, groupby, islice
 from typing import BinaryIO
 
@@ -51,7 +51,8 @@ def read_tiny(storage: Storage, files: Sequence[InputFile]) -> Iterator[bytes | 
     Local ones are read by a kernel, outside the GIL. From Python, each system call hands the GIL to another thread
     and waits to get it back. With two threads that costs more than the calls themselves.
     """
-    for archives, alike in groupby(files, lambda file: names.archives_above(file.path)):
+    archives_of = cache(names.archives_above)
+    for archives, alike in groupby(files, lambda file: archives_of(file.path[: file.path.rfind("/") + 1])):
         read = storage.read_members if archives else partial(_contents, storage)
         can_read = bool(archives) or (_HAS_STATX and not storage.remote)
         while group := list(islice(alike, _AT_ONCE)):

@@ -8,7 +8,6 @@ import io
 import lzma
 import os
 import re
-import stat
 import struct
 import tarfile
 import tempfile
@@ -16,13 +15,13 @@ import threading
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import BinaryIO, NamedTuple, cast
+from typing import BinaryIO, cast
 
 from corpusmill.errors import DataError
-from corpusmill.sources import names
+from corpusmill.sources import names, zips
 from corpusmill.sources.compression import (
     FileRange,
     PieceStream,
@@ -32,34 +31,21 @@ from corpusmill.sources.compression import (
     decompressed,
 )
 from corpusmill.sources.types import Entry, InputFile
+from corpusmill.sources.zips import Member
 
 _MOST_GROWTH, _HARMLESS_BYTES = 200, 32 << 20
 _LARGEST_HELD = 8 << 20  # A larger member of a ZIP file is streamed, from its start and by one worker.
 _PIECE = 256 << 10
 _LITTER = re.compile(r"(?i)/(?:__MACOSX/|\._|(?:\.DS_Store|Thumbs\.db|desktop\.ini)$)")
 _EMPTY_STEP = re.compile(r"/\.{0,2}(?=/|$)")
-_LOCAL_HEADER = struct.Struct("<4s22xHH")  # Its signature, and the lengths of the name and the extra field.
-_GZIP_HEADER, _GZIP_TRAILER = b"\x1f\x8b\x08" + bytes(7), struct.Struct("<II")
-_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
-_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+_ODD = re.compile(r"/(?![^./_TtDd])")  # Only such a path can match the two above, which are slow.
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, struct.error, zlib.error, lzma.LZMAError)
-
-
-class _Member(NamedTuple):
-    start: int
-    size: int
-    is_regular: bool
-    zipped: zipfile.ZipInfo | None = None
-
-    @property
-    def deflated(self) -> zipfile.ZipInfo | None:
-        return self.zipped if self.zipped and self.zipped.compress_type == zipfile.ZIP_DEFLATED else None
 
 
 @dataclass(eq=False)
 class _Index:
     compression: str | None
-    members: dict[str, _Member] = field(default_factory=dict)
+    members: dict[str, Member] = field(default_factory=dict)
     folders: dict[str, list[str]] = field(default_factory=lambda: {"": []})  # The names in each.
     spooling: threading.Lock = field(default_factory=threading.Lock)
 
@@ -100,8 +86,8 @@ class Archive:
         with self._reading() as read_at:
             if member.size <= _LARGEST_HELD:
                 yield io.BytesIO(_content(read_at, member))
-            elif member.zipped:
-                yield _unzipping(read_at, member.zipped)
+            elif member.method is not None:
+                yield zips.unzipping(read_at, member)
             else:
                 yield io.BufferedReader(FileRange(read_at, member.start, member.size))
 
@@ -135,26 +121,35 @@ def _explaining(archive: Archive) -> Iterator[None]:
     except _DAMAGE as error:
         kind = "ZIP" if names.suffix(archive.file.path) == "zip" else "tar"
         raise damaged(archive.place, kind, str(error) or "a member ends early") from None
+    except NotImplementedError:
+        raise _unpack_it(
+            archive.place, "it is encrypted, or compressed by a method such as Deflate64"
+        ) from None
 
 
 @lru_cache(1024)
 def _index(archive: Archive) -> _Index:
     with archive.open_file(archive.file) as stream, _explaining(archive):
         if names.suffix(archive.file.path) == "zip":
-            index, found = _Index(None), _zip_members(stream, archive.place)
+            index, found = _Index(None), zips.members(stream)
         else:
             index = _Index(compression_of(stream.read(16)))
             found = _tar_members(stream, index.compression, archive.place)
         total, most = 0, max(_MOST_GROWTH * archive.file.size, _HARMLESS_BYTES)
-        for name, member in found:
+        for member in found:
             if (total := total + member.size) > most:
                 raise _unpack_it(archive.place, f"it unpacks to more than {_MOST_GROWTH} times its size")
-            path = _EMPTY_STEP.sub("", f"/{name}")[1:]
+            path = _decoded_name(member.name)
+            if member.method is not None:  # Some programs on Windows write these.
+                path = path.replace("\\", "/")
+            if _ODD.search(f"/{path}"):
+                is_folder, path = path.endswith("/"), _EMPTY_STEP.sub("", f"/{path}")[1:]
+                if is_folder or not path or _LITTER.search(f"/{path}"):
+                    continue
             if path in index.members:
                 raise _unpack_it(archive.place, f"it holds {path} twice")
-            if path and not _LITTER.search(f"/{path}"):
-                index.members[path] = member
-                index.add_name(path)
+            index.members[path] = member
+            index.add_name(path)
     if both := index.members.keys() & index.folders.keys():
         raise _unpack_it(archive.place, f"it holds {min(both)} as a file and as a folder")
     return index
@@ -164,31 +159,15 @@ def _unpack_it(place: str, cause: str) -> DataError:
     return DataError(f"{place}: {cause}. If you trust it, unpack it. Leave the archive out with --exclude.")
 
 
-def _zip_members(stream: BinaryIO, place: str) -> Iterator[tuple[str, _Member]]:
-    try:
-        infos = zipfile.ZipFile(stream).infolist()
-    except (zipfile.BadZipFile, UnicodeDecodeError, NotImplementedError):
-        raise zipfile.BadZipFile("its list of members, which stands at its end, cannot be read") from None
-    for info in infos:
-        if info.flag_bits & _ENCRYPTED or info.compress_type not in _METHODS:
-            raise _unpack_it(place, "it is encrypted, or compressed by a method such as Deflate64")
-        name = info.filename
-        if not (info.flag_bits & _UTF8_NAME or name.isascii()):
-            name = _decoded_name(info.orig_filename.encode("cp437"))
-        if not (name := name.replace("\\", "/")).endswith("/"):
-            is_regular = not stat.S_ISLNK(info.external_attr >> 16)
-            yield name, _Member(info.header_offset, info.file_size, is_regular, info)
-
-
-def _tar_members(stream: BinaryIO, compression: str | None, place: str) -> Iterator[tuple[str, _Member]]:
+def _tar_members(stream: BinaryIO, compression: str | None, place: str) -> Iterator[Member]:
     stream.seek(0)
     if compression:
         stream = cast(BinaryIO, PieceStream(decompressed(stream, compression, _PIECE, place)))
     with tarfile.open(fileobj=stream, mode="r:", encoding="utf-8") as tar:
         for info in tar:
             if not info.isdir():
-                name = _decoded_name(info.name.encode("utf-8", "surrogateescape"))
-                yield name, _Member(info.offset_data, info.size, info.isreg() and not info.issparse())
+                name = info.name.encode("utf-8", "surrogateescape")
+                yield Member(name, info.offset_data, info.size, info.isreg() and not info.issparse())
         stream.seek(tar.offset)
     # tarfile takes any fault in a header for the end.
     if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -199,10 +178,12 @@ def _tar_members(stream: BinaryIO, compression: str | None, place: str) -> Itera
 
 
 def _decoded_name(name: bytes) -> str:
-    """A name whose encoding is not stated: macOS writes UTF-8, and Korean Windows CP949."""
+    """Archives seldom state a name's encoding. Most programs write UTF-8, and Korean Windows CP949."""
     for encoding in ("utf-8", "cp949"):
-        with suppress(UnicodeDecodeError):
+        try:
             return name.decode(encoding)
+        except UnicodeDecodeError:
+            continue
     return name.decode("cp437")
 
 
@@ -215,38 +196,16 @@ def _spool(archive: Archive) -> BinaryIO:
     return plain
 
 
-def _contents(read_at: ReadAt, members: list[_Member]) -> list[bytes]:
-    """Deflated members are framed as one gzip file, so that one call outside the GIL unpacks and checks them all."""
-    import pyarrow as pa
-
-    deflated = [info for each in members if (info := each.deflated)]
-    framed: list[bytes] = []
-    for info in deflated:
-        data = read_at(info.compress_size, _data_start(read_at, info))
-        framed += _GZIP_HEADER, data, _GZIP_TRAILER.pack(info.CRC, info.file_size)
-    size = sum(info.file_size for info in deflated)
-    with suppress(OSError):  # zipfile then names the member at fault.
-        plain = pa.CompressedInputStream(pa.BufferReader(b"".join(framed)), "gzip").read(size + 1)
-        if len(plain) == size:
-            take = io.BytesIO(plain).read
-            return [take(each.size) if each.deflated else _content(read_at, each) for each in members]
-    return [_content(read_at, member) for member in members]
+def _contents(read_at: ReadAt, members: list[Member]) -> list[bytes]:
+    plain = zips.inflate_all(read_at, [each for each in members if each.method == zipfile.ZIP_DEFLATED])
+    # If one is damaged, zipfile names it.
+    return [
+        plain.read(each.size) if plain and each.method == zipfile.ZIP_DEFLATED else _content(read_at, each)
+        for each in members
+    ]
 
 
-def _content(read_at: ReadAt, member: _Member) -> bytes:
-    if member.zipped:
-        return _unzipping(read_at, member.zipped).read(member.size + 1)
-    return read_at(member.size, member.start)
-
-
-def _unzipping(read_at: ReadAt, info: zipfile.ZipInfo) -> BinaryIO:
-    """`ZipFile.open` would need the archive kept open, or its list of members read again."""
-    stored = FileRange(read_at, _data_start(read_at, info), info.compress_size)
-    return cast(BinaryIO, zipfile.ZipExtFile(cast(BinaryIO, stored), "r", info))
-
-
-def _data_start(read_at: ReadAt, info: zipfile.ZipInfo) -> int:
-    signature, name, extra = _LOCAL_HEADER.unpack(read_at(_LOCAL_HEADER.size, info.header_offset))
-    if signature != b"PK\x03\x04":
-        raise zipfile.BadZipFile(f"{info.filename} is not where its list of members says")
-    return int(info.header_offset + _LOCAL_HEADER.size + name + extra)
+def _content(read_at: ReadAt, member: Member) -> bytes:
+    if member.method is None:
+        return read_at(member.size, member.start)
+    return zips.unzipping(read_at, member).read(member.size + 1)

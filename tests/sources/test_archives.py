@@ -6,6 +6,7 @@ import json
 import random
 import tarfile
 import zipfile
+from contextlib import suppress
 
 import pytest
 
@@ -68,6 +69,33 @@ def test_names_whose_encoding_is_not_stated(tmp_path, encoding):
         tar.addfile(info, io.BytesIO(b"b"))
     found = records(write(tmp_path, {"a.zip": zipped}))
     assert [record.file for record in found] == ["a.zip/뉴스/똠방.txt", "b.tar/기사.txt"]
+
+
+@pytest.mark.parametrize(
+    "method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+)
+@pytest.mark.parametrize("form", ["plain", "zip64", "comment", "self-extracting"])
+def test_each_form_of_zip_file(tmp_path, monkeypatch, method, form):
+    if form == "zip64":
+        monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 10)
+    with zipfile.ZipFile(sink := io.BytesIO(), "w", method) as zipped:
+        zipped.mkdir("data")
+        zipped.writestr("data/2.jsonl", jsonl(B))
+        (info := zipfile.ZipInfo("data/1.jsonl")).comment = b"PK\1\2"
+        info.extra = b"UT\x05\x00\x01\x01\x00\x00\x00"
+        zipped.writestr(info, jsonl(A), method)
+        zipped.comment = b"x" * 65535 * (form == "comment")
+    packed = b"MZ" * 999 * (form == "self-extracting") + sink.getvalue()
+    assert (b"PK\6\6" in packed) == (form == "zip64")
+    assert texts(write(tmp_path, {"b.zip": packed})) == [A, B]
+
+
+def test_a_damaged_list_of_members_fails_or_changes_nothing(tmp_path):
+    whole = archive("b.zip", {"1.jsonl": jsonl(B), "2.jsonl": jsonl(C)})["b.zip"]
+    for at in range(whole.index(b"PK\1\2"), len(whole)):
+        damaged = whole[:at] + bytes([whole[at] ^ 0x40]) + whole[at + 1 :]
+        with suppress(DataError):
+            assert sorted(texts(write(tmp_path / str(at), {"b.zip": damaged}))) == [C, B], at
 
 
 @KINDS
