@@ -25,7 +25,6 @@ from corpusmill.sources import names, zips
 from corpusmill.sources.compression import (
     FileRange,
     PieceStream,
-    ReadAt,
     compression_of,
     damaged,
     decompressed,
@@ -83,30 +82,32 @@ class Archive:
     @contextmanager
     def open(self, path: str) -> Iterator[BinaryIO]:
         member = _index(self).members[path]
-        with self._reading() as read_at:
+        with self._reading() as stream:
             if member.size <= _LARGEST_HELD:
-                yield io.BytesIO(_content(read_at, member))
+                yield io.BytesIO(_content(stream, member))
             elif member.method is not None:
-                yield zips.unzipping(read_at, member)
+                yield zips.unzipping(stream, member)
             else:
-                yield io.BufferedReader(FileRange(read_at, member.start, member.size))
+                yield io.BufferedReader(FileRange(partial(_read_at, stream), member.start, member.size))
 
     def read_all(self, paths: Sequence[str]) -> list[bytes]:
         """Small members, for the cost of opening the archive once."""
         members = _index(self).members
-        with self._reading() as read_at:
-            return _contents(read_at, [members[path] for path in paths])
+        with self._reading() as stream:
+            return _contents(stream, [members[path] for path in paths])
 
     @contextmanager
-    def _reading(self) -> Iterator[ReadAt]:
+    def _reading(self) -> Iterator[BinaryIO]:
         index = _index(self)
         with self.open_file(self.file) as stream, _explaining(self):
             if not index.compression:
-                yield partial(_read_at, stream)
+                yield stream
                 return
             with index.spooling:
                 plain = _spool(self)
-            yield lambda size, start: os.pread(plain.fileno(), size, start)
+            # Each reader has a position of its own.
+            shared = FileRange(partial(os.pread, plain.fileno()), 0, os.fstat(plain.fileno()).st_size)
+            yield cast(BinaryIO, io.BufferedReader(shared))
 
 
 def _read_at(stream: BinaryIO, size: int, start: int) -> bytes:
@@ -196,16 +197,15 @@ def _spool(archive: Archive) -> BinaryIO:
     return plain
 
 
-def _contents(read_at: ReadAt, members: list[Member]) -> list[bytes]:
-    plain = zips.inflate_all(read_at, [each for each in members if each.method == zipfile.ZIP_DEFLATED])
-    # If one is damaged, zipfile names it.
-    return [
-        plain.read(each.size) if plain and each.method == zipfile.ZIP_DEFLATED else _content(read_at, each)
-        for each in members
-    ]
+def _contents(stream: BinaryIO, members: list[Member]) -> list[bytes]:
+    deflated = [each for each in members if each.method == zipfile.ZIP_DEFLATED]
+    if not (inflated := deflated and zips.inflate_all(stream, deflated)):  # zipfile names a damaged member.
+        return [_content(stream, each) for each in members]
+    rest = iter(inflated)
+    return [next(rest) if each.method == zipfile.ZIP_DEFLATED else _content(stream, each) for each in members]
 
 
-def _content(read_at: ReadAt, member: Member) -> bytes:
+def _content(stream: BinaryIO, member: Member) -> bytes:
     if member.method is None:
-        return read_at(member.size, member.start)
-    return zips.unzipping(read_at, member).read(member.size + 1)
+        return _read_at(stream, member.size, member.start)
+    return zips.unzipping(stream, member).read(member.size + 1)

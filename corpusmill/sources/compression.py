@@ -26,7 +26,6 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "bzip2": bz2.BZ2Decompressor,
     "xz": lzma.LZMADecompressor,
 }
-ReadAt = Callable[[int, int], bytes]  # From a size and a start.
 ZIP_MEMBER = "zip"  # A stream that decompresses by itself. Each seek back costs a pass from its start.
 _LARGEST_PIECE = 1 << 20
 _LARGEST_READ = 256 << 10  # Each member's end copies the rest of a read, and some files have millions.

@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple, cast
 
-from corpusmill.sources.compression import FileRange, ReadAt
-
 # Of each record, its signature and the fields that are used.
 _END = struct.Struct("<4sH6xII2x")  # The disk's number, and the directory's size and offset.
 _END_64 = struct.Struct("<4s12xI20xQQ20x")  # The same, with the locator that follows it.
@@ -82,35 +80,33 @@ def _widened(numbers: list[int], extra: bytes) -> list[int]:
     return [next(wide) if number == _IN_ZIP_64 else number for number in numbers]
 
 
-def unzipping(read_at: ReadAt, member: Member) -> BinaryIO:
+def unzipping(stream: BinaryIO, member: Member) -> BinaryIO:
     info = zipfile.ZipInfo(member.name.decode(errors="replace"))
     info.compress_type, info.CRC = cast(int, member.method), member.crc
     info.compress_size, info.file_size = member.packed_size, member.size
-    packed = FileRange(read_at, _data_start(read_at, member), member.packed_size)
-    return cast(BinaryIO, zipfile.ZipExtFile(cast(BinaryIO, packed), "r", info))
+    stream.seek(member.start)
+    signature, name, extra = _LOCAL.unpack(stream.read(_LOCAL.size))
+    if signature != b"PK\x03\x04":
+        raise zipfile.BadZipFile(f"{info.filename} is not where its list of members says")
+    stream.seek(name + extra, io.SEEK_CUR)
+    return cast(BinaryIO, zipfile.ZipExtFile(stream, "r", info))
 
 
-def inflate_all(read_at: ReadAt, deflated: list[Member]) -> BinaryIO | None:
-    """Their contents end to end, or None if one is damaged.
+def inflate_all(stream: BinaryIO, members: list[Member]) -> list[bytes] | None:
+    """The contents of deflated members, or None if one is damaged.
 
     They are framed as one gzip file, so that one call outside the GIL unpacks and checks them all.
     """
     import pyarrow as pa
 
-    framed: list[bytes] = []
-    for member in deflated:
-        data = read_at(member.packed_size, _data_start(read_at, member))
-        framed += _GZIP_HEADER, data, _GZIP_TRAILER.pack(member.crc, member.size)
-    size = sum(member.size for member in deflated)
+    framed, sizes = list[bytes](), []
+    for _, start, size, _, _, packed_size, crc in members:
+        stream.seek(start)
+        _, name, extra = _LOCAL.unpack(stream.read(_LOCAL.size))
+        data = stream.read(name + extra + packed_size)[name + extra :]
+        framed += _GZIP_HEADER, data, _GZIP_TRAILER.pack(crc, size)
+        sizes.append(size)
     with suppress(OSError):
-        plain = pa.CompressedInputStream(pa.BufferReader(b"".join(framed)), "gzip").read(size + 1)
-        return io.BytesIO(plain) if len(plain) == size else None
+        plain = pa.CompressedInputStream(pa.BufferReader(b"".join(framed)), "gzip").read(sum(sizes) + 1)
+        return list(map(io.BytesIO(plain).read, sizes)) if len(plain) == sum(sizes) else None
     return None
-
-
-def _data_start(read_at: ReadAt, member: Member) -> int:
-    signature, name, extra = _LOCAL.unpack(read_at(_LOCAL.size, member.start))
-    if signature != b"PK\x03\x04":
-        name = member.name.decode(errors="replace")
-        raise zipfile.BadZipFile(f"{name} is not where its list of members says")
-    return int(member.start + _LOCAL.size + name + extra)
