@@ -26,6 +26,11 @@ def string_buffers(texts: pa.Array) -> tuple[Bytes, Positions]:
     return text, bounds
 
 
+def sizes_of(texts: pa.Array) -> Positions:
+    """The bytes of each string of a `large_string` array."""
+    return np.diff(string_buffers(texts)[1])
+
+
 def bounds_of(lengths: NDArray[np.int64]) -> Positions:
     """Where each length begins when they are laid end to end, and the end."""
     bounds = np.zeros(len(lengths) + 1, np.int64)

@@ -52,6 +52,7 @@ def warm_encoder() -> None:
     from corpusmill.encoders.compiled.rewriting import JsonConfig
     from corpusmill.encoders.unigram.tokenizer_json import from_json
     from corpusmill.encoders.unknown import UnknownCharacters
+    from corpusmill.native.slices import count_in_slices
 
     charmap = base64.b64encode(proto.normalizer_spec.precompiled_charsmap)
     config = {
@@ -62,7 +63,8 @@ def warm_encoder() -> None:
     }
     engine = from_json(encoder, JsonConfig(config, {}))
     replace(engine, passes=[*nfc_passes(), *engine.passes]).encode(pa.array(_LINES, pa.large_string()))
-    UnknownCharacters(encoder).add(pa.array(_LINES, pa.large_string()), np.ones(len(_LINES), np.uint32))
+    counts = count_in_slices(np.ones(len(_LINES)), np.arange(len(_LINES) + 1), 1)
+    UnknownCharacters(encoder).add(pa.array(_LINES, pa.large_string()), counts)
 
 
 def warm_pipeline(folder: Path) -> None:

@@ -120,7 +120,9 @@ class Server:
         import httpx
 
         deadline = time.monotonic() + _START_S
-        with httpx.Client(timeout=1, trust_env=False) as client:
+        with httpx.Client(
+            timeout=1, trust_env=False, verify=False
+        ) as client:  # Plain HTTP needs no certificates.
             while self.alive and time.monotonic() < deadline:
                 if stop and stop.is_set():
                     raise Stopped

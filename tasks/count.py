@@ -160,7 +160,7 @@ def _tally(page: SourcePage, rows: Rows, selection: Selection) -> Tally:
             tally.by_name["dropped_alone_tokens"][rule.reason] = total("length", alone)
     for table in cleaning.tables:
         is_unlisted = np.asarray(rows.table[column_of(table.name)].is_null())
-        tally.by_name["unscored"][table.name] = count(is_unlisted & (rows["bytes"] > 0))
+        tally.by_name["unscored"][table.name] = count(is_unlisted & rows.has_text)
     _add_thresholds(tally, page, rows, selection)
     tally.histograms["length"] = np.bincount(np.frexp(lengths[kept])[1] - 1, minlength=64)
     changed = {"repaired": (rows["status"] == Status.REPAIRED) | (rows["status"] == Status.GARBLED)}
@@ -205,7 +205,7 @@ def _occurrences(
 
 def _add_thresholds(tally: Tally, page: SourcePage, rows: Rows, selection: Selection) -> None:
     """The histograms of what rules have a threshold on, and the kept documents that are nearest to failing each."""
-    has_text, kept = rows["bytes"] > 0, np.flatnonzero(selection.verdicts[page.records].kept)
+    has_text, kept = rows.has_text, np.flatnonzero(selection.verdicts[page.records].kept)
     for rule in rules_for(selection.options):
         distances = []
         for name, scale in rule.test.scales.items() if rule.test else ():

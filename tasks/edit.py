@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from corpusmill.arrow import bounds_of, string_buffers
+from corpusmill.arrow import bounds_of, sizes_of
 from corpusmill.chat.editing import EditedRecords
 from corpusmill.chat.options import Chat
 from corpusmill.curation.cleaning import without_text
@@ -30,7 +29,7 @@ def apply_edits(
     strings, columns = _for_strings(batch, conversations) if conversations else batch, {}
     changes = []
     for name, edit in edits.items():
-        old, has_text = strings.texts, _sizes(strings.texts) > 0
+        old, has_text = strings.texts, sizes_of(strings.texts) > 0
         given = replace(strings, columns=without_text(strings, edit.paths))
         # Choosing records copies their text, and only another record's fields could make the edit fail.
         new = edit.column(given, has_text | (not given.columns), pa.large_string())
@@ -40,17 +39,15 @@ def apply_edits(
         records, firsts = np.unique(owners[changed], return_index=True)
         for record, string in zip(records[:EXAMPLES].tolist(), changed[firsts].tolist(), strict=False):
             changes.append((string, (name, record, old[string].as_py(), new[string].as_py())))
-        growth = np.bincount(owners, _sizes(strings.texts) - _sizes(old), len(batch.texts)).astype(np.int32)
+        growth = np.bincount(owners, sizes_of(strings.texts) - sizes_of(old), len(batch.texts)).astype(
+            np.int32
+        )
         columns[edit_column(name)] = pa.array(growth, mask=~np.isin(np.arange(len(growth)), records))
     for string, change in changes:
         witness(*change, strings.texts[string].as_py())
     texts = conversations.with_strings(strings.texts) if conversations else strings.texts
-    status = np.where((_sizes(texts) == 0) & (_sizes(batch.texts) > 0), Status.EMPTY, batch.status)
+    status = np.where((sizes_of(texts) == 0) & (sizes_of(batch.texts) > 0), Status.EMPTY, batch.status)
     return replace(batch, texts=texts, status=status.astype(np.uint8)), columns
-
-
-def _sizes(texts: pa.Array) -> NDArray[np.int64]:
-    return np.diff(string_buffers(texts)[1])
 
 
 def _for_strings(batch: TextBatch, conversations: EditedRecords) -> TextBatch:

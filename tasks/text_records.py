@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from corpusmill.arrow import string_buffers
+from corpusmill.arrow import sizes_of
 from corpusmill.chat.messages import SIDES, split_pair
 from corpusmill.chat.options import Chat
 from corpusmill.chat.shapes import Shapes
@@ -43,12 +43,12 @@ class TextExport(NamedTuple):
         """The export's columns as strings, of which all but `text` are JSON; and columns for the part's rows."""
         exported, rows = _conversations(batch.texts, chat) if chat else ({"text": batch.texts}, {})
         exported["metadata"] = _as_json(self._metadata(batch))
-        sizes = np.sum([np.diff(string_buffers(column)[1]) for column in exported.values()], axis=0)
+        sizes = np.sum([sizes_of(column) for column in exported.values()], axis=0)
         return exported, rows | {"exported_bytes": sizes}
 
     def _metadata(self, batch: TextBatch) -> list[dict[str, Any]]:
         found: list[dict[str, Any]] = [{}] * len(batch.texts)
-        has_text = np.diff(string_buffers(batch.texts)[1]) > 0
+        has_text = sizes_of(batch.texts) > 0
         for values in batch.columns.get(WHOLE_RECORD, ()):
             values = values.only(has_text[values.records])
             layouts = [batch.layouts[file] for file in batch.file[values.records].tolist()]

@@ -117,8 +117,8 @@ def _start_span(
             is_same = _read_digest(chunk, recipe, encoder, workers) == part.text_digest
             part = restamp(part, stamp) if is_same else None
         if not part:
-            path = folder / f"{key}.{name}.part"
-            part = encode_chunk(chunk, path, stamp, recipe, encoder, _checked(recipe.trust), workers)
+            work = partial(_encode_checked, chunk, folder / f"{key}.{name}.part", stamp, recipe)
+            part = workers.hold_gil(work, encoder, chunk.size) if recipe.chat else work(encoder, workers)
         advance(chunk.size)
         return part
 
@@ -135,6 +135,12 @@ def _start_span(
         futures.append(workers.offer(make, names[-1], chunk))
     write_chunk_list(folder, key, names)
     return futures
+
+
+def _encode_checked(
+    chunk: Chunk, path: Path, stamp: str, recipe: Recipe, encoder: Encoder, workers: Workers
+) -> Part:
+    return encode_chunk(chunk, path, stamp, recipe, encoder, _checked(recipe.trust), workers)
 
 
 def encode_chunk(

@@ -26,13 +26,13 @@ from corpusmill.store.writer import ArrayFile, ArrayWriter, Range, TokenFileWrit
 from corpusmill.workers.threads import Workers
 
 _SLICE = 1 << 17
-_BUCKET_TOKENS = (1 << 22, 1 << 26)  # The least and the most.
+BUCKET_TOKENS = (1 << 22, 1 << 26)  # The least and the most.
 _WRITE_TOKENS = 1 << 17  # Until buckets are at their largest, a group gives each about so much.
 
 
 def bucket_tokens(total: int) -> int:
     """How large buckets and groups should be, for output of so many tokens."""
-    return int(np.clip(np.sqrt(total * float(_WRITE_TOKENS)), *_BUCKET_TOKENS))
+    return int(np.clip(np.sqrt(total * float(_WRITE_TOKENS)), *BUCKET_TOKENS))
 
 
 def write_in_two_passes(

@@ -26,7 +26,7 @@ from corpusmill.workers.threads import Workers
 
 Runs = tuple[Numbers, Numbers]  # Their starts and their lengths.
 _ORIGIN_COLUMNS = ["doc", "file", "row", "hash", "text_bytes"]
-_SEEK_BYTES = 64 << 10  # Runs that lie further apart than this, on average, are read one by one.
+SEEK_BYTES = 64 << 10  # Runs that lie further apart than this, on average, are read one by one.
 _AT_ONCE = 1 << 17  # Segments that are worked on at a time.
 
 
@@ -117,7 +117,7 @@ class SourceFile:
 def _read_runs(path: Path, dtype: np.dtype[Any], starts: Numbers, lengths: Numbers) -> NDArray[Any]:
     bounds, width = bounds_of(lengths), dtype.itemsize
     tokens, low, high = np.empty(bounds[-1], dtype), int(starts.min()), int((starts + lengths).max())
-    if (high - low) * width <= len(starts) * _SEEK_BYTES:
+    if (high - low) * width <= len(starts) * SEEK_BYTES:
         nearby = read_array(path, dtype, low * width, high - low)
         if len(nearby) < high - low:
             raise mismatch(path, "it ends early")

@@ -36,7 +36,7 @@ class Derived:
 
         def read(page: SourcePage) -> list[NDArray[Any]]:
             rows = derived._with_signals(page)[0]
-            return [rows[column_of(name)][rows["bytes"] > 0] for name in names]
+            return [rows[column_of(name)][rows.has_text] for name in names]
 
         columns = map(np.concatenate, zip(*workers.gather(read, records.pages), strict=True))
         return replace(
@@ -51,7 +51,7 @@ class Derived:
         paths = {path for path, value in compared if isinstance(value, float) and not is_signal(path)}
         numbers = {
             field_column(path): field_as(".".join(path), "double", "--rule").column(
-                batch, rows["bytes"] > 0, pa.float64()
+                batch, rows.has_text, pa.float64()
             )
             for path in sorted(paths)
         }
@@ -60,11 +60,11 @@ class Derived:
     def judged(self, page: SourcePage) -> Rows:
         """Its rows, with every column that a rule's test reads."""
         rows, batch = self._with_signals(page)
-        has_text, found = rows["bytes"] > 0, {}
+        has_text, found = rows.has_text, {}
         signal, (names, together) = partial(signal_column, rows.table), self.cleaning.signal_rules
         if together:
             lists = together.column(
-                with_own_columns(batch, together, signal), has_text | True, pa.list_(pa.bool_())
+                with_own_columns(batch, together, signal), np.full(len(rows), True), pa.list_(pa.bool_())
             )
             holds = np.asarray(lists.flatten().fill_null(False)).reshape(len(rows), -1)
             found = dict(zip(map(rule_column, names), holds.T, strict=True))
@@ -92,9 +92,10 @@ class Derived:
         if "file" in self.cleaning.signals:
             found[column_of("file")] = pa.array(list(map(places.get, rows["file"].tolist())))
         for table in self.cleaning.tables:
-            has_text = rows["bytes"] > 0
             keys = (
-                hash_keys(table.key.column(batch, has_text, pa.large_string())) if table.key else rows["hash"]
+                hash_keys(table.key.column(batch, rows.has_text, pa.large_string()))
+                if table.key
+                else rows["hash"]
             )
             found[column_of(table.name)] = table.look_up(keys)
         rows = rows.with_columns(**found)

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.arrow import string_buffers
+from corpusmill.arrow import sizes_of, string_buffers
 from corpusmill.curation.benchmarks import Benchmarks
 from corpusmill.curation.cleaning import Cleaning, with_own_columns
 from corpusmill.curation.derived import signal_column
@@ -24,7 +24,7 @@ from corpusmill.curation.signal_names import STATISTICS, column_of
 from corpusmill.curation.sql import Condition
 from corpusmill.encoders.base import Ids
 from corpusmill.native.characters import count_characters
-from corpusmill.native.slices import hash_slices
+from corpusmill.native.slices import count_in_slices, hash_slices
 from corpusmill.readers.types import TextBatch
 from corpusmill.settings.model import SourceOptions
 from corpusmill.store.parts import Columns
@@ -102,7 +102,7 @@ def measure(batch: EncodedBatch, signals: Iterable[Signal]) -> Columns:
 
 
 def _bytes(batch: EncodedBatch) -> Columns:
-    return {"bytes": np.diff(string_buffers(batch.texts)[1]).astype(np.uint32)}
+    return {"bytes": sizes_of(batch.texts).astype(np.uint32)}
 
 
 def _ids_hash(batch: EncodedBatch) -> Columns:
@@ -114,8 +114,7 @@ def _unknown(batch: EncodedBatch) -> Columns:
     """The unknown tokens of each document."""
     if batch.unknown_id is None:
         return {"unknown": np.zeros(len(batch.texts), np.uint32)}
-    places = np.flatnonzero(batch.arrays["ids"] == batch.unknown_id)
-    return {"unknown": np.diff(places.searchsorted(batch.offsets)).astype(np.uint32)}
+    return {"unknown": count_in_slices(batch.arrays["ids"], batch.offsets, batch.unknown_id)}
 
 
 def _script_shares(scripts: dict[str, Ranges], batch: EncodedBatch) -> Columns:

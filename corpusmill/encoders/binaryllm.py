@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from corpusmill.arrow import string_buffers
+from corpusmill.arrow import sizes_of, string_buffers
 from corpusmill.encoders.base import Encoded, Encoder, Ids, TokenizerInfo, from_rows
 
 PAIRS = 1 << 16
@@ -69,7 +69,7 @@ class BinaryLLMEncoder(Encoder):
         import pyarrow.compute as pc
 
         # Padded with NULs to even lengths, the whole buffer reads as one run of pairs.
-        lengths = np.diff(string_buffers(texts)[1])
+        lengths = sizes_of(texts)
         missing = np.where(lengths == 0, 2, lengths % 2)
         fill = pa.array(["", "\0", "\0\0"], texts.type)
         data, bounds = string_buffers(pc.binary_join_element_wise(texts, fill.take(missing), fill[0]))

@@ -53,9 +53,8 @@ class UnknownCharacters:
 
 def commonest(tallies: Iterable[CharacterCounts]) -> list[tuple[str, int]]:
     """The leaders of several counts, added up."""
-    total = np.zeros(CODE_POINTS, np.int64)
-    for points, counts in tallies:
-        total[points] += np.array(counts, np.int64)
-    found = np.flatnonzero(total)
-    leaders = found[np.argsort(-total[found], kind="stable")[:_SHOWN]]
-    return [(chr(point), int(total[point])) for point in leaders]
+    points, total = np.zeros(0, np.int64), np.zeros(0)
+    for more, counts in tallies:
+        points, places = np.unique(np.append(points, np.array(more, np.int64)), return_inverse=True)
+        total = np.bincount(places, np.append(total, counts))
+    return [(chr(points[at]), int(total[at])) for at in np.argsort(-total, kind="stable")[:_SHOWN]]

@@ -62,6 +62,22 @@ def _copy_runs(
                 target[write + k] = source[read + k]
 
 
+def count_in_slices(values: NDArray[Any], bounds: Positions, wanted: int) -> NDArray[np.uint32]:
+    """How often each `values[bounds[i]:bounds[i + 1]]` holds this value."""
+    counts = np.empty(len(bounds) - 1, np.uint32)
+    _count_in_slices((values == wanted).view(np.uint8), bounds.copy(), counts)
+    return counts
+
+
+@kernel
+def _count_in_slices(flags: NDArray[np.uint8], bounds: Positions, counts: NDArray[np.uint32]) -> None:
+    for i in range(len(counts)):
+        total = 0
+        for at in range(bounds[i], bounds[i + 1]):
+            total += flags[u64(at)]
+        counts[i] = total
+
+
 def hash_slices(data: NDArray[Any], bounds: NDArray[np.int64]) -> NDArray[np.uint64]:
     """The XXH64 hash, with seed 0, of the bytes of each `data[bounds[i]:bounds[i + 1]]`."""
     raw = data.view(np.uint8)

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.arrow import Bytes, Positions, binary_array, join_columns, string_buffers
+from corpusmill.arrow import Bytes, Positions, binary_array, join_columns, sizes_of, string_buffers
 from corpusmill.errors import DataError
 from corpusmill.readers.chat_fields import as_json, probe_conversations
 from corpusmill.readers.columns import WHOLE_RECORD, FieldPath, Form, Values, find_name
@@ -243,7 +243,7 @@ def _may_be(cells: pa.Array, name: str) -> Positions:
     import pyarrow.compute as pc
 
     spelled = to_utf8(name)
-    short = np.flatnonzero(np.diff(string_buffers(cells)[1]) <= len(spelled) + 8)
+    short = np.flatnonzero(sizes_of(cells) <= len(spelled) + 8)
     return short[np.asarray(pc.match_substring(cells.take(short), spelled))] if len(short) else short
 
 

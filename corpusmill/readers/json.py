@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from corpusmill.arrow import Bytes, Positions, binary_array, join_columns, string_buffers
+from corpusmill.arrow import Bytes, Positions, binary_array, join_columns, sizes_of
 from corpusmill.errors import DataError
 from corpusmill.readers import json_kernels, json_values
 from corpusmill.readers.chat_fields import probe_conversations
@@ -189,7 +189,7 @@ def _column(data: Bytes, found: Positions) -> Iterator[Values]:
 
 def _settle(lines: Lines, found: list[pa.Array], fields: Fields) -> Records:
     """Join the texts that each scan found, and parse the lines of which a scan was not sure."""
-    is_sure = np.all([np.diff(string_buffers(texts)[1]) > 0 for texts in found], axis=0)
+    is_sure = np.all([sizes_of(texts) > 0 for texts in found], axis=0)
     texts, unsure = join_columns(found), np.flatnonzero(~is_sure)
     status, rows = np.zeros(len(texts), np.uint8), int(lines.excerpt_bounds[-1])
     if not len(unsure):

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from corpusmill.arrow import cut_points, string_buffers
+from corpusmill.arrow import cut_points, sizes_of, string_buffers
 from corpusmill.errors import DataError
 from corpusmill.readers.chat_fields import as_json, probe_conversations
 from corpusmill.readers.columns import WHOLE_RECORD, FieldPath, Values, as_strings, find_name
@@ -248,7 +248,7 @@ def _parquet_batches(
             rows, batch_bytes = len(batch), batch.get_total_buffer_size()
             file.reader.set_batch_size(max(1, min(size * rows // (batch_bytes + 1), rows * 8, most)))
             if held and held_bytes + batch_bytes > enough:
-                yield pa.concat_batches(held)
+                yield pa.concat_batches(held) if len(held) > 1 else held[0]
                 held, held_bytes = [], 0
             if batch_bytes >= enough:
                 yield batch
@@ -374,7 +374,7 @@ def _excerpts(batch: pa.RecordBatch, layout: Layout, size: int, place: str) -> I
 def _swelling(column: pa.Array) -> int:
     """The most that a row can grow by when a dictionary's values are put in its place."""
     if pa.types.is_dictionary(column.type) and column.type.value_type in _AS_BINARY.values():
-        return int(np.diff(string_buffers(column.dictionary.cast(pa.large_binary()))[1]).max(initial=0))
+        return int(sizes_of(column.dictionary.cast(pa.large_binary())).max(initial=0))
     if pa.types.is_struct(column.type):
         return sum(map(_swelling, column.flatten()))
     return _swelling(column.values) if hasattr(column.type, "value_field") else 0

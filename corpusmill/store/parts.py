@@ -21,6 +21,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 PART_VERSION = 8  # In the key of every part and output. Raise it when a part would come out differently.
 PAGE_BYTES, PAGE_ROWS = 8 << 20, 1 << 16  # Of ids, and of records.
 _TAIL = 8 + 16
+_SMALL_ROWS_BYTES = 512 << 10
 
 Columns = dict[str, Any]  # NumPy or Arrow arrays of one length.
 
@@ -64,6 +66,10 @@ class Rows:
     def __getitem__(self, column: str) -> NDArray[Any]:
         values: NDArray[Any] = self.table.column(column).to_numpy(zero_copy_only=False)
         return values
+
+    @property
+    def has_text(self) -> NDArray[np.bool_]:
+        return self["bytes"] > 0
 
     def take(self, indices: NDArray[np.intp]) -> "Rows":
         return Rows(self.table.take(indices))
@@ -97,6 +103,18 @@ class Section(NamedTuple):
     dtype: str
     checksum: str
 
+    def read(self, part: Path) -> NDArray[Any]:
+        array = read_array(part, self.dtype, self.offset, self.items)
+        if checksum(array.view(np.uint8)) != self.checksum:
+            raise DamagedPart(f"{part}: this cached part is damaged. The next run encodes it again.")
+        return array
+
+    def read_rows(self, part: Path) -> Rows:
+        return Rows(pa.ipc.open_stream(pa.py_buffer(self.read(part))).read_next_batch())
+
+
+_recent_rows = lru_cache(32)(Section.read_rows)  # Several stages in turn read those of a small source.
+
 
 @dataclass(frozen=True, slots=True)
 class Page:
@@ -109,14 +127,11 @@ class Page:
         return self.sections["ids"].items
 
     def read(self, name: str) -> NDArray[Any]:
-        offset, items, dtype, expected = self.sections[name]
-        array = read_array(self.path, dtype, offset, items)
-        if checksum(array.view(np.uint8)) != expected:
-            raise DamagedPart(f"{self.path}: this cached part is damaged. The next run encodes it again.")
-        return array
+        return self.sections[name].read(self.path)
 
     def read_rows(self) -> Rows:
-        return Rows(pa.ipc.open_stream(pa.py_buffer(self.read("rows"))).read_next_batch())
+        section = self.sections["rows"]
+        return (_recent_rows if section.items <= _SMALL_ROWS_BYTES else Section.read_rows)(section, self.path)
 
     def read_fields(self, name: str = "fields") -> FieldColumns:
         """The fields of its records that were stored."""

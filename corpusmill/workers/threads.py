@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from corpusmill.errors import SettingsError, Stopped
+from corpusmill.workers.processes import Children
 
 if TYPE_CHECKING:
     from corpusmill.encoders.base import Encoder, TokenizerInfo
@@ -20,6 +21,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 Advance = Callable[[int], None]  # Told of each amount of input that is done, in stored bytes.
 SpanWork = Callable[["list[Span]", "Encoder", "Workers", Advance], list[R]]  # Gives a result for each span.
+_WORTH_A_PROCESS = 4 << 20  # Starting one takes as long as rendering several such chunks.
 
 
 def usable_cores() -> int:
@@ -66,12 +68,14 @@ class ThreadPool:
         self.stop = threading.Event()
         self.pending: set[Future[Any]] = set()
         self.executor = ThreadPoolExecutor(self.size, thread_name_prefix="corpusmill")
+        self.children = Children()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.executor.shutdown()
+        self.children.close()
 
 
 class Workers:
@@ -112,6 +116,13 @@ class Workers:
         if self._pool.size > 1 and len(self._pool.pending) < self.depth:
             return self.submit(function, *args)
         return completed(function(*args))
+
+    def hold_gil(self, work: "Callable[[Encoder, Workers], R]", encoder: "Encoder", size: int) -> R:
+        """From a worker thread: work on `size` bytes that is mostly Python. It must pickle, for a child process."""
+        with self._pool.children.borrow(may_start=size >= _WORTH_A_PROCESS) as child:
+            if child:
+                return child.call(partial(_in_child, work, encoder.info), self.raise_if_stopped)
+            return work(encoder, self)
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """Results in order, of which only a few are held at a time. Never call it from a worker thread."""
@@ -177,3 +188,7 @@ class Workers:
             future for future in self._pending.copy() if not future.cancel() and not future.done()
         ]:
             wait(running)
+
+
+def _in_child(work: "Callable[[Encoder, Workers], R]", tokenizer: "TokenizerInfo") -> R:
+    return work(same_encoder(tokenizer), Workers(ThreadPool(1)))

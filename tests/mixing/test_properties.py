@@ -28,9 +28,8 @@ def published(sources):
     """Gives the folder, the weights, and each source's documents by the row that the index has for them."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(reorder, "_BUCKET_TOKENS", (40, 40)),
-        mock.patch.object(reorder, "_WRITE_TOKENS", 10),
-        mock.patch.object(token_files, "_SEEK_BYTES", 30),
+        mock.patch.object(reorder, "BUCKET_TOKENS", (40, 40)),
+        mock.patch.object(token_files, "SEEK_BYTES", 30),
         mock.patch("os.fsync"),
     ):
         weights, texts = {}, {}

@@ -111,8 +111,7 @@ def test_every_kept_token_is_written_once_however_the_work_is_divided(
         assert outcome.documents_cut == sum(cut for _, _, cut in sides)
 
         with (
-            mock.patch.object(reorder, "_BUCKET_TOKENS", (30, 30)),
-            mock.patch.object(reorder, "_WRITE_TOKENS", 10),
+            mock.patch.object(reorder, "BUCKET_TOKENS", (30, 30)),
             mock.patch.object(duplicates, "BUCKET_ENTRIES", 4),
             mock.patch.object(parts, "PAGE_ROWS", 1),
         ):
