@@ -14,7 +14,7 @@ from pathlib import Path
 from distributed import Client, LocalCluster
 
 from benchmarks import chat, corpora, scaling, serial
-from benchmarks.harness import CORPUSMILL, Bench, Figure, Usage, peak, ratio, run, seconds
+from benchmarks.harness import CORPUSMILL, PEERS, Bench, Figure, Usage, peak, ratio, run, seconds
 
 _FLAGS = ["--preset", "korean-extra", "--workers", 2]
 _DOCUMENTS = 10_000_000
@@ -48,7 +48,12 @@ def _whole_command(bench: Bench) -> Iterator[Figure]:
         mill(name, 1)
     theirs = _reference_seconds(bench)
     digests.add((1, _digest(bench.out)))
-    runs = bench.alternate({name: partial(mill, name, corpora.COPIES) for name in commands})
+    copies = corpora.copies(bench)
+    floors = {
+        "bare": partial(bench.fresh, sys.executable, PEERS / "encoding_alone.py", copies, bench.korean),
+        "empty": partial(run, sys.executable, PEERS / "prefect_alone.py", len([*copies.iterdir()]), env=home),
+    }
+    runs = bench.alternate({name: partial(mill, name, corpora.COPIES) for name in commands} | floors)
     if len(digests) != 2:
         raise SystemExit("the token files differ between runs")
     size, default = corpora.text_bytes(bench) * corpora.COPIES, seconds(runs["default"])
@@ -59,6 +64,10 @@ def _whole_command(bench: Bench) -> Iterator[Figure]:
     yield ratio("The default command, against tokenize_extra.py", size, default, theirs, 12)
     yield ratio("With --no-prefect, against tokenize_extra.py", size, seconds(runs["plain"]), theirs, 15)
     yield Figure("The processor time that Prefect adds", runs["default"][0].cpu - runs["plain"][0].cpu, "s")
+    yield ratio(
+        "Only reading and encoding, against tokenize_extra.py", size, seconds(runs["bare"]), theirs, 0
+    )
+    yield Figure("Prefect alone: processor time for as many empty tasks", runs["empty"][0].cpu, "s")
 
 
 def _reference_seconds(bench: Bench) -> float:

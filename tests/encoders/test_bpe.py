@@ -31,7 +31,7 @@ from support.tokenizers import (
 )
 
 TEXTS = hard_texts(2500)
-NFC = {"type": "NFC"}
+NFC, NFKC = {"type": "NFC"}, {"type": "NFKC"}
 SPLITTERS = {
     **{name: split_then_bytes(*rule.patterns) for name, rule in RULES.items()},
     "gpt2": byte_level(),
@@ -75,7 +75,9 @@ def tokens(*contents, **flags):
         ({"added_tokens": tokens("aba", "xxx") + tokens("bab", "xxxx", normalized=True)}, BPE),
         ({"pre_tokenizer": byte_level(use_regex=False)}, "tokenizers"),
         ({"pre_tokenizer": split_then_bytes(*RULES["qwen"].patterns, behavior="Contiguous")}, "tokenizers"),
-        ({"normalizer": {"type": "NFKC"}}, "tokenizers"),
+        ({"pre_tokenizer": SPLITTERS["smollm"], "normalizer": NFKC}, BPE),
+        ({"added_tokens": tokens("ﬁ", "  ", normalized=True), "normalizer": NFKC}, BPE),
+        ({"normalizer": {"type": "NFKD"}}, "tokenizers"),
     ],
 )
 def test_byte_level_forms(tmp_path, parts, engine):
@@ -208,9 +210,17 @@ def test_every_character_has_the_librarys_class(tmp_path, rule, before):
     )
 
 
-def test_every_character_is_composed_alike(tmp_path):
+@pytest.mark.parametrize("normalizer", [NFC, NFKC])
+def test_every_character_is_composed_alike(tmp_path, normalizer):
     texts = in_lines(lambda c: f"a\u0345{c}\u0334{unicodedata.normalize('NFD', c)}")
-    check_json(tmp_path, byte_pairs_config([], normalizer=NFC), BPE, texts, defers=True)
+    check_json(tmp_path, byte_pairs_config([], normalizer=normalizer), BPE, texts, defers=True)
+
+
+def test_compatibility_characters_compose_with_their_neighbours(tmp_path):
+    folded = [c for c in map(chr, range(0x20000)) if unicodedata.decomposition(c).startswith("<")]
+    texts = [f"{c}{c}\u0301 e{c} ㄱ{c} 가{c} ｶ{c}ㅏ" for c in folded]
+    texts += ["ﷺ" * 50_000, *("a" + "\u0301" * marks + "ﷺ" for marks in range(1000, 1030))]
+    check_json(tmp_path, byte_pairs_config([], normalizer=NFKC), BPE, texts, defers=True)
 
 
 def test_an_unknown_release_of_the_library_judges_unassigned_characters(tmp_path, monkeypatch):

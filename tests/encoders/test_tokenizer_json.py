@@ -32,7 +32,7 @@ def engine(request):
 
 
 def for_engine(config, engine):
-    return config if engine == BPE else config | {"normalizer": {"type": "NFKC"}}
+    return config if engine == BPE else config | {"normalizer": {"type": "NFKD"}}
 
 
 def load(tmp_path, config, /, **side_files):

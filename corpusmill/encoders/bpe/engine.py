@@ -78,9 +78,10 @@ _CACHE_MB = 32  # On English, half that is 6% slower.
 def byte_level_from_json(encoder: Encoder, file: JsonConfig) -> WordEngine:
     model = file.config["model"]
     rule, adds_space = _pretokenizer_rule(file.splitters)
-    if file.normalizers not in ([], [{"type": "NFC"}]):
-        raise UnsupportedError("its normalizer is not NFC")
-    passes = with_added_tokens(file, nfc_passes() if file.normalizers else [])
+    if file.normalizers not in ([], [{"type": "NFC"}], nfkc := [{"type": "NFKC"}]):
+        raise UnsupportedError("its normalizer is not NFC or NFKC")
+    normalizers = nfc_passes(compatibility=file.normalizers == nfkc) if file.normalizers else []
+    passes = with_added_tokens(file, normalizers)
     if rule == SMOLLM:
         # `Digits` follows the Unicode of the library's compiler, which adds numerals in plane 1.
         passes.append(

@@ -1,11 +1,12 @@
-"""Unicode normalisation (NFC) as a pass, limited to the characters that the tokenizers library knows.
+"""Unicode normalisation (NFC or NFKC) as a pass, limited to the characters that the tokenizers library knows.
 
 A character's decomposition and combining class never change, so Python's serve for those.
 """
 
 import unicodedata
 from functools import cache, partial
-from typing import NamedTuple
+from itertools import chain
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy import uint64 as u
@@ -41,6 +42,12 @@ _NEWER = """
     11F41-11F42 16FF0-16FF1 1E08F 1E130-1E136 1E2AE 1E2EC-1E2EF 1E4EC-1E4EF 1E5EE-1E5EF 1E6E3-1E6F5
     105C0-105FF 11380-113FF 11900-1195F 16100-1613F 16D40-16D7F
 """
+# NFKC is applied to the characters of Unicode 3.2. Later ones that it changes, as these, go to the reference.
+_NEWEST_COMPATIBLE = "A7F1 1CCD6-1CCF9 1E030-1E06D"
+_COMPATIBLE = (
+    "A0-33FF A69C-AB69 FB00-FFEE 10781-107BA 1D400-1D7FF 1EE00-1F251 1FBF0-1FBF9"  # Where the others lie.
+)
+_LONGEST_PARTS = 18
 _LEADS, _VOWELS, _TAILS, _SYLLABLES = 0x1100, 0x1161, 0x11A7, 0xAC00  # Hangul composes by arithmetic.
 
 
@@ -51,24 +58,38 @@ class _Forms(NamedTuple):
     pairs: Int64s  # In order: the first character, the second and what they compose to, 21 bits each.
 
 
-def nfc_passes() -> list[Pass]:
-    return [fallback_pass(unicode.parse_ranges(_NEWER)), partial(_compose_pass, _forms())]
+def nfc_passes(*, compatibility: bool = False) -> list[Pass]:
+    """With `compatibility`, NFKC."""
+    newer, folded = unicode.parse_ranges(_NEWER), []
+    if compatibility:
+        points = chain.from_iterable(unicode.parse_ranges(_COMPATIBLE))
+        folded = [point for point in points if _decomposed("NFKD", point) != _decomposed("NFD", point)]
+        newer += unicode.parse_ranges(_NEWEST_COMPATIBLE)
+        newer += [range(at, at + 1) for at in folded if unicodedata.ucd_3_2_0.category(chr(at)) == "Cn"]
+    return [fallback_pass(newer), partial(_compose_pass, _forms(tuple(folded)))]
+
+
+def _decomposed(form: Literal["NFD", "NFKD"], point: int) -> str:
+    return unicodedata.normalize(form, chr(point))
 
 
 def _compose_pass(forms: _Forms, source: Bytes, target: Bytes) -> int:
-    return _compose_stream(forms, source, target, np.empty(_LONGEST_RUN + 8, np.int64))
+    return _compose_stream(forms, source, target, np.empty(_LONGEST_RUN + _LONGEST_PARTS, np.int64))
 
 
 @cache
-def _forms() -> _Forms:
+def _forms(folded: tuple[int, ...]) -> _Forms:
+    """`folded` are the characters that are replaced by their compatibility decomposition."""
     entries, parts, pairs = np.zeros(unicode.POINTS, np.int32), [0], []
-    decomposed = {point: unicodedata.normalize("NFD", chr(point)) for point in unicode.points("decomposing")}
+    decomposed = {point: _decomposed("NFD", point) for point in unicode.points("decomposing")}
     joining = {*range(_VOWELS, _VOWELS + 21), *range(_TAILS + 1, _TAILS + 28), *unicode.points("combining")}
     changing = [point for point in decomposed if not unicodedata.is_normalized("NFC", chr(point))]
     for point in decomposed.keys() - changing:
         first, second = (int(part, 16) for part in unicodedata.decomposition(chr(point)).split())
         pairs.append(first << 42 | second << 21 | point)
         joining.add(second)
+    decomposed |= {point: _decomposed("NFKD", point) for point in folded}
+    changing += folded
     joining |= {point for point, text in decomposed.items() if ord(text[0]) in joining}
     for point, text in decomposed.items():
         entries[point] = len(parts) << _PARTS_AT
@@ -132,7 +153,7 @@ def _compose_stream(forms: _Forms, source: Bytes, target: Bytes, run: Int64s) ->
     at = to = i64(0)
     size = len(source) - PADDING_BYTES
     while at < size:
-        if lacks_room(target, to, source, at, i64(4 * _LONGEST_RUN + 64)):
+        if lacks_room(target, to, source, at, i64(4 * len(run) + 64)):
             return FULL
         stop = next_stop(source, at, forms.stops)
         if stop > at and forms.entries[u(decode(source, stop)[0])] & _JOINS:
