@@ -12,7 +12,7 @@ example: $(VENV)/.installed
 
 test: $(VENV)/.installed-for-tests
 	@# Three workers fill two cores, since many tests wait for servers.
-	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder -m "not release"
+	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder -m "not release$(if $(ALL),, and not integration)"
 
 lint: $(VENV)/.installed-for-tests
 	$(BIN)/ruff check

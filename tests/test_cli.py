@@ -103,6 +103,7 @@ def test_names_stay_text_in_the_terminal(tmp_path, capsys):
     assert "[red]:smile:\\x1b[2J" in out and "\x1b" not in out + err
 
 
+@pytest.mark.integration
 def test_a_terminal_gets_a_bar_with_bytes_speed_and_time_left(tmp_path):
     (tmp_path / "in/a/long.jsonl").write_text('{"text": "enough to outlast the first drawing"}\n' * 1_000_000)
     ours, theirs = pty.openpty()
@@ -167,6 +168,7 @@ def imported(*arguments):
     return set(result.stderr.splitlines()[-1].split())
 
 
+@pytest.mark.integration
 def test_heavy_libraries_load_only_when_needed():
     assert not {"numpy", "pyarrow"} & imported("run", "--help")
     assert not {"prefect", "numba"} & imported("run", "missing", *RUN[2:])

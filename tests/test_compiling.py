@@ -35,6 +35,8 @@ def doubled():
 PROGRAM = """
 from corpusmill.native.answer import answer
 
+pytestmark = pytest.mark.integration
+
 print(answer(), len(answer.stats.cache_misses), answer.stats.cache_path, sep="\\n")
 """
 
@@ -56,6 +58,7 @@ def run(site, **variables):
     return int(result), misses != "0", Path(folder)
 
 
+@pytest.mark.release
 def test_installs_share_the_kernels_whose_code_is_the_same(tmp_path):
     old, new, kernels = tmp_path / "old", tmp_path / "new", tmp_path / "kernels"
     install(old)
@@ -79,6 +82,7 @@ def test_a_kernel_that_checks_bounds_is_kept_apart(monkeypatch):
     assert name() != unchecked
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("kept_in", ["home", "temporary"])
 def test_an_install_folder_that_takes_no_files(tmp_path, kept_in):
     # Permissions would not stop root, but a file in the folder's place does.

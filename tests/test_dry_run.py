@@ -123,6 +123,7 @@ def test_a_whole_sample_gives_the_figures_of_the_run(tmp_path, options):
             )
 
 
+@pytest.mark.release
 def test_estimates_for_real_text_are_near_the_run(tmp_path, shared):
     settings = settings_for(
         tmp_path, input=shared / "corpus", tokenizer=shared / "tokenizers/korean_64k.model"

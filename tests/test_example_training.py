@@ -13,6 +13,8 @@ from transformers import Trainer
 from corpusmill import Settings, build
 from support.token_sets import make_set
 
+pytestmark = pytest.mark.integration
+
 ROOT = Path(__file__).parents[1]
 
 

@@ -77,6 +77,7 @@ def olmo_files(line):
     return [[path for path in paths if path.endswith(suffix)] for suffix in (".npy", ".mask")]
 
 
+@pytest.mark.integration
 def test_the_trainers_own_readers_read_the_exports(tmp_path, peers):
     wide = [DOCS[0], [250000, 2], DOCS[2]]
     paths = [

@@ -123,6 +123,7 @@ def test_it_loads_from_beside_a_model_and_from_what_the_reference_saved(referenc
     assert (type(loaded), len(loaded), loaded.encode("a")) == (BinaryLLMTokenizer, 65538, [BOS, 0x61, EOS])
 
 
+@pytest.mark.integration
 def test_a_fresh_process_loads_it_and_saves_the_same_files(tokenizer, tmp_path, monkeypatch):
     first, second = tmp_path / "first", tmp_path / "second"
     tokenizer.save_pretrained(first)

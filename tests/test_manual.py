@@ -109,6 +109,7 @@ def test_the_tutorial_ends_in_a_training_step(checkout):
     assert names["model"][0].weight.grad.abs().sum() > 0
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
 def test_a_guides_commands_succeed(guide, checkout, request):
     if "lid.176.ftz" in guide.read_text():

@@ -55,5 +55,6 @@ def test_signatures(released):
         assert all(default is not None or kind.startswith("VAR") for _, kind, default in added), name
 
 
+@pytest.mark.integration
 def test_keys_of_what_is_printed_and_stored(released):
     assert set(released["keys"]) - set(surface.printed_keys()) == set()

@@ -45,6 +45,7 @@ def messy(tmp_path_factory):
     return folder
 
 
+@pytest.mark.integration
 def test_the_filters_work_is_shown(page, tmp_path):
     build(settings_in(tmp_path, **write_dirty_corpus(tmp_path)))
     visit(page, tmp_path)

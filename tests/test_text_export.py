@@ -133,6 +133,7 @@ def test_the_bytes_depend_on_neither_workers_nor_chunks(tmp_path, monkeypatch, k
     assert files(tmp_path / "out") == first
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "moment", [r"open .*staging/s/text/s/validation", r"os.rename .*out/text/s/validation"]
 )
@@ -234,6 +235,7 @@ def test_a_masked_answer_is_not_lost_in_silence(tmp_path):
         built(tmp_path, chat_template="plain", **options)
 
 
+@pytest.mark.integration
 def test_trl_takes_a_step_on_each(tmp_path):
     import trl
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM

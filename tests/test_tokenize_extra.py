@@ -14,6 +14,7 @@ def tokenize_extra(*arguments, **options):
     return subprocess.run(argv, capture_output=True, text=True, **options)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("case", ["auto_scan", "single"])
 def test_the_references_checksums(shared, tmp_path, case, workers):

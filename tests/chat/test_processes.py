@@ -9,6 +9,8 @@ import pytest
 
 from support.building import built, command, contents, prose
 
+pytestmark = pytest.mark.integration
+
 OPTIONS = {"chat": True, "chat_template": "plain", "pack": "stream", "single": True}
 FLAGS = ["--chat", "--chat-template", "plain", "--pack", "stream", "--single", "--val-fraction", 0]
 

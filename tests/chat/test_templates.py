@@ -143,6 +143,7 @@ def test_smollm2_trains_only_the_answer_when_the_assistant_speaks_first(smol):
     assert load_encoder(smol).decode(np.compress(mask, ids)) == "Hello.<|im_end|>Well?<|im_end|>"
 
 
+@pytest.mark.release
 def test_smollm3s_own_template():
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         folder = hub_file(SMOL3, name).parent

@@ -102,6 +102,7 @@ def test_a_damaged_model_is_refused_or_stays_in_bounds(tmp_path, quantize):
     assert 500 < refused < 1400
 
 
+@pytest.mark.release
 def test_a_trained_classifier_is_as_good_as_the_librarys(shared, tmp_path, capsys):
     def pieces(texts):
         return [" ".join(text.split()[at : at + 100]) for text in texts for at in range(0, 500, 100)]

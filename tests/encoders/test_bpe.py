@@ -193,6 +193,7 @@ TELLING = [(left, lead) for left in b"a1! " for lead in range(0xC2, 0xF5)] + [
 ]
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("rule", "before"),
     [("gpt2", "a1!"), ("smollm", " "), ("o200k", "a"), ("deepseek", "a!"), ("qwen3.5", "a")],
@@ -210,6 +211,7 @@ def test_every_character_has_the_librarys_class(tmp_path, rule, before):
     )
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("normalizer", [NFC, NFKC])
 def test_every_character_is_composed_alike(tmp_path, normalizer):
     texts = in_lines(lambda c: f"a\u0345{c}\u0334{unicodedata.normalize('NFD', c)}")

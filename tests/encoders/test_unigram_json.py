@@ -90,6 +90,7 @@ def test_ties_fall_as_the_library_reads_and_adds_scores(tmp_path, scale):
     check_json(tmp_path, like_t5([["▁", -3 * scale], *vocab]), UNIGRAM, [*texts, "a" * 20_001, "abb" * 9000])
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("pattern", ["{}", "ª\u0301{} ", "{0}\u0340\u0301 {0}ª\u0301 "])
 def test_every_character_is_mapped_and_joins_a_grapheme_alike(tmp_path, pattern):
     """The map drops the marks of a short grapheme."""

@@ -17,6 +17,8 @@ from websockets.sync.client import connect
 from support.browser import browser_page
 from support.prefect import Command, eventually, log_in, password_path, run_arguments, write_source
 
+pytestmark = pytest.mark.integration
+
 SOCKETS = ["events/in", "events/out", "logs/out", "task_runs/subscriptions/scheduled"]
 FOREIGN_ORIGINS = ["https://evil.example", "null", "http://127.0.0.1:1", "http://localhost.evil.example"]
 FOREIGN_HOSTS = ["evil.example", "127.0.0.1.evil.example", "localhost:80@evil.example"]
@@ -73,6 +75,7 @@ def test_so_does_a_websocket(path, served):
         connect(f"ws://127.0.0.1/api/{path}", sock=link)
 
 
+@pytest.mark.release
 def test_prefects_own_command_starts_a_run_and_the_password_is_in_one_private_file(served, tmp_path):
     api, path = served.api, password_path(served.home, served.api.port)
     assert stat.S_IMODE(path.stat().st_mode) == 0o600 and str(path) in served.command.stderr
@@ -134,6 +137,7 @@ def tunnel(port):
         portal.call(server.close)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(("ui", "host"), [("/v2", "localhost"), ("", "127.0.0.1")])
 def test_both_uis_log_in_through_a_tunnel_and_ask_again_for_an_outdated_password(ui, host, served):
     with tunnel(served.api.port) as port, browser_page() as page:

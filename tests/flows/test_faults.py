@@ -9,6 +9,8 @@ from corpusmill import Settings, build
 from support.prefect import Command, run_arguments, write_source
 from support.prefect_site import DOCUMENTS, SLOW_FLAGS
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def previous(site, tmp_path):

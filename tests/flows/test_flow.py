@@ -2,6 +2,8 @@ import json
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 from corpusmill import Settings, build
 from corpusmill.sources.locations import RETRY_DELAYS
 from support.prefect import Command, free_port, run_arguments, write_bad_source, write_source
@@ -57,6 +59,7 @@ except CorpusmillError as error:
 """
 
 
+@pytest.mark.integration
 def test_the_flow_from_python(home, site, tmp_path):
     write_source(tmp_path / "in/news", 5)
     unset = {"DO_NOT_TRACK": None, "PREFECT_SERVER_ANALYTICS_ENABLED": None}
@@ -73,6 +76,7 @@ def test_the_flow_from_python(home, site, tmp_path):
     assert [path for path, _ in site.posts] == ["/hook/sesame"]
 
 
+@pytest.mark.integration
 def test_the_manifest_decides_what_is_cached(served, tmp_path):
     for name in ("same", "gone", "damaged", "grown"):
         write_source(tmp_path / "in" / name, 5)
@@ -100,6 +104,7 @@ def test_the_manifest_decides_what_is_cached(served, tmp_path):
     assert (out / "same_train.bin").read_bytes() == right
 
 
+@pytest.mark.integration
 def test_a_passing_fault_is_retried_and_bad_data_is_not(served, site, tmp_path):
     odd = "a|b *{c}* <i>&%"
     write_source(tmp_path / "in" / odd, 5)
@@ -133,6 +138,7 @@ def test_a_passing_fault_is_retried_and_bad_data_is_not(served, site, tmp_path):
     assert "sesame" not in stored
 
 
+@pytest.mark.integration
 def test_a_configured_server_that_is_down_is_one_line(site, tmp_path):
     write_source(tmp_path / "in", 5)
     url = f"http://127.0.0.1:{free_port()}/api"
@@ -144,6 +150,7 @@ def test_a_configured_server_that_is_down_is_one_line(site, tmp_path):
     assert [url in body["error"] for _, body in site.posts] == [True]
 
 
+@pytest.mark.integration
 def test_prefect_cloud_and_a_server_with_a_password_get_their_own_advice(site, tmp_path):
     program = """
 import sys
@@ -162,6 +169,7 @@ for url in sys.argv[1:]:
     assert "status 401" in own and "PREFECT_API_AUTH_STRING" in own
 
 
+@pytest.mark.integration
 def test_a_server_in_the_profile_leaves_the_home_without_a_database(tmp_path):
     write_source(tmp_path / "in", 5)
     url, home = f"http://127.0.0.1:{free_port()}/api", tmp_path / "home"

@@ -2,6 +2,10 @@
 
 import json
 
+import pytest
+
+pytestmark = pytest.mark.integration
+
 
 def test_the_mix_is_the_last_task_and_its_plan_an_artifact(served, tmp_path):
     api = served.api

@@ -6,6 +6,8 @@ PROGRAM = """
 from corpusmill import CorpusmillError, Settings
 from corpusmill.flows import tokenize_corpus
 
+pytestmark = pytest.mark.integration
+
 url = "s3://key:hunter2@bucket/data"
 given = {"input": url, "tokenizer": "binaryllm", "output": "out", "exclude": ["a", url]}
 stored = tokenize_corpus.serialize_parameters({"settings": Settings(**given)})["settings"]

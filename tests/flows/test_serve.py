@@ -19,6 +19,8 @@ from support.building import contents
 from support.prefect import Api, Command, eventually, free_port, log_in, run_arguments, write_source
 from support.prefect_site import DOCUMENTS, SLOW, SLOW_FLAGS
 
+pytestmark = pytest.mark.integration
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -158,6 +160,7 @@ def page(served):
         yield page
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("ui", ["/v2", ""])
 def test_the_example_of_each_help_text_runs(ui, served, page):
     shutil.rmtree(served.folder / "trials", ignore_errors=True)
@@ -185,6 +188,7 @@ def test_the_example_of_each_help_text_runs(ui, served, page):
     assert page.get_by_role("row").filter(has_text="wiki").inner_text().split()[:3] == ["wiki", "built", "50"]
 
 
+@pytest.mark.release
 def test_a_failed_run_from_the_older_form_keeps_text_as_text_in_both_uis(served, page, tmp_path):
     api, posted, names = (
         served.api,
@@ -222,6 +226,7 @@ def test_a_failed_run_from_the_older_form_keeps_text_as_text_in_both_uis(served,
     assert [url for url in fetched if url.endswith("x.png")] == []
 
 
+@pytest.mark.release
 def test_a_work_pool_gives_the_bytes_of_a_run_without_prefect(served, tmp_path):
     api = served.api
     shutil.copy(ROOT / "prefect.yaml", tmp_path)

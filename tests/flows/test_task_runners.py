@@ -15,6 +15,8 @@ from corpusmill import CorpusmillError, Settings
 from corpusmill.flows import tokenize_corpus
 from prefect.task_runners import ProcessPoolTaskRunner
 
+pytestmark = pytest.mark.integration
+
 flow = tokenize_corpus.with_options(task_runner=ProcessPoolTaskRunner(max_workers=2))
 try:
     flow(Settings.model_validate_json(sys.argv[1]))
@@ -28,6 +30,7 @@ def on_processes(settings, served):
     return Command([given], program=["-c", PROGRAM], PREFECT_HOME=served.home)
 
 
+@pytest.mark.release
 def test_processes_give_the_bytes_of_a_run_without_prefect(served, tmp_path):
     plant_copies(tmp_path / "in")
     write_bad_source(tmp_path / "in/z")

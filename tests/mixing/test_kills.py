@@ -8,6 +8,8 @@ from corpusmill import build
 from support.building import contents, prose, settings_in, verify_folder, write_jsonl
 from support.pausing import paused_at
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.mark.parametrize(
     ("moment", "nth"), [(r"/staging/mix/mix_train\.bin", 1), (r"^os.rename .*/publishing/mix", 3)]

@@ -68,6 +68,7 @@ def test_sources_added_one_run_at_a_time_give_the_same_bytes_and_are_encoded_onc
     assert contents(tmp_path / "out") == whole
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "moment", [r"/parts/b/.*\.draft", r"/staging/b/b_train\.bin", r"^os.rename .*/compared/"]
 )

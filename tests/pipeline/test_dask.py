@@ -129,6 +129,8 @@ import os, pathlib
 from corpusmill.store.writer import ArrayFile
 from corpusmill.curation import spill
 
+pytestmark = pytest.mark.integration
+
 write_range, add = ArrayFile.write_range, spill.Spill.add
 
 def dying_once(self, position, values):
@@ -240,6 +242,7 @@ def test_a_local_cluster_takes_no_other_client():
         assert Path(imports_from).parents[1].stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.release
 def test_the_cluster_of_the_manual_takes_no_other_client(tmp_path):
     """Its lines for TLS, as they are written."""
     if not shutil.which("openssl"):

@@ -19,6 +19,8 @@ from support import unavailable
 from support.building import built, command, contents, corpusmill, prose, verify_folder, write_jsonl
 from support.pausing import paused_at, resume
 
+pytestmark = pytest.mark.integration
+
 OPTIONS = {"chunk_mb": 0.01, "val_fraction": 0.2, "workers": 2}
 FLAGS = [
     "--tokenizer",

@@ -12,6 +12,8 @@ from support.building import built, command, contents, prose, settings_in, verif
 from support.copies import ACROSS, plant_copies
 from support.pausing import paused_at, resume
 
+pytestmark = pytest.mark.integration
+
 FLAGS = ["--tokenizer", "binaryllm", "--chunk-mb", 0.005, "--val-fraction", 0.1, "--no-prefect", "--json"]
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -92,6 +93,7 @@ def read_side(file, options):
     return found, padding, sum(len(touched) > 1 for touched in blocks.values())
 
 
+@pytest.mark.integration
 @settings(max_examples=120)
 @given(TEXTS, TEXTS, TEXTS, OPTIONS, st.sampled_from([0.00005, 0.0003]), st.integers(2, 5))
 def test_every_kept_token_is_written_once_however_the_work_is_divided(

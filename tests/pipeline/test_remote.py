@@ -2,8 +2,12 @@
 
 import json
 
+import pytest
+
 from support.building import ROOT, built, contents, corpusmill, prose, write_jsonl
 from support.s3 import KEY, SECRET, s3, s3_server  # noqa: F401
+
+pytestmark = pytest.mark.integration
 
 
 def test_s3_gives_the_local_bytes_follows_etags_and_keeps_no_credential(tmp_path, s3):  # noqa: F811

@@ -17,6 +17,8 @@ from support.copies import ACROSS, plant_copies
 from support.pausing import paused_at
 from support.s3 import KEY, SECRET, s3, s3_server  # noqa: F401
 
+pytestmark = pytest.mark.integration
+
 
 class Remote:
     """An output in a bucket, and the runs that write it."""

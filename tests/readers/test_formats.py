@@ -165,6 +165,7 @@ def test_an_empty_binary_file_fails(tmp_path, name):
         texts(write(tmp_path, {name: b""}))
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("name", ["a.parquet", "stream.arrow", "file.arrow"])
 def test_damage_to_any_byte_of_a_table_never_crashes(tmp_path, name):
     content, refused = FORMS[name], 0

@@ -11,6 +11,8 @@ from support.raw import archive, page, response
 from support.reading import jsonl, listing, parquet, plan, records, records_of, saved_dataset, texts, write
 from support.s3 import KEY, SECRET, s3, s3_server  # noqa: F401
 
+pytestmark = pytest.mark.integration
+
 # ruff: noqa: F811 - fixtures are named again as parameters
 
 DOCS = [f"문서 {number} " * 20 for number in range(200)]
