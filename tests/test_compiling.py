@@ -11,6 +11,8 @@ import pytest
 import corpusmill
 from corpusmill.native.jit import ContentLocator
 
+pytestmark = pytest.mark.integration
+
 # The kernel takes a step from a second module, which takes a constant from a third.
 MODULES = {
     "answer.py": """
@@ -34,8 +36,6 @@ def doubled():
 }
 PROGRAM = """
 from corpusmill.native.answer import answer
-
-pytestmark = pytest.mark.integration
 
 print(answer(), len(answer.stats.cache_misses), answer.stats.cache_path, sep="\\n")
 """

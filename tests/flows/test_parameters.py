@@ -1,12 +1,14 @@
 """What becomes of the settings that `tokenize_corpus` is given, and of those that the server stores."""
 
+import pytest
+
 from support.prefect import Command
+
+pytestmark = pytest.mark.integration
 
 PROGRAM = """
 from corpusmill import CorpusmillError, Settings
 from corpusmill.flows import tokenize_corpus
-
-pytestmark = pytest.mark.integration
 
 url = "s3://key:hunter2@bucket/data"
 given = {"input": url, "tokenizer": "binaryllm", "output": "out", "exclude": ["a", url]}

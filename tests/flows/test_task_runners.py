@@ -9,13 +9,13 @@ from support.building import MODEL, contents, settings_in
 from support.copies import ACROSS, plant_copies
 from support.prefect import Command, write_bad_source
 
+pytestmark = pytest.mark.integration
+
 PROGRAM = """
 import sys
 from corpusmill import CorpusmillError, Settings
 from corpusmill.flows import tokenize_corpus
 from prefect.task_runners import ProcessPoolTaskRunner
-
-pytestmark = pytest.mark.integration
 
 flow = tokenize_corpus.with_options(task_runner=ProcessPoolTaskRunner(max_workers=2))
 try:

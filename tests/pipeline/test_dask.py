@@ -29,6 +29,8 @@ from support.building import MODEL, built, command, contents, prose, settings_in
 from support.cleaning import write_dirty_corpus
 from support.copies import plant_copies
 
+pytestmark = pytest.mark.integration
+
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 OPTIONS = {"tokenizer": MODEL, "chunk_mb": 0.02, "val_fraction": 0.1}
 
@@ -128,8 +130,6 @@ DIES_WHILE_WRITING = """
 import os, pathlib
 from corpusmill.store.writer import ArrayFile
 from corpusmill.curation import spill
-
-pytestmark = pytest.mark.integration
 
 write_range, add = ArrayFile.write_range, spill.Spill.add
 
