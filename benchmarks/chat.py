@@ -35,17 +35,18 @@ def figures(bench: Bench) -> Iterator[Figure]:
 
 
 def two_workers(bench: Bench) -> Figure:
-    command = bench.mill(*_inputs(bench, kind := next(iter(_KINDS))), *_FLAGS)
+    """On a gigabyte, since a smaller run is largely start-up, which workers do not share."""
+    command = bench.mill(*_inputs(bench, kind := next(iter(_KINDS)), 5 * _SIZE), *_FLAGS)
     bench.fresh(*command, "--limit", 1000)  # Compiles the kernels.
     one, two = bench.alternate({n: partial(bench.fresh, *command, "--workers", n) for n in "12"}).values()
     (source,) = json.loads(one[0].output)["sources"]
     return ratio(f"{kind}, two workers against one", source["text_bytes"], seconds(two), seconds(one), 1.6)
 
 
-def _inputs(bench: Bench, kind: str) -> tuple[Path, Path]:
+def _inputs(bench: Bench, kind: str, size: int = _SIZE) -> tuple[Path, Path]:
     """The conversations and the tokenizer."""
     shape = _KINDS[kind]
-    folder = corpora.made(bench, f"chat-{shape[0]}-{_SIZE}", partial(_conversations, bench, _SIZE, *shape))
+    folder = corpora.made(bench, f"chat-{shape[0]}-{size}", partial(_conversations, bench, size, *shape))
     # Saved by transformers, whose class splits digits otherwise than the file does. Both then give the same ids.
     return folder, corpora.made(bench, "smollm2", AutoTokenizer.from_pretrained(_TOKENIZER).save_pretrained)
 

@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import os
 import re
+import shutil
 import sys
 import zipfile
 from collections.abc import Iterator
@@ -17,8 +19,11 @@ SMALL_FILES = 100_000
 
 
 def figures(bench: Bench) -> Iterator[Figure]:
+    def command(folder: Path) -> list[object]:
+        return bench.mill(folder, bench.korean, "--single", "--workers", 2, "--no-prefect")
+
     def mill(folder: Path) -> Usage:
-        return bench.fresh(*bench.mill(folder, bench.korean, "--single", "--workers", 2, "--no-prefect"))
+        return bench.fresh(*command(folder))
 
     sample = bench.shared / "web/pages.warc"
     mill(sample)  # Compiles the kernels.
@@ -42,6 +47,17 @@ def figures(bench: Bench) -> Iterator[Figure]:
     runs = bench.alternate({name: partial(mill, folder) for name, folder in folders.items()})
     size, work = sum(len(text.encode()) for text in files.values()), f"A ZIP of {len(files):,} JSON files"
     yield ratio(f"{work}, against their folder", size, seconds(runs["zip"]), seconds(runs["folder"]), 1)
+
+    def from_disk(folder: Path) -> Usage:
+        shutil.rmtree(bench.out)
+        os.sync()
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return run(*command(folder))
+
+    runs = bench.alternate({name: partial(from_disk, folder) for name, folder in folders.items()})
+    yield ratio("The same, with both read from disk", size, seconds(runs["zip"]), seconds(runs["folder"]), 1)
 
 
 def _warc(sample: bytes, folder: Path) -> None:

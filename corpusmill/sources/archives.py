@@ -35,6 +35,7 @@ from corpusmill.sources.zips import Member
 _MOST_GROWTH, _HARMLESS_BYTES = 200, 32 << 20
 _LARGEST_HELD = 8 << 20  # A larger member of a ZIP file is streamed, from its start and by one worker.
 _PIECE = 256 << 10
+_BUFFER = 64 << 10  # For many tiny members, since each system call hands the GIL to another thread.
 _LITTER = re.compile(r"(?i)/(?:__MACOSX/|\._|(?:\.DS_Store|Thumbs\.db|desktop\.ini)$)")
 _EMPTY_STEP = re.compile(r"/\.{0,2}(?=/|$)")
 _ODD = re.compile(r"/(?![^./_TtDd])")  # Only such a path can match the two above, which are slow.
@@ -101,13 +102,13 @@ class Archive:
         index = _index(self)
         with self.open_file(self.file) as stream, _explaining(self):
             if not index.compression:
-                yield stream
+                yield cast(BinaryIO, io.BufferedReader(cast(io.RawIOBase, stream), _BUFFER))
                 return
             with index.spooling:
                 plain = _spool(self)
             # Each reader has a position of its own.
             shared = FileRange(partial(os.pread, plain.fileno()), 0, os.fstat(plain.fileno()).st_size)
-            yield cast(BinaryIO, io.BufferedReader(shared))
+            yield cast(BinaryIO, io.BufferedReader(shared, _BUFFER))
 
 
 def _read_at(stream: BinaryIO, size: int, start: int) -> bytes:

@@ -162,7 +162,6 @@ class Storage:
         archive, _ = self._archive(files[0].path)
         if not archive or any(file.version != archive.file.version for file in files):
             return [None] * len(files)
-        self._check_unchanged(files[0])
         contents = archive.read_all([file.path[len(archive.file.path) + 1 :] for file in files])
         self._check_unchanged(archive.file)
         return contents

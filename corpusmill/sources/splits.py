@@ -37,7 +37,7 @@ class _Name(NamedTuple):
     subject: tuple[str, ...]  # Its other words: ("news",) for news_test-01.jsonl.
     is_shard: bool
     may_be_title: bool
-    ends_as_split: bool  # As xnli.test and xnli.test.en do, and dev_blogs does not.
+    is_named_as_split: bool  # As xnli.test, xnli.test.en and test_xnli.jsonl are, and dev_blogs is not.
 
 
 def split_kind(name: str) -> _Kind | None:
@@ -138,7 +138,9 @@ class _Tree:
 
     def _is_ambiguous(self, step: str) -> bool:
         name = self._names[step]
-        return name.role == "held out" and not name.may_be_title and (self._has_train or name.ends_as_split)
+        return (
+            name.role == "held out" and not name.may_be_title and (self._has_train or name.is_named_as_split)
+        )
 
     def _lies_in_train(self, path: str) -> bool:
         for folder in names.folders_above(path):
@@ -159,5 +161,6 @@ def _parse(name: str) -> _Name:
     spelled = _WORD.findall(_SHARD_NUMBER.sub(" ", stem)) if role else []
     words = [word for word in spelled if word not in _STOP_WORDS]
     last = words[-1:] + stem.split(".")[1:]
-    ends_as_split = any(_HELD_OUT.fullmatch(word) and not _TOPIC.fullmatch(word) for word in last)
-    return _Name(role, subject, shard_numbers > 0, may_be_title, ends_as_split)
+    is_named_as_split = any(_HELD_OUT.fullmatch(word) and not _TOPIC.fullmatch(word) for word in last)
+    is_named_as_split |= words[:1] == ["test"] and not may_be_one_document
+    return _Name(role, subject, shard_numbers > 0, may_be_title, is_named_as_split)

@@ -391,6 +391,6 @@ def test_the_report_marks_thresholds_and_what_matters(tmp_path):
         assert {"[•]", menu, "changed", ESSAYS[0].split()[80]} <= set(marked)
         assert page.locator(".threshold").all_text_contents() == ["0.2", "0.8"]
         assert (
-            "drops 1 document with 441 tokens; alone, 1 with 441"
+            "drops 1 document (441 tokens); without it, 1 (441 tokens) would pass the rules"
             in page.locator(".rule", has_text="menus").inner_text()
         )

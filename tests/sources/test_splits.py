@@ -57,7 +57,7 @@ def test_what_is_held_out(read, held_out):
         ("mnli.train.tsv", "xnli.test.tsv|xnli.dev.tsv"),
         ("Mnli.train.json", "Xnli.test.json"),
         ("mnli_train/0.jsonl", "xnli_test/0.jsonl"),
-        ("wiki.jsonl", "xnli.test.jsonl|squad-dev-v2.json"),
+        ("wiki.jsonl", "xnli.test.jsonl|squad-dev-v2.json|test_xnli.jsonl"),
         ("install.txt|usage.txt", "testing.txt|test.txt"),
         ("install.md|train.md", "test.md"),
         ("cooking/0.jsonl|travel/0.jsonl", "testing/0.jsonl"),
