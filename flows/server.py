@@ -120,9 +120,8 @@ class Server:
         import httpx
 
         deadline = time.monotonic() + _START_S
-        with httpx.Client(
-            timeout=1, trust_env=False, verify=False
-        ) as client:  # Plain HTTP needs no certificates.
+        # Plain HTTP needs no certificates, which are slow to load.
+        with httpx.Client(timeout=1, trust_env=False, verify=False) as client:
             while self.alive and time.monotonic() < deadline:
                 if stop and stop.is_set():
                     raise Stopped

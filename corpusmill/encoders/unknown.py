@@ -53,7 +53,7 @@ class UnknownCharacters:
 
 def commonest(tallies: Iterable[CharacterCounts]) -> list[tuple[str, int]]:
     """The leaders of several counts, added up."""
-    points, total = np.zeros(0, np.int64), np.zeros(0)
+    points = total = np.zeros(0, np.int64)
     for more, counts in tallies:
         points, places = np.unique(np.append(points, np.array(more, np.int64)), return_inverse=True)
         total = np.bincount(places, np.append(total, counts))

@@ -160,8 +160,8 @@ def _texts(pages: list[_Page], layout: Layout, place: str) -> list[bytes]:
         return [page.body for page in pages]
     try:
         return main_content.extract([(page.body, page.encoding) for page in pages])
-    except ChildProcessError as error:
+    except (ChildProcessError, LookupError, ValueError) as error:
         raise DataError(
-            f"{place}: {error}, on a page of this file or of one after it. If memory ran out, pass fewer --workers. "
-            "Otherwise leave the file out with --exclude."
+            f"{place}: resiliparse failed on a page of this file or of one after it: {error}. "
+            "If it fails again, leave the file out with --exclude."
         ) from None

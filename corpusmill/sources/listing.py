@@ -211,7 +211,7 @@ class _Rules:
         others = {item.path: item.entry.size for item in self.kept() if not names.may_be_metadata(item.path)}
         sizes = {path: item.entry.size for path, item in pages.items()}
         chosen = unread.real_part(sizes, others, every_split=True) if others else pages
-        if sum(sizes[path] for path in chosen) > sum(others.values()):
+        if not others or sum(sizes[path] for path in chosen) > sum(others.values()):
             for path in chosen:
                 pages[path].excluded_because = None
             if others:

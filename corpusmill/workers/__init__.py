@@ -1,1 +1,1 @@
-"""Who does the work: threads or a Dask cluster, and the scheduler that runs a build's steps."""
+"""Who does the work: threads or a Dask cluster, and how far they have come."""

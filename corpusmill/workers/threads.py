@@ -10,8 +10,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from corpusmill.children import Children
 from corpusmill.errors import SettingsError, Stopped
-from corpusmill.workers.processes import Children
+from corpusmill.process import keep_pandas_out
 
 if TYPE_CHECKING:
     from corpusmill.encoders.base import Encoder, TokenizerInfo
@@ -68,7 +69,7 @@ class ThreadPool:
         self.stop = threading.Event()
         self.pending: set[Future[Any]] = set()
         self.executor = ThreadPoolExecutor(self.size, thread_name_prefix="corpusmill")
-        self.children = Children()
+        self.children, self.own_gil = Children(), threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -119,10 +120,14 @@ class Workers:
 
     def hold_gil(self, work: "Callable[[Encoder, Workers], R]", encoder: "Encoder", size: int) -> R:
         """From a worker thread: work on `size` bytes that is mostly Python. It must pickle, for a child process."""
-        with self._pool.children.borrow(may_start=size >= _WORTH_A_PROCESS) as child:
-            if child:
-                return child.call(partial(_in_child, work, encoder.info), self.raise_if_stopped)
+        if self._pool.own_gil.acquire(blocking=False):  # One thread at a time needs no child.
+            try:
+                return work(encoder, self)
+            finally:
+                self._pool.own_gil.release()
+        if size < _WORTH_A_PROCESS and not self._pool.children.idle:
             return work(encoder, self)
+        return self._pool.children.call(partial(_in_child, work, encoder.info), self.raise_if_stopped)
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """Results in order, of which only a few are held at a time. Never call it from a worker thread."""
@@ -191,4 +196,5 @@ class Workers:
 
 
 def _in_child(work: "Callable[[Encoder, Workers], R]", tokenizer: "TokenizerInfo") -> R:
+    keep_pandas_out()
     return work(same_encoder(tokenizer), Workers(ThreadPool(1)))

@@ -33,7 +33,7 @@ def start(folder, output):
     run = psutil.Popen(
         command("run", *places, *FLAGS, "--workers", 2, "--no-prefect"), stderr=subprocess.PIPE
     )
-    while not (found := [its for its in run.children() if "corpusmill.workers.processes" in its.cmdline()]):
+    while not (found := [its for its in run.children() if "corpusmill.children" in its.cmdline()]):
         assert run.poll() is None, run.stderr.read()
         time.sleep(0.01)
     return run, found[0]

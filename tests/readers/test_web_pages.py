@@ -4,6 +4,7 @@ import gzip
 import re
 import sys
 
+import psutil
 import pytest
 
 from corpusmill.cli import main
@@ -126,6 +127,21 @@ def test_html_beside_other_data_is_read_only_as_the_larger_part(tmp_path):
     assert texts(tmp_path) == [A, A, A, B * 9, A * 99]
     write(tmp_path, {"b.jsonl": jsonl(B * 99)})
     assert texts(tmp_path, **advice(tmp_path, "HTML beside other data")) == [B * 9, B * 99]
+
+
+def test_an_empty_html_file_alone_is_an_empty_page(tmp_path):
+    assert outcomes(write(tmp_path, {"a.html": ""})) == [("", "empty", 0)]
+
+
+def test_a_dead_extractor_names_the_file_and_is_replaced(tmp_path):
+    assert texts(write(tmp_path, {"a.html": page(A)})) == [A]
+    extractors = [its for its in psutil.Process().children() if "corpusmill.children" in its.cmdline()]
+    for extractor in extractors:
+        extractor.kill()
+    for _ in extractors:
+        with pytest.raises(DataError, match=r"a.html: resiliparse failed .* status -9.*--exclude"):
+            texts(tmp_path)
+    assert extractors and texts(tmp_path) == [A]
 
 
 def test_web_pages_need_the_web_extra(tmp_path, monkeypatch):
