@@ -2,7 +2,6 @@
 
 import errno
 import struct
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import islice, pairwise
@@ -30,7 +29,7 @@ from corpusmill.readers.reader import (
     Window,
 )
 from corpusmill.settings.model import ReadOptions
-from corpusmill.sources.compression import damaged, decompressed
+from corpusmill.sources.compression import damaged, unpacked
 
 _Unit = tuple[int, int, int]  # A row group or record batch: its start, its stop and its bytes of text.
 _END_MARKER = b"\xff\xff\xff\xff\0\0\0\0"
@@ -178,9 +177,7 @@ def _opened(stream: BinaryIO, layout: Layout, place: str) -> Iterator[BinaryIO]:
     """The table's bytes, seekable. Arrow reports corruption as an `OSError` without a number."""
     with ExitStack() as stack:
         if layout.compression:
-            plain = stack.enter_context(tempfile.TemporaryFile())
-            plain.writelines(decompressed(stream, layout.compression, MB, place))
-            stream = plain
+            stream = stack.enter_context(unpacked(stream, layout.compression, place))
         try:
             yield stream
         except (pa.ArrowException, OSError, EOFError, struct.error, UnicodeDecodeError) as error:

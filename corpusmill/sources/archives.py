@@ -10,8 +10,8 @@ import os
 import re
 import struct
 import tarfile
-import tempfile
 import threading
+import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +28,7 @@ from corpusmill.sources.compression import (
     compression_of,
     damaged,
     decompressed,
+    unpacked,
 )
 from corpusmill.sources.types import Entry, InputFile
 from corpusmill.sources.zips import Member
@@ -40,6 +41,9 @@ _LITTER = re.compile(r"(?i)/(?:__MACOSX/|\._|(?:\.DS_Store|Thumbs\.db|desktop\.i
 _EMPTY_STEP = re.compile(r"/\.{0,2}(?=/|$)")
 _ODD = re.compile(r"/(?![^./_TtDd])")  # Only such a path can match the two above, which are slow.
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, struct.error, zlib.error, lzma.LZMAError)
+_Spool = Callable[[], FileRange]  # Opens a decompressed tar file, with a position of its own.
+# A spool is removed unless it is among the last few that were read, or is the last that some thread read.
+_keep_recent, _of_thread = lru_cache(8)(lambda _: None), threading.local()
 
 
 @dataclass(eq=False)
@@ -48,6 +52,7 @@ class _Index:
     members: dict[str, Member] = field(default_factory=dict)
     folders: dict[str, list[str]] = field(default_factory=lambda: {"": []})  # The names in each.
     spooling: threading.Lock = field(default_factory=threading.Lock)
+    spool: Callable[[], _Spool | None] = lambda: None  # A weak reference.
 
     def add_name(self, path: str) -> None:
         folder, _, name = path.rpartition("/")
@@ -105,10 +110,10 @@ class Archive:
                 yield cast(BinaryIO, io.BufferedReader(cast(io.RawIOBase, stream), _BUFFER))
                 return
             with index.spooling:
-                plain = _spool(self)
-            # Each reader has a position of its own.
-            shared = FileRange(partial(os.pread, plain.fileno()), 0, os.fstat(plain.fileno()).st_size)
-            yield cast(BinaryIO, io.BufferedReader(shared, _BUFFER))
+                spool = index.spool() or _spool(unpacked(stream, index.compression, self.place))
+                index.spool, _of_thread.spool = weakref.ref(spool), spool
+            _keep_recent(spool)
+            yield cast(BinaryIO, io.BufferedReader(spool(), _BUFFER))
 
 
 def _read_at(stream: BinaryIO, size: int, start: int) -> bytes:
@@ -189,13 +194,10 @@ def _decoded_name(name: bytes) -> str:
     return name.decode("cp437")
 
 
-@lru_cache(8)
-def _spool(archive: Archive) -> BinaryIO:
-    plain = tempfile.TemporaryFile()  # noqa: SIM115 - it closes when the cache and its readers have dropped it
-    with archive.open_file(archive.file) as stream:
-        plain.writelines(decompressed(stream, _index(archive).compression, _PIECE, archive.place))
-    plain.flush()
-    return plain
+def _spool(plain: BinaryIO) -> _Spool:
+    spool = partial(FileRange, partial(os.pread, plain.fileno()), 0, plain.tell())
+    weakref.finalize(spool, plain.close)
+    return spool
 
 
 def _contents(stream: BinaryIO, members: list[Member]) -> list[bytes]:

@@ -1,12 +1,15 @@
 """A file's content in pieces of bounded size, whether it is compressed or not, and pieces or ranges as a file."""
 
 import bz2
+import errno
 import io
 import lzma
 import re
 import sys
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any, BinaryIO
 
 from corpusmill.errors import DataError
@@ -50,6 +53,24 @@ def decompressed(stream: BinaryIO, compression: str | None, size: int, place: st
     if compression in (None, ZIP_MEMBER):
         return iter(lambda: stream.read(size), b"")
     return _members(stream, str(compression), size, place)
+
+
+def unpacked(stream: BinaryIO, compression: str, place: str) -> BinaryIO:
+    """The content as a nameless temporary file, for a reader that has to seek."""
+    try:
+        with ExitStack() as after_a_fault:
+            plain = after_a_fault.enter_context(tempfile.TemporaryFile())
+            plain.writelines(decompressed(stream, compression, _LARGEST_PIECE, place))
+            plain.flush()
+            after_a_fault.pop_all()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise DataError(
+            f"{place}: {tempfile.gettempdir()} has no room to decompress it. "
+            "Set TMPDIR to a folder on a larger disk; finished parts are kept."
+        ) from None
+    return plain
 
 
 def _members(stream: BinaryIO, compression: str, size: int, place: str) -> Iterator[bytes]:

@@ -5,8 +5,12 @@ import io
 import json
 import random
 import tarfile
+import tempfile
+import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -211,6 +215,35 @@ def test_the_commands_name_the_archive_and_the_member(tmp_path, capsys):
     assert "news.tar.gz/x/a.jsonl line 2" in capsys.readouterr().out
     assert main(["show", f"{tmp_path}/out/news.dropped.parquet"]) == 0
     assert "no JSON" in capsys.readouterr().out
+
+
+def test_many_threads_decompress_their_tar_files_once_and_leave_few(tmp_path, monkeypatch):
+    for n in range(12):
+        write(tmp_path, archive(f"{n}.tgz", {f"{member}.txt": f"{n} {member}" for member in "abc"}))
+    made, create, together = [], tempfile.TemporaryFile, threading.Barrier(12, timeout=60)
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: made.append(file := create()) or file)
+
+    def read(n):
+        for member in "abc":
+            assert Storage(str(tmp_path)).read(f"{n}.tgz/{member}.txt") == f"{n} {member}".encode()
+            together.wait()
+
+    with ThreadPoolExecutor(12) as threads:
+        list(threads.map(read, range(12)))
+    assert len(made) == 12 and sum(not file.closed for file in made) == 8
+
+
+@pytest.mark.parametrize(
+    "files",
+    [archive("a.tar.gz", {"a.jsonl": jsonl(A)}), {"a.parquet.gz": gzip.compress(parquet({"text": [A]}))}],
+    ids=["tar", "parquet"],
+)
+def test_a_full_temporary_folder_is_named(tmp_path, monkeypatch, files):
+    write(tmp_path, files)
+    with monkeypatch.context() as full, pytest.raises(DataError, match=r"\.gz: .* has no room .* Set TMPDIR"):
+        full.setattr(tempfile, "TemporaryFile", lambda: Path("/dev/full").open("r+b"))  # noqa: SIM115
+        texts(tmp_path)
+    assert texts(tmp_path) == [A]
 
 
 def test_a_benchmark_may_be_an_archive(tmp_path):
