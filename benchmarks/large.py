@@ -1,4 +1,4 @@
-"""Building and loading one token file of more than 2^32 tokens. It needs 40 GB of disk."""
+"""Building and loading one token file of more than 2^32 tokens. It needs 50 GB of disk."""
 
 import shutil
 from collections.abc import Iterator
@@ -18,9 +18,9 @@ def figures(bench: Bench) -> Iterator[Figure]:
     documents = [text for source in corpora.texts(bench).values() for text in source if text]
 
     def fill(folder: Path) -> None:
-        (folder / "00.jsonl").write_bytes(corpora.jsonl(documents))
-        for copy in range(1, _COPIES):
-            (folder / f"{copy:02}.jsonl").hardlink_to(folder / "00.jsonl")
+        content = corpora.jsonl(documents)
+        for copy in range(_COPIES):  # Links to one file would be refused as duplicates.
+            (folder / f"{copy:02}.jsonl").write_bytes(content)
 
     command = bench.mill(corpora.made(bench, "large", fill), "binaryllm", "--no-prefect", "--val-fraction", 0)
     usage, file = bench.fresh(*command), TokenFile(bench.out / "large_train.bin")

@@ -73,6 +73,7 @@ def _publish_source(folder: Path, name: str, tokens: int) -> None:
             dtype="uint16",
             tokenizer=TokenizerRecord(name="random", fingerprint="0" * 64, vocab_size=VOCABULARY),
             eos_id=EOS,
+            settings={"split": "hash", "val_fraction": 0, "seed": 0, "dedup": False},
             sides={"train": side},
             files=files,
         )
