@@ -5,7 +5,7 @@ from math import log
 
 from benchmarks.harness import Figure
 
-_LABELS, _BARS, _ROW = 430, 330, 24
+_LABELS, _BARS, _ROW = 500, 330, 24
 _LEAST = 0.25  # The ratio at which bars start.
 
 

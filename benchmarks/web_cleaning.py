@@ -150,7 +150,7 @@ def _whole_runs(
         theirs = bench.fresh(*_ONE_CORE, *peer, languages, classifier, corpora.gpt2()).seconds
         size = _COPIES * _size(pages)
         theirs *= size / _size(pages[::_PEERS_SHARE])
-        yield ratio("That whole run, against datatrove's pipeline", size, times["clean"], theirs, 80)
+        yield ratio("The whole cleaning run, against datatrove's pipeline", size, times["clean"], theirs, 80)
 
 
 def _memory(bench: Bench, languages: Path) -> Iterator[Figure]:
