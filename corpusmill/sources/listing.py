@@ -209,13 +209,14 @@ class _Rules:
         if not pages:
             return
         others = {item.path: item.entry.size for item in self.kept() if not names.may_be_metadata(item.path)}
-        sizes = {path: item.entry.size for path, item in pages.items()}
-        chosen = unread.real_part(sizes, others, every_split=True) if others else pages
-        if not others or sum(sizes[path] for path in chosen) > sum(others.values()):
-            for path in chosen:
-                pages[path].excluded_because = None
-            if others:
-                self.notes.append("HTML files are read, since they are the larger part of the source.")
+        if others:
+            sizes = {path: item.entry.size for path, item in pages.items()}
+            pages = {path: pages[path] for path in unread.real_part(sizes, others, every_split=True)}
+            if sum(sizes[path] for path in pages) <= sum(others.values()):
+                return
+            self.notes.append("HTML files are read, since they are the larger part of the source.")
+        for item in pages.values():
+            item.excluded_because = None
 
     def prefer_warc(self) -> None:
         """Leave out `a.warc.wet.gz` beside `a.warc.gz`, also where they lie in `wet/` and `warc/`."""
